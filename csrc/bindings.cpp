@@ -1,0 +1,155 @@
+// outrider._core. Every shape and index is checked here or one call below, before it is used.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "program.h"
+#include "ranking.h"
+#include "require.h"
+#include "scalar.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace outrider;
+
+namespace {
+
+template <class T, size_t Dimensions>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+
+template <class A>
+auto aligned(const A& array, size_t to = alignof(typename A::Scalar)) {
+  require(reinterpret_cast<uintptr_t>(array.data()) % to == 0, "an array is not aligned");
+  return array.data();
+}
+
+template <class T>
+nb::ndarray<nb::numpy, T> to_numpy(std::vector<T> values, std::initializer_list<size_t> shape,
+                                   std::initializer_list<int64_t> strides = {}) {
+  values.reserve(1);  // an empty array still needs an address
+  auto* kept = new std::vector<T>(std::move(values));
+  nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
+  return {kept->data(), shape, owner, strides};
+}
+
+int vocabulary_size(const Array<const float, 1>& logits) {
+  require(logits.size() > 0 && logits.size() <= kLargestSide, "from 1 to 2^24 logits");
+  return int(logits.size());
+}
+
+void bind_weights(nb::module_& m) {
+  nb::enum_<Format>(m, "Format").value("q8", Format::q8).value("q4", Format::q4);
+  m.def("packed_bytes", [](Format format, int64_t outputs, int64_t inputs) {
+    return MatrixShape(format, outputs, inputs).bytes();
+  });
+  m.def("pack", [](Format format, Array<const float, 2> values) {
+    const MatrixShape shape(format, values.shape(0), values.shape(1));
+    std::vector<uint8_t> packed(shape.bytes());
+    {
+      nb::gil_scoped_release release;
+      pack(shape, aligned(values), packed.data());
+    }
+    return to_numpy(std::move(packed), {shape.bytes()});
+  });
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__",
+           [](Matrix* self, Format format, int64_t outputs, int64_t inputs,
+              Array<const uint8_t, 1> packed) {
+             const MatrixShape shape(format, outputs, inputs);
+             require(packed.size() == shape.bytes(), "the bytes do not match the matrix's shape");
+             const auto owner = std::make_shared<Array<const uint8_t, 1>>(packed);
+             new (self) Matrix{shape, {owner, aligned(packed, alignof(Half))}};
+           })
+      .def("row", [](const Matrix& self, int output) {
+        require(output >= 0 && output < self.shape.outputs, "no such row");
+        std::vector<float> values(self.shape.inputs);
+        self.read_row(output, values.data());
+        return to_numpy(std::move(values), {size_t(self.shape.inputs)});
+      });
+}
+
+void bind_pages(nb::module_& m) {
+  m.attr("PAGE_SLOTS") = kPageSlots;
+  nb::class_<PageShape>(m, "PageShape")
+      .def(nb::init<int, int, int>(), "layers"_a, "kv_heads"_a, "head_size"_a)
+      .def_prop_ro("bytes", &PageShape::bytes);
+  nb::class_<Page>(m, "Page").def(nb::init<const PageShape&>()).def("copy_from", &Page::copy_from);
+  m.def("gather_slots", gather_slots);
+}
+
+void bind_program(nb::module_& m) {
+  m.attr("MOST_ROWS") = kMostRows;
+  m.def("kernel_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* set : usable_kernels()) names.push_back(set->name);
+    return names;
+  });
+  nb::class_<Pool>(m, "Pool").def(nb::init<int>());
+  nb::class_<Segment>(m, "Segment")
+      .def(nb::init<PageTable, int, std::vector<int>, std::vector<int>, int>());
+  nb::class_<Program>(m, "Program")
+      .def("__init__",
+           [](Program* self, const std::string& kernels, std::shared_ptr<Pool> pool,
+              const PageShape& shape, int heads, std::vector<double> frequencies) {
+             new (self) Program(find_kernels(kernels), std::move(pool),
+                                TreeAttention(shape, heads, std::move(frequencies)));
+           })
+      .def("buffer", &Program::buffer)
+      .def("embed", &Program::embed)
+      .def("rms_norm", &Program::rms_norm)
+      .def("multiply", &Program::multiply, "x"_a, "matrix"_a, "out"_a, "accumulate"_a = false)
+      .def("add_bias", &Program::add_bias)
+      .def("attend", &Program::attend)
+      .def("swiglu", &Program::swiglu)
+      .def("keep_output_rows", &Program::keep_output_rows)
+      .def("run", [](Program& self, const std::vector<Segment>& segments, int result) {
+        Output out = [&] {
+          nb::gil_scoped_release release;
+          return self.run(segments, result);
+        }();
+        return to_numpy(std::move(out.values), {out.rows, out.width}, {int64_t(out.stride), 1});
+      });
+}
+
+void bind_sampling(nb::module_& m) {
+  m.def(
+      "rank",
+      [](Array<const float, 1> logits, int count, double temperature, uint64_t seed,
+         uint64_t position, std::optional<Array<const int32_t, 1>> noise_ids) {
+        require(!noise_ids || noise_ids->size() == logits.size(), "one noise id per logit");
+        std::vector<std::pair<int, double>> best;
+        for (Ranked r : rank(aligned(logits), vocabulary_size(logits), count, temperature, seed,
+                             position, noise_ids ? aligned(*noise_ids) : nullptr)) {
+          best.emplace_back(r.token, r.score);
+        }
+        return best;
+      },
+      "logits"_a, "count"_a, "temperature"_a = 0.0, "seed"_a = 0, "position"_a = 0,
+      "noise_ids"_a = nb::none());
+  m.def("exponentiate", [](Array<const float, 1> logits, float scale) {
+    const int size = vocabulary_size(logits);
+    std::vector<float> weights(size + 8);
+    std::copy_n(aligned(logits), size, weights.begin());
+    const Softmax sums = usable_kernels()[0]->exponentiate(weights.data(), size, scale);
+    return std::pair(to_numpy(std::move(weights), {size_t(size)}),
+                     sums.largest * double(scale) + logarithm(sums.total));
+  });
+}
+
+}  // namespace
+
+NB_MODULE(_core, m) {
+  nb::set_leak_warnings(false);  // an engine may well live until the interpreter exits
+  bind_weights(m);
+  bind_pages(m);
+  bind_program(m);
+  bind_sampling(m);
+}

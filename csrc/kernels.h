@@ -1,0 +1,79 @@
+// The arithmetic of a pass. There is one kernel set per instruction set, and all give the same
+// bits: each output is reduced in one fixed order, whatever the row count, the thread or the lane
+// width.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "blocks.h"
+
+namespace outrider {
+
+constexpr int kRowsAtOnce = 6;  // as many as the registers hold sums for
+
+// Rows are multiplied in groups of nearly equal size. A group's activations lie together as
+// (blocks, size), so that a kernel reaches them all through one pointer.
+struct RowGroup {
+  int first, size;
+};
+std::vector<RowGroup> group_rows(int rows);
+
+// out = activations x weights^T, for some tiles of a matrix.
+struct Product {
+  const void* weights;                 // (tiles, blocks) of Q8Block or Q4Block
+  const ActivationBlock* activations;  // (rows * blocks), group after group
+  const RowGroup* groups;
+  float* out;  // (rows, out_stride)
+  int tiles, blocks, group_count, out_stride;
+  bool accumulate;  // add to `out` instead of replacing it
+};
+
+// One head of one row. It sees slots [0, trunk), and then the slots of `branch` in order.
+struct Query {
+  const float* vector;  // (head_size)
+  float* out;           // (head_size)
+  int trunk;
+  const int* branch;  // (branch_size), ascending
+  int branch_size;
+};
+
+constexpr int kQueriesAtOnce = 6;
+
+// Queries that share one KV head of one sequence, so that its keys and values are read once.
+struct Attention {
+  Half* const* pages;
+  size_t offset;  // of this layer's and head's keys in a page
+  int head_size;
+  float scale;
+  const Query* queries;
+  int count;      // at most kQueriesAtOnce
+  float* scores;  // scratch: (count, score_stride)
+  int score_stride;
+};
+
+struct Softmax {
+  float largest, total;
+};
+
+// Sizes are multiples of 8 unless noted.
+struct Kernels {
+  const char* name;
+  void (*quantize)(const float* x, int blocks, ActivationBlock* out, int out_stride);
+  void (*multiply_q8)(const Product&);
+  void (*multiply_q4)(const Product&);
+  void (*attend)(const Attention&);
+  void (*rms_norm)(const float* x, const float* weight, int size, float epsilon, float* out);
+  void (*swiglu)(const float* gate, const float* up, int size, float* out);
+  void (*to_halves)(const float* x, int size, Half* out);
+  // x = exp((x - largest) * scale). Any size, but `x` needs room up to the next multiple of 8.
+  Softmax (*exponentiate)(float* x, int size, float scale);
+};
+
+extern const Kernels kPortableKernels;
+extern const Kernels kAvx2Kernels;
+
+std::vector<const Kernels*> usable_kernels();  // on this processor, fastest first
+const Kernels& find_kernels(const std::string& name);
+
+}  // namespace outrider

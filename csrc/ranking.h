@@ -1,0 +1,21 @@
+// The arithmetic of sampling. The rules are Python's.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace outrider {
+
+struct Ranked {
+  int token;
+  double score;
+};
+
+// The `count` tokens with the highest `logit + temperature * gumbel(seed, position, token)`, best
+// first, with ties to the lowest token. A logit of -inf or NaN is never ranked.
+//
+// `noise_ids`, if given, names the token whose noise each logit takes.
+std::vector<Ranked> rank(const float* logits, int size, int count, double temperature,
+                         uint64_t seed, uint64_t position, const int32_t* noise_ids);
+
+}  // namespace outrider

@@ -1,0 +1,18 @@
+// Scalar routines that give the same bits on every machine, which those of libm do not.
+#pragma once
+
+#include "blocks.h"
+
+namespace outrider {
+
+float from_half(Half half);
+Half to_half(float value);  // rounds to nearest, ties to even
+
+double logarithm(double x);  // x must be positive and normal
+
+struct Rotation {
+  float cos, sin;
+};
+Rotation rotation(double angle);  // angle in [0, 2^40)
+
+}  // namespace outrider

@@ -1,0 +1,25 @@
+"""Speculative decoding: the same output, never slower, nothing to tune."""
+
+from outrider.decoding.metrics import Metrics
+from outrider.decoding.sampling import Sampling
+from outrider.drafters import Drafter, Guess
+from outrider.engine.context import Context
+from outrider.engine.engine import Engine
+from outrider.engine.results import Chunk, Result
+from outrider.engine.stream import Stream
+from outrider.errors import OutriderError
+from outrider.models.model import Model
+
+__all__ = [
+    "Chunk",
+    "Context",
+    "Drafter",
+    "Engine",
+    "Guess",
+    "Metrics",
+    "Model",
+    "OutriderError",
+    "Result",
+    "Sampling",
+    "Stream",
+]

@@ -1,0 +1,85 @@
+"""The native core. A shape or an index that is out of range raises ValueError."""
+
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_SLOTS: int
+MOST_ROWS: int
+
+def kernel_sets() -> list[str]:
+    """Name the kernel sets that this processor can run, fastest first."""
+
+class Format(enum.Enum):
+    q8 = 0
+    q4 = 1
+
+def packed_bytes(format: Format, outputs: int, inputs: int, /) -> int: ...
+def pack(format: Format, values: NDArray[np.float32], /) -> NDArray[np.uint8]:
+    """Quantise (outputs, inputs). Parts whose outputs are multiples of 8 can be joined."""
+
+class Matrix:
+    def __init__(
+        self, format: Format, outputs: int, inputs: int, packed: NDArray[np.uint8], /
+    ) -> None: ...
+    def row(self, output: int, /) -> NDArray[np.float32]: ...
+
+class PageShape:
+    def __init__(self, layers: int, kv_heads: int, head_size: int) -> None: ...
+    @property
+    def bytes(self) -> int: ...
+
+class Page:
+    def __init__(self, shape: PageShape, /) -> None: ...
+    def copy_from(self, other: Page, /) -> None: ...
+
+def gather_slots(pages: Sequence[Page], path: Sequence[int], first: int, /) -> None: ...
+
+class Pool:
+    def __init__(self, threads: int, /) -> None: ...
+
+class Segment:
+    def __init__(
+        self,
+        pages: Sequence[Page],
+        committed: int,
+        parents: Sequence[int],
+        tokens: Sequence[int],
+        outputs: int,
+        /,
+    ) -> None: ...
+
+class Program:
+    def __init__(
+        self,
+        kernels: str,
+        pool: Pool,
+        shape: PageShape,
+        heads: int,
+        frequencies: Sequence[float],
+        /,
+    ) -> None: ...
+    def buffer(self, width: int, /) -> int: ...
+    def embed(self, table: Matrix, out: int, /) -> None: ...
+    def rms_norm(self, x: int, weight: Sequence[float], epsilon: float, out: int, /) -> None: ...
+    def multiply(self, x: int, matrix: Matrix, out: int, accumulate: bool = False) -> None: ...
+    def add_bias(self, bias: Sequence[float], out: int, /) -> None: ...
+    def attend(self, qkv: int, layer: int, out: int, /) -> None: ...
+    def swiglu(self, gate_and_up: int, out: int, /) -> None: ...
+    def keep_output_rows(self, buffers: Sequence[int], /) -> None: ...
+    def run(self, segments: Sequence[Segment], result: int, /) -> NDArray[np.float32]: ...
+
+def rank(
+    logits: NDArray[np.float32],
+    count: int,
+    temperature: float = 0.0,
+    seed: int = 0,
+    position: int = 0,
+    noise_ids: NDArray[np.int32] | None = None,
+) -> list[tuple[int, float]]:
+    """Return the best (token, logit + temperature * noise), with ties to the lowest token."""
+
+def exponentiate(logits: NDArray[np.float32], scale: float, /) -> tuple[NDArray[np.float32], float]:
+    """Return exp((logits - largest) * scale), and log(sum(exp(logits * scale)))."""

@@ -1,0 +1,1 @@
+"""A backend scores trees and keeps each sequence's state."""

@@ -1,0 +1,1 @@
+"""Our own kernels, on the CPU. Python decides and the C++ core computes."""

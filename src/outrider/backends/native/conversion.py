@@ -1,0 +1,135 @@
+"""Quantising a checkpoint into the file that weights.py describes."""
+
+import contextlib
+import glob
+import logging
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO
+
+import filelock
+import numpy as np
+import xxhash
+from rich.console import Console
+from rich.progress import Progress
+
+from outrider import _core
+from outrider.backends.native.weights import SPAN, Layout, MappedWeights, Placement
+from outrider.errors import OutriderError, first_line, size_text
+from outrider.files import write_whole
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.tensors import Tensors
+
+log = logging.getLogger("outrider")
+
+_VALUES_AT_ONCE = 1 << 21
+_MOST_THREADS = 8  # each holds some 15 MB
+
+
+def convert(checkpoint: Checkpoint, layout: Layout, path: Path, threads: int) -> MappedWeights:
+    version = checkpoint.version()
+    with _locked(path):
+        # Another process may have done the work while we waited.
+        if weights := MappedWeights.open(path, layout, version, threads):
+            return weights
+        for leftover in path.parent.glob(f"{glob.escape(path.name)}.*.partial"):
+            leftover.unlink()  # its writer was killed, or it would hold the lock
+        if path.exists():
+            log.info("The cached weights of %s are stale or damaged.", checkpoint.short_name)
+            path.unlink()
+        tensors = Tensors(checkpoint.shards())
+        for place in layout.placements.values():
+            inputs = place.weight.inputs
+            for name, rows in place.weight.parts.items():
+                tensors.check(name, (rows,) if inputs is None else (rows, inputs))
+        if layout.size > (free := shutil.disk_usage(path.parent).free):
+            raise OutriderError(
+                f"{checkpoint.short_name} needs {size_text(layout.size)} of disk space in "
+                f"{path.parent}, but {size_text(free)} is free. Free some, or set OUTRIDER_CACHE."
+            )
+        log.info("Quantising %s, once (%s).", checkpoint.short_name, size_text(layout.size))
+        with write_whole(path) as file:
+            _write(tensors, layout, file, min(threads, _MOST_THREADS))
+            file.write(layout.stamp(version))
+        if weights := MappedWeights.open(path, layout, version, threads):
+            return weights
+    raise OutriderError(f"{path} did not read back as it was written. Check the disk.")
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(f"{path}.lock"):
+            yield
+    except OSError as error:
+        raise OutriderError(
+            f"Cannot use the cache {path.parent}: {first_line(error)}. Set OUTRIDER_CACHE."
+        ) from error
+
+
+class _CheckedWriter:
+    """Writes whole spans, and keeps the checksum of each.
+
+    Large aligned writes also let Linux cache the file in huge pages, which passes then read faster.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._pending = bytearray()
+        self._sums = b""
+        self.size = 0
+
+    def write(self, data: bytes) -> None:
+        self._pending += data
+        self.size += len(data)
+        while len(self._pending) >= SPAN:
+            self._flush()
+
+    def finish(self) -> None:
+        if self._pending:
+            self._flush()
+        self._file.write(self._sums)
+
+    def _flush(self) -> None:
+        with memoryview(self._pending)[:SPAN] as span:
+            self._sums += xxhash.xxh3_64(span).digest()
+            self._file.write(span)
+        del self._pending[:SPAN]
+
+
+def _write(tensors: Tensors, layout: Layout, file: BinaryIO, threads: int) -> None:
+    writer, console = _CheckedWriter(file), Console(stderr=True)
+    progress = Progress(
+        console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False
+    )
+    with progress, ThreadPoolExecutor(threads) as pool:
+        bar = progress.add_task("Quantising", total=layout.size)
+        for place in layout.placements.values():
+            for piece in _pieces(tensors, place, pool):
+                writer.write(piece)
+                progress.update(bar, completed=writer.size)
+            writer.write(bytes(-writer.size % 64))
+    writer.finish()
+
+
+def _pieces(tensors: Tensors, place: Placement, pool: ThreadPoolExecutor) -> Iterator[bytes]:
+    def pack(name: str, start: int, stop: int) -> bytes:
+        values = tensors.read(name, start, stop)
+        # A block's scale has 16 bits, which bounds the values. NaN fails the comparison too.
+        if not -5e5 < values.min() <= values.max() < 5e5:
+            raise OutriderError(f"The checkpoint is damaged: {name} holds NaN or huge values.")
+        packed = (
+            values.astype(np.float32) if place.format is None else _core.pack(place.format, values)
+        )
+        return packed.tobytes()
+
+    step = max(8, _VALUES_AT_ONCE // (place.weight.inputs or 1) // 8 * 8)  # whole tiles
+    jobs = [
+        (name, start, min(start + step, rows))
+        for name, rows in place.weight.parts.items()
+        for start in range(0, rows, step)
+    ]
+    return pool.map(lambda job: pack(*job), jobs)

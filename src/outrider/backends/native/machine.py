@@ -1,0 +1,71 @@
+"""What this process may really use: cores, memory and instruction sets."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from outrider import _core
+from outrider.errors import OutriderError
+
+
+def kernel_set() -> str:
+    usable = _core.kernel_sets()
+    chosen = os.environ.get("OUTRIDER_ISA", "").strip().lower() or usable[0]
+    if chosen not in usable:
+        raise OutriderError(
+            f"OUTRIDER_ISA is {chosen!r}, but this processor runs only {' and '.join(usable)}."
+        )
+    return chosen
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Count the cores in our affinity mask, within the cgroup's quota.
+
+    Two hardware threads of one core count once: they share the units that the kernels saturate.
+    """
+    if hasattr(os, "sched_getaffinity"):
+        cpus = root / "sys/devices/system/cpu"
+        siblings = {
+            tuple(_words(cpus / f"cpu{cpu}/topology/thread_siblings_list")) or cpu
+            for cpu in os.sched_getaffinity(0)
+        }
+        cores = len(siblings)
+    else:
+        cores = psutil.cpu_count(logical=False) or 1
+    for group in _cgroups(root, "cpu"):
+        limit = _words(group / "cpu.max") or (
+            _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        )
+        if len(limit) == 2 and limit[0].isdigit():
+            cores = min(cores, max(1, math.floor(int(limit[0]) / int(limit[1]))))
+    return cores
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """Return the bytes that we could take without swapping, within the cgroup's limit."""
+    memory = int(psutil.virtual_memory().available)
+    for group in _cgroups(root, "memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            memory = min(memory, int(limit[0]))
+    return memory
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Yield our control group and those above it, of either version. Any of them may set a limit."""
+    for line in _words(root / "proc/self/cgroup"):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for level in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / level
+
+
+def _words(path: Path) -> list[str]:
+    with contextlib.suppress(OSError):
+        return path.read_text().split()
+    return []

@@ -1,0 +1,99 @@
+"""The file of converted weights: its layout, and opening it.
+
+The file holds the architecture's weights in order, each starting on a multiple of 64 bytes, and
+then a trailer: an XXH3-64 checksum of each span of 64 MiB, and a stamp of 32 bytes. The stamp is a
+digest of the layout and the checkpoint's version, so a stale file fails as a damaged one does.
+"""
+
+import contextlib
+import hashlib
+import mmap
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from outrider import _core
+from outrider.backends.native.architectures.protocol import Weight
+from outrider.errors import OutriderError, first_line
+
+FOLDER = "weights-v1"  # a new layout takes a new folder
+SPAN = 64 << 20
+
+
+@dataclass(frozen=True)
+class Placement:
+    weight: Weight
+    format: _core.Format | None  # None for a vector
+    start: int
+    size: int
+
+
+class Layout:
+    def __init__(self, weights: Mapping[str, Weight], format: str) -> None:
+        self.placements: dict[str, Placement] = {}
+        self.size = 0
+        for name, weight in weights.items():
+            kind, size = None, 4 * weight.outputs
+            if weight.inputs is not None:
+                kind = _core.Format["q8" if weight.sensitive else format]
+                size = _core.packed_bytes(kind, weight.outputs, weight.inputs)
+            self.placements[name] = Placement(weight, kind, self.size, size)
+            self.size += -(-size // 64) * 64
+
+    def stamp(self, version: str) -> bytes:
+        places = [
+            (dict(p.weight.parts), p.weight.inputs, p.start, p.size)
+            for p in self.placements.values()
+        ]
+        return hashlib.sha256(ascii((version, places)).encode()).digest()
+
+
+class MappedWeights:
+    """Weights that are used where the page cache has them, so processes share one copy."""
+
+    def __init__(self, mapping: mmap.mmap, layout: Layout) -> None:
+        self.bytes = np.frombuffer(mapping, np.uint8)
+        self._placements = layout.placements
+
+    @classmethod
+    def open(cls, path: Path, layout: Layout, version: str, threads: int) -> "MappedWeights | None":
+        """Return None if the file is missing, stale or damaged."""
+        starts, stamp = range(0, layout.size, SPAN), layout.stamp(version)
+        try:
+            with path.open("rb") as file:
+                if os.fstat(file.fileno()).st_size != layout.size + 8 * len(starts) + len(stamp):
+                    return None
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise OutriderError(f"Cannot load {path}: {first_line(error)}.") from error
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has it
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        if mapping[-len(stamp) :] != stamp:
+            return None
+        # Checking also maps every page, which the first pass would otherwise wait for.
+        body = memoryview(mapping)[: layout.size]
+        with ThreadPoolExecutor(threads) as pool:
+            sums = b"".join(
+                pool.map(lambda at: xxhash.xxh3_64(body[at : at + SPAN]).digest(), starts)
+            )
+        return cls(mapping, layout) if mapping[layout.size :] == sums + stamp else None
+
+    def matrix(self, name: str) -> _core.Matrix:
+        place = self._placements[name]
+        assert place.format is not None and place.weight.inputs is not None
+        packed = self.bytes[place.start : place.start + place.size]
+        return _core.Matrix(place.format, place.weight.outputs, place.weight.inputs, packed)
+
+    def vector(self, name: str) -> list[float]:
+        place = self._placements[name]
+        values: list[float] = (
+            self.bytes[place.start : place.start + place.size].view("<f4").tolist()
+        )
+        return values

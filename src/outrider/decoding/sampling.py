@@ -1,0 +1,97 @@
+"""The options of one request."""
+
+import dataclasses
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from outrider.errors import OutriderError, real_number, whole_number
+
+MOST_STOPS = 64
+LONGEST_STOP = 1024  # characters
+
+_REAL = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+_WHOLE = {
+    "top_k": (0, None),
+    "seed": (0, 2**64 - 1),
+    "max_tokens": (1, None),
+    "min_tokens": (0, None),
+    "logprobs": (0, 100),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How tokens are picked, and when to stop.
+
+    An unset option takes its value from the model's generation_config.json. Failing that, decoding
+    is greedy and runs until end-of-text or the end of the context. docs/sampling.md gives each
+    option's range and the order in which they apply.
+    """
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_tokens: Sequence[int] | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if (value := getattr(self, field.name)) is not None:
+                object.__setattr__(self, field.name, _checked(field.name, value))
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise OutriderError(
+                f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})."
+            )
+
+
+def with_defaults(asked: Sampling, defaults: Sampling) -> Sampling:
+    """Fill the unset options from `defaults`, whose limits yield to those that are set."""
+    chosen = {name: value for name, value in vars(asked).items() if value is not None}
+    if asked.max_tokens is not None and asked.min_tokens is None:
+        chosen["min_tokens"] = min(defaults.min_tokens or 0, asked.max_tokens)
+    if asked.max_tokens is None and asked.min_tokens and defaults.max_tokens:
+        chosen["max_tokens"] = max(defaults.max_tokens, asked.min_tokens)
+    return dataclasses.replace(defaults, **chosen)
+
+
+def _checked(name: str, value: object) -> object:
+    """Return the value as a plain number or as a copy of its own, or refuse it by name."""
+    if name in _REAL:
+        return real_number(name, value, *_REAL[name])
+    if name in _WHOLE:
+        return whole_number(name, value, *_WHOLE[name])
+    if name == "logit_bias" and isinstance(value, Mapping):
+        return {
+            whole_number("A token in logit_bias", token, 0): real_number(name, bias, -100, 100)
+            for token, bias in value.items()
+        }
+    if name == "stop_tokens" and isinstance(value, Iterable):
+        return tuple(whole_number("A token in stop_tokens", token, 0) for token in value)
+    if name == "stop" and isinstance(value, Iterable):
+        stops = (value,) if isinstance(value, str) else tuple(value)
+        if len(stops) > MOST_STOPS or not all(
+            isinstance(stop, str) and 0 < len(stop) <= LONGEST_STOP for stop in stops
+        ):
+            raise OutriderError(
+                f"stop takes up to {MOST_STOPS} strings of 1 to {LONGEST_STOP:,} characters each."
+            )
+        return stops
+    kind = "a mapping of token ids to numbers" if name == "logit_bias" else "a list"
+    raise OutriderError(f"{name} must be {kind}, not {reprlib.repr(value)}.")

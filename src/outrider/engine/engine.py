@@ -1,0 +1,253 @@
+"""The object that users hold."""
+
+import dataclasses
+import functools
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from outrider.backends.native.backend import NativeBackend, Runtime
+from outrider.decoding.metrics import Metrics
+from outrider.decoding.planner import MOST_GUESSES, Planner
+from outrider.decoding.sampling import Sampling
+from outrider.drafters.lookup import Lookup
+from outrider.drafters.protocol import Drafter, Target
+from outrider.engine.context import Context
+from outrider.engine.intake import Intake
+from outrider.engine.loop import Loop
+from outrider.engine.mailbox import Mailbox
+from outrider.engine.prompts import Encoder, Prompt, is_chat
+from outrider.engine.results import Result
+from outrider.engine.roster import Drafters, Roster, listed
+from outrider.engine.scheduler import Scheduler
+from outrider.engine.stream import Stream
+from outrider.engine.worker import Worker
+from outrider.errors import OutriderError, whole_number
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.model import Model, PathName
+from outrider.models.tokenizer import Tokenizer
+
+log = logging.getLogger("outrider")
+
+
+class Engine:
+    """A target model with its drafters. Any number of threads and coroutines may share one.
+
+    Args:
+        target: A hub name, a folder or a `Model`.
+        weights: "q8" or "q4", for the target.
+        drafters: "auto", "none", a list such as "lookup,model:ID", or `Drafter` objects.
+        draft_tokens: Check up to this many guesses at every step, whatever they cost.
+        backend: "native".
+        threads: By default, the cores that this process may use.
+        max_context: The most tokens in a prompt and its answer. By default, the model's own limit.
+        max_sequences: The most requests in one pass. Others wait their turn.
+        kv_memory: Bytes for the keys and values of all models. By default, half of what is free.
+        prefill_chunk: The most prompt tokens in one pass.
+        offline: Never use the network.
+    """
+
+    def __init__(
+        self,
+        target: Model | PathName,
+        *,
+        weights: str | None = None,
+        drafters: Drafters = "auto",
+        draft_tokens: int | None = None,
+        backend: str | None = None,
+        threads: int | None = None,
+        max_context: int | None = None,
+        max_sequences: int = 16,
+        kv_memory: int | None = None,
+        prefill_chunk: int = 48,
+        offline: bool = False,
+    ) -> None:
+        model = _target_model(target, weights=weights, backend=backend)
+        draft_tokens = _optional("draft_tokens", draft_tokens, 0, MOST_GUESSES)
+        max_context = _optional("max_context", max_context, 2)
+        max_sequences = whole_number("max_sequences", max_sequences, 1, 1024)
+        prefill_chunk = whole_number("prefill_chunk", prefill_chunk, 1, 1024)
+        listed(drafters)  # a wrong name is refused before a long download
+        self._runtime = Runtime(
+            _optional("threads", threads, 1, 1024), _optional("kv_memory", kv_memory, 1)
+        )
+
+        checkpoint = Checkpoint.find(model, offline)
+        self._backend, tokenizer = _load(model, self._runtime, max_context, offline, checkpoint)
+        name, vocab_size = checkpoint.short_name, self._backend.vocab_size
+        if max_context and max_context > self.max_context:
+            raise OutriderError(
+                f"max_context is {max_context:,}, but {name} holds {self.max_context:,} tokens."
+            )
+        load_draft = functools.partial(
+            _load,
+            runtime=self._runtime,
+            max_context=self.max_context + MOST_GUESSES,
+            offline=offline,
+        )
+        self._target = Target(name, vocab_size, tokenizer, load_draft)
+        self._roster = Roster(self._target, checkpoint.name, model.cache)
+        self._chosen = self._roster.choose(drafters)
+        reasons = ", ".join(f"{name} ({why})" for name, why in self.drafters.items())
+        log.info("Drafters: %s.", reasons or "none")
+
+        clock = time.perf_counter
+        loop = Loop(self._backend, Planner(vocab_size, clock, draft_tokens), clock, prefill_chunk)
+        self._encoder = Encoder(name, tokenizer, vocab_size, self.max_context)
+        self._intake = Intake(checkpoint, self._encoder, self._backend, clock)
+        self._scheduler = Scheduler(self._backend, loop, max_sequences)
+        self._worker = Worker(self._scheduler)
+
+    @property
+    def drafters(self) -> dict[str, str]:
+        """The name of each active drafter, and why it is there."""
+        return {drafter.name: reason for drafter, reason in self._chosen}
+
+    @property
+    def max_context(self) -> int:
+        return self._backend.max_context
+
+    @property
+    def metrics(self) -> Metrics:
+        """The sums over all requests that have ended."""
+        return self._scheduler.metrics + Metrics()
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """Return the tokens that the target would read for this prompt."""
+        return self._encoder.encode(prompt)
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        prediction: str | Sequence[int] | None = None,
+        drafters: Drafters | None = None,
+    ) -> Result:
+        """Answer a prompt: a string (taken as it is), chat messages or token ids.
+
+        `prediction` is text that the answer is expected to resemble, such as a file being edited.
+        Like `drafters`, which replaces the engine's for this request, it changes only the speed.
+        """
+        return self.stream(prompt, sampling, prediction=prediction, drafters=drafters).result()
+
+    def stream(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        prediction: str | Sequence[int] | None = None,
+        drafters: Drafters | None = None,
+    ) -> Stream:
+        """Start an answer as `generate` does, and return its chunks as they come."""
+        return Stream(self._start(prompt, sampling, prediction, drafters))
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        *,
+        drafters: Drafters | None = None,
+    ) -> list[Result]:
+        """Answer prompts together, with one `Sampling` for all or one each. Results keep order."""
+        if isinstance(prompts, str) or is_chat(prompts) or not isinstance(prompts, Iterable):
+            raise OutriderError("generate_many takes a list of prompts. For one, use generate.")
+        prompts = list(prompts)
+        options = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
+        if len(options) != len(prompts):
+            raise OutriderError(f"There are {len(prompts)} prompts, but {len(options)} samplings.")
+        chosen, requests = self._drafters(drafters), []
+        for number, (prompt, each) in enumerate(zip(prompts, options, strict=True), 1):
+            try:
+                requests.append(self._intake.request(prompt, each, None, chosen))
+            except OutriderError as error:
+                raise OutriderError(f"Prompt {number}: {error}") from error
+        self._worker.submit(functools.partial(self._scheduler.add, requests))
+        try:
+            return [Stream(request.mailbox).result() for request in requests]
+        finally:
+            for request in requests:
+                request.mailbox.cancelled = True
+
+    def context(self, prompt: Prompt | None = None) -> Context:
+        """Start a sequence that can be appended to, continued, rewound and forked."""
+        context = Context(self._encoder, self._start)
+        if prompt is not None:
+            context.append(prompt)
+        return context
+
+    def observe(self, text_or_tokens: str | Sequence[int]) -> None:
+        """Show the drafters text that later answers may repeat."""
+        tokens = self._encoder.loose_tokens("What is observed", text_or_tokens)
+        for drafter in self._roster.loaded:
+            self._worker.submit(functools.partial(drafter.observe, tokens)).result()
+
+    def forget(self) -> None:
+        """Drop all that is kept of earlier text: the drafters' memory and the prefix cache."""
+        for drafter in self._roster.loaded:
+            self._worker.submit(drafter.forget).result()
+        self._worker.submit(self._runtime.budget.evict_all).result()
+
+    def save_memory(self, path: PathName) -> None:
+        """Write lookup's memory to a file."""
+        from outrider.drafters.memory_file import save_memory
+
+        tokens = self._worker.submit(self._lookup().remembered).result()
+        save_memory(Path(path), tokens, self._target)
+
+    def load_memory(self, path: PathName) -> None:
+        """Add what `save_memory` wrote to lookup's memory."""
+        from outrider.drafters.memory_file import load_memory
+
+        lookup, tokens = self._lookup(), load_memory(Path(path), self._target)
+        self._worker.submit(lambda: lookup.observe(tokens)).result()
+
+    def _start(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None,
+        prediction: str | Sequence[int] | None,
+        drafters: Drafters | None,
+    ) -> Mailbox:
+        request = self._intake.request(prompt, sampling, prediction, self._drafters(drafters))
+        self._worker.submit(functools.partial(self._scheduler.add, [request]))
+        return request.mailbox
+
+    def _drafters(self, drafters: Drafters | None) -> list[Drafter]:
+        chosen = self._chosen if drafters is None else self._roster.choose(drafters)
+        return [drafter for drafter, _ in chosen]
+
+    def _lookup(self) -> Lookup:
+        for drafter, _ in self._chosen:
+            if isinstance(drafter, Lookup) and drafter.memory:
+                return drafter
+        raise OutriderError("This engine has no lookup memory. Add lookup to its drafters.")
+
+
+def _optional(name: str, value: int | None, low: int, high: int | None = None) -> int | None:
+    return None if value is None else whole_number(name, value, low, high)
+
+
+def _target_model(target: Model | PathName, weights: str | None, backend: str | None) -> Model:
+    model = target if isinstance(target, Model) else Model(target)
+    for name, value in (("weights", weights), ("backend", backend)):
+        if value is not None and getattr(model, name) not in (None, value):
+            raise OutriderError(f"The Model and the Engine differ in {name}. Set it only once.")
+    return dataclasses.replace(
+        model,
+        weights=model.weights if weights is None else weights,
+        backend=model.backend if backend is None else backend,
+    )
+
+
+def _load(
+    model: Model,
+    runtime: Runtime,
+    max_context: int | None,
+    offline: bool,
+    checkpoint: Checkpoint | None = None,
+) -> tuple[NativeBackend, Tokenizer]:
+    checkpoint = checkpoint or Checkpoint.find(model, offline)
+    tokenizer = Tokenizer.load(model, checkpoint, offline)
+    return NativeBackend(checkpoint, model, runtime, max_context), tokenizer

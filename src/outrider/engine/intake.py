@@ -1,0 +1,103 @@
+"""From a prompt and options to a request, refusing what is wrong before any work starts."""
+
+import secrets
+from collections.abc import Sequence
+
+from outrider.backends.protocol import Backend
+from outrider.decoding.drafter import Text
+from outrider.decoding.planner import Clock
+from outrider.decoding.sampling import Sampling, with_defaults
+from outrider.drafters.protocol import Drafter
+from outrider.engine.prompts import Encoder, Prompt, is_chat
+from outrider.engine.request import Request
+from outrider.errors import OutriderError
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.config import Config
+
+_CONFIG_KEYS = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "stop": "stop_strings",
+}
+
+
+class Intake:
+    def __init__(
+        self, checkpoint: Checkpoint, encoder: Encoder, target: Backend, clock: Clock
+    ) -> None:
+        self._encoder = encoder
+        self._target = target
+        self._clock = clock
+        self._defaults = _model_defaults(checkpoint.generation)
+        ends = [
+            *checkpoint.config.token_ids("eos_token_id"),
+            *checkpoint.generation.token_ids("eos_token_id"),
+            *encoder.tokenizer.end_tokens,
+        ]
+        self._end_tokens = {token for token in ends if token < target.vocab_size}
+
+    def request(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None,
+        prediction: str | Sequence[int] | None,
+        drafters: list[Drafter],
+    ) -> Request:
+        encoder, now = self._encoder, self._clock()
+        if not isinstance(sampling, Sampling | None):
+            raise OutriderError(f"sampling must be a Sampling, not a {type(sampling).__name__}.")
+        options = with_defaults(sampling or Sampling(), self._defaults)
+        for name in ("stop_tokens", "logit_bias"):
+            if (token := max(getattr(options, name) or [0])) >= encoder.vocab_size:
+                raise OutriderError(
+                    f"{name} names token {token:,}, but {encoder.model_name} has only the tokens "
+                    f"0 to {encoder.vocab_size - 1:,}."
+                )
+        tokens = encoder.encode(prompt)
+        encoder.check_fits(tokens)
+        if isinstance(prediction, str):
+            encoder.check_characters("The prediction", prediction)
+        expected = [] if prediction is None else encoder.loose_tokens("prediction", prediction)
+        # Small enough for any JSON reader to keep exact.
+        seed = secrets.randbits(48) if options.seed is None else options.seed
+        text = Text(
+            tokens, len(tokens), options.temperature or 0.0, seed, expected[: encoder.max_context]
+        )
+        return Request(
+            text,
+            options,
+            limit=self._limit(len(tokens), options.max_tokens),
+            end_tokens=self._end_tokens.union(options.stop_tokens or ()),
+            drafters=drafters,
+            tokenizer=encoder.tokenizer,
+            is_answer=is_chat(prompt),
+            now=now,
+        )
+
+    def _limit(self, prompt_length: int, max_tokens: int | None) -> int:
+        in_context = self._encoder.max_context - prompt_length
+        in_memory = self._target.capacity - prompt_length + 1  # the last token is never stored
+        needed = min(max_tokens or 1, in_context)
+        if needed > in_memory:
+            raise OutriderError(
+                f"The request needs room for {prompt_length + needed - 1:,} tokens, but kv_memory "
+                f"holds {self._target.capacity:,}. Shorten it, or raise kv_memory."
+            )
+        return needed if max_tokens else min(in_context, in_memory)
+
+
+def _model_defaults(generation: Config) -> Sampling:
+    values = {option: generation.get(key) for option, key in _CONFIG_KEYS.items()}
+    if generation.get("do_sample") is not None:
+        values["temperature"] = (
+            generation.get("temperature", 1) if generation.get("do_sample") else 0
+        )
+    try:
+        return Sampling(**values)
+    except OutriderError as error:
+        raise OutriderError(f"In {generation.path}, {error}") from error

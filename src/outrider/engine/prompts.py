@@ -1,0 +1,82 @@
+"""Turning what the user gave into tokens that the target can read."""
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from outrider.errors import OutriderError, whole_number
+from outrider.models.chat import Message
+from outrider.models.tokenizer import Tokenizer
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+_LONGEST_TOKEN = 100  # characters; text that is longer per token is refused without encoding it
+_MARK = "\x00end of the answer\x00"
+
+
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    model_name: str
+    tokenizer: Tokenizer
+    vocab_size: int
+    max_context: int
+
+    def encode(self, prompt: Prompt, after: Sequence[int] = ()) -> list[int]:
+        """Encode a prompt, or a part that continues the tokens `after`."""
+        given: Any = prompt
+        if not is_chat(prompt) and not isinstance(prompt, str):
+            return self.token_ids("A prompt", given)
+        text = given if isinstance(given, str) else self._render(given, continuing=bool(after))
+        self.check_characters("The prompt", text)
+        opening = isinstance(prompt, str) and bool(text) and not after
+        tokens = self.token_ids("A prompt", self.tokenizer.encode(text, opening=opening))
+        if after and is_chat(prompt) and tokens[:1] == [after[-1]]:
+            return tokens[1:]  # the answer already ended its turn
+        return tokens
+
+    def loose_tokens(self, name: str, text: str | Sequence[int]) -> list[int]:
+        """Encode text that only drafters read."""
+        return self.token_ids(name, self.tokenizer.encode(text) if isinstance(text, str) else text)
+
+    def token_ids(self, name: str, tokens: Iterable[int]) -> list[int]:
+        if isinstance(tokens, np.ndarray):
+            tokens = tokens.tolist()
+        if not isinstance(tokens, Sequence) or isinstance(tokens, bytes):
+            raise OutriderError(f"{name} must be text or a list, not {reprlib.repr(tokens)}.")
+        last, label = self.vocab_size - 1, f"A token id for {self.model_name}"
+        return [
+            token
+            if type(token) is int and 0 <= token <= last
+            else whole_number(label, token, 0, last)
+            for token in tokens
+        ]
+
+    def check_characters(self, name: str, text: str) -> None:
+        if len(text) > _LONGEST_TOKEN * self.max_context:
+            raise OutriderError(
+                f"{name} has {len(text):,} characters, far more than the {self.max_context:,} "
+                f"tokens that {self.model_name} holds. Shorten it."
+            )
+
+    def check_fits(self, tokens: Sequence[int]) -> None:
+        if not tokens:
+            raise OutriderError("The prompt is empty. Give the model something to continue.")
+        if (excess := len(tokens) + 1 - self.max_context) > 0:
+            raise OutriderError(
+                f"The prompt has {len(tokens):,} tokens, but {self.model_name} holds "
+                f"{self.max_context:,} with its answer. Shorten it by {excess:,} or more."
+            )
+
+    def _render(self, messages: Sequence[Message], continuing: bool) -> str:
+        if not continuing:
+            return self.tokenizer.render(messages)
+        # A template only writes whole conversations. So write one, and keep what follows a mark.
+        before = [{"role": "user", "content": "."}, {"role": "assistant", "content": _MARK}]
+        return self.tokenizer.render([*before, *messages]).partition(_MARK)[2]

@@ -1,0 +1,49 @@
+"""What a request gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from outrider.decoding.metrics import Metrics
+from outrider.decoding.sampler import Logprob
+
+FinishReason = Literal["stop", "length"]
+
+
+class Piece(NamedTuple):
+    """One token of the output."""
+
+    token: int
+    text: str  # what became certain with it, so it may be empty or hold earlier tokens' text
+    drafter: str | None  # who foresaw it
+    logprob: Logprob | None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What one step added to the output."""
+
+    pieces: Sequence[Piece]
+    finish_reason: FinishReason | None  # set in the last chunk
+
+    @property
+    def text(self) -> str:
+        return "".join(piece.text for piece in self.pieces)
+
+    @property
+    def tokens(self) -> list[int]:
+        return [piece.token for piece in self.pieces]
+
+    @property
+    def logprobs(self) -> list[Logprob] | None:
+        return [piece.logprob for piece in self.pieces if piece.logprob] or None
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    tokens: list[int]  # with the end-of-text token that stopped it, which `text` leaves out
+    finish_reason: FinishReason
+    seed: int
+    logprobs: list[Logprob] | None
+    metrics: Metrics

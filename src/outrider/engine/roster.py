@@ -1,0 +1,88 @@
+"""An engine's drafters: what `auto` means, and loading each of them once."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+from outrider.drafters.model import DraftModel
+from outrider.drafters.protocol import Drafter, Target
+from outrider.drafters.registry import KNOWN, parse_drafter, split_list
+from outrider.errors import OutriderError
+from outrider.models.model import Model
+from outrider.pairing import paired_draft
+
+log = logging.getLogger("outrider")
+
+Drafters = str | Drafter | Sequence[str | Drafter]
+
+Chosen = list[tuple[Drafter, str]]  # each with the reason that it is there
+
+
+def listed(drafters: Drafters) -> list[str | Drafter]:
+    """Flatten and check a choice of drafters, without loading any."""
+    items: list[str | Drafter] = []
+    for item in drafters if isinstance(drafters, list | tuple) else [drafters]:
+        if not isinstance(item, str | Drafter):
+            raise OutriderError(f"A drafter is a Drafter object or one of {KNOWN}; not {item!r}.")
+        items += split_list(item) if isinstance(item, str) else [item]
+    for item in items:
+        if isinstance(item, str) and item not in ("auto", "none"):
+            parse_drafter(item)
+    if "none" in items and len(items) > 1:
+        raise OutriderError("none means no drafter at all, so it cannot be listed with others.")
+    return [] if items == ["none"] else items
+
+
+class Roster:
+    def __init__(self, target: Target, source: str, cache: Path) -> None:
+        self._target = target
+        self._source = source
+        self._cache = cache
+        self._by_text: dict[str, Drafter] = {}
+        # By id, as a user's class may be unhashable. One that served a single request can go.
+        self._loaded: weakref.WeakValueDictionary[int, Drafter] = weakref.WeakValueDictionary()
+        self._auto: Chosen = []
+        self._loading = threading.Lock()
+
+    @property
+    def loaded(self) -> list[Drafter]:
+        with self._loading:
+            return list(self._loaded.values())
+
+    def choose(self, drafters: Drafters) -> Chosen:
+        by_name: dict[str, tuple[Drafter, str]] = {}
+        with self._loading:
+            for item in listed(drafters):
+                chosen = self._automatic() if item == "auto" else [(self._load(item), "as asked")]
+                for drafter, reason in chosen:
+                    if by_name.setdefault(drafter.name, (drafter, reason))[0] is not drafter:
+                        raise OutriderError(
+                            f"Two drafters are named {drafter.name}. Drop one, or rename it."
+                        )
+        return list(by_name.values())
+
+    def _automatic(self) -> Chosen:
+        if not self._auto:
+            chosen = [(self._load("lookup"), "needs nothing")]
+            if source := paired_draft(self._source):
+                draft = DraftModel(Model(source, weights="q4", cache_dir=self._cache))
+                try:
+                    chosen.append((self._load(draft), f"paired with {self._target.name}"))
+                except OutriderError as error:
+                    log.warning("Going on without a draft model. %s", error)
+            else:
+                log.info("No draft model is known for %s.", self._target.name)
+            self._auto = chosen
+        return self._auto
+
+    def _load(self, item: str | Drafter) -> Drafter:
+        if isinstance(item, str):
+            if item not in self._by_text:
+                self._by_text[item] = self._load(parse_drafter(item))
+            return self._by_text[item]
+        if id(item) not in self._loaded:
+            item.load(self._target)
+            self._loaded[id(item)] = item
+        return item

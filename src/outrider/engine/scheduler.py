@@ -1,0 +1,117 @@
+"""Continuous batching: which requests are in the next step, and who waits when memory is short."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from outrider.backends.protocol import Backend
+from outrider.decoding.metrics import Metrics
+from outrider.drafters.protocol import Drafter
+from outrider.engine.loop import Loop
+from outrider.engine.request import Request
+from outrider.engine.results import Chunk
+from outrider.errors import OutriderError, first_line
+
+log = logging.getLogger("outrider")
+
+_LEAD_IN = 8  # tokens of the prompt that are remembered with an answer, so that its start is found
+
+
+class Scheduler:
+    """Serves requests in order of arrival. Only the worker's thread calls it."""
+
+    def __init__(self, target: Backend, loop: Loop, max_sequences: int) -> None:
+        self.metrics = Metrics()
+        self._target = target
+        self._loop = loop
+        self._max_sequences = max_sequences
+        self._waiting: deque[Request] = deque()
+        self._running: list[Request] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, requests: Iterable[Request]) -> None:
+        self._waiting += requests
+
+    def step(self) -> None:
+        for request in [*self._running, *self._waiting]:
+            if request.mailbox.cancelled:
+                self._end(request)
+        try:
+            self._find_memory()
+            outcomes = self._loop.step(self._running) if self._running else {}
+        except MemoryError:
+            return self.abort(OutriderError("Memory ran out. Lower kv_memory or max_sequences."))
+        for request, outcome in outcomes.items():
+            if isinstance(outcome, OutriderError):
+                self._end(request, error=outcome)
+            elif outcome.finish_reason:
+                self._end(request, last=outcome)
+            else:
+                request.mailbox.post(outcome)
+
+    def abort(self, error: BaseException) -> None:
+        for request in [*self._running, *self._waiting]:
+            self._end(request, error=error)
+
+    def _find_memory(self) -> None:
+        """Make room for every running request's next token, then admit those who fit."""
+        for request in list(self._running):
+            # The oldest request always goes on, so every request ends in time.
+            while request in self._running and not self._reserve(request):
+                youngest = self._running.pop()
+                self._release(youngest)
+                self._waiting.appendleft(youngest)  # its tokens will be read again
+        while self._waiting and len(self._running) < self._max_sequences:
+            request = self._waiting[0]
+            request.state = self._target.open(request.text.tokens[:-1])
+            if not request.written:
+                request.metrics.cached_tokens = len(request.state.tokens)
+            if self._reserve(request, at_drafters_cost=False):
+                self._running.append(self._waiting.popleft())
+            elif self._running:
+                return self._release(request)
+            else:  # a draft model loaded since has shrunk the budget
+                self._end(request, error=OutriderError("The request no longer fits in kv_memory."))
+
+    def _reserve(self, request: Request, at_drafters_cost: bool = True) -> bool:
+        assert request.state is not None
+        unread = len(request.text.tokens) - len(request.state.tokens)
+        if request.state.reserve(unread):
+            return True
+        if not at_drafters_cost:
+            return False
+        for other in self._running:
+            _release_drafts(other)
+        return request.state.reserve(unread)
+
+    def _release(self, request: Request) -> None:
+        _release_drafts(request)
+        if request.state:
+            request.state.close()
+            request.state = None
+
+    def _end(
+        self, request: Request, last: Chunk | None = None, error: BaseException | None = None
+    ) -> None:
+        (self._running if request in self._running else self._waiting).remove(request)
+        self._release(request)
+        if last:
+            answer = request.text.tokens[max(0, request.text.prompt_length - _LEAD_IN) :]
+            _tell_drafters(request, lambda drafter: drafter.observe(answer))
+        self.metrics += request.metrics
+        request.mailbox.end(last, request.result() if last else None, error)
+
+
+def _release_drafts(request: Request) -> None:
+    _tell_drafters(request, lambda drafter: drafter.release(request.text))
+
+
+def _tell_drafters(request: Request, call: Callable[[Drafter], None]) -> None:
+    for drafter in request.drafters:
+        try:
+            call(drafter)
+        except Exception as error:  # a drafter may cost time, but never a request
+            log.warning("The drafter %s failed: %s.", drafter.name, first_line(error))

@@ -1,0 +1,73 @@
+"""The reader's end of a running request."""
+
+from collections.abc import Callable
+from typing import Self
+
+from outrider.engine.mailbox import Mailbox
+from outrider.engine.results import Chunk, Result
+from outrider.errors import OutriderError
+
+
+class Stream:
+    """Chunks of an answer, for `for` or `async for`. Closing or dropping it ends the request."""
+
+    def __init__(self, mailbox: Mailbox, on_chunk: Callable[[Chunk], None] | None = None) -> None:
+        self._mailbox = mailbox
+        self._on_chunk = on_chunk
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        try:
+            chunk = None if self._mailbox.cancelled else self._mailbox.take()
+        except BaseException:  # such as Ctrl-C
+            self._mailbox.cancelled = True
+            raise
+        return self._deliver(chunk, StopIteration)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        try:
+            chunk = None if self._mailbox.cancelled else await self._mailbox.take_async()
+        except BaseException:  # such as the task's cancellation
+            self._mailbox.cancelled = True
+            raise
+        return self._deliver(chunk, StopAsyncIteration)
+
+    def result(self) -> Result:
+        """Wait for the end, and return the whole answer with its metrics."""
+        try:
+            if not self._mailbox.cancelled:
+                self._mailbox.ended.wait()  # sleeps through the steps, and leaves the cores free
+        except BaseException:
+            self._mailbox.cancelled = True
+            raise
+        for _ in self:
+            pass
+        if self._mailbox.result is None:
+            raise OutriderError("The stream was closed before it ended, so it has no result.")
+        return self._mailbox.result
+
+    def close(self) -> None:
+        """End the request. When this returns, within one step, its pages are free."""
+        self._mailbox.cancelled = True
+        self._mailbox.ended.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self._mailbox.cancelled = True
+
+    def _deliver(self, chunk: Chunk | None, end: type[Exception]) -> Chunk:
+        if chunk is None:
+            raise end
+        if self._on_chunk:
+            self._on_chunk(chunk)
+        return chunk

@@ -1,0 +1,40 @@
+"""The one error that users see, and the checks that raise it where settings enter."""
+
+import math
+import numbers
+import reprlib
+
+
+class OutriderError(Exception):
+    """Something that the user can put right. The message names the cause and the way out."""
+
+
+def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        number = int(value)
+        if low <= number and (high is None or number <= high):
+            return number
+    span = f"of {low:,} or more" if high is None else f"from {low:,} to {high:,}"
+    raise OutriderError(f"{name} must be a whole number {span}, not {reprlib.repr(value)}.")
+
+
+def real_number(name: str, value: object, low: float, high: float) -> float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = float(value) if abs(value) < 1e300 else math.nan
+        if low <= number <= high:
+            return number
+    raise OutriderError(
+        f"{name} must be a number from {low:g} to {high:g}, not {reprlib.repr(value)}."
+    )
+
+
+def first_line(error: BaseException) -> str:
+    """Shorten another library's error so that it fits into one of ours."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    lines = str(error).strip().splitlines()
+    return lines[0][:200].rstrip(".") if lines else type(error).__name__
+
+
+def size_text(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"

@@ -1,0 +1,53 @@
+"""Reading text as people save it, and writing files whole or not at all."""
+
+import codecs
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from outrider.errors import OutriderError, first_line, size_text
+
+LARGEST_TEXT = 64_000_000  # bytes
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return read_stream(file, str(path))
+    except OSError as error:
+        raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
+
+
+def read_stream(file: BinaryIO, name: str) -> str:
+    """Read UTF-8, or UTF-16 with its byte order mark. Lines end in a line feed afterwards."""
+    data = file.read(LARGEST_TEXT + 1)
+    if len(data) > LARGEST_TEXT:
+        raise OutriderError(f"{name} is larger than the limit of {size_text(LARGEST_TEXT)}.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise OutriderError(f"{name}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextlib.contextmanager
+def write_whole(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` only once it is complete and on the disk."""
+    partial = path.parent / f"{path.name}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OutriderError(f"Cannot write {path}: {first_line(error)}.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,1 @@
+"""Finding and reading checkpoints, tokenizers and chat templates."""

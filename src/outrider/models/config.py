@@ -1,0 +1,52 @@
+"""A checkpoint's JSON files, read with errors that name the file and the key."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from outrider.errors import OutriderError, first_line, real_number, whole_number
+from outrider.files import read_text
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    values: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path, *, optional: bool = False) -> "Config":
+        if optional and not path.exists():
+            return cls(path, {})
+        try:
+            values = json.loads(read_text(path))
+        except (ValueError, RecursionError) as error:
+            raise damaged(path, first_line(error)) from error
+        if not isinstance(values, dict):
+            raise damaged(path, "it is not a JSON object")
+        return cls(path, values)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def count(self, key: str, default: int | None = None, most: int = 1 << 24) -> int:
+        return whole_number(f"{key} in {self.path}", self.get(key, default), 1, most)
+
+    def number(self, key: str, default: float, low: float, high: float) -> float:
+        return real_number(f"{key} in {self.path}", self.get(key, default), low, high)
+
+    def section(self, key: str) -> "Config":
+        values = self.get(key, {})
+        if not isinstance(values, dict):
+            raise damaged(self.path, f"{key} is not a JSON object")
+        return Config(self.path, values)
+
+    def token_ids(self, key: str) -> list[int]:
+        value = self.get(key, [])
+        ids = value if isinstance(value, list) else [value]
+        return [whole_number(f"{key} in {self.path}", token, 0) for token in ids]
+
+
+def damaged(path: Path, reason: str) -> OutriderError:
+    return OutriderError(f"{path} is damaged or cut short ({reason}). Fetch it again.")

@@ -1,0 +1,44 @@
+"""Tensors from safetensors shards, a few rows at a time."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from outrider.errors import OutriderError, first_line
+from outrider.models.config import damaged
+
+
+class Tensors:
+    def __init__(self, shards: Sequence[Path]) -> None:
+        self._folder = shards[0].parent
+        self._found: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+        for shard in shards:
+            try:
+                with safe_open(shard, "np") as file:
+                    for name in file.keys():  # noqa: SIM118  (not a dict)
+                        tensor = file.get_slice(name)
+                        self._found[name] = (shard, tuple(tensor.get_shape()), tensor.get_dtype())
+            except (SafetensorError, OSError) as error:
+                raise damaged(shard, first_line(error)) from error
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        if name not in self._found:
+            raise OutriderError(f"The weights in {self._folder} lack {name}. Fetch them again.")
+        shard, found, dtype = self._found[name]
+        if dtype not in ("BF16", "F16", "F32"):
+            raise OutriderError(
+                f"{name} in {shard} is {dtype}. Use a checkpoint in bf16, f16 or f32."
+            )
+        if found != shape:
+            raise OutriderError(
+                f"{name} in {shard} has the shape {found}, but config.json implies {shape}."
+            )
+
+    def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
+        # Opening the shard anew unmaps what was read before, so memory stays flat.
+        with safe_open(self._found[name][0], "np") as file:
+            return np.asarray(file.get_slice(name)[start:stop], dtype=np.float32)
