@@ -109,6 +109,10 @@ class Engine:
         return self._backend.max_context
 
     @property
+    def has_chat_template(self) -> bool:
+        return self._target.tokenizer.has_chat_template
+
+    @property
     def metrics(self) -> Metrics:
         """The sums over all requests that have ended."""
         return self._scheduler.metrics + Metrics()

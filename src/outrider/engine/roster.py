@@ -65,15 +65,17 @@ class Roster:
 
     def _automatic(self) -> Chosen:
         if not self._auto:
-            chosen = [(self._load("lookup"), "needs nothing")]
-            if source := paired_draft(self._source):
+            source = paired_draft(self._source)
+            reason = (
+                "needs nothing" if source else f"no draft model is known for {self._target.name}"
+            )
+            chosen = [(self._load("lookup"), reason)]
+            if source:
                 draft = DraftModel(Model(source, weights="q4", cache_dir=self._cache))
                 try:
                     chosen.append((self._load(draft), f"paired with {self._target.name}"))
                 except OutriderError as error:
                     log.warning("Going on without a draft model. %s", error)
-            else:
-                log.info("No draft model is known for %s.", self._target.name)
             self._auto = chosen
         return self._auto
 

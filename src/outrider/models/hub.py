@@ -15,7 +15,7 @@ from pathlib import Path
 from outrider.errors import OutriderError, first_line, size_text
 from outrider.files import write_whole
 
-log = logging.getLogger("outrider")
+log = logging.getLogger("outrider.progress")
 
 SMALL_FILES = (
     "config.json",

@@ -22,7 +22,7 @@ from outrider.files import write_whole
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.tensors import Tensors
 
-log = logging.getLogger("outrider")
+log = logging.getLogger("outrider.progress")
 
 _VALUES_AT_ONCE = 1 << 21
 _MOST_THREADS = 8  # each holds some 15 MB

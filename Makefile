@@ -1,0 +1,60 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+PROMPT ?= Write a Python function that checks whether a number is prime, and explain how it works.
+
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+
+.PHONY: run test test-full test-sanitized lint format race
+
+# The prompt goes through the environment, so that the shell never reads it.
+run: export PROMPT := $(value PROMPT)
+run: .venv/built
+	@$(BIN)/outrider generate "$(MODEL)" --max-tokens 400 -- "$$PROMPT"
+
+test: .venv/with-test
+	$(BIN)/pytest
+
+test-full: .venv/with-test .venv/with-race
+	$(BIN)/pytest -m ""
+
+# The core's tests again, on a build with AddressSanitizer and UBSan. Python starts without the
+# editable install (-S), and with the sanitizer's runtime loaded first, as it requires.
+test-sanitized: .venv/with-test
+	$(PIP) --no-deps --no-build-isolation --upgrade --target build/sanitized \
+		-Cbuild-dir=build/sanitized-objects -Ccmake.define.OUTRIDER_SANITIZE=ON .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized:$$(echo .venv/lib/*/site-packages) \
+		$(BIN)/python -S -m pytest --capture=sys tests/core tests/backends/test_native.py \
+		tests/engine/test_same_output.py -k "not leave_the_text_unchanged"
+
+lint: .venv/with-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror csrc/*
+
+format: .venv/with-lint
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i csrc/*
+
+race: .venv/with-race
+	$(BIN)/python -m benchmarks.race $(ARGS)
+
+.venv/tools:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Outrider needs Python 3.11 or later. Name one with PYTHON=.")'
+	$(PYTHON) -m venv .venv
+	$(PIP) scikit-build-core nanobind cmake ninja
+	@touch $@
+
+.venv/built: .venv/tools $(BUILD_INPUTS)
+	@echo "Building Outrider into .venv" >&2
+	@$(PIP) --no-build-isolation -Cbuild-dir=build/objects --editable .
+	@touch $@
+
+.venv/with-%: .venv/built
+	$(PIP) --no-build-isolation -Cbuild-dir=build/objects --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,50 @@
+"""The cost of a pass by its rows, beside the time to merely read the weights."""
+
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from benchmarks.setting import load_backend, parser, prefilled
+from outrider.backends.protocol import Feed
+
+
+def measure(model: str, weights: str, threads: int, context: int, sizes: list[int], rounds: int):
+    """Return milliseconds by rows, once per round. Size 0 stands for the plain read."""
+    backend = load_backend(model, weights, threads)
+    state, shares = prefilled(backend, context), np.array_split(backend.weights.bytes, threads)
+    times = {size: [] for size in sizes}
+    with ThreadPoolExecutor(threads) as readers:
+        for _ in range(rounds):
+            for size in sizes:
+                start = time.perf_counter()
+                if size:
+                    backend.score([Feed.chain(state, range(size), outputs=size)])
+                    state.commit([])
+                else:
+                    list(readers.map(np.max, shares))
+                times[size].append(1000 * (time.perf_counter() - start))
+    return times
+
+
+def main() -> None:
+    flags = parser(__doc__)
+    flags.add_argument("--weights", nargs="+", default=["q8", "q4"])
+    flags.add_argument("--context", type=int, default=128)
+    flags.add_argument("--rows", type=int, nargs="+", default=[2, 3, 4, 6, 8, 12, 16])
+    flags.add_argument("--rounds", type=int, default=15)
+    args = flags.parse_args()
+    sizes = [0, *sorted({1, *args.rows})]
+    print("| Rows | read |", " | ".join(map(str, sizes[1:])), "|")
+    print("|---" * (len(sizes) + 1) + "|")
+    for weights in args.weights:
+        times = measure(args.model, weights, args.threads, args.context, sizes, args.rounds)
+        medians = [statistics.median(times[size]) for size in sizes]
+        ratios = [statistics.median(np.divide(times[size], times[1])) for size in sizes]
+        print(f"| {weights}, ms |", " | ".join(f"{ms:.1f}" for ms in medians), "|")
+        print(f"| {weights}, against 1 row |", " | ".join(f"{r:.2f}" for r in ratios), "|")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""What all the benchmarks share: their models, their common flags, and direct use of a backend."""
+
+import argparse
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from outrider import Engine, Model
+from outrider.backends.native.backend import NativeBackend, Runtime
+from outrider.backends.protocol import Feed, State
+from outrider.jobs.prompt_files import read_prompts
+from outrider.models.checkpoint import Checkpoint
+
+TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def parser(description: str | None, prompts: bool = False) -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(description=description)
+    flags.add_argument("--model", default=TARGET)
+    flags.add_argument("--threads", type=int, default=2)
+    if prompts:
+        flags.add_argument("--prompts", type=Path, help="JSONL; by default, Outrider's own set")
+        flags.add_argument("--count", type=int, default=16, help="how many prompts to take")
+        flags.add_argument("--max-tokens", type=int, default=128)
+    return flags
+
+
+def encoded_prompts(engine: Engine, args: argparse.Namespace) -> list[tuple[str, list[int]]]:
+    return [(line.task, line.tokens(engine)) for line in read_prompts(args.prompts)[: args.count]]
+
+
+def real_text() -> str:
+    """English prose with some code, by other hands, on every machine: Python's reference manual."""
+    return "\n".join(topics[name] for name in ("execmodel", "objects", "exceptions", "types"))
+
+
+def load_backend(name: str, weights: str, threads: int) -> NativeBackend:
+    model = Model(name, weights=weights)
+    return NativeBackend(Checkpoint.find(model, offline=False), model, Runtime(threads))
+
+
+def prefilled(backend: NativeBackend, length: int) -> State:
+    state = backend.open([])
+    state.reserve(length + 64)
+    for start in range(0, length, 48):
+        chunk = range(start, min(start + 48, length))
+        backend.score([Feed.chain(state, chunk)])
+        state.commit(range(len(chunk)))
+    return state

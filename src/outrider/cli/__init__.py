@@ -1,0 +1,43 @@
+"""The `outrider` command. Text goes to standard output, and all else to standard error."""
+
+import io
+import os
+import sys
+
+import typer
+
+from outrider.cli import bench, chat, generate
+from outrider.cli.flags import with_flag_groups
+from outrider.cli.terminal import note, show_progress
+from outrider.errors import OutriderError, first_line
+
+app = typer.Typer(
+    help="Run a language model faster, without changing what it writes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (generate.generate, chat.chat, bench.bench):
+    app.command()(with_flag_groups(command))
+
+
+def main() -> None:
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    show_progress()
+    try:
+        app()  # ends quietly on Ctrl-C and on a closed pipe
+    except OutriderError as error:
+        _fail(str(error))
+    except MemoryError:
+        _fail("Memory ran out. Try --weights q4 or a smaller model.")
+    except OSError as error:  # such as output sent to a full disk
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or flushing would fail again at exit
+        _fail(f"{error.filename or 'Cannot write the output'}: {first_line(error)}.")
+
+
+def _fail(message: str) -> None:
+    note(f"Error: {message}")
+    sys.exit(1)

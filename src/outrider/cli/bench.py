@@ -1,0 +1,74 @@
+"""`outrider bench`."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from outrider.cli import flags
+from outrider.cli.terminal import harmless, note
+from outrider.engine.roster import listed
+from outrider.errors import OutriderError, whole_number
+from outrider.files import write_whole
+from outrider.jobs.comparison import Comparison, engine_mode, interleave, markdown
+from outrider.jobs.prompt_files import read_prompts
+
+
+def bench(
+    model: flags.ModelName,
+    prompts: Annotated[
+        Path | None,
+        Argument(metavar="[PROMPTS]", help='JSONL with "prompt" and "task". By default, our own.'),
+    ] = None,
+    *,
+    drafters: Annotated[
+        list[str] | None, Option(help="What to compare with none; auto by default. Repeatable.")
+    ] = None,
+    count: Annotated[int | None, Option(help="Take only the first prompts.")] = None,
+    output: Annotated[str, Option(help="Write OUTPUT.json and OUTPUT.png.")] = "outrider-bench",
+    raw: flags.Raw = False,
+    sampling_flags: flags.SamplingFlags,
+    engine_flags: flags.EngineFlags,
+) -> None:
+    """Time drafters against plain decoding, and check that the tokens are equal."""
+    sampling = sampling_flags.sampling()
+    most = sampling.max_tokens or max(128, sampling.min_tokens or 0)
+    sampling = dataclasses.replace(sampling, max_tokens=most, seed=sampling.seed or 0)
+    lines = read_prompts(prompts)[: None if count is None else whole_number("count", count, 1)]
+    names = list(dict.fromkeys(["none", *(drafters or ["auto"])]))
+    for name in names:
+        listed(name)
+    if not os.access(folder := Path(f"{output}.json").parent, os.W_OK):
+        raise OutriderError(f"Cannot write to the folder {folder}. Choose another --output.")
+
+    engine = engine_flags.engine(model, "none")
+    encoded = [(line.task, line.tokens(engine, raw)) for line in lines]
+    warm_up = dataclasses.replace(sampling, max_tokens=16, min_tokens=None)
+    for name in names:  # this also loads the drafters
+        engine.generate(encoded[0][1][:16], warm_up, drafters=name)
+    runs = []
+    for run in interleave({name: engine_mode(engine, name, sampling) for name in names}, encoded):
+        runs.append(run)
+        note(
+            f"Prompt {run.prompt + 1} of {len(lines)}, {run.mode}: {len(run.answer.tokens)} tokens."
+        )
+
+    comparison = Comparison(runs)
+    print(harmless(markdown(comparison.table(lambda _: "none"))), flush=True)
+    unequal = [name for name in names if comparison.same_tokens(name, "none")[0] < len(lines)]
+    _save(comparison, model, not unequal, output)
+    if unequal:
+        raise OutriderError(f"{unequal[0]} changed the tokens. That is a bug; please report it.")
+
+
+def _save(comparison: Comparison, model: str, same_tokens: bool, output: str) -> None:
+    from outrider.jobs.plot import save_plot  # matplotlib is slow to import
+
+    report = {"model": model, "same_tokens": same_tokens} | comparison.as_dict()
+    with write_whole(Path(f"{output}.json")) as file:
+        file.write(json.dumps(report).encode())
+    save_plot(Path(f"{output}.png"), {model: comparison}, lambda mode: mode != "none")
+    note(f"Wrote {output}.json and {output}.png.")

@@ -1,0 +1,129 @@
+"""The flags that commands share, in groups: one for the engine, and one for sampling."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from outrider.decoding.sampling import Sampling
+from outrider.drafters.registry import KNOWN
+from outrider.engine.engine import Engine
+from outrider.errors import OutriderError
+from outrider.files import read_text
+from outrider.models.model import Model
+
+ModelName = Annotated[str, Argument(metavar="MODEL", help="A hub name or a folder.")]
+Drafters = Annotated[str, Option(help=f"One or more, with commas, of: {KNOWN}.")]
+System = Annotated[str | None, Option(help="A system message.")]
+Raw = Annotated[bool, Option("--raw", help="Take prompts as they are, with no chat template.")]
+ShowGuesses = Annotated[
+    bool, Option("--show-guesses", help="Colour each token by the drafter that foresaw it.")
+]
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    weights: Annotated[str | None, Option(help="q8 (the default) or q4.")] = None
+    draft_tokens: Annotated[
+        int | None, Option(help="Check up to this many guesses a step, whatever they cost.")
+    ] = None
+    backend: Annotated[str | None, Option(help="native.")] = None
+    device: Annotated[str | None, Option(help="cpu.")] = None
+    threads: Annotated[int | None, Option(help="By default, the usable cores.")] = None
+    max_context: Annotated[int | None, Option(help="Most tokens in prompt and answer.")] = None
+    max_sequences: Annotated[int, Option(help="Most requests in one pass.")] = 16
+    kv_memory: Annotated[int | None, Option(help="Bytes for keys and values.")] = None
+    prefill_chunk: Annotated[int, Option(help="Most prompt tokens in one pass.")] = 48
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
+    tokenizer: Annotated[str | None, Option(help="A tokenizer.json, folder or hub name.")] = None
+    chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None
+    cache_dir: Annotated[str | None, Option(help="Where converted weights are kept.")] = None
+    offline: Annotated[bool, Option("--offline", help="Never use the network.")] = False
+
+    def engine(self, source: str, drafters: str) -> Engine:
+        values = dataclasses.asdict(self)
+        of_model = {field.name: values.pop(field.name) for field in dataclasses.fields(Model)[1:]}
+        return Engine(Model(source, **of_model), drafters=drafters, **values)
+
+
+@dataclass(frozen=True)
+class MemoryFlags:
+    observe: Annotated[
+        list[Path] | None, Option(help="A text file that answers may repeat. Repeatable.")
+    ] = None
+    memory: Annotated[
+        Path | None, Option(help="A file that keeps lookup's memory from run to run.")
+    ] = None
+
+    def load(self, engine: Engine) -> None:
+        if self.memory and self.memory.exists():
+            engine.load_memory(self.memory)
+        else:
+            self.save(engine)  # if that cannot be done, say so before the work
+        for path in self.observe or []:
+            engine.observe(read_text(path))
+
+    def save(self, engine: Engine) -> None:
+        if self.memory:
+            engine.save_memory(self.memory)
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None
+    seed: Annotated[int | None, Option(help="One seed gives one text.")] = None
+    max_tokens: Annotated[int | None, Option(help="Stop after this many tokens.")] = None
+    min_tokens: Annotated[int | None, Option(help="Do not stop before this many.")] = None
+    stop: Annotated[list[str] | None, Option(help="Stop before this text. Repeatable.")] = None
+    stop_tokens: Annotated[list[int] | None, Option(help="Stop at this id. Repeatable.")] = None
+    top_k: Annotated[int | None, Option(help="Keep this many likeliest tokens.")] = None
+    top_p: Annotated[float | None, Option(help="Keep this much of the probability.")] = None
+    min_p: Annotated[float | None, Option(help="Keep tokens this likely, against the best.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="Scales seen tokens' logits.")] = None
+    presence_penalty: Annotated[float | None, Option(help="Lowers written tokens once.")] = None
+    frequency_penalty: Annotated[float | None, Option(help="Lowers them once per use.")] = None
+    logit_bias: Annotated[
+        list[str] | None, Option(metavar="ID=BIAS", help="Add to a token's logit. Repeatable.")
+    ] = None
+    logprobs: Annotated[int | None, Option(help="With --json: this many alternatives.")] = None
+
+    def sampling(self) -> Sampling:
+        values = dataclasses.asdict(self)
+        values["logit_bias"] = dict(map(_bias, self.logit_bias)) if self.logit_bias else None
+        return Sampling(**values)
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError as error:
+        raise OutriderError(f"--logit-bias takes ID=BIAS, such as 42=-5; not {text!r}.") from error
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of each dataclass parameter as flags, and gather them again."""
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if parameter.annotation in (EngineFlags, MemoryFlags, SamplingFlags):
+            groups[name] = parameter.annotation
+            parameters += inspect.signature(parameter.annotation).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def gathered(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+        command(**values)
+
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    gathered.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gathered

@@ -1,0 +1,76 @@
+"""`outrider generate`."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from outrider.cli import flags
+from outrider.cli.terminal import Display, gain_line, note
+from outrider.engine.prompts import Prompt
+from outrider.engine.results import Result
+from outrider.errors import OutriderError
+from outrider.files import read_stream, read_text
+
+
+def generate(
+    model: flags.ModelName,
+    prompt: Annotated[
+        str, Argument(metavar="[PROMPT]", help="Without it, or with -, standard input is read.")
+    ] = "-",
+    *,
+    raw: flags.Raw = False,
+    system: flags.System = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    show_guesses: flags.ShowGuesses = False,
+    drafters: flags.Drafters = "auto",
+    prediction: Annotated[
+        Path | None, Option(help="A text file that the answer is expected to resemble.")
+    ] = None,
+    sampling_flags: flags.SamplingFlags,
+    memory_flags: flags.MemoryFlags,
+    engine_flags: flags.EngineFlags,
+) -> None:
+    """Answer one prompt."""
+    sampling = sampling_flags.sampling()
+    if raw and system is not None:
+        raise OutriderError("--system needs the chat template, which --raw turns off. Drop one.")
+    text = _read_input() if prompt == "-" else prompt
+    if not (text if raw else text.strip()):
+        raise OutriderError("The prompt is empty. Give it as an argument or on standard input.")
+    expected = read_text(prediction) if prediction else None
+
+    engine = engine_flags.engine(model, drafters)
+    memory_flags.load(engine)
+    asked: Prompt = text
+    if system is not None:
+        asked = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+    elif engine.has_chat_template and not raw:
+        asked = [{"role": "user", "content": text}]
+
+    display = Display(engine, show_guesses)
+    with engine.stream(asked, sampling, prediction=expected) as stream:
+        display.introduce()
+        if not as_json:
+            display.write(stream)
+        result = stream.result()
+    if as_json:
+        print(json.dumps(_as_dict(result)), flush=True)
+    memory_flags.save(engine)
+    note(gain_line(result.metrics))
+
+
+def _read_input() -> str:
+    if sys.stdin is None:
+        return ""
+    if sys.stdin.isatty():
+        note("Type the prompt, and end it with Ctrl-D.")
+    # As a shell's $(...) does, drop the line end that `echo` and editors add.
+    return read_stream(sys.stdin.buffer, "Standard input").removesuffix("\n")
+
+
+def _as_dict(result: Result) -> dict[str, object]:
+    return dataclasses.asdict(result) | {"metrics": result.metrics.as_dict()}

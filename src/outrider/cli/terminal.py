@@ -1,0 +1,74 @@
+"""Showing answers and notes to a person."""
+
+import itertools
+import logging
+import re
+import sys
+from collections.abc import Iterable
+
+from outrider.decoding.metrics import Metrics
+from outrider.engine.engine import Engine
+from outrider.engine.results import Chunk
+
+_COLOURS = (32, 36, 35, 33, 34, 31)  # ANSI green, cyan, magenta, yellow, blue and red
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def harmless(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def note(message: str) -> None:
+    print(harmless(message).replace("\n", "\\n"), file=sys.stderr, flush=True)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+def show_progress() -> None:
+    logging.getLogger("outrider").addHandler(_Notes())
+    logging.getLogger("outrider.progress").setLevel(logging.INFO)
+
+
+class Display:
+    def __init__(self, engine: Engine, show_guesses: bool) -> None:
+        self._drafters = engine.drafters
+        names = engine.drafters if show_guesses else {}
+        self._colours = dict(zip(names, itertools.cycle(_COLOURS)))
+
+    def introduce(self) -> None:
+        """Say which drafters are active and why. With colours, this is their legend."""
+        parts = [
+            f"{self._paint(harmless(name), name)} ({harmless(why)})"
+            for name, why in self._drafters.items()
+        ]
+        print(f"Drafters: {', '.join(parts) or 'none'}.", file=sys.stderr, flush=True)
+
+    def write(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            for piece in chunk.pieces:
+                text = harmless(piece.text) if sys.stdout.isatty() or self._colours else piece.text
+                sys.stdout.write(self._paint(text, piece.drafter))
+            sys.stdout.flush()
+        print(flush=True)
+
+    def _paint(self, text: str, drafter: str | None) -> str:
+        colour = self._colours.get(drafter or "")
+        return f"\x1b[{colour}m{text}\x1b[0m" if colour and text else text
+
+
+def gain_line(metrics: Metrics) -> str:
+    if not metrics.steps:
+        return "1 token, too few to guess at."
+    speed = f"{metrics.output_tokens} tokens at {metrics.decode_tokens_per_second:.1f} per second"
+    if not metrics.drafted:
+        return f"{speed}, with no guesses."
+    gain = metrics.estimated_speedup
+    return (
+        f"{speed}. {metrics.accepted} of {metrics.drafted} guesses accepted: "
+        f"{metrics.tokens_per_step:.2f} tokens per step"
+        + (f", an estimated {gain:.2f}x the speed of plain decoding." if gain else ".")
+    )

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from outrider import Model, _core
+from outrider.backends.native.backend import NativeBackend, Runtime
+from outrider.backends.protocol import Feed
+from outrider.models.checkpoint import Checkpoint
+from tests import tiny
+
+TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB, 100).tolist()
+
+
+def load(folder, weights="q8", threads=2):
+    model = Model(folder, weights=weights)
+    return NativeBackend(Checkpoint.find(model, offline=True), model, Runtime(threads))
+
+
+def read(backend, tokens, chunk=1000, state=None):
+    state, logits = state or backend.open([]), []
+    for start in range(0, len(tokens), chunk):
+        part = tokens[start : start + chunk]
+        assert state.reserve(len(part))
+        logits += backend.score([Feed.chain(state, part, outputs=len(part))])
+        state.commit(range(len(part)))
+    return np.concatenate(logits)
+
+
+def error(found, model):
+    """The root mean square difference from transformers, against the logits' own."""
+    with torch.no_grad():
+        expected = model.float()(torch.tensor([TOKENS])).logits[0].numpy()
+    return np.sqrt(((found - expected) ** 2).mean() / (expected**2).mean())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "settings"),
+    [
+        (torch.float32, {}),
+        (torch.bfloat16, {"tie_word_embeddings": True}),
+        (torch.float16, {"num_key_value_heads": 4, "head_dim": 24}),
+        (torch.float32, {"attention_bias": True, "mlp_bias": True}),
+        (torch.float32, {"hidden_size": 48, "num_attention_heads": 6, "vocab_size": 333}),
+    ],
+)
+def test_sharded_checkpoints_match_transformers(tmp_path, dtype, settings):
+    model = tiny.random_llama(**settings).to(dtype)
+    tiny.save(model, tmp_path, max_shard_size="40KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert error(read(load(tmp_path), TOKENS), model) < 0.03
+
+
+def test_the_tolerance_would_catch_a_wrong_rope(target):
+    assert error(read(load(target), TOKENS), tiny.random_llama(rope_theta=700.0)) > 0.06
+
+
+def test_q4_is_close_and_keeps_its_head_at_8_bits(target):
+    backend = load(target, "q4")
+    assert 0.03 < error(read(backend, TOKENS), tiny.random_llama()) < 0.35
+    heads = backend.weights.matrix("head"), load(target).weights.matrix("head")
+    np.testing.assert_array_equal(heads[0].row(7), heads[1].row(7))
+
+
+@pytest.mark.parametrize("weights", ["q8", "q4"])
+@pytest.mark.parametrize("kernels", _core.kernel_sets())
+def test_chunks_threads_and_kernel_sets_give_the_same_bits(target, monkeypatch, weights, kernels):
+    expected = read(load(target, weights, threads=1), TOKENS, chunk=1)
+    monkeypatch.setenv("OUTRIDER_ISA", kernels)
+    for threads, chunk in [(1, 100), (2, 7), (3, 33)]:
+        np.testing.assert_array_equal(read(load(target, weights, threads), TOKENS, chunk), expected)
+
+
+@given(st.randoms(use_true_random=False))
+def test_trees_of_several_sequences_give_the_bits_of_plain_chains(target, random):
+    backend, feeds, lines = load(target), [], []
+    for _ in range(3):
+        state, prefix = backend.open([]), TOKENS[: random.randint(1, 70)]
+        read(backend, prefix, state=state)
+        parents = [random.randint(-1, node - 1) for node in range(random.randint(1, 12))]
+        tokens = [random.randrange(tiny.VOCAB) for _ in parents]
+        assert state.reserve(len(tokens))
+        feeds.append(Feed(state, tokens, parents, len(tokens)))
+        lines.append([random.randrange(len(tokens))])
+        while parents[lines[-1][0]] >= 0:
+            lines[-1].insert(0, parents[lines[-1][0]])
+
+    for feed, line, logits in zip(feeds, lines, backend.score(feeds), strict=True):
+        feed.state.commit(line)
+        expected = read(backend, [*feed.state.tokens, 5])
+        np.testing.assert_array_equal(logits[line], expected[-len(line) - 1 : -1])
+        np.testing.assert_array_equal(read(backend, [5], state=feed.state), expected[-1:])

@@ -1,0 +1,169 @@
+import dataclasses
+import inspect
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from outrider import Engine, Model, Sampling
+from outrider.cli import app
+from outrider.cli.conversation import Conversation
+from outrider.cli.terminal import harmless
+from tests import tiny
+
+OUTRIDER = [sys.executable, "-m", "outrider"]
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def invoke(*arguments, stdin=None):
+    result = CliRunner().invoke(app, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    return result
+
+
+def test_every_option_has_a_flag_of_the_same_name():
+    names = {field.name for kind in (Model, Sampling) for field in dataclasses.fields(kind)}
+    names |= set(inspect.signature(Engine).parameters)
+    flags = re.findall(r"--([a-z-]+)", invoke("generate", "--help").stdout)
+    assert names - {flag.replace("-", "_") for flag in flags} == {"source", "target"}
+
+
+def test_text_goes_to_standard_output_and_the_gain_to_standard_error(target, draft, plain):
+    options = ["--max-tokens", 40, "--drafters", f"model:{draft}", "--draft-tokens", 3]
+    run = invoke("generate", target, *options, stdin=b"\xef\xbb\xbfHello\r\n")
+    assert run.stdout_bytes.decode() == plain.generate(HELLO, Sampling(max_tokens=40)).text + "\n"
+    assert re.search(r"\d+ of \d+ guesses accepted", run.stderr.splitlines()[-1])
+
+
+def test_json_holds_the_whole_result(target, plain):
+    options = ["--temperature", 0.8, "--seed", 3, "--max-tokens", 9, "--logit-bias", "70=4"]
+    found = json.loads(invoke("generate", target, "Hello", "--raw", "--json", *options).stdout)
+    expected = plain.generate(
+        "Hello", Sampling(temperature=0.8, seed=3, max_tokens=9, logit_bias={70: 4})
+    )
+    for name in ("text", "tokens", "finish_reason", "seed"):
+        assert found[name] == getattr(expected, name)
+    assert {"steps", "drafted", "accepted", "decode_tokens_per_second"} <= found["metrics"].keys()
+
+
+def test_show_guesses_colours_tokens_by_drafter(target, draft, plain):
+    options = ["--max-tokens", 60, "--drafters", f"lookup,model:{draft}", "--draft-tokens", 3]
+    run = invoke("generate", target, "Hello", "--show-guesses", *options)
+    assert "\x1b[36mmodel:" in run.stderr
+    assert "\x1b[36m" in run.stdout
+    text = plain.generate(HELLO, Sampling(max_tokens=60)).text
+    assert re.sub(r"\x1b\[\d+m", "", run.stdout) == harmless(text) + "\n"
+
+
+def test_control_characters_are_spelt_out_for_a_terminal():
+    assert harmless("a\x1b[2J\r\x9b\tb\n") == "a\\x1b[2J\\r\\x9b\tb\n"
+
+
+@pytest.mark.parametrize("flag", ["--observe", "--prediction", "--memory"])
+def test_files_feed_lookup(target, tmp_path, flag):
+    letters = [part for token in range(66, 92) for part in ("--logit-bias", f"{token}=50")]
+    command = ["generate", target, "Hello", "--json", "--max-tokens", 60, "--draft-tokens", 5]
+    command += ["--temperature", 5, "--seed", 1, *letters]
+    file = tmp_path / "file"
+    first = json.loads(invoke(*command, "--memory", file).stdout)
+    if flag != "--memory":
+        file.write_text(first["text"], encoding="utf-16")
+    second = json.loads(invoke(*command, flag, file).stdout)
+    assert second["tokens"] == first["tokens"]
+    assert second["metrics"]["accepted"] > first["metrics"]["accepted"] + 20
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([" "], "The prompt is empty"),
+        (["word " * 300], "Shorten it by"),
+        (["Hi", "--temperature", "nan"], "temperature must be"),
+        (["Hi", "--drafters", "psychic"], "lookup, model:ID"),
+        (["Hi", "--observe", "no-such-file"], "Cannot read no-such-file"),
+    ],
+)
+def test_bad_input_gets_one_line_and_a_failing_exit(target, plain, arguments, message):
+    run = subprocess.run(
+        [*OUTRIDER, "generate", target, *arguments], capture_output=True, text=True
+    )
+    assert (run.returncode, run.stdout, run.stderr.count("\n")) == (1, "", 1)
+    assert message in run.stderr
+
+
+@pytest.mark.parametrize("ending", ["Ctrl-C", "closed pipe"])
+def test_an_answer_that_is_cut_off_ends_quietly(folder, ending):
+    tiny.edit_json(folder / "config.json", max_position_embeddings=10**6)
+    command = [*OUTRIDER, "generate", folder, "Hi", "--min-tokens", "900000"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.read(1)
+        process.send_signal(signal.SIGINT) if ending == "Ctrl-C" else process.stdout.close()
+        assert process.wait(60) == (130 if ending == "Ctrl-C" else 1)
+        assert process.stderr.read().splitlines()[-1].startswith(b"Drafters")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_output_to_a_full_disk_is_named(target):
+    with open("/dev/full", "w") as full:
+        command = [*OUTRIDER, "generate", target, "Hi", "--max-tokens", "9"]
+        run = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert run.returncode == 1
+    assert run.stderr.splitlines()[-1] == "Error: Cannot write the output: No space left on device."
+
+
+def test_a_program_may_exit_while_a_stream_runs(folder):
+    tiny.edit_json(folder / "config.json", max_position_embeddings=10**6)
+    program = (
+        "import sys, outrider as o; "
+        "s = o.Engine(sys.argv[1]).stream('Hi', o.Sampling(min_tokens=900000)); next(s)"
+    )
+    run = subprocess.run([sys.executable, "-c", program, folder], capture_output=True, timeout=60)
+    assert (run.returncode, run.stderr) == (0, b"")
+
+
+def test_chat_keeps_turns_and_can_undo_and_retry(target, plain):
+    def chat(*lines):
+        return invoke(
+            "chat", target, "--max-tokens", 8, "--seed", 1, stdin="\n".join(lines)
+        ).stdout_bytes.decode()
+
+    first = plain.generate(HELLO, Sampling(max_tokens=8)).text
+    history = [*HELLO, {"role": "assistant", "content": first}, {"role": "user", "content": "More"}]
+    second = plain.generate(history, Sampling(max_tokens=8)).text
+    again = plain.generate(HELLO, Sampling(max_tokens=8, temperature=0.7, seed=2)).text
+    assert chat("/undo", "Hello", "", "More", "/exit", "Unread") == f"{first}\n{second}\n"
+    assert chat("Hello", "Other", "/undo", "More").endswith(f"\n{second}\n")
+    assert chat("Hello", "/retry") == f"{first}\n{again}\n"
+    assert chat("word " * 300, "Hello") == f"{first}\n"
+
+
+def test_a_full_chat_drops_the_oldest_turns_and_keeps_the_system_message(target, plain):
+    notes = invoke("chat", target, "--max-tokens", 20, stdin="Hello\n" * 9).stderr
+    assert "The context is full, so the oldest" in notes
+    conversation = Conversation(plain, Sampling(max_tokens=5), "Be brief.")
+    conversation.turns += [(f"Question {n}", "An answer") for n in range(20)]
+    stream, dropped = conversation.ask("Last")
+    stream.close()
+    read = tiny.byte_level_tokenizer().decode(conversation._context.tokens)
+    assert read.startswith(f"system\nBe brief.\nuser\nQuestion {dropped}\n")
+    assert 0 < dropped < 20
+
+
+def test_bench_writes_a_table_json_and_a_plot(target, draft, tmp_path):
+    lines = [{"task": "$a^{|", "prompt": "Hello"}, {"task": "b", "messages": HELLO}]
+    (file := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    options = ["--drafters", "lookup", "--drafters", f"model:{draft}", "--draft-tokens", 2]
+    run = invoke("bench", target, file, "--max-tokens", 30, "--output", tmp_path / "out", *options)
+    assert run.stdout.count("2 of 2") == 3
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert report["same_tokens"] is True
+    assert [each["prompt"] for each in report["runs"]] == [0, 0, 0, 1, 1, 1]
+    steps = [each["answer"]["steps"] for each in report["runs"]]
+    assert steps[:3] == steps[3:]  # the same prompt again, with no memory of the first time
+    assert steps[2] < steps[0]
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")

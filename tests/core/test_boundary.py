@@ -1,0 +1,117 @@
+"""No call from Python can crash the core. CI runs these under the sanitizers too."""
+
+import gc
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from outrider import _core
+
+Q8, SHAPE = _core.Format.q8, _core.PageShape(1, 1, 8)
+REFUSED = (ValueError, TypeError)
+
+
+def small_program():
+    program = _core.Program(_core.kernel_sets()[0], _core.Pool(2), SHAPE, 1, [1, 0.1, 0.01, 0])
+    qkv, out = program.buffer(24), program.buffer(8)
+    program.embed(_core.Matrix(Q8, 5, 24, _core.pack(Q8, np.ones((5, 24), np.float32))), qkv)
+    program.attend(qkv, 0, out)
+    return program
+
+
+def segment(pages=None, committed=0, parents=(-1,), tokens=(0,), outputs=1):
+    pages = [_core.Page(SHAPE)] if pages is None else pages
+    return _core.Segment(pages, committed, parents, tokens, outputs)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"pages": []},
+        {"pages": [None]},
+        {"pages": [_core.Page(_core.PageShape(1, 1, 16))]},
+        {"committed": -1},
+        {"committed": 32},
+        {"committed": 2**31 - 1},
+        {"parents": [0]},
+        {"parents": [-2]},
+        {"parents": []},
+        {"tokens": []},
+        {"tokens": [5]},
+        {"tokens": [-1]},
+        {"outputs": 2},
+        {"outputs": -1},
+    ],
+)
+def test_a_wrong_segment_is_refused_and_the_program_stays_usable(wrong):
+    program = small_program()
+    with pytest.raises(REFUSED):
+        program.run([segment(**wrong)], 1)
+    np.testing.assert_allclose(program.run([segment()], 1), 1, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda p: p.run([], 1),
+        lambda p: p.run([segment()], 2),
+        lambda p: p.run([None], 1),
+        lambda p: p.buffer(0),
+        lambda p: p.attend(0, 1, 1),
+        lambda p: p.attend(1, 0, 0),
+        lambda p: p.swiglu(0, 1),
+        lambda p: p.rms_norm(0, [1] * 8, 0, 0),
+        lambda p: p.add_bias([1], 0),
+        lambda p: p.keep_output_rows([9]),
+        lambda p: (p.keep_output_rows([0]), p.attend(0, 0, 1)),
+        lambda p: p.multiply(0, _core.Matrix(Q8, 8, 32, np.zeros(272, np.uint8)), 1),
+        lambda p: _core.Matrix(Q8, 9, 32, np.zeros(272, np.uint8)),
+        lambda p: _core.Matrix(Q8, 8, 32, np.zeros(273, np.uint8)[1:]),
+        lambda p: _core.Matrix(Q8, 8, 32, np.zeros(272, np.uint8)).row(8),
+        lambda p: _core.pack(Q8, np.full((1, 32), np.nan, np.float32)),
+        lambda p: _core.pack(Q8, np.zeros((0, 32), np.float32)),
+        lambda p: _core.packed_bytes(Q8, 2**40, 1),
+        lambda p: _core.Pool(0),
+        lambda p: _core.PageShape(1, 1, 12),
+        lambda p: _core.Page(SHAPE).copy_from(_core.Page(_core.PageShape(2, 1, 8))),
+        lambda p: _core.Program("portable", None, SHAPE, 1, [0] * 4),
+        lambda p: _core.Program("abacus", _core.Pool(1), SHAPE, 1, [0] * 4),
+        lambda p: _core.Program("portable", _core.Pool(1), SHAPE, 1, [np.nan] * 4),
+        lambda p: _core.gather_slots([_core.Page(SHAPE)], [32], 0),
+        lambda p: _core.gather_slots([_core.Page(SHAPE)], [3, 2], 0),
+        lambda p: _core.gather_slots([None], [0], 0),
+        lambda p: _core.rank(np.zeros(0, np.float32), 1),
+        lambda p: _core.rank(np.zeros(4, np.float32), 0),
+        lambda p: _core.rank(np.zeros(4, np.float32), 1, np.nan),
+        lambda p: _core.exponentiate(np.zeros(0, np.float32), 1),
+    ],
+)
+def test_a_wrong_call_raises(call):
+    with pytest.raises(REFUSED):
+        call(small_program())
+
+
+@settings(max_examples=300)
+@given(st.integers(0, 3), st.integers(-1, 97), st.lists(st.integers(-1, 2), max_size=9), st.data())
+def test_a_random_segment_runs_or_is_refused(pages, committed, parents, data):
+    tokens = data.draw(st.lists(st.integers(0, 4), max_size=len(parents) + 1))
+    table = [_core.Page(SHAPE) for _ in range(pages)]
+    valid = (
+        0 < len(tokens) <= len(parents)
+        and 0 <= committed <= 32 * pages - len(parents)
+        and all(parent < node for node, parent in enumerate(parents))
+    )
+    wanted = segment(table, committed, parents, tokens, len(tokens))
+    if valid:
+        assert small_program().run([wanted], 1).shape == (len(tokens), 8)
+    else:
+        with pytest.raises(ValueError):
+            small_program().run([wanted], 1)
+
+
+def test_the_core_keeps_alive_what_python_has_dropped():
+    program, only_owner = small_program(), segment()
+    gc.collect()
+    np.testing.assert_allclose(program.run([only_owner], 1), 1, atol=0.01)

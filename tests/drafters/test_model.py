@@ -1,0 +1,55 @@
+import pytest
+
+from outrider import Engine, OutriderError, Sampling
+from outrider.drafters import DraftModel
+from tests import tiny
+from tests.guessers import Dice
+
+LONG = Sampling(max_tokens=120, min_tokens=120, temperature=1, seed=1)
+
+
+@pytest.mark.parametrize("others", [[], ["lookup", Dice()]])
+def test_a_draft_equal_to_the_target_shares_its_noise_and_never_loses_its_place(target, others):
+    class Watched(DraftModel):
+        def guess_many(self, asks):
+            answers = super().guess_many(asks)
+            for (text, path), guesses in zip(asks, answers, strict=True):
+                favourites[(*text.tokens, *path)] = guesses[0].token
+            return answers
+
+    favourites, sampling = {}, Sampling(max_tokens=120, temperature=1, seed=1)
+    engine = Engine(target, drafters=[Watched(target), *others], draft_tokens=6)
+    result = engine.generate([5] * 40, sampling)
+    whole = (*[5] * 40, *result.tokens)
+    checked = [n for n in range(len(whole)) if whole[:n] in favourites]
+    assert [favourites[whole[:n]] for n in checked] == [whole[n] for n in checked]
+    assert len(checked) > 0.6 * len(result.tokens) > 20
+    assert 0 < result.metrics.accepted < result.metrics.drafted
+
+
+def test_a_draft_with_a_short_context_slides(target, plain, tmp_path, caplog):
+    short = tiny.save(tiny.random_llama(max_position_embeddings=48), tmp_path)
+    stream = Engine(target, drafters=f"model:{short}", draft_tokens=3).stream([5] * 70, LONG)
+    chunks = list(stream)
+    assert stream.result().tokens == plain.generate([5] * 70, LONG).tokens
+    assert any(len(chunk.tokens) > 1 for chunk in chunks[-30:])
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("padded", ["target", "draft"])
+def test_embeddings_padded_to_other_sizes_are_the_same_vocabulary(target, tmp_path, padded, caplog):
+    model = tiny.random_llama()
+    model.resize_token_embeddings(352, mean_resizing=False)
+    model.lm_head.weight.data[320:] = model.lm_head.weight.data[:32]
+    pair = [tiny.save(model, tmp_path), target][:: 1 if padded == "target" else -1]
+    engine = Engine(pair[0], drafters=f"model:{pair[1]}", draft_tokens=3)
+    result = engine.generate("Hello", LONG)
+    assert result.tokens == engine.generate("Hello", LONG, drafters="none").tokens
+    assert 0 < result.metrics.accepted < result.metrics.drafted
+    assert not caplog.records
+
+
+def test_a_draft_with_another_vocabulary_is_refused(target, tmp_path):
+    stranger = tiny.save(tiny.random_llama(), tmp_path, tiny.byte_level_tokenizer("debugger"))
+    with pytest.raises(OutriderError, match="another vocabulary"):
+        Engine(target, drafters=f"model:{stranger}")

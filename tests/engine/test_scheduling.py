@@ -1,0 +1,196 @@
+import asyncio
+import gc
+import threading
+import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from outrider import Drafter, Engine, OutriderError, Sampling
+from tests.engine.test_same_output import PAGE_BYTES
+from tests.guessers import Oracle
+from tests.scripted import Rig, prose
+
+
+def exactly(count, **options):
+    return Sampling(max_tokens=count, min_tokens=count, **options)
+
+
+class Gate(Drafter):
+    """Holds up the first step, so that a test can act while a request is running."""
+
+    def __init__(self):
+        self.reached, self.open = threading.Event(), threading.Event()
+
+    def guess(self, text, path):
+        self.reached.set()
+        assert self.open.wait(30)
+        return []
+
+
+def test_a_long_prompt_does_not_stall_a_running_stream():
+    rig = Rig(prose(1100), prefill_chunk=50)
+    running = rig.submit([], max_tokens=100)
+    rig.scheduler.step()
+    late = rig.submit([], prompt_length=1001)
+    while not late.written:
+        rig.scheduler.step()
+    assert running.written == 21
+    assert max(rig.passes) == 52
+
+
+def test_a_cancelled_prefill_ends_before_the_next_pass():
+    rig = Rig(prose(1100))
+    request = rig.submit([], prompt_length=1000)
+    rig.scheduler.step()
+    request.mailbox.cancelled = True
+    rig.scheduler.step()
+    assert rig.passes == [48]
+    assert not rig.scheduler.busy
+
+
+def test_rows_go_to_the_sequence_that_gains_most():
+    rig = Rig(prose(300))
+    right, wrong = Oracle(rig.answers), Oracle(rig.answers, errs=lambda position: position % 4 > 0)
+    wrong.name = "mostly wrong"
+    lucky, unlucky = rig.submit([right]), rig.submit([wrong])
+    while not lucky.finish_reason:
+        rig.scheduler.step()
+    assert lucky.metrics.drafted > 5 * unlucky.metrics.drafted
+
+
+def test_threads_and_coroutines_share_one_engine(target, plain):
+    engine, prompts = Engine(target, max_sequences=3), [f"Number {n}" for n in range(8)]
+    expected = [plain.generate(prompt, exactly(30)).text for prompt in prompts]
+
+    async def read(prompt):
+        return "".join([chunk.text async for chunk in engine.stream(prompt, exactly(30))])
+
+    async def gather():
+        return await asyncio.gather(*map(read, prompts))
+
+    with ThreadPoolExecutor(8) as pool:
+        threaded = pool.map(lambda prompt: engine.generate(prompt, exactly(30)).text, prompts)
+        assert asyncio.run(gather()) == list(threaded) == expected
+
+
+def test_no_more_than_max_sequences_share_a_pass(target):
+    engine, sizes = Engine(target, drafters="none", max_sequences=3), []
+    score = engine._backend.score
+    engine._backend.score = lambda feeds: sizes.append(len(feeds)) or score(feeds)
+    engine.generate_many(["a"] * 7, exactly(5))
+    assert sizes == [3] * 10 + [1] * 5
+
+
+@pytest.mark.parametrize("ending", ["close", "drop", "cancel the task"])
+def test_a_stream_that_is_given_up_frees_its_pages(target, ending):
+    gate = Gate()
+    engine = Engine(target, drafters=gate, draft_tokens=1)
+    streams = [engine.stream("Hello", exactly(200))]
+    mailbox = streams[0]._mailbox
+    assert gate.reached.wait(30)
+
+    async def impatient():
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.01):
+                [chunk async for chunk in streams[0]]
+
+    if ending == "close":
+        threading.Timer(0.2, gate.open.set).start()
+        streams[0].close()
+        assert mailbox.ended.is_set()
+    elif ending == "drop":
+        streams.clear()
+    else:
+        asyncio.run(impatient())
+    gate.open.set()
+    engine.forget()
+    assert mailbox.ended.wait(30)
+    assert engine.metrics.output_tokens == 2
+    engine.forget()
+    assert engine._runtime.budget.used == 0
+
+
+def test_a_second_turn_reads_only_what_is_new(target, draft, plain):
+    engine = Engine(target, drafters=f"model:{draft}", draft_tokens=4)
+    first = list(range(2, 80))
+    answer = engine.generate(first, exactly(21))
+    second = first + answer.tokens + [7, 8, 9]
+    result = engine.generate(second, exactly(20, logprobs=1))
+    assert result.metrics.cached_tokens == 78 + 20
+    assert result.logprobs == plain.generate(second, exactly(20, logprobs=1)).logprobs
+    assert 0 < result.metrics.accepted < result.metrics.drafted
+    draft_state = engine._chosen[0][0]._backend.open(second)
+    assert len(draft_state.tokens) >= len(second) - 1
+
+
+def test_rejected_guesses_never_reach_the_prefix_cache(target, plain):
+    prompt = list(range(2, 20))
+    truth = plain.generate(prompt, exactly(3)).tokens
+    wrong = Oracle([(prompt, truth)], errs=lambda position: True)
+    engine = Engine(target, drafters=wrong, draft_tokens=1)
+    assert engine.generate(prompt, exactly(3)).metrics.drafted == 1
+    later = [*prompt, truth[0], truth[1] ^ 1, 5]
+    result = engine.generate(later, exactly(5, logprobs=1), drafters="none")
+    assert result.metrics.cached_tokens == len(prompt) + 1
+    assert result.logprobs == plain.generate(later, exactly(5, logprobs=1)).logprobs
+
+
+def test_the_least_recently_used_prefix_goes_first(target):
+    engine = Engine(target, drafters="none", kv_memory=5 * PAGE_BYTES)
+
+    def cached(first_token):
+        return engine.generate([first_token] * 60, exactly(1)).metrics.cached_tokens
+
+    assert [cached(token) for token in (10, 11, 10, 12, 10)] == [0, 0, 59, 0, 59]
+    assert cached(11) < 59
+
+
+def test_requests_that_do_not_fit_together_are_recomputed(target, plain):
+    engine = Engine(target, drafters="none", kv_memory=4 * PAGE_BYTES)
+    prompts, sampling = [[n] * 20 for n in range(5, 9)], exactly(109, logprobs=0)
+    results = engine.generate_many(prompts, sampling)
+    assert [r.logprobs for r in results] == [plain.generate(p, sampling).logprobs for p in prompts]
+
+
+def test_a_request_that_could_never_fit_is_refused_at_once(target):
+    engine = Engine(target, kv_memory=2 * PAGE_BYTES)
+    with pytest.raises(OutriderError, match="65 tokens, but kv_memory holds 64"):
+        engine.stream([5] * 20, exactly(46))
+    result = engine.generate([5] * 20, Sampling(logit_bias={1: -100}))
+    assert (len(result.tokens), result.finish_reason) == (45, "length")
+
+
+def test_two_thousand_requests_leave_memory_flat(target, draft):
+    engine = Engine(
+        target, drafters=f"lookup(memory=2000),model:{draft}", draft_tokens=2, threads=1
+    )
+
+    def serve(numbers):
+        for start in numbers:
+            engine.generate_many([f"{start + n} is" for n in range(20)], exactly(3))
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], engine._runtime.budget.used
+
+    serve(range(0, 1400, 20))
+    tracemalloc.start()
+    try:
+        before, after = serve(range(1400, 1600, 20)), serve(range(1600, 2000, 20))
+    finally:
+        tracemalloc.stop()
+    assert engine.metrics.requests == 2000
+    assert after[0] - before[0] < 20_000  # 50 bytes a request
+    assert after[1] == before[1]
+
+
+def test_an_engine_that_is_dropped_is_freed(target):
+    engine = Engine(target)
+    engine.generate("Hello", exactly(3))
+    for thread in threading.enumerate():
+        if thread.name == "outrider":
+            thread.join()
+    backend = weakref.ref(engine._backend)
+    del engine
+    gc.collect()
+    assert backend() is None

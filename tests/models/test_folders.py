@@ -1,0 +1,96 @@
+import codecs
+import json
+
+import pytest
+import torch
+
+from outrider import Engine, Model, OutriderError, Sampling
+from tests import tiny
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_missing_file_is_named(folder, file):
+    (folder / file).unlink()
+    with pytest.raises(OutriderError, match=f"has no {file}"):
+        Engine(folder)
+
+
+@pytest.mark.parametrize("kept", [0, 0.01, 0.9])
+@pytest.mark.parametrize(
+    "file",
+    [
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "model.safetensors",
+    ],
+)
+def test_a_file_cut_short_is_named(folder, file, kept):
+    data = (folder / file).read_bytes()
+    (folder / file).write_bytes(data[: int(kept * len(data))])
+    with pytest.raises(OutriderError, match=f"{file} is damaged or cut short"):
+        Engine(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "architecture 'mamba'"),
+        ({"rope_scaling": {"type": "yarn"}}, "RoPE scaling 'yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "RoPE scaling 'dynamic'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"quantization_config": {"bits": 4}}, "already quantised"),
+        ({"hidden_size": "big"}, "hidden_size in"),
+        ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
+        ({"num_hidden_layers": 3}, "lack model.layers.2"),
+        ({"intermediate_size": 128}, "config.json implies"),
+        ({"eos_token_id": "end"}, "eos_token_id in"),
+    ],
+)
+def test_a_config_that_we_cannot_honour_is_refused(folder, changes, message):
+    tiny.edit_json(folder / "config.json", **changes)
+    with pytest.raises(OutriderError, match=message):
+        Engine(folder)
+
+
+def test_a_missing_shard_and_one_outside_the_folder_are_named(tmp_path):
+    tiny.save(tiny.random_llama(), tmp_path, max_shard_size="100KB")
+    (shard := sorted(tmp_path.glob("*.safetensors"))[1]).unlink()
+    with pytest.raises(OutriderError, match=f"has no {shard.name}"):
+        Engine(tmp_path)
+    tiny.edit_json(tmp_path / "model.safetensors.index.json", weight_map={"a": "../b"})
+    with pytest.raises(OutriderError, match="outside its folder"):
+        Engine(tmp_path)
+
+
+def test_weights_that_are_not_numbers_are_named(tmp_path):
+    model = tiny.random_llama()
+    model.lm_head.weight.data[3, 3] = torch.nan
+    with pytest.raises(OutriderError, match=r"lm_head\.weight holds NaN"):
+        Engine(tiny.save(model, tmp_path))
+
+
+def test_json_saved_on_windows_just_works(folder, plain):
+    for file in folder.glob("*.json"):
+        text = json.dumps(json.loads(file.read_bytes()), indent=1).replace("\n", "\r\n")
+        file.write_bytes(codecs.BOM_UTF8 + text.encode())
+    sampling = Sampling(max_tokens=5)
+    assert Engine(folder).generate("Hi", sampling).tokens == plain.generate("Hi", sampling).tokens
+
+
+def test_the_tokenizer_and_the_template_can_come_from_elsewhere(folder, target, plain, tmp_path):
+    (folder / "tokenizer.json").unlink()
+    (file := tmp_path / "template.jinja").write_text("[{{ messages[0].content }}]{{ eos_token }}")
+    for tokenizer, template in [(target, file), (target / "tokenizer.json", file.read_text())]:
+        engine = Engine(Model(folder, tokenizer=tokenizer, chat_template=template))
+        assert engine.encode([{"role": "user", "content": "Hi"}]) == plain.encode("[Hi]<|end|>")
+
+
+@pytest.mark.parametrize(
+    "template", ["{% if %}", "{{ raise_exception('no') }}", "{{ messages.__class__.__mro__[1] }}"]
+)
+def test_a_template_that_fails_or_reaches_out_is_an_error(target, template):
+    with pytest.raises(OutriderError, match="chat template failed"):
+        Engine(Model(target, chat_template=template)).encode([{"role": "user", "content": "Hi"}])

@@ -1,0 +1,99 @@
+"""The real scheduler, loop and planner, over a target that follows a script and a clock of ours."""
+
+import numpy as np
+
+from outrider import Sampling
+from outrider.decoding.drafter import Text
+from outrider.decoding.planner import Planner
+from outrider.engine.loop import Loop
+from outrider.engine.request import Request
+from outrider.engine.scheduler import Scheduler
+
+END = 0
+
+
+def knee(rows):
+    """Seconds of a pass that waits for memory up to 4 rows, and for arithmetic beyond."""
+    return max(0.060 + 0.001 * rows, 0.016 * rows)
+
+
+class ScriptedState:
+    def __init__(self):
+        self.tokens, self.nodes = [], []
+
+    def reserve(self, nodes):
+        return True
+
+    def commit(self, path):
+        self.tokens += [self.nodes[node] for node in path]
+
+    def share(self):
+        pass
+
+    def close(self):
+        pass
+
+
+class Rig:
+    """Tokens are bytes, and the target writes `script`, whose first token is the prompt."""
+
+    pads_first_word = False
+
+    def __init__(self, script, cost=knee, draft_tokens=None, prefill_chunk=48):
+        self.script, self.cost = list(script), cost
+        self.now, self.passes, self.deepest, self.states = 0.0, [], 0, []
+        self.planner = Planner(256, self.clock, draft_tokens)
+        self.scheduler = Scheduler(self, Loop(self, self.planner, self.clock, prefill_chunk), 64)
+
+    @property
+    def answers(self):
+        return [(self.script[:1], self.script[1:])]
+
+    def clock(self):
+        return self.now
+
+    def bytes_of(self, token):
+        return bytes([token])
+
+    def open(self, tokens):
+        self.states.append(ScriptedState())
+        return self.states[-1]
+
+    def score(self, feeds):
+        self.passes.append(sum(len(feed.tokens) for feed in feeds))
+        self.now += self.cost(self.passes[-1])
+        return [self._logits(feed) for feed in feeds]
+
+    def _logits(self, feed):
+        feed.state.nodes, positions = list(feed.tokens), []
+        for parent in feed.parents:
+            positions.append(positions[parent] + 1 if parent >= 0 else len(feed.state.tokens))
+        self.deepest = max(self.deepest, *positions)
+        following = [self.script[min(p + 1, len(self.script) - 1)] for p in positions]
+        return np.eye(256, dtype=np.float32)[following[len(following) - feed.outputs :]]
+
+    def submit(self, drafters, prompt_length=1, **options):
+        sampling = Sampling(**options)
+        request = Request(
+            Text(self.script[:prompt_length], prompt_length),
+            sampling,
+            limit=sampling.max_tokens or len(self.script) - prompt_length,
+            end_tokens={END},
+            drafters=drafters,
+            tokenizer=self,
+            is_answer=False,
+            now=self.now,
+        )
+        self.scheduler.add([request])
+        return request
+
+    def run(self, drafters, batch=1, **options):
+        requests = [self.submit(drafters, **options) for _ in range(batch)]
+        while self.scheduler.busy:
+            self.scheduler.step()
+        self.chunks = list(iter(requests[0].mailbox.take, None))
+        return requests[0].result()
+
+
+def prose(length, seed=0):
+    return np.random.default_rng(seed).integers(2, 256, length).tolist()

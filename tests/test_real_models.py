@@ -1,0 +1,40 @@
+"""SmolLM2 from the hub, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from outrider import Engine, Sampling
+
+pytestmark = pytest.mark.download
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+QUESTION = [{"role": "user", "content": "Name three colours, in English and in 中文. 😀"}]
+
+
+def test_prompts_text_and_logprobs_agree_with_transformers():
+    engine, tokenizer = Engine(SMALL), transformers.AutoTokenizer.from_pretrained(SMALL)
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    assert engine.encode(QUESTION) == prompt
+    result = engine.generate(QUESTION, Sampling(max_tokens=40, logprobs=0))
+    assert result.text == tokenizer.decode(result.tokens, skip_special_tokens=True)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)
+    with torch.no_grad():
+        logits = model(torch.tensor([prompt + result.tokens])).logits[0, len(prompt) - 1 : -1]
+    expected = logits.log_softmax(-1)[range(len(logits)), result.tokens].numpy()
+    assert np.abs(expected - [entry.logprob for entry in result.logprobs]).mean() < 0.06
+
+
+@pytest.mark.parametrize(("weights", "draft_tokens"), [("q8", 5), ("q4", 12)])
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_real_pair_gives_the_plain_text(weights, draft_tokens, temperature):
+    drafters = f"lookup,model:{SMALL}(weights=q4)"
+    engine = Engine(LARGER, weights=weights, drafters=drafters, draft_tokens=draft_tokens)
+    sampling = Sampling(temperature=temperature, seed=1, max_tokens=32, logprobs=1)
+    result = engine.generate(QUESTION, sampling)
+    engine.forget()
+    assert result.logprobs == engine.generate(QUESTION, sampling, drafters="none").logprobs
+    assert 0 < result.metrics.accepted < result.metrics.drafted

@@ -1,0 +1,67 @@
+"""Tiny random checkpoints, written by `transformers` and `tokenizers`."""
+
+import json
+from pydoc_data.topics import topics
+
+import tokenizers
+import torch
+import transformers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+VOCAB = 320
+END = 1
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def byte_level_tokenizer(topic="types"):
+    tokenizer = tokenizers.Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB,
+        special_tokens=["<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([topics[topic][:4000]], trainer)
+    return tokenizer
+
+
+def random_llama(noise=0.0, **overrides):
+    """Weights, norms and biases are all random. With noise, the model is a near copy."""
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+        "rope_theta": 500.0,
+        "bos_token_id": 0,
+        "eos_token_id": END,
+    }
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | overrides)).eval()
+    values, changes = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            drawn = torch.randn(weight.shape, generator=values)
+            drawn += noise * torch.randn(weight.shape, generator=changes)
+            spread = 0.3 if "embed" in name or "head" in name else 0.12
+            weight.copy_(drawn * spread + ("norm" in name))
+    return model
+
+
+def save(model, folder, tokenizer=None, **options):
+    model.save_pretrained(folder, **options)
+    (tokenizer or byte_level_tokenizer()).save(str(folder / "tokenizer.json"))
+    config = {"eos_token": "<|end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
