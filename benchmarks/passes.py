@@ -2,29 +2,29 @@
 
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from benchmarks.setting import load_backend, parser, prefilled
+from outrider import _core
 from outrider.backends.protocol import Feed
 
 
 def measure(model: str, weights: str, threads: int, context: int, sizes: list[int], rounds: int):
     """Return milliseconds by rows, once per round. Size 0 stands for the plain read."""
     backend = load_backend(model, weights, threads)
-    state, shares = prefilled(backend, context), np.array_split(backend.weights.bytes, threads)
+    state, readers = prefilled(backend, context), _core.Pool(threads)
     times = {size: [] for size in sizes}
-    with ThreadPoolExecutor(threads) as readers:
-        for _ in range(rounds):
-            for size in sizes:
-                start = time.perf_counter()
-                if size:
-                    backend.score([Feed.chain(state, range(size), outputs=size)])
-                    state.commit([])
-                else:
-                    list(readers.map(np.max, shares))
-                times[size].append(1000 * (time.perf_counter() - start))
+    for _ in range(rounds):
+        for size in sizes:
+            time.sleep(0.005)  # until the other pool's threads have stopped spinning
+            start = time.perf_counter()
+            if size:
+                backend.score([Feed.chain(state, range(size), outputs=size)])
+                state.commit([])
+            else:
+                _core.read_through(readers, backend.weights.bytes)
+            times[size].append(1000 * (time.perf_counter() - start))
     return times
 
 

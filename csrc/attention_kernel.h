@@ -14,7 +14,7 @@ struct HalfProduct {
   const float* factors[kQueriesAtOnce];
   float* out[kQueriesAtOnce];
   const Half* halves;
-  const Half* upcoming;  // the next product's halves, to fetch meanwhile
+  const Half *upcoming, *later;  // other products' halves, to fetch meanwhile
   int depth, width;
   bool accumulate;
 };
@@ -31,6 +31,7 @@ inline void multiply_columns(const HalfProduct& p, int column) {
   }
   for (ptrdiff_t i = 0, at = column; i < p.depth; ++i, at += p.width) {
     __builtin_prefetch(p.upcoming + at);
+    __builtin_prefetch(p.later + at);
     V halves[W];
 #pragma GCC unroll 8
     for (int w = 0; w < W; ++w) halves[w] = V::load_halves(p.halves + at + 8 * w);
@@ -59,15 +60,15 @@ void multiply_halves(const HalfProduct& p) {
 // Scores R queries against every page that holds one of the first `slots` slots.
 template <class V, int R>
 void score_keys(const Attention& a, int slots) {
-  HalfProduct p{{}, {}, nullptr, nullptr, a.head_size, kPageSlots, false};
+  HalfProduct p{{}, {}, nullptr, nullptr, nullptr, a.head_size, kPageSlots, false};
   for (int first = 0, page = 0; first < slots; first += kPageSlots, ++page) {
     for (int r = 0; r < R; ++r) {
       p.factors[r] = a.queries[r].vector;
       p.out[r] = a.scores + size_t(r) * a.score_stride + first;
     }
     p.halves = a.pages[page] + a.offset;
-    p.upcoming = first + kPageSlots < slots ? a.pages[page + 1] + a.offset
-                                            : a.pages[0] + a.offset + a.head_size * kPageSlots;
+    p.upcoming = a.pages[first + kPageSlots < slots ? page + 1 : page] + a.offset;
+    p.later = p.halves + a.head_size * kPageSlots;  // this page's values
     multiply_halves<V, R>(p);
   }
 }
@@ -77,7 +78,7 @@ void score_keys(const Attention& a, int slots) {
 template <class V, int R>
 void add_values(const Attention& a, int query, int position, int slot, int end) {
   const size_t values = a.offset + size_t(a.head_size) * kPageSlots;
-  HalfProduct p{{}, {}, nullptr, nullptr, 0, a.head_size, true};
+  HalfProduct p{{}, {}, nullptr, nullptr, nullptr, 0, a.head_size, true};
   for (; slot < end; slot += p.depth, position += p.depth) {
     const int page = slot / kPageSlots, within = slot % kPageSlots;
     p.depth = end - slot < kPageSlots - within ? end - slot : kPageSlots - within;
@@ -86,7 +87,7 @@ void add_values(const Attention& a, int query, int position, int slot, int end) 
       p.out[r] = a.queries[query + r].out;
     }
     p.halves = a.pages[page] + values + within * a.head_size;
-    p.upcoming = slot + p.depth < end ? a.pages[page + 1] + values : p.halves;
+    p.upcoming = p.later = slot + p.depth < end ? a.pages[page + 1] + values : p.halves;
     multiply_halves<V, R>(p);
   }
 }

@@ -45,6 +45,21 @@ int vocabulary_size(const Array<const float, 1>& logits) {
   return int(logits.size());
 }
 
+// Touches every cache line in stripes, as a pass does, but computes nothing: the floor of its time.
+unsigned read_through(Pool& pool, const uint8_t* bytes, size_t size) {
+  constexpr size_t kTask = 1 << 18;
+  const size_t stripe = size / kStripes;
+  std::atomic<unsigned> total{0};
+  pool.run(int((stripe + kTask - 1) / kTask), [&](int task, int) {
+    unsigned sum = 0;
+    for (size_t at = task * kTask; at < std::min(stripe, (task + 1) * kTask); at += 64) {
+      for (int s = 0; s < kStripes; ++s) sum += bytes[s * stripe + at];
+    }
+    total += sum;
+  });
+  return total;
+}
+
 void bind_weights(nb::module_& m) {
   nb::enum_<Format>(m, "Format").value("q8", Format::q8).value("q4", Format::q4);
   m.def("packed_bytes", [](Format format, int64_t outputs, int64_t inputs) {
@@ -93,6 +108,10 @@ void bind_program(nb::module_& m) {
     return names;
   });
   nb::class_<Pool>(m, "Pool").def(nb::init<int>());
+  m.def("read_through", [](Pool& pool, Array<const uint8_t, 1> bytes) {
+    nb::gil_scoped_release release;
+    return read_through(pool, bytes.data(), bytes.size());
+  });
   nb::class_<Segment>(m, "Segment")
       .def(nb::init<PageTable, int, std::vector<int>, std::vector<int>, int>());
   nb::class_<Program>(m, "Program")

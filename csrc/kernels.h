@@ -19,14 +19,19 @@ struct RowGroup {
 };
 std::vector<RowGroup> group_rows(int rows);
 
-// out = activations x weights^T, for some tiles of a matrix.
+// A core fetches from memory much faster along several streams than along one. So a matrix is read
+// as this many stripes of tiles, side by side.
+constexpr int kStripes = 4;
+
+// out = activations x weights^T, for tiles [first, end) of each stripe.
 struct Product {
   const void* weights;                 // (tiles, blocks) of Q8Block or Q4Block
   const ActivationBlock* activations;  // (rows * blocks), group after group
   const RowGroup* groups;
   float* out;  // (rows, out_stride)
   int tiles, blocks, group_count, out_stride;
-  bool accumulate;  // add to `out` instead of replacing it
+  int first, end, stripe;  // in tiles; the last stripe may be shorter
+  bool accumulate;         // add to `out` instead of replacing it
 };
 
 // One head of one row. It sees slots [0, trunk), and then the slots of `branch` in order.

@@ -82,102 +82,124 @@ inline __m256i widen(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set
 // Makes the compiler finish a sum here. Left alone it reorders integer additions, and spills.
 inline void settle(__m256i& sum) { asm volatile("" : "+x"(sum)); }
 
-// The integer dot products of one block of weights with R rows.
+// The stripes whose blocks are multiplied together. At 4 bits the registers hold two, which then
+// share each broadcast.
+template <class Block>
+constexpr int kTogether = sizeof(Block) == sizeof(Q4Block) ? 2 : 1;
+
+// The integer dot products of blocks of weights with R rows.
 template <int R>
-inline void dot(const Q8Block& w, const ActivationBlock* a, __m256i* dots) {
+inline void dot(const Q8Block* const (&w)[1], const ActivationBlock* a, __m256i (&dots)[1][R]) {
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) {
     // maddubs wants one unsigned operand, so the weights' signs move to the activations.
-    const __m256i low = load(w.values[i]), low_size = _mm256_abs_epi8(low);
-    const __m256i high = load(w.values[i + 4]), high_size = _mm256_abs_epi8(high);
+    const __m256i low = load(w[0]->values[i]), low_size = _mm256_abs_epi8(low);
+    const __m256i high = load(w[0]->values[i + 4]), high_size = _mm256_abs_epi8(high);
 #pragma GCC unroll 8
     for (int r = 0; r < R; ++r) {
       const int8_t* x = a[r].values + 4 * i;
       const __m256i sum = widen(_mm256_add_epi16(  // cannot overflow: see ActivationBlock
           _mm256_maddubs_epi16(low_size, _mm256_sign_epi8(broadcast(x), low)),
           _mm256_maddubs_epi16(high_size, _mm256_sign_epi8(broadcast(x + 16), high))));
-      dots[r] = i ? _mm256_add_epi32(dots[r], sum) : sum;
-      settle(dots[r]);
+      dots[0][r] = i ? _mm256_add_epi32(dots[0][r], sum) : sum;
+      settle(dots[0][r]);
     }
   }
 }
 
 template <int R>
-inline void dot(const Q4Block& w, const ActivationBlock* a, __m256i* dots) {
-  const __m256i nibble = _mm256_set1_epi8(15);
-#pragma GCC unroll 4
-  for (int i = 0; i < 4; ++i) {
-    const __m256i both = load(w.values[i]);
-    const __m256i low = _mm256_and_si256(both, nibble);
-    const __m256i high = _mm256_and_si256(_mm256_srli_epi16(both, 4), nibble);
+inline void dot(const Q4Block* const (&w)[2], const ActivationBlock* a, __m256i (&dots)[2][R]) {
+  const auto nibbles = [](const Q4Block* block, int i) {
+    const __m256i both = load(block->values[i % 4]);
+    return _mm256_and_si256(i < 4 ? both : _mm256_srli_epi16(both, 4), _mm256_set1_epi8(15));
+  };
+#pragma GCC unroll 8
+  for (int i = 0; i < 8; ++i) {
+    const __m256i values[2] = {nibbles(w[0], i), nibbles(w[1], i)};
 #pragma GCC unroll 8
     for (int r = 0; r < R; ++r) {
-      const int8_t* x = a[r].values + 4 * i;
-      const __m256i sum = _mm256_add_epi16(_mm256_maddubs_epi16(low, broadcast(x)),
-                                           _mm256_maddubs_epi16(high, broadcast(x + 16)));
-      dots[r] = i ? _mm256_add_epi16(dots[r], sum) : sum;  // at most 16 * 15 * 127 < 2^15
-      settle(dots[r]);
+      const __m256i x = broadcast(a[r].values + 4 * i);
+#pragma GCC unroll 2
+      for (int s = 0; s < 2; ++s) {
+        const __m256i sum = _mm256_maddubs_epi16(values[s], x);
+        dots[s][r] = i ? _mm256_add_epi16(dots[s][r], sum) : sum;  // at most 16 * 15 * 127 < 2^15
+        settle(dots[s][r]);
+      }
     }
+    asm volatile("" ::: "memory");  // reloading a block is cheaper than spilling it
   }
 #pragma GCC unroll 8
   for (int r = 0; r < R; ++r) {
-    dots[r] = _mm256_add_epi32(widen(dots[r]), broadcast(&a[r].offset));
+    const __m256i offset = broadcast(&a[r].offset);
+    dots[0][r] = _mm256_add_epi32(widen(dots[0][r]), offset);
+    dots[1][r] = _mm256_add_epi32(widen(dots[1][r]), offset);
   }
 }
 
-// Weights to fetch while others are multiplied: `step` more bytes with each block.
+constexpr size_t kPrefetchDistance = 640;
+
+// Where to prefetch, from the block being multiplied: `lead` bytes on, less `lag` for each block.
 struct Prefetch {
-  uintptr_t address;
-  size_t step;
+  size_t lead, lag;
 };
 
-constexpr size_t kPrefetchDistance = 2048;
-
-// One tile times one group of rows.
+// One tile of each stripe, times one group of rows.
 template <class Block, int R = kRowsAtOnce>
 void sweep(const Product& p, int tile, RowGroup group, Prefetch ahead) {
   if constexpr (R > 1) {
     if (group.size < R) return sweep<Block, R - 1>(p, tile, group, ahead);
   }
-  const size_t blocks = p.blocks;
-  const Block* w = static_cast<const Block*>(p.weights) + tile * blocks;
-  const ActivationBlock* a = p.activations + group.first * blocks;
-  Lanes sums[R];
+  constexpr int S = kTogether<Block>;
+  const Block* tiles[kStripes];  // a stripe that has ended repeats the first, and is not stored
+  Lanes sums[kStripes][R] = {};
+  for (int s = 0, t = tile; s < kStripes; ++s, t += p.stripe) {
+    tiles[s] = static_cast<const Block*>(p.weights) + size_t(t < p.tiles ? t : tile) * p.blocks;
+  }
+  const ActivationBlock* a = p.activations + size_t(group.first) * p.blocks;
+  for (size_t b = 0, blocks = p.blocks; b < blocks; ++b, a += R, ahead.lead -= ahead.lag) {
+#pragma GCC unroll 1
+    for (int first = 0; first < kStripes; first += S) {
+      asm("" : "+r"(a) : "r"(first));  // or the compiler hoists every broadcast, only to spill it
+      const Block* w[S];
+#pragma GCC unroll 2
+      for (int s = 0; s < S; ++s) {
+        w[s] = tiles[first + s] + b;
 #pragma GCC unroll 8
-  for (int r = 0; r < R; ++r) sums[r] = Lanes::all(0);
-  for (const Block* end = w + blocks; w != end; ++w, a += R, ahead.address += ahead.step) {
+        for (size_t line = 0; line < sizeof(Block); line += 64) {
+          __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(w[s]) + ahead.lead + line));
+        }
+      }
+      __m256i dots[S][R];
+      dot<R>(w, a, dots);
+#pragma GCC unroll 2
+      for (int s = 0; s < S; ++s) {
+        const Lanes scales = Lanes::load_halves(w[s]->scales);
 #pragma GCC unroll 8
-    for (size_t line = 0; line < sizeof(Block); line += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead.address + line));
-    }
-    __m256i dots[R];
-    dot<R>(*w, a, dots);
-    const Lanes scales = Lanes::load_halves(w->scales);
-#pragma GCC unroll 8
-    for (int r = 0; r < R; ++r) {
-      const Lanes scale = scales * Lanes::all(a[r].scale);
-      sums[r] = Lanes::fma({_mm256_cvtepi32_ps(dots[r])}, scale, sums[r]);
+        for (int r = 0; r < R; ++r) {
+          Lanes& sum = sums[first + s][r];
+          sum = Lanes::fma({_mm256_cvtepi32_ps(dots[s][r])}, scales * Lanes::all(a[r].scale), sum);
+        }
+      }
     }
   }
-#pragma GCC unroll 8
-  for (int r = 0; r < R; ++r) {
-    float* out = p.out + size_t(group.first + r) * p.out_stride + tile * kTile;
-    (p.accumulate ? Lanes::load(out) + sums[r] : sums[r]).store(out);
+  for (int s = 0, t = tile; s < kStripes && t < p.tiles; ++s, t += p.stripe) {
+    for (int r = 0; r < R; ++r) {
+      float* out = p.out + size_t(group.first + r) * p.out_stride + t * kTile;
+      (p.accumulate ? Lanes::load(out) + sums[s][r] : sums[s][r]).store(out);
+    }
   }
 }
 
-// Several groups take several sweeps over a tile while it is in cache. Each
-// sweep fetches its share of the next tile, so that memory never waits for arithmetic.
+// Several groups take several sweeps over the same tiles while those are in cache. Each sweep
+// fetches its share of the next tiles, so that memory never waits for arithmetic.
 template <class Block>
 void multiply(const Product& p) {
   const int sweeps = p.group_count;
-  const size_t tile_bytes = p.blocks * sizeof(Block);
-  const size_t step = (sizeof(Block) + sweeps - 1) / sweeps;
-  const size_t distance = sweeps == 1 ? kPrefetchDistance : tile_bytes;
-  for (int tile = 0; tile < p.tiles; ++tile) {
-    Prefetch ahead{reinterpret_cast<uintptr_t>(p.weights) + tile * tile_bytes + distance, step};
-    for (int i = 0; i < sweeps; ++i, ahead.address += step * p.blocks) {
-      sweep<Block>(p, tile, p.groups[i], ahead);
+  const size_t share = (sizeof(Block) + sweeps - 1) / sweeps;  // bytes per block
+  for (int tile = p.first; tile < p.end; ++tile) {
+    for (int i = 0; i < sweeps; ++i) {
+      const size_t lead = sweeps == 1 ? kPrefetchDistance : p.blocks * (sizeof(Block) + i * share);
+      sweep<Block>(p, tile, p.groups[i], {lead, sizeof(Block) - share});
     }
   }
 }

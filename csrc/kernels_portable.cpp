@@ -90,8 +90,10 @@ void sweep(const Product& p, int tile, RowGroup group) {
 
 template <class Block>
 void multiply(const Product& p) {
-  for (int tile = 0; tile < p.tiles; ++tile) {
-    for (int i = 0; i < p.group_count; ++i) sweep<Block>(p, tile, p.groups[i]);
+  for (int first = p.first; first < p.end; ++first) {
+    for (int tile = first; tile < p.tiles; tile += p.stripe) {
+      for (int i = 0; i < p.group_count; ++i) sweep<Block>(p, tile, p.groups[i]);
+    }
   }
 }
 

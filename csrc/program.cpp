@@ -91,18 +91,22 @@ void Program::run_product(Buffer& in, const Matrix& matrix, Buffer& out, bool ac
   });
 
   const auto kernel = shape.format == Format::q8 ? kernels_.multiply_q8 : kernels_.multiply_q4;
-  const int share = int(std::max<size_t>(1, kTaskBytes / shape.tile_bytes()));
-  pool_->run((shape.tiles() + share - 1) / share, [&](int task, int) {
-    const int tile = task * share;
+  // An odd number of tiles keeps the stripes from falling on the same cache sets.
+  const int stripe = std::min(shape.tiles(), (shape.tiles() + kStripes - 1) / kStripes | 1);
+  const int share = int(std::max<size_t>(1, kTaskBytes / kStripes / shape.tile_bytes()));
+  pool_->run((stripe + share - 1) / share, [&](int task, int) {
     kernel({
-        .weights = matrix.data.get() + tile * shape.tile_bytes(),
+        .weights = matrix.data.get(),
         .activations = activations_.data(),
         .groups = groups_.data(),
-        .out = y + tile * kTile,
-        .tiles = std::min(share, shape.tiles() - tile),
+        .out = y,
+        .tiles = shape.tiles(),
         .blocks = shape.blocks(),
         .group_count = int(groups_.size()),
         .out_stride = int(out.stride),
+        .first = task * share,
+        .end = std::min(stripe, (task + 1) * share),
+        .stripe = stripe,
         .accumulate = accumulate,
     });
   });

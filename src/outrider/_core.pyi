@@ -40,6 +40,9 @@ def gather_slots(pages: Sequence[Page], path: Sequence[int], first: int, /) -> N
 class Pool:
     def __init__(self, threads: int, /) -> None: ...
 
+def read_through(pool: Pool, data: NDArray[np.uint8], /) -> int:
+    """Fetch every cache line as fast as the threads can, for benchmarks to compare a pass with."""
+
 class Segment:
     def __init__(
         self,
