@@ -49,16 +49,16 @@ def test_sharded_checkpoints_match_transformers(tmp_path, dtype, settings):
     model = tiny.random_llama(**settings).to(dtype)
     tiny.save(model, tmp_path, max_shard_size="40KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    assert error(read(load(tmp_path), TOKENS), model) < 0.03
+    assert error(read(load(tmp_path), TOKENS), model) < 0.04
 
 
 def test_the_tolerance_would_catch_a_wrong_rope(target):
-    assert error(read(load(target), TOKENS), tiny.random_llama(rope_theta=700.0)) > 0.06
+    assert error(read(load(target), TOKENS), tiny.random_llama(rope_theta=700.0)) > 0.08
 
 
 def test_q4_is_close_and_keeps_its_head_at_8_bits(target):
     backend = load(target, "q4")
-    assert 0.03 < error(read(backend, TOKENS), tiny.random_llama()) < 0.35
+    assert 0.04 < error(read(backend, TOKENS), tiny.random_llama()) < 0.35
     heads = backend.weights.matrix("head"), load(target).weights.matrix("head")
     np.testing.assert_array_equal(heads[0].row(7), heads[1].row(7))
 

@@ -8,8 +8,10 @@ from scipy import special, stats
 
 from outrider import OutriderError, Sampling
 from outrider.decoding.sampler import Sampler, logprob_of
+from tests import tiny
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 200).astype(np.float32)
+MODEL = tiny.random_llama()
 
 
 def sampler(prompt=(3, 4), seed=0, **options):
@@ -60,9 +62,7 @@ def test_processors_agree_with_transformers(temperature, top_k, top_p, min_p, pe
     )
     config._eos_token_tensor = torch.tensor([1])
     # Their own factory, so that the order is theirs too.
-    processors = transformers.GenerationMixin()._get_logits_processor(
-        config, len(prompt), device="cpu"
-    )
+    processors = MODEL._get_logits_processor(config, len(prompt), device="cpu")
     expected = processors(torch.tensor([prompt]), torch.tensor(LOGITS)[None])[0].numpy()
     ours = sampler(
         prompt,

@@ -53,3 +53,12 @@ def test_a_draft_with_another_vocabulary_is_refused(target, tmp_path):
     stranger = tiny.save(tiny.random_llama(), tmp_path, tiny.byte_level_tokenizer("debugger"))
     with pytest.raises(OutriderError, match="another vocabulary"):
         Engine(target, drafters=f"model:{stranger}")
+
+
+def test_only_the_ends_of_a_long_prompt_are_read(target, plain):
+    drafter, prompt, sampling = DraftModel(target), list(range(2, 222)), Sampling(max_tokens=30)
+    result = Engine(target, drafters=drafter, draft_tokens=3).generate(prompt, sampling)
+    assert result.tokens == plain.generate(prompt, sampling).tokens
+    assert 0 < result.metrics.accepted < result.metrics.drafted
+    ends = prompt[:48] + prompt[-48:]
+    assert drafter._backend.open(ends).tokens == ends

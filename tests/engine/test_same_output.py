@@ -14,7 +14,7 @@ from tests.guessers import Broken, Dice, Oracle, SecondThoughts
 
 PROMPT = "the type of the object is the type of the object"
 PAGE_BYTES = 2 * 2 * 16 * 2 * 2 * 32  # layers, KV heads, head size, K and V, bytes, slots
-GREEDY = Sampling(max_tokens=60, min_tokens=60, logprobs=2, logit_bias={70: 9, 71: 9, 72: 9})
+GREEDY = Sampling(max_tokens=60, min_tokens=60, logprobs=2)
 SEEDED = dataclasses.replace(GREEDY, temperature=0.8, seed=5)
 
 
@@ -24,9 +24,10 @@ def test_guesses_leave_the_text_unchanged(target, draft, plain, draft_tokens, th
     engine = Engine(target, draft_tokens=draft_tokens, threads=threads)
     for sampling in (GREEDY, SEEDED):
         expected = plain.generate(PROMPT, sampling)
+        half_right = [t if n % 10 < 7 else t ^ 1 for n, t in enumerate(expected.tokens)]
         for drafters in ("auto", f"model:{draft}", f"lookup,model:{draft}"):
             engine.forget()
-            result = engine.generate(PROMPT, sampling, drafters=drafters)
+            result = engine.generate(PROMPT, sampling, drafters=drafters, prediction=half_right)
             assert (result.tokens, result.text) == (expected.tokens, expected.text)
             assert result.logprobs == expected.logprobs
             assert 0 < result.metrics.accepted < result.metrics.drafted

@@ -40,6 +40,9 @@ class Chances:
     def of(self, drafter: str, confidence: float) -> float:
         return self._alone[drafter].chance(confidence)
 
+    def forget(self, drafter: str) -> None:
+        self._alone.pop(drafter, None)
+
     def assess(self, parent: Node) -> None:
         """Set the chance of each child, and the reach of everything below."""
         children = parent.children.values()

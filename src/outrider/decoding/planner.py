@@ -76,6 +76,10 @@ class Planner:
         """Take note that `token` followed `node`."""
         if node.children:
             self._chances.learn(node, token)
+        for drafter in node.asked:
+            right = node.favourite(drafter) == token
+            if self._prospects[drafter].note_outcome(right):
+                self._chances.forget(drafter)
 
     def record(self, batch: int, rows: int, tokens: int, checking: float, whole: float) -> None:
         """Take note of a step without prefill, and of its seconds in checking and in all."""
@@ -110,8 +114,9 @@ class Planner:
             if not questions:
                 return False
             served = [(plan, 0.0) for plan in dict.fromkeys(plan for plan, _ in questions)]
-            prospects.note_ask(retry)
+            start = self._clock()
             self._ask(drafter, questions)
+            prospects.note_ask(retry, self._clock() - start)
         except Exception as error:  # a drafter may cost time, but never a request
             log.warning(
                 "The drafter %s failed, and is left out: %s.", drafter.name, first_line(error)

@@ -22,6 +22,11 @@ class Node:
         """The drafter that gets the credit: the one that was surest."""
         return max(self.votes, key=self.votes.__getitem__)
 
+    def favourite(self, drafter: str) -> int | None:
+        """Return the token that a drafter was surest would follow."""
+        votes = {c.token: c.votes[drafter] for c in self.children.values() if drafter in c.votes}
+        return max(votes, key=votes.__getitem__, default=None)
+
     def update_reach(self) -> None:
         for child in self.children.values():
             child.reach = self.reach * child.chance

@@ -13,7 +13,9 @@ from outrider.drafters.protocol import Drafter, Target
 from outrider.errors import OutriderError
 from outrider.models.model import Model, PathName
 
-_CHUNK = 96  # rows per pass, when catching up
+# Reading a long prompt costs the draft more time than its middle ever repays, and `lookup` covers
+# what is copied from there. So past _MOST_UNREAD tokens it reads only the opening and the ending.
+_MOST_UNREAD, _OPENING, _ENDING = 160, 48, 48
 _HEADROOM = 64  # positions kept free for a tree
 _WIDTH = 4  # guesses after one node
 _SHARPNESS = 1.4  # the target's pick is the draft's favourite more often than the draft believes
@@ -22,9 +24,9 @@ _SHARPNESS = 1.4  # the target's pick is the draft's favourite more often than t
 class _Reading:
     """The draft model's state for one request, and the tree that it has scored on top."""
 
-    def __init__(self, backend: Backend, text: Text, start: int) -> None:
-        self.start = start  # the place in the text that the draft's position 0 holds
-        self.state: State = backend.open(text.tokens[start:-1])
+    def __init__(self, backend: Backend, text: Text, skipped: range) -> None:
+        self.skipped = skipped  # places in the text that the draft does not read
+        self.state: State = backend.open(self._view(text, 0))
         self.root = -1  # the place in the text of the tree's root
         self.chain = 0  # nodes that lead up to the root
         self.nodes: dict[tuple[int, ...], int] = {}  # by their path after the root
@@ -41,7 +43,12 @@ class _Reading:
                 path.append(self.nodes[later[:length]])
             self.state.commit(path)
             self.nodes, self.chain = {}, 0
-        return text.tokens[self.start + len(self.state.tokens) : -1]
+        return self._view(text, len(self.state.tokens))
+
+    def _view(self, text: Text, start: int) -> list[int]:
+        """Return the draft's tokens from its position `start` on, up to but without the root."""
+        gap = self.skipped
+        return text.tokens[start : gap.start] + text.tokens[max(gap.stop, start + len(gap)) : -1]
 
     def feed(self, text: Text, paths: list[tuple[int, ...]]) -> Feed | None:
         tokens = self.follow(text)
@@ -87,20 +94,16 @@ class DraftModel(Drafter):
         )
 
     def backlog(self, text: Text) -> int:
-        if reading := self._readings.get(text):
-            return len(reading.follow(text))
-        return len(text.tokens) - 1 - self._start(text)
+        reading = self._readings.get(text)
+        unread = len(reading.follow(text)) if reading else len(text.tokens) - 1
+        return unread if unread <= _MOST_UNREAD else _OPENING + _ENDING
 
     def catch_up(self, text: Text) -> None:
         reading = self._reading(text)
-        unread = reading.follow(text)
-        if not reading.state.reserve(len(unread)):
-            return
-        for start in range(0, len(unread), _CHUNK):
-            chunk = unread[start : start + _CHUNK]
-            self._score([Feed.chain(reading.state, chunk)])
-            reading.state.commit(range(len(chunk)))
-        reading.state.share()
+        if (unread := reading.follow(text)) and reading.state.reserve(len(unread)):
+            self._score([Feed.chain(reading.state, unread)])
+            reading.state.commit(range(len(unread)))
+            reading.state.share()
 
     def guess_many(self, asks: Sequence[Ask]) -> list[list[Guess]]:
         paths: defaultdict[Text, list[tuple[int, ...]]] = defaultdict(list)
@@ -109,8 +112,6 @@ class DraftModel(Drafter):
         feeds = {}
         for text in paths:
             reading = self._reading(text)
-            if len(reading.follow(text)) > _CHUNK:
-                self.catch_up(text)
             if reading.can_score(paths[text]) and (feed := reading.feed(text, paths[text])):
                 feeds[text] = feed
         answers = {
@@ -125,15 +126,17 @@ class DraftModel(Drafter):
             reading.follow(text)
             reading.state.close()
 
-    def _start(self, text: Text) -> int:
-        """A text that has outgrown the draft's context is read from half a context back."""
-        return 0 if len(text.tokens) <= self._window else len(text.tokens) - 1 - self._window // 2
-
     def _reading(self, text: Text) -> _Reading:
-        reading = self._readings.get(text)
-        if reading is None or len(text.tokens) - reading.start > self._window:
+        """Return a reading that fits the draft's context and is not too far behind."""
+        if text not in self._readings:
+            self._readings[text] = _Reading(self._backend, text, range(0))
+        reading = self._readings[text]
+        outgrown = len(text.tokens) - len(reading.skipped) > self._window
+        if outgrown or len(reading.follow(text)) > _MOST_UNREAD:
             self.release(text)
-            reading = self._readings[text] = _Reading(self._backend, text, self._start(text))
+            opening, ending = (min(part, self._window // 3) for part in (_OPENING, _ENDING))
+            skipped = range(opening, len(text.tokens) - 1 - ending)
+            reading = self._readings[text] = _Reading(self._backend, text, skipped)
         return reading
 
     def _score(self, feeds: list[Feed]) -> list[FloatArray]:
