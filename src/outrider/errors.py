@@ -1,6 +1,6 @@
 """The one error that users see, and the checks that raise it where settings enter."""
 
-import math
+import contextlib
 import numbers
 import reprlib
 
@@ -10,7 +10,7 @@ class OutriderError(Exception):
 
 
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+    if isinstance(value, int | numbers.Integral) and not isinstance(value, bool):
         number = int(value)
         if low <= number and (high is None or number <= high):
             return number
@@ -19,10 +19,12 @@ def whole_number(name: str, value: object, low: int, high: int | None = None) ->
 
 
 def real_number(name: str, value: object, low: float, high: float) -> float:
+    if type(value) is float and low <= value <= high:  # the usual case, kept quick for guesses
+        return value
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = float(value) if abs(value) < 1e300 else math.nan
-        if low <= number <= high:
-            return number
+        with contextlib.suppress(OverflowError):
+            if low <= (number := float(value)) <= high:
+                return number
     raise OutriderError(
         f"{name} must be a number from {low:g} to {high:g}, not {reprlib.repr(value)}."
     )

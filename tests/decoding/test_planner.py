@@ -124,7 +124,8 @@ def test_two_drafters_share_one_tree_and_beat_either_alone():
 @pytest.mark.parametrize("count", [1, 5, 16])
 def test_draft_tokens_overrides_every_cost(count):
     rig = Rig(prose(100), cost=lambda rows: rows**2, draft_tokens=count)
-    rig.run([Costly(rig, 10, errs=lambda position: position % 7 == 0)])
+    result = rig.run([Costly(rig, 10, errs=lambda position: position % 7 == 0)])
+    assert result.metrics.plain_seconds in (0, 98)  # no estimate, or one for the whole answer
     assert set(rig.passes[1:8]) == {count + 1}
 
 

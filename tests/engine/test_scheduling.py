@@ -9,7 +9,7 @@ import pytest
 
 from outrider import Drafter, Engine, OutriderError, Sampling
 from tests.engine.test_same_output import PAGE_BYTES
-from tests.guessers import Oracle
+from tests.guessers import Dice, Oracle
 from tests.scripted import Rig, prose
 
 
@@ -75,6 +75,14 @@ def test_threads_and_coroutines_share_one_engine(target, plain):
         assert asyncio.run(gather()) == list(threaded) == expected
 
 
+def test_a_batch_with_more_rows_than_the_core_takes_at_once_still_runs(target, plain):
+    engine = Engine(target, drafters=Dice(), draft_tokens=64, max_sequences=130, prefill_chunk=999)
+    engine._chosen[0][0].guess = lambda text, path: [(token, 0.1) for token in range(8)]
+    results = engine.generate_many(["a"] * 130, exactly(4))
+    assert {tuple(r.tokens) for r in results} == {tuple(plain.generate("a", exactly(4)).tokens)}
+    assert engine.metrics.drafted >= 130 * 64
+
+
 def test_no_more_than_max_sequences_share_a_pass(target):
     engine, sizes = Engine(target, drafters="none", max_sequences=3), []
     score = engine._backend.score
@@ -83,7 +91,7 @@ def test_no_more_than_max_sequences_share_a_pass(target):
     assert sizes == [3] * 10 + [1] * 5
 
 
-@pytest.mark.parametrize("ending", ["close", "drop", "cancel the task"])
+@pytest.mark.parametrize("ending", ["close", "drop", "aclose", "cancel the task"])
 def test_a_stream_that_is_given_up_frees_its_pages(target, ending):
     gate = Gate()
     engine = Engine(target, drafters=gate, draft_tokens=1)
@@ -99,6 +107,10 @@ def test_a_stream_that_is_given_up_frees_its_pages(target, ending):
     if ending == "close":
         threading.Timer(0.2, gate.open.set).start()
         streams[0].close()
+        assert mailbox.ended.is_set()
+    elif ending == "aclose":
+        threading.Timer(0.2, gate.open.set).start()
+        asyncio.run(streams[0].aclose())
         assert mailbox.ended.is_set()
     elif ending == "drop":
         streams.clear()

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from outrider.cli import flags
-from outrider.cli.terminal import harmless, note
+from outrider.cli.terminal import Display, harmless, note
 from outrider.engine.roster import listed
 from outrider.errors import OutriderError, whole_number
 from outrider.files import write_whole
@@ -44,8 +44,9 @@ def bench(
     if not os.access(folder := Path(f"{output}.json").parent, os.W_OK):
         raise OutriderError(f"Cannot write to the folder {folder}. Choose another --output.")
 
-    engine = engine_flags.engine(model, "none")
+    engine = engine_flags.engine(model, names[-1])
     encoded = [(line.task, line.tokens(engine, raw)) for line in lines]
+    Display(engine, show_guesses=False).introduce()
     warm_up = dataclasses.replace(sampling, max_tokens=16, min_tokens=None)
     for name in names:  # this also loads the drafters
         engine.generate(encoded[0][1][:16], warm_up, drafters=name)

@@ -42,7 +42,7 @@ class CostCurve:
         return self.span(rows, 1)[0]
 
     def span(self, first: int, count: int) -> list[float]:
-        """Estimate `count` sizes from `first` on. Unmeasured sizes look cheap enough to be tried."""
+        """Estimate `count` sizes from `first` on. Untimed ones look cheap enough to be tried."""
         if not self._sizes:
             return [0.0] * count
         sizes, costs, last = self._sizes, self._costs, first + count

@@ -29,7 +29,7 @@ class Prospects:
         self._on_trial, self._streak = False, 0
 
     def gain(self, reach: float, bar: float, hopeful: bool = False) -> float:
-        """Expect the tokens gained by asking at a node, if a guess must have a reach above `bar`."""
+        """Estimate the tokens gained by asking at a node, if a guess needs a reach above `bar`."""
         if hopeful:
             return max(0.0, reach * max(self._sure, 0.95) - bar)
         sure, unsure = max(0.0, reach * self._sure - bar), max(0.0, reach * self._unsure - bar)
@@ -59,7 +59,7 @@ class Prospects:
             self._streak = 0
 
     def note_outcome(self, right: bool) -> bool:
-        """Hear whether its favourite guess was right. Return True if it has earned a fresh start."""
+        """Hear whether its favourite was right. Return True if it has earned a fresh start."""
         if not self._on_trial:
             return False
         self._on_trial = False

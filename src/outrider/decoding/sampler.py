@@ -74,7 +74,7 @@ class Sampler:
 
 
 def _floor(logits: FloatArray, options: Sampling) -> float:
-    """Return the lowest logit that top-k, top-p and min-p keep. Equal logits stay or go together."""
+    """Return the lowest logit that top-k, top-p and min-p keep. Ties stay or go together."""
     floor, top_p = -np.inf, 1.0 if options.top_p is None else options.top_p
     if options.top_k and options.top_k < len(logits):
         floor = float(np.partition(logits, -options.top_k)[-options.top_k])
@@ -90,7 +90,7 @@ def _floor(logits: FloatArray, options: Sampling) -> float:
         # All the tokens below this weight together miss the nucleus, so they need no sorting.
         heavy = np.flatnonzero(units >= (1 - top_p) * total / len(units) / 2)
         heavy = heavy[np.argsort(-logits[heavy])]
-        last = np.searchsorted(np.cumsum(units[heavy]), top_p * total)
+        last = int(np.searchsorted(np.cumsum(units[heavy]), top_p * total))
         floor = float(logits[heavy[min(last, len(heavy) - 1)]])
     if options.min_p:
         floor = max(floor, float(logits[weights >= options.min_p].min(initial=logits.max())))

@@ -67,7 +67,7 @@ def _order(node: Node) -> tuple[float, int]:
 
 
 def walk(tree: Tree, pick: Callable[[Node], int]) -> Iterator[tuple[Node, int]]:
-    """Yield each node with the target's own token after it, for as long as the tree foresaw them."""
+    """Yield each node with the target's own token after it, as long as the tree foresaw them."""
     node: Node | None = tree.root
     while node is not None and node.row is not None:
         token = pick(node)  # never looks at the guesses, so they cannot change the text

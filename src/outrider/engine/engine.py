@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from outrider.backends.native.architectures import architecture_of
 from outrider.backends.native.backend import NativeBackend, Runtime
 from outrider.decoding.metrics import Metrics
 from outrider.decoding.planner import MOST_GUESSES, Planner
@@ -253,5 +254,6 @@ def _load(
     checkpoint: Checkpoint | None = None,
 ) -> tuple[NativeBackend, Tokenizer]:
     checkpoint = checkpoint or Checkpoint.find(model, offline)
+    architecture_of(checkpoint)  # if it is unsupported, that matters more than any missing file
     tokenizer = Tokenizer.load(model, checkpoint, offline)
     return NativeBackend(checkpoint, model, runtime, max_context), tokenizer

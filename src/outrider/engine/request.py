@@ -44,6 +44,7 @@ class Request:
         self._stream = TextStream(options.stop or (), is_answer and tokenizer.pads_first_word)
         self._pieces: list[Piece] = []
         self._sent = 0
+        self._priced = 0  # decoded tokens that `plain_seconds` covers
         self._accepted_by: Counter[str] = Counter()
         self._last_time = now
 
@@ -94,7 +95,11 @@ class Request:
         if self._sent:
             metrics.decode_seconds += now - self._last_time
             metrics.decoded_tokens += len(new)
-            metrics.plain_seconds += plain_step_seconds * len(new)
+            if plain_step_seconds:  # the steps before one was timed are taken to be alike
+                metrics.plain_seconds += plain_step_seconds * (
+                    metrics.decoded_tokens - self._priced
+                )
+                self._priced = metrics.decoded_tokens
         else:
             metrics.seconds_to_first_token = now - self._last_time
         metrics.output_tokens = self._sent = self.written

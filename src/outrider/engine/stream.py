@@ -1,5 +1,6 @@
 """The reader's end of a running request."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Self
 
@@ -55,6 +56,13 @@ class Stream:
         """End the request. When this returns, within one step, its pages are free."""
         self._mailbox.cancelled = True
         self._mailbox.ended.wait()
+
+    async def aclose(self) -> None:
+        """As `close`, without blocking the event loop."""
+        self._mailbox.cancelled = True
+        with contextlib.suppress(OutriderError):
+            while await self._mailbox.take_async():
+                pass
 
     def __enter__(self) -> Self:
         return self

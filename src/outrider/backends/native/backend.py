@@ -76,6 +76,9 @@ class NativeBackend:
         return PagedState(tokens, self._page_shape, self._prefixes)
 
     def score(self, feeds: Sequence[Feed]) -> list[FloatArray]:
+        if len(feeds) > 1 and sum(len(feed.tokens) for feed in feeds) > _core.MOST_ROWS:
+            half = len(feeds) // 2
+            return self.score(feeds[:half]) + self.score(feeds[half:])
         segments = [cast(PagedState, feed.state).segment(feed) for feed in feeds]
         logits = self._program.run(segments, self._logits)  # (outputs, vocab)
         ends = itertools.accumulate((feed.outputs for feed in feeds), initial=0)

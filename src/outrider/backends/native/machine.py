@@ -56,7 +56,7 @@ def usable_memory(root: Path = Path("/")) -> int:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """Yield our control group and those above it, of either version. Any of them may set a limit."""
+    """Yield our control group and those above it, of either version. Any may set a limit."""
     for line in _words(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
