@@ -61,6 +61,25 @@ void rms_norm(const float* x, const float* weight, int size, float epsilon, floa
 }
 
 template <class V>
+void layer_norm(const float* x, const float* weight, int size, float epsilon, float* out) {
+  V total = V::all(0);
+  for (int i = 0; i < size; i += 8) total = total + V::load(x + i);
+  const V mean = V::all(sum_lanes(total) / float(size));
+  for (int i = 0; i < size; i += 8) (V::load(x + i) - mean).store(out + i);
+  rms_norm<V>(out, weight, size, epsilon, out);
+}
+
+// The tanh form, written as x * sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3)).
+template <class V>
+void gelu(float* x, int size) {
+  for (int i = 0; i < size; i += 8) {
+    const V v = V::load(x + i);
+    const V exponent = V::fma(v * v, V::all(0.044715f), V::all(1)) * v * V::all(-1.59576912f);
+    (v / (V::all(1) + exp_lanes(exponent))).store(x + i);
+  }
+}
+
+template <class V>
 void swiglu(const float* gate, const float* up, int size, float* out) {
   for (int i = 0; i < size; i += 8) {
     const V g = V::load(gate + i);

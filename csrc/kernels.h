@@ -69,6 +69,8 @@ struct Kernels {
   void (*multiply_q4)(const Product&);
   void (*attend)(const Attention&);
   void (*rms_norm)(const float* x, const float* weight, int size, float epsilon, float* out);
+  void (*layer_norm)(const float* x, const float* weight, int size, float epsilon, float* out);
+  void (*gelu)(float* x, int size);
   void (*swiglu)(const float* gate, const float* up, int size, float* out);
   void (*to_halves)(const float* x, int size, Half* out);
   // x = exp((x - largest) * scale). Any size, but `x` needs room up to the next multiple of 8.

@@ -56,15 +56,39 @@ void Program::embed(const Matrix& table, int out) {
   });
 }
 
+void Program::add_positions(const Matrix& table, int out) {
+  std::lock_guard lock(mutex_);
+  require(!narrowed_, "add_positions needs every row");
+  require(at(out).width == table.shape.inputs, "add_positions: widths differ");
+  operations_.push_back([this, table, &out = at(out)](const Batch& batch) {
+    std::vector<float> position(out.width);
+    float* y = rows_of(out);
+    for (const Row& row : batch.rows) {
+      table.read_row(std::min(row.position(), table.shape.outputs - 1), position.data());
+      for (int i = 0; i < out.width; ++i) y[i] += position[i];
+      y += out.stride;
+    }
+  });
+}
+
 void Program::rms_norm(int in, std::vector<float> weight, float epsilon, int out) {
+  norm(kernels_.rms_norm, in, std::move(weight), epsilon, out);
+}
+
+void Program::layer_norm(int in, std::vector<float> weight, float epsilon, int out) {
+  norm(kernels_.layer_norm, in, std::move(weight), epsilon, out);
+}
+
+void Program::norm(decltype(Kernels::rms_norm) kernel, int in, std::vector<float> weight,
+                   float epsilon, int out) {
   std::lock_guard lock(mutex_);
   const int width = at(in).width;
-  require(at(out).width == width && weight.size() == size_t(width), "rms_norm: widths differ");
-  require(width % 8 == 0, "rms_norm: the width is a multiple of 8");
+  require(at(out).width == width && weight.size() == size_t(width), "norm: widths differ");
+  require(width % 8 == 0, "norm: the width is a multiple of 8");
   operations_.push_back([=, this, &in = at(in), &out = at(out)](const Batch&) {
     float *x = rows_of(in), *y = rows_of(out);
     each_row(width, [&](int row) {
-      kernels_.rms_norm(x + row * in.stride, weight.data(), width, epsilon, y + row * out.stride);
+      kernel(x + row * in.stride, weight.data(), width, epsilon, y + row * out.stride);
     });
   });
 }
@@ -132,6 +156,15 @@ void Program::attend(int qkv, int layer, int out) {
   operations_.push_back([this, layer, &qkv = at(qkv), &out = at(out)](const Batch& batch) {
     attention_.run(batch, layer, rows_of(qkv), qkv.stride, rows_of(out), out.stride, kernels_,
                    *pool_);
+  });
+}
+
+void Program::gelu(int buffer) {
+  std::lock_guard lock(mutex_);
+  require(at(buffer).width % 8 == 0, "gelu: the width is a multiple of 8");
+  operations_.push_back([this, &buffer = at(buffer)](const Batch&) {
+    float* x = rows_of(buffer);
+    each_row(buffer.width, [&](int row) { kernels_.gelu(x + row * buffer.stride, buffer.width); });
   });
 }
 

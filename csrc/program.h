@@ -25,10 +25,13 @@ class Program {
   int buffer(int width);
 
   void embed(const Matrix& table, int out);
+  void add_positions(const Matrix& table, int out);  // past the table's end, its last row
   void rms_norm(int in, std::vector<float> weight, float epsilon, int out);
+  void layer_norm(int in, std::vector<float> weight, float epsilon, int out);
   void multiply(int in, const Matrix& matrix, int out, bool accumulate);
   void add_bias(std::vector<float> bias, int out);
   void attend(int qkv, int layer, int out);
+  void gelu(int buffer);
   void swiglu(int gate_and_up, int out);
   // From here on, only the rows whose results were asked for go on, and only in these buffers.
   void keep_output_rows(std::vector<int> buffers);
@@ -47,6 +50,8 @@ class Program {
   Buffer& at(int buffer) const;
   float* rows_of(Buffer& buffer) const;
   void each_row(int width, const std::function<void(int row)>& work);
+  void norm(decltype(Kernels::rms_norm) kernel, int in, std::vector<float> weight, float epsilon,
+            int out);
   void run_product(Buffer& in, const Matrix& matrix, Buffer& out, bool accumulate);
 
   const Kernels& kernels_;

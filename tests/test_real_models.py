@@ -1,4 +1,4 @@
-"""SmolLM2 from the hub, against transformers."""
+"""Checkpoints from the hub, against transformers."""
 
 import numpy as np
 import pytest
@@ -20,12 +20,15 @@ def test_prompts_text_and_logprobs_agree_with_transformers():
     assert engine.encode(QUESTION) == prompt
     result = engine.generate(QUESTION, Sampling(max_tokens=40, logprobs=0))
     assert result.text == tokenizer.decode(result.tokens, skip_special_tokens=True)
+    assert logprob_error(SMALL, prompt, result) < 0.06
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)
+
+def logprob_error(name, prompt, result):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
         logits = model(torch.tensor([prompt + result.tokens])).logits[0, len(prompt) - 1 : -1]
     expected = logits.log_softmax(-1)[range(len(logits)), result.tokens].numpy()
-    assert np.abs(expected - [entry.logprob for entry in result.logprobs]).mean() < 0.06
+    return np.abs(expected - [entry.logprob for entry in result.logprobs]).mean()
 
 
 @pytest.mark.parametrize(("weights", "draft_tokens"), [("q8", 5), ("q4", 12)])
@@ -38,3 +41,13 @@ def test_a_real_pair_gives_the_plain_text(weights, draft_tokens, temperature):
     engine.forget()
     assert result.logprobs == engine.generate(QUESTION, sampling, drafters="none").logprobs
     assert 0 < result.metrics.accepted < result.metrics.drafted
+
+
+def test_gpt2_agrees_with_transformers_and_distilgpt2_drafts_for_it():
+    name, prompt = "openai-community/gpt2", "The lighthouse keeper opened the door and"
+    engine = Engine(name, drafters="model:distilbert/distilgpt2", draft_tokens=3)
+    sampling = Sampling(temperature=0.8, seed=1, max_tokens=40, logprobs=0)
+    result = engine.generate(prompt, sampling)
+    assert result.logprobs == engine.generate(prompt, sampling, drafters="none").logprobs
+    assert 0 < result.metrics.accepted < result.metrics.drafted
+    assert logprob_error(name, engine.encode(prompt), result) < 0.15

@@ -1,6 +1,7 @@
 """Tiny random checkpoints, written by `transformers` and `tokenizers`."""
 
 import json
+import re
 from pydoc_data.topics import topics
 
 import tokenizers
@@ -44,15 +45,30 @@ def random_llama(noise=0.0, **overrides):
         "bos_token_id": 0,
         "eos_token_id": END,
     }
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | overrides)).eval()
+    config = transformers.LlamaConfig(**settings | overrides)
+    return _randomised(transformers.LlamaForCausalLM(config), noise)
+
+
+def random_gpt2(**overrides):
+    settings = {"vocab_size": VOCAB, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}
+    config = transformers.GPT2Config(**settings | overrides, bos_token_id=0, eos_token_id=END)
+    return _randomised(transformers.GPT2LMHeadModel(config))
+
+
+RANDOM_MODELS = {"gpt2": random_gpt2, "llama": random_llama}
+
+
+def _randomised(model, noise=0.0):
     values, changes = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             drawn = torch.randn(weight.shape, generator=values)
             drawn += noise * torch.randn(weight.shape, generator=changes)
             spread = 0.3 if "embed" in name or "head" in name else 0.12
-            weight.copy_(drawn * spread + ("norm" in name))
-    return model
+            weight.copy_(
+                drawn * spread + ("norm" in name or bool(re.search(r"ln_.\.weight", name)))
+            )
+    return model.eval()
 
 
 def save(model, folder, tokenizer=None, **options):

@@ -5,12 +5,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outrider import Model, _core
+from outrider.backends.native.architectures import ARCHITECTURES
 from outrider.backends.native.backend import NativeBackend, Runtime
 from outrider.backends.protocol import Feed
 from outrider.models.checkpoint import Checkpoint
 from tests import tiny
 
 TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB, 100).tolist()
+
+
+@pytest.fixture(scope="module", params=ARCHITECTURES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def each(family, tmp_path_factory):
+    return tiny.save(tiny.RANDOM_MODELS[family](), tmp_path_factory.mktemp(family))
 
 
 def load(folder, weights="q8", threads=2):
@@ -52,6 +63,17 @@ def test_sharded_checkpoints_match_transformers(tmp_path, dtype, settings):
     assert error(read(load(tmp_path), TOKENS), model) < 0.04
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_every_architecture_matches_transformers(family, tmp_path, tied):
+    model = tiny.RANDOM_MODELS[family](tie_word_embeddings=tied)
+    assert error(read(load(tiny.save(model, tmp_path)), TOKENS), model) < 0.04
+
+
+def test_a_checkpoint_saved_without_its_head_loads(tmp_path):
+    model = tiny.random_gpt2(n_inner=72)
+    assert error(read(load(tiny.save(model.transformer, tmp_path)), TOKENS), model) < 0.04
+
+
 def test_the_tolerance_would_catch_a_wrong_rope(target):
     assert error(read(load(target), TOKENS), tiny.random_llama(rope_theta=700.0)) > 0.08
 
@@ -65,16 +87,16 @@ def test_q4_is_close_and_keeps_its_head_at_8_bits(target):
 
 @pytest.mark.parametrize("weights", ["q8", "q4"])
 @pytest.mark.parametrize("kernels", _core.kernel_sets())
-def test_chunks_threads_and_kernel_sets_give_the_same_bits(target, monkeypatch, weights, kernels):
-    expected = read(load(target, weights, threads=1), TOKENS, chunk=1)
+def test_chunks_threads_and_kernel_sets_give_the_same_bits(each, monkeypatch, weights, kernels):
+    expected = read(load(each, weights, threads=1), TOKENS, chunk=1)
     monkeypatch.setenv("OUTRIDER_ISA", kernels)
     for threads, chunk in [(1, 100), (2, 7), (3, 33)]:
-        np.testing.assert_array_equal(read(load(target, weights, threads), TOKENS, chunk), expected)
+        np.testing.assert_array_equal(read(load(each, weights, threads), TOKENS, chunk), expected)
 
 
 @given(st.randoms(use_true_random=False))
-def test_trees_of_several_sequences_give_the_bits_of_plain_chains(target, random):
-    backend, feeds, lines = load(target), [], []
+def test_trees_of_several_sequences_give_the_bits_of_plain_chains(each, random):
+    backend, feeds, lines = load(each), [], []
     for _ in range(3):
         state, prefix = backend.open([]), TOKENS[: random.randint(1, 70)]
         read(backend, prefix, state=state)

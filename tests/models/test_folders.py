@@ -94,3 +94,11 @@ def test_the_tokenizer_and_the_template_can_come_from_elsewhere(folder, target, 
 def test_a_template_that_fails_or_reaches_out_is_an_error(target, template):
     with pytest.raises(OutriderError, match="chat template failed"):
         Engine(Model(target, chat_template=template)).encode([{"role": "user", "content": "Hi"}])
+
+
+@pytest.mark.parametrize(
+    "change", [{"activation_function": "relu"}, {"scale_attn_by_inverse_layer_idx": True}]
+)
+def test_a_gpt2_with_other_arithmetic_is_refused(tmp_path, change):
+    with pytest.raises(OutriderError, match=next(iter(change))):
+        Engine(tiny.save(tiny.random_gpt2(**change), tmp_path))

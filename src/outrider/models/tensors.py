@@ -26,9 +26,7 @@ class Tensors:
                 raise damaged(shard, first_line(error)) from error
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
-        if name not in self._found:
-            raise OutriderError(f"The weights in {self._folder} lack {name}. Fetch them again.")
-        shard, found, dtype = self._found[name]
+        shard, found, dtype = self._found[self._stored_name(name)]
         if dtype not in ("BF16", "F16", "F32"):
             raise OutriderError(
                 f"{name} in {shard} is {dtype}. Use a checkpoint in bf16, f16 or f32."
@@ -38,7 +36,19 @@ class Tensors:
                 f"{name} in {shard} has the shape {found}, but config.json implies {shape}."
             )
 
-    def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
+    def read(
+        self, name: str, start: int, stop: int, transposed: bool = False
+    ) -> NDArray[np.float32]:
+        name = self._stored_name(name)
         # Opening the shard anew unmaps what was read before, so memory stays flat.
         with safe_open(self._found[name][0], "np") as file:
-            return np.asarray(file.get_slice(name)[start:stop], dtype=np.float32)
+            tensor = file.get_slice(name)
+            rows = tensor[:, start:stop].T if transposed else tensor[start:stop]
+            return np.ascontiguousarray(rows, dtype=np.float32)
+
+    def _stored_name(self, name: str) -> str:
+        """A model that was saved without its head lacks the first part of every name."""
+        for candidate in (name, name.partition(".")[2]):
+            if candidate in self._found:
+                return candidate
+        raise OutriderError(f"The weights in {self._folder} lack {name}. Fetch them again.")

@@ -43,7 +43,8 @@ def convert(checkpoint: Checkpoint, layout: Layout, path: Path, threads: int) ->
         for place in layout.placements.values():
             inputs = place.weight.inputs
             for name, rows in place.weight.parts.items():
-                tensors.check(name, (rows,) if inputs is None else (rows, inputs))
+                shape = (rows,) if inputs is None else (rows, inputs)
+                tensors.check(name, shape[::-1] if place.weight.transposed else shape)
         if layout.size > (free := shutil.disk_usage(path.parent).free):
             raise OutriderError(
                 f"{checkpoint.short_name} needs {size_text(layout.size)} of disk space in "
@@ -117,7 +118,7 @@ def _write(tensors: Tensors, layout: Layout, file: BinaryIO, threads: int) -> No
 
 def _pieces(tensors: Tensors, place: Placement, pool: ThreadPoolExecutor) -> Iterator[bytes]:
     def pack(name: str, start: int, stop: int) -> bytes:
-        values = tensors.read(name, start, stop)
+        values = tensors.read(name, start, stop, place.weight.transposed)
         # A block's scale has 16 bits, which bounds the values. NaN fails the comparison too.
         if not -5e5 < values.min() <= values.max() < 5e5:
             raise OutriderError(f"The checkpoint is damaged: {name} holds NaN or huge values.")

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
+from outrider.backends.native.architectures.gpt2 import Gpt2
 from outrider.backends.native.architectures.llama import Llama
 from outrider.backends.native.architectures.protocol import Architecture
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import Config
 
-ARCHITECTURES: dict[str, Callable[[Config], Architecture]] = {"llama": Llama}
+ARCHITECTURES: dict[str, Callable[[Config], Architecture]] = {"gpt2": Gpt2, "llama": Llama}
 
 
 def architecture_of(checkpoint: Checkpoint) -> Architecture:

@@ -13,7 +13,7 @@ class AttentionShape:
     heads: int
     kv_heads: int
     head_size: int
-    frequencies: Sequence[float]  # RoPE's, one for each pair of a head's dimensions
+    frequencies: Sequence[float]  # RoPE's, one per pair of a head's dimensions; 0 turns none
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Weight:
     parts: Mapping[str, int]  # each tensor's name and rows
     inputs: int | None = None  # None for a vector, which stays in float32
     sensitive: bool = False  # keeps 8 bits at q4
+    transposed: bool = False  # the checkpoint has it as (inputs, outputs)
 
     @property
     def outputs(self) -> int:
