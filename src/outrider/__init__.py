@@ -9,6 +9,7 @@ from outrider.engine.results import Chunk, Result
 from outrider.engine.stream import Stream
 from outrider.errors import OutriderError
 from outrider.models.model import Model
+from outrider.pairing import pick_draft_model
 
 __all__ = [
     "Chunk",
@@ -22,4 +23,5 @@ __all__ = [
     "Result",
     "Sampling",
     "Stream",
+    "pick_draft_model",
 ]

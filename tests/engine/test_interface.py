@@ -3,7 +3,8 @@ import logging
 import numpy as np
 import pytest
 
-from outrider import Engine, Model, OutriderError, Sampling, pairing
+from outrider import Engine, Model, OutriderError, Sampling
+from outrider.engine import roster
 from tests import tiny
 
 SHORT = Sampling(max_tokens=12)
@@ -62,7 +63,7 @@ def test_unset_options_come_from_the_generation_config(folder, plain):
 
 def test_auto_says_which_drafters_are_active_and_why(target, draft, monkeypatch, caplog):
     assert "no draft model is known" in Engine(target).drafters["lookup"]
-    monkeypatch.setitem(pairing._PAIRS, str(target).lower(), str(draft))
+    monkeypatch.setattr(roster, "pick_draft_model", lambda name: str(draft))
     with caplog.at_level(logging.INFO, "outrider"):
         engine = Engine(target)
     assert list(engine.drafters) == ["lookup", f"model:{draft}(weights=q4)"]
@@ -70,7 +71,7 @@ def test_auto_says_which_drafters_are_active_and_why(target, draft, monkeypatch,
 
 
 def test_auto_goes_on_without_a_draft_that_cannot_be_had(target, monkeypatch, caplog):
-    monkeypatch.setitem(pairing._PAIRS, str(target).lower(), "nobody/nothing")
+    monkeypatch.setattr(roster, "pick_draft_model", lambda name: "nobody/nothing")
     assert list(Engine(target, offline=True).drafters) == ["lookup"]
     assert "without a draft model" in caplog.text
 

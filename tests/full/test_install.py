@@ -30,5 +30,5 @@ def test_generate_works_from_a_fresh_install(way, target, plain, tmp_path):
         "fresh/bin/outrider", "generate", target, "Hi", "--raw", "--json", "--max-tokens", "9"
     )
     assert json.loads(output)["tokens"] == plain.generate("Hi", Sampling(max_tokens=9)).tokens
-    for shipped in ("py.typed", "_core.pyi", "jobs/prompts.jsonl"):
+    for shipped in ("py.typed", "_core.pyi", "jobs/prompts.jsonl", "pairing/pairs.tsv"):
         assert list(tmp_path.glob(f"fresh/lib/*/site-packages/outrider/{shipped}"))

@@ -11,7 +11,7 @@ from outrider.drafters.protocol import Drafter, Target
 from outrider.drafters.registry import KNOWN, parse_drafter, split_list
 from outrider.errors import OutriderError
 from outrider.models.model import Model
-from outrider.pairing import paired_draft
+from outrider.pairing import pick_draft_model
 
 log = logging.getLogger("outrider")
 
@@ -65,7 +65,7 @@ class Roster:
 
     def _automatic(self) -> Chosen:
         if not self._auto:
-            source = paired_draft(self._source)
+            source = pick_draft_model(self._source)
             reason = (
                 "needs nothing" if source else f"no draft model is known for {self._target.name}"
             )

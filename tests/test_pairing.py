@@ -1,0 +1,46 @@
+import pytest
+
+from outrider import pairing, pick_draft_model
+
+TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+@pytest.mark.parametrize("name", [TARGET, TARGET.upper(), f" {TARGET}\n", f"{TARGET}@refs/pr/3"])
+def test_case_spaces_and_a_revision_do_not_matter(name):
+    assert pick_draft_model(name) == "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize(
+    ("target", "draft"),
+    [
+        ("meta-llama/Llama-3.1-405B", "meta-llama/Llama-3.2-3B"),
+        ("meta-llama/Llama-3.1-8B-Instruct", "meta-llama/Llama-3.2-1B-Instruct"),
+        ("Qwen/Qwen2.5-7B", "Qwen/Qwen2.5-0.5B"),
+        ("Qwen/Qwen3-8B", "Qwen/Qwen3-0.6B"),
+        ("google/gemma-3-12b-it", "google/gemma-3-1b-it"),
+    ],
+)
+def test_the_usual_families_are_known(target, draft):
+    assert pick_draft_model(target) == draft
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "",
+        None,
+        "nobody/nothing",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "deepseek-ai/DeepSeek-V3",
+        f"https://example.com/{TARGET}",
+        f"{TARGET}\0",
+        f"{TARGET}@a\0",
+        f"{TARGET}@{'a' * 200}",
+    ],
+)
+def test_there_is_no_draft_for_an_unknown_or_small_target_or_for_other_text(name):
+    assert pick_draft_model(name) is None
+
+
+def test_every_row_of_the_table_can_be_looked_up():
+    assert all(pick_draft_model(target) == draft for target, draft in pairing._pairs().items())
