@@ -83,6 +83,7 @@ void bind_weights(nb::module_& m) {
              const auto owner = std::make_shared<Array<const uint8_t, 1>>(packed);
              new (self) Matrix{shape, {owner, aligned(packed, alignof(Half))}};
            })
+      .def_prop_ro("outputs", [](const Matrix& self) { return self.shape.outputs; })
       .def("row", [](const Matrix& self, int output) {
         require(output >= 0 && output < self.shape.outputs, "no such row");
         std::vector<float> values(self.shape.inputs);

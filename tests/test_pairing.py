@@ -1,6 +1,7 @@
 import pytest
 
-from outrider import pairing, pick_draft_model
+from outrider import pick_draft_model
+from outrider.pairing import table
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
@@ -43,4 +44,4 @@ def test_there_is_no_draft_for_an_unknown_or_small_target_or_for_other_text(name
 
 
 def test_every_row_of_the_table_can_be_looked_up():
-    assert all(pick_draft_model(target) == draft for target, draft in pairing._pairs().items())
+    assert all(draft in table.drafts_for(target) for target, draft in table.rows("pairs.tsv"))

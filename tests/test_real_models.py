@@ -51,3 +51,25 @@ def test_gpt2_agrees_with_transformers_and_distilgpt2_drafts_for_it():
     assert result.logprobs == engine.generate(prompt, sampling, drafters="none").logprobs
     assert 0 < result.metrics.accepted < result.metrics.drafted
     assert logprob_error(name, engine.encode(prompt), result) < 0.15
+
+
+MIXED = "Café, naïve, 你好世界 😀😀.\ndef f(x):\n    if x:\n        return  [1,   2]\n" * 2
+
+
+@pytest.mark.parametrize("via", ["text", "shared"])
+@pytest.mark.parametrize(
+    ("target", "draft"),
+    [
+        (SMALL, "openai-community/gpt2"),
+        (SMALL, "distilbert/distilgpt2"),
+        ("openai-community/gpt2", SMALL),
+    ],
+)
+def test_models_with_different_tokenizers_draft_for_each_other(target, draft, via, caplog):
+    engine = Engine(target, drafters=f"model:{draft}(via={via})", draft_tokens=4)
+    for temperature in (0, 0.8):
+        sampling = Sampling(temperature=temperature, seed=1, max_tokens=40, logprobs=0)
+        result = engine.generate(MIXED, sampling)
+        assert result.logprobs == engine.generate(MIXED, sampling, drafters="none").logprobs
+        assert 0 < result.metrics.accepted < result.metrics.drafted
+    assert "failed" not in caplog.text

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 import tokenizers
 import torch
 import transformers
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 VOCAB = 320
 END = 1
@@ -28,6 +28,25 @@ def byte_level_tokenizer(topic="types"):
         show_progress=False,
     )
     tokenizer.train_from_iterator([topics[topic][:4000]], trainer)
+    return tokenizer
+
+
+def sentencepiece_tokenizer():
+    """Built as Llama 2's is: a sign for the space, and bytes for whatever has no piece."""
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "\u2581", "a", "\u2581a"]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, [("\u2581", "a")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")]
+    )
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("\u2581", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
     return tokenizer
 
 
@@ -76,6 +95,29 @@ def save(model, folder, tokenizer=None, **options):
     (tokenizer or byte_level_tokenizer()).save(str(folder / "tokenizer.json"))
     config = {"eos_token": "<|end|>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def shuffled(source, folder):
+    """Save a copy of a checkpoint with other token ids, and its embeddings moved to match."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    new_id = torch.randperm(model.config.vocab_size, generator=torch.Generator().manual_seed(0))
+    for table in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
+        table.data = table.data[new_id.argsort()]
+    new_id = new_id.tolist()
+    for config in (model.config, model.generation_config):
+        config.bos_token_id, config.eos_token_id = (
+            new_id[config.bos_token_id],
+            new_id[config.eos_token_id],
+        )
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    spec = json.loads((folder / "tokenizer.json").read_bytes())
+    spec["model"]["vocab"] = {piece: new_id[old] for piece, old in spec["model"]["vocab"].items()}
+    for added in spec["added_tokens"]:
+        added["id"] = new_id[added["id"]]
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
     return folder
 
 

@@ -9,7 +9,7 @@ from outrider.engine.results import Chunk, Result
 from outrider.engine.stream import Stream
 from outrider.errors import OutriderError
 from outrider.models.model import Model
-from outrider.pairing import pick_draft_model
+from outrider.pairing.table import pick_draft_model
 
 __all__ = [
     "Chunk",

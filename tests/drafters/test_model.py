@@ -1,6 +1,6 @@
 import pytest
 
-from outrider import Engine, OutriderError, Sampling
+from outrider import Engine, Sampling
 from outrider.drafters import DraftModel
 from tests import tiny
 from tests.guessers import Dice
@@ -47,12 +47,6 @@ def test_embeddings_padded_to_other_sizes_are_the_same_vocabulary(target, tmp_pa
     assert result.tokens == engine.generate("Hello", LONG, drafters="none").tokens
     assert 0 < result.metrics.accepted < result.metrics.drafted
     assert not caplog.records
-
-
-def test_a_draft_with_another_vocabulary_is_refused(target, tmp_path):
-    stranger = tiny.save(tiny.random_llama(), tmp_path, tiny.byte_level_tokenizer("debugger"))
-    with pytest.raises(OutriderError, match="another vocabulary"):
-        Engine(target, drafters=f"model:{stranger}")
 
 
 def test_only_the_ends_of_a_long_prompt_are_read(target, plain):

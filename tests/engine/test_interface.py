@@ -1,10 +1,7 @@
-import logging
-
 import numpy as np
 import pytest
 
 from outrider import Engine, Model, OutriderError, Sampling
-from outrider.engine import roster
 from tests import tiny
 
 SHORT = Sampling(max_tokens=12)
@@ -59,21 +56,6 @@ def test_unset_options_come_from_the_generation_config(folder, plain):
     assert engine.generate("Hi", Sampling(seed=2)).tokens == plain.generate("Hi", spelt_out).tokens
     greedy = Sampling(temperature=0, max_tokens=12)
     assert engine.generate("Hi", greedy).tokens == plain.generate("Hi", SHORT).tokens
-
-
-def test_auto_says_which_drafters_are_active_and_why(target, draft, monkeypatch, caplog):
-    assert "no draft model is known" in Engine(target).drafters["lookup"]
-    monkeypatch.setattr(roster, "pick_draft_model", lambda name: str(draft))
-    with caplog.at_level(logging.INFO, "outrider"):
-        engine = Engine(target)
-    assert list(engine.drafters) == ["lookup", f"model:{draft}(weights=q4)"]
-    assert f"paired with {target.name}" in caplog.text
-
-
-def test_auto_goes_on_without_a_draft_that_cannot_be_had(target, monkeypatch, caplog):
-    monkeypatch.setattr(roster, "pick_draft_model", lambda name: "nobody/nothing")
-    assert list(Engine(target, offline=True).drafters) == ["lookup"]
-    assert "without a draft model" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,9 @@ class State(Protocol):
     def commit(self, path: Sequence[int]) -> None:
         """Keep one path of nodes from the top of the tree, and drop all others."""
 
+    def truncate(self, length: int) -> None:
+        """Forget the committed tokens past this many. There must be no nodes."""
+
     def share(self) -> None:
         """Offer the committed tokens to later sequences that begin with them."""
 
@@ -55,6 +58,9 @@ class Backend(Protocol):
 
     def open(self, tokens: Sequence[int]) -> State:
         """Start a sequence with as many of these tokens as are cached already."""
+
+    def with_head(self, tokens: Sequence[int]) -> "Backend":
+        """Return this model with logits for only these tokens. The two share their states."""
 
     def score(self, feeds: Sequence[Feed]) -> list[FloatArray]:
         """Run one pass, and return each feed's logits as (outputs, vocab)."""

@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+import typer
 from typer import Argument, Option
 
 from outrider.decoding.sampling import Sampling
@@ -16,6 +18,8 @@ from outrider.engine.engine import Engine
 from outrider.errors import OutriderError
 from outrider.files import read_text
 from outrider.models.model import Model
+
+_MODEL_OPTIONS = [field.name for field in dataclasses.fields(Model)[1:]]
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A hub name or a folder.")]
 Drafters = Annotated[str, Option(help=f"One or more, with commas, of: {KNOWN}.")]
@@ -44,11 +48,20 @@ class EngineFlags:
     chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None
     cache_dir: Annotated[str | None, Option(help="Where converted weights are kept.")] = None
     offline: Annotated[bool, Option("--offline", help="Never use the network.")] = False
+    confirm: Annotated[
+        bool, Option("--confirm", "--yes", help="Agree to download a draft model above 3 GB.")
+    ] = False
+
+    def model(self, source: str) -> Model:
+        return Model(source, **{name: getattr(self, name) for name in _MODEL_OPTIONS})
 
     def engine(self, source: str, drafters: str) -> Engine:
-        values = dataclasses.asdict(self)
-        of_model = {field.name: values.pop(field.name) for field in dataclasses.fields(Model)[1:]}
-        return Engine(Model(source, **of_model), drafters=drafters, **values)
+        values = {name: value for name, value in vars(self).items() if name not in _MODEL_OPTIONS}
+        return Engine(self.model(source), drafters=drafters, **values | {"confirm": self.ask})
+
+    def ask(self, question: str) -> bool:
+        interactive = sys.stdin is not None and sys.stdin.isatty()
+        return self.confirm or (interactive and typer.confirm(question, err=True))
 
 
 @dataclass(frozen=True)

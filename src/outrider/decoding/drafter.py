@@ -1,8 +1,8 @@
 """The contract between the planner and a drafter."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 
 @dataclass(eq=False)
@@ -14,6 +14,7 @@ class Text:
     temperature: float = 0.0
     seed: int = 0
     prediction: Sequence[int] = ()
+    messages: Sequence[Mapping[str, Any]] = ()  # the prompt before the template, if it was a chat
 
 
 class Guess(NamedTuple):
@@ -32,6 +33,7 @@ class Guesser(Protocol):
     """The planner's side of a drafter. `outrider.Drafter` documents each method."""
 
     name: str
+    family: int | None
 
     def guess_many(self, asks: Sequence[Ask]) -> Sequence[Iterable[Guess]]: ...
 

@@ -26,6 +26,7 @@ Clock = Callable[[], float]
 MOST_GUESSES = 64  # in one pass when planned, or per sequence when fixed
 _WIDEST = 8  # guesses that one drafter may give after one node
 _FADE = 0.96  # per step, of the tokens and seconds behind `rate`
+_VARIANT_TRIAL = 8  # steps between tries of a variant that may not be the best
 _SHORT_BACKLOG = 16  # tokens that a drafter reads along with its asks
 
 
@@ -51,6 +52,7 @@ class Planner:
         self._vocab_size = vocab_size
         self._clock = clock
         self._fixed = draft_tokens
+        self._steps = 0
         self._chances = Chances()
         self._prospects: defaultdict[str, Prospects] = defaultdict(Prospects)
         self._achieved: dict[int, tuple[float, float]] = {}  # batch size: (tokens, seconds)
@@ -62,7 +64,10 @@ class Planner:
         if prices is None:
             return
         # Cheap drafters go first, so that a costly one can check their guesses in one pass.
-        by_cost = sorted(drafters, key=lambda d: self._prospects[d.name].costs.seconds(1))
+        by_cost = sorted(
+            self._best_variants(drafters, prices.rate),
+            key=lambda d: self._prospects[d.name].costs.seconds(1),
+        )
         trees = [plan.tree for plan in plans]
         while True:
             bars = prices.bars(trees)
@@ -100,6 +105,22 @@ class Planner:
         seconds = self.costs.span(batch, guesses + 1)
         tokens, elapsed = self._achieved.get(batch, (0.0, 0.0))
         return MeasuredPrices(max(batch / seconds[0], tokens / max(elapsed, 1e-9)), seconds)
+
+    def _best_variants(self, drafters: Iterable[Guesser], rate: float) -> list[Guesser]:
+        """Keep one drafter of each family: the one that pays best, or now and then another."""
+        families: defaultdict[int, list[Guesser]] = defaultdict(list)
+        for drafter in drafters:
+            families[drafter.family or id(drafter)].append(drafter)
+        self._steps += 1
+        turn, waiting = divmod(self._steps, _VARIANT_TRIAL)
+        if not waiting:
+            return [family[turn % len(family)] for family in families.values()]
+        return [
+            max(family, key=lambda d: self._prospects[d.name].merit(rate))
+            if family[1:]
+            else family[0]
+            for family in families.values()
+        ]
 
     def _consult(
         self, drafter: Guesser, plans: Sequence[Plan], bars: Sequence[float], rate: float

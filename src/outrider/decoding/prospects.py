@@ -35,6 +35,10 @@ class Prospects:
         sure, unsure = max(0.0, reach * self._sure - bar), max(0.0, reach * self._unsure - bar)
         return self._sure_share * sure + (1 - self._sure_share) * unsure
 
+    def merit(self, rate: float) -> float:
+        """Estimate the tokens that an ask at a root earns beyond its price."""
+        return self.gain(1, 0) - rate * self.costs.seconds(1)
+
     def learn(self, best_chance: float) -> None:
         self._asks += 1
         pace = max(_PACE, 1 / (self._asks + 5))

@@ -27,6 +27,7 @@ class Drafter:
     """
 
     name = ""  # in metrics and messages; a subclass that sets none gets its own name
+    family: int | None = None  # the same for all the variants of one drafter
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -34,6 +35,10 @@ class Drafter:
 
     def load(self, target: Target) -> None:
         """Get ready, once, before the first guess."""
+
+    def variants(self) -> "list[Drafter]":
+        """Offer several ways to do one job. At each step, the planner uses the one that pays best."""
+        return [self]
 
     def guess(self, text: Text, path: tuple[int, ...]) -> Iterable[Guess]:
         """Guess the one token that follows `text.tokens` and then `path`, with up to 8 tries.

@@ -24,10 +24,11 @@ def _lookup(argument: str | None, options: dict[str, str]) -> Drafter:
 
 
 def _model(argument: str | None, options: dict[str, str]) -> Drafter:
-    _check_options("model", options, [field.name for field in dataclasses.fields(Model)[1:]])
+    _check_options("model", options, [*(f.name for f in dataclasses.fields(Model)[1:]), "via"])
+    via = options.pop("via", None)
     if not argument:
         raise OutriderError("The model drafter needs a hub name or a folder. Write model:ID.")
-    return DraftModel(Model(argument.strip(), **options))
+    return DraftModel(Model(argument.strip(), **options), via=via)
 
 
 DRAFTERS: dict[str, Callable[[str | None, dict[str, str]], Drafter]] = {

@@ -28,6 +28,7 @@ from outrider.errors import OutriderError, whole_number
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, PathName
 from outrider.models.tokenizer import Tokenizer
+from outrider.pairing.automatic import Confirm, automatic_draft
 
 log = logging.getLogger("outrider")
 
@@ -47,6 +48,8 @@ class Engine:
         kv_memory: Bytes for the keys and values of all models. By default, half of what is free.
         prefill_chunk: The most prompt tokens in one pass.
         offline: Never use the network.
+        confirm: Is put the question before `auto` downloads a draft model above 3 GB. Without it,
+            the answer is no.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class Engine:
         kv_memory: int | None = None,
         prefill_chunk: int = 48,
         offline: bool = False,
+        confirm: Confirm | None = None,
     ) -> None:
         model = _target_model(target, weights=weights, backend=backend)
         draft_tokens = _optional("draft_tokens", draft_tokens, 0, MOST_GUESSES)
@@ -88,7 +92,10 @@ class Engine:
             offline=offline,
         )
         self._target = Target(name, vocab_size, tokenizer, load_draft)
-        self._roster = Roster(self._target, checkpoint.name, model.cache)
+        self._roster = Roster(
+            self._target,
+            functools.partial(automatic_draft, checkpoint, tokenizer, model, offline, confirm),
+        )
         self._chosen = self._roster.choose(drafters)
         reasons = ", ".join(f"{name} ({why})" for name, why in self.drafters.items())
         log.info("Drafters: %s.", reasons or "none")

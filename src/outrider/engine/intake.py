@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from typing import cast
 
 from outrider.backends.protocol import Backend
 from outrider.decoding.drafter import Text
@@ -11,6 +12,7 @@ from outrider.drafters.protocol import Drafter
 from outrider.engine.prompts import Encoder, Prompt, is_chat
 from outrider.engine.request import Request
 from outrider.errors import OutriderError
+from outrider.models.chat import Message
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import Config
 
@@ -37,9 +39,11 @@ class Intake:
         ends = [
             *checkpoint.config.token_ids("eos_token_id"),
             *checkpoint.generation.token_ids("eos_token_id"),
-            *encoder.tokenizer.end_tokens,
+            encoder.tokenizer.token_for("eos_token"),
         ]
-        self._end_tokens = {token for token in ends if token < target.vocab_size}
+        self._end_tokens = {
+            token for token in ends if token is not None and token < target.vocab_size
+        }
 
     def request(
         self,
@@ -68,6 +72,8 @@ class Intake:
         text = Text(
             tokens, len(tokens), options.temperature or 0.0, seed, expected[: encoder.max_context]
         )
+        if is_chat(prompt):
+            text.messages = [dict(message) for message in cast(Sequence[Message], prompt)]
         return Request(
             text,
             options,

@@ -3,15 +3,13 @@
 import logging
 import threading
 import weakref
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 from outrider.drafters.model import DraftModel
 from outrider.drafters.protocol import Drafter, Target
 from outrider.drafters.registry import KNOWN, parse_drafter, split_list
 from outrider.errors import OutriderError
 from outrider.models.model import Model
-from outrider.pairing import pick_draft_model
 
 log = logging.getLogger("outrider")
 
@@ -36,10 +34,9 @@ def listed(drafters: Drafters) -> list[str | Drafter]:
 
 
 class Roster:
-    def __init__(self, target: Target, source: str, cache: Path) -> None:
+    def __init__(self, target: Target, find_draft: Callable[[], tuple[Model | None, str]]) -> None:
         self._target = target
-        self._source = source
-        self._cache = cache
+        self._find_draft = find_draft
         self._by_text: dict[str, Drafter] = {}
         # By id, as a user's class may be unhashable. One that served a single request can go.
         self._loaded: weakref.WeakValueDictionary[int, Drafter] = weakref.WeakValueDictionary()
@@ -61,21 +58,18 @@ class Roster:
                         raise OutriderError(
                             f"Two drafters are named {drafter.name}. Drop one, or rename it."
                         )
-        return list(by_name.values())
+        return [(way, why) for drafter, why in by_name.values() for way in drafter.variants()]
 
     def _automatic(self) -> Chosen:
         if not self._auto:
-            source = pick_draft_model(self._source)
-            reason = (
-                "needs nothing" if source else f"no draft model is known for {self._target.name}"
-            )
-            chosen = [(self._load("lookup"), reason)]
-            if source:
-                draft = DraftModel(Model(source, weights="q4", cache_dir=self._cache))
-                try:
-                    chosen.append((self._load(draft), f"paired with {self._target.name}"))
-                except OutriderError as error:
-                    log.warning("Going on without a draft model. %s", error)
+            lookup = self._load("lookup")
+            try:
+                draft, reason = self._find_draft()
+                chosen = [(lookup, "needs nothing" if draft else reason)]
+                chosen += [(self._load(DraftModel(draft)), reason)] if draft else []
+            except OutriderError as error:
+                log.warning("Going on without a draft model. %s", error)
+                chosen = [(lookup, "needs nothing")]
             self._auto = chosen
         return self._auto
 

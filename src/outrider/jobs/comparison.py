@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 
 from outrider.decoding.sampling import Sampling
 from outrider.engine.engine import Engine
+from outrider.engine.roster import Drafters
 from outrider.errors import OutriderError
 
 
@@ -15,6 +16,8 @@ class Answer:
     seconds_to_first_token: float | None  # None if the prompt was cached
     decode_seconds: float  # from the first token to the last
     steps: int | None = None
+    drafted: int = 0
+    accepted: int = 0
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,18 @@ class Run:
 Mode = Callable[[list[int]], Answer]
 
 
-def engine_mode(engine: Engine, drafters: str, sampling: Sampling) -> Mode:
+def engine_mode(engine: Engine, drafters: Drafters, sampling: Sampling) -> Mode:
     def answer(prompt: list[int]) -> Answer:
         engine.forget()  # or the last mode's answer to this prompt would be there to look up
         result = engine.generate(prompt, sampling, drafters=drafters)
         metrics = result.metrics
         return Answer(
-            result.tokens, metrics.seconds_to_first_token, metrics.decode_seconds, metrics.steps
+            result.tokens,
+            metrics.seconds_to_first_token,
+            metrics.decode_seconds,
+            metrics.steps,
+            metrics.drafted,
+            metrics.accepted,
         )
 
     return answer
@@ -80,6 +88,11 @@ class Comparison:
         steps = sum(answer.steps or 0 for answer in answers)
         return _decoded(answers) / steps if steps else None
 
+    def acceptance(self, mode: str) -> float | None:
+        answers = self._answers(mode)
+        drafted = sum(answer.drafted for answer in answers)
+        return sum(answer.accepted for answer in answers) / drafted if drafted else None
+
     def same_tokens(self, mode: str, plain: str) -> tuple[int, int]:
         """Count the prompts on which two modes agree, and all the prompts."""
         pairs = list(zip(self._answers(mode), self._answers(plain), strict=True))
@@ -87,7 +100,14 @@ class Comparison:
 
     def table(self, plain_of: Callable[[str], str]) -> list[list[str]]:
         """Return a header and a row for each mode. `plain_of` names the mode to compare it with."""
-        figures = ["overall", "against plain", "tokens per step", "first token, s", "same tokens"]
+        figures = [
+            "overall",
+            "against plain",
+            "tokens per step",
+            "accepted",
+            "first token, s",
+            "same tokens",
+        ]
         rows = [["tokens per second", *self.tasks, *figures]]
         for mode in self.modes:
             plain, per_step = plain_of(mode), self.tokens_per_step(mode)
@@ -98,6 +118,7 @@ class Comparison:
                     *(f"{self.speed(mode, task):.1f}" for task in [*self.tasks, None]),
                     f"{self.speed(mode) / self.speed(plain):.2f}x",
                     f"{per_step:.2f}" if per_step else "",
+                    "" if (share := self.acceptance(mode)) is None else f"{share:.0%}",
                     f"{first_token:.2f}" if first_token else "",
                     "{} of {}".format(*self.same_tokens(mode, plain)),
                 ]

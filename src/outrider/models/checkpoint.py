@@ -47,14 +47,27 @@ class Checkpoint:
 
     def shards(self) -> list[Path]:
         """Return the weight files, downloading them if need be."""
+        names = self._shard_names()
+        if self.snapshot:
+            self.snapshot.fetch(names)
+        return [required(self.folder / name) for name in names]
+
+    def download_size(self) -> int:
+        """Return the bytes of weights that are not on the disk yet."""
+        return self.snapshot.download_size(self._shard_names()) if self.snapshot else 0
+
+    def weights_size(self) -> int:
+        paths = (
+            [self.folder / name for name in self._shard_names()] if self.snapshot else self.shards()
+        )
+        return max(1, self.download_size() + sum(p.stat().st_size for p in paths if p.exists()))
+
+    def _shard_names(self) -> list[str]:
         index = Config.read(self.folder / "model.safetensors.index.json", optional=True)
         listed = index.section("weight_map").values.values()
         if any(not isinstance(name, str) or Path(name).name != name for name in listed):
             raise damaged(index.path, "it names a file outside its folder")
-        names = sorted(set(listed)) or ["model.safetensors"]
-        if self.snapshot:
-            self.snapshot.fetch(names)
-        return [required(self.folder / name) for name in names]
+        return sorted(set(listed)) or ["model.safetensors"]
 
 
 def locate(

@@ -24,6 +24,7 @@ SMALL_FILES = (
     "tokenizer_config.json",
     "chat_template.jinja",
     "model.safetensors.index.json",
+    "README.md",  # for its base_model
 )
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _PATIENCE = 30  # seconds for the hub to describe a model
@@ -37,19 +38,30 @@ class Snapshot:
     folder: Path  # named after the commit
     offline: bool
 
-    def fetch(self, files: Sequence[str]) -> None:
-        missing = [file for file in files if not (self.folder / file).exists()]
+    def download_size(self, files: Sequence[str]) -> int:
+        """Return the bytes of those files that are not here yet."""
+        missing = self._missing(files)
         if not missing:
-            return
+            return 0
         if self.offline:
             raise _not_downloaded(self.name)
         with _explained(self.name):
             _, sizes = _describe(self.name, self.folder.name)
-            if absent := [file for file in missing if file not in sizes]:
-                raise OutriderError(
-                    f"{self.name} has no {absent[0]}. Outrider reads weights in safetensors form."
-                )
-            size, free = sum(sizes[file] for file in missing), shutil.disk_usage(self.folder).free
+        if absent := [file for file in missing if file not in sizes]:
+            raise OutriderError(
+                f"{self.name} has no {absent[0]}. Outrider reads weights in safetensors form."
+            )
+        return sum(sizes[file] for file in missing)
+
+    def _missing(self, files: Sequence[str]) -> list[str]:
+        return [file for file in files if not (self.folder / file).exists()]
+
+    def fetch(self, files: Sequence[str]) -> None:
+        if not (missing := self._missing(files)):
+            return
+        size = self.download_size(missing)
+        with _explained(self.name):
+            free = shutil.disk_usage(self.folder).free
             if size > free:
                 raise OutriderError(
                     f"{self.name} needs {size_text(size)} of disk space, but {size_text(free)} is "

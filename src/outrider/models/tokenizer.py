@@ -68,9 +68,25 @@ class Tokenizer:
         return self._template is not None
 
     @property
-    def end_tokens(self) -> list[int]:
-        token = self._inner.token_to_id(self._roles.get("eos_token", ""))
-        return [] if token is None else [token]
+    def opening_tokens(self) -> list[int]:
+        """What the model expects before any text: a begin-of-text token, or nothing."""
+        return self.encode("", opening=True)[:1]
+
+    def token_for(self, role: str) -> int | None:
+        """Return the token with a role, such as "eos_token"."""
+        if role in self._roles:
+            token: int | None = self._inner.token_to_id(self._roles[role])
+            return token
+        # An older checkpoint, such as GPT-2's, names its roles only in its config.
+        config = Config.read(self.path.with_name("config.json"), optional=True)
+        return next(iter(config.token_ids(f"{role}_id")), None)
+
+    def spelling(self, token: int) -> str:
+        return self._inner.id_to_token(token) or ""
+
+    def is_fallback(self, token: int) -> bool:
+        """Tell whether a token is a lone byte, written only where no ordinary piece fits."""
+        return not self._byte_level and bool(_FALLBACK_BYTE.fullmatch(self.spelling(token)))
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -106,7 +122,7 @@ class Tokenizer:
         """Return what a token adds to the text: nothing, if it is special or padding."""
         if added := self._added.get(token):
             return b"" if added.special else str(added.content).encode()
-        piece: str = self._inner.id_to_token(token) or ""
+        piece = self.spelling(token)
         if self._byte_level:
             known = all(letter in _BYTE_OF for letter in piece)
             return bytes(_BYTE_OF[letter] for letter in piece) if known else piece.encode()

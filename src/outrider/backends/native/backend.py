@@ -1,5 +1,6 @@
 """A model, loaded into a program of the core."""
 
+import copy
 import itertools
 import re
 from collections.abc import Sequence
@@ -61,10 +62,8 @@ class NativeBackend:
 
         shape = architecture.attention
         self._page_shape = _core.PageShape(shape.layers, shape.kv_heads, shape.head_size)
-        self._program = _core.Program(
-            runtime.kernels, runtime.pool, self._page_shape, shape.heads, shape.frequencies
-        )
-        self._logits = architecture.build(self._program, self.weights)
+        self._architecture, self._runtime = architecture, runtime
+        self._build()
         # An idle engine keeps one context's worth of pages at most.
         self._prefixes = PrefixCache(runtime.budget, -(-self.max_context // PAGE_SLOTS))
 
@@ -74,6 +73,20 @@ class NativeBackend:
 
     def open(self, tokens: Sequence[int]) -> PagedState:
         return PagedState(tokens, self._page_shape, self._prefixes)
+
+    def with_head(self, tokens: Sequence[int]) -> "NativeBackend":
+        twin = copy.copy(self)
+        twin.weights = copy.copy(self.weights)
+        twin.weights.head_tokens = tokens
+        twin._build()
+        return twin
+
+    def _build(self) -> None:
+        runtime, shape = self._runtime, self._architecture.attention
+        self._program = _core.Program(
+            runtime.kernels, runtime.pool, self._page_shape, shape.heads, shape.frequencies
+        )
+        self._logits = self._architecture.build(self._program, self.weights)
 
     def score(self, feeds: Sequence[Feed]) -> list[FloatArray]:
         if len(feeds) > 1 and sum(len(feed.tokens) for feed in feeds) > _core.MOST_ROWS:

@@ -49,6 +49,12 @@ class PagedState:
         self.tokens += [self._node_tokens[node] for node in path]
         self._node_tokens, self._node_parents = [], []
 
+    def truncate(self, length: int) -> None:
+        if length < len(self.tokens):
+            del self.tokens[length:]
+            while len(self._pages) > -(-length // PAGE_SLOTS):  # these may be shared
+                self._pages.pop().release()
+
     def share(self) -> None:
         whole_pages = len(self.tokens) // PAGE_SLOTS  # the rest is still being written
         self._cache.insert(self.tokens[: whole_pages * PAGE_SLOTS], self._pages)

@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 import mmap
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +59,7 @@ class MappedWeights:
     def __init__(self, mapping: mmap.mmap, layout: Layout) -> None:
         self.bytes = np.frombuffer(mapping, np.uint8)
         self._placements = layout.placements
+        self.head_tokens: Sequence[int] | None = None  # if set, the head has only these rows
 
     @classmethod
     def open(cls, path: Path, layout: Layout, version: str, threads: int) -> "MappedWeights | None":
@@ -90,6 +91,17 @@ class MappedWeights:
         assert place.format is not None and place.weight.inputs is not None
         packed = self.bytes[place.start : place.start + place.size]
         return _core.Matrix(place.format, place.weight.outputs, place.weight.inputs, packed)
+
+    def head(self, name: str) -> _core.Matrix:
+        whole, tokens, q8 = self.matrix(name), self.head_tokens, _core.Format.q8
+        if tokens is None:
+            return whole
+        # A head is always at 8 bits, where quantising its values again changes none.
+        parts = [
+            _core.pack(q8, np.stack([whole.row(token) for token in tokens[start : start + 1024]]))
+            for start in range(0, len(tokens), 1024)
+        ]
+        return _core.Matrix(q8, len(tokens), len(whole.row(0)), np.concatenate(parts))
 
     def vector(self, name: str) -> list[float]:
         place = self._placements[name]

@@ -1,5 +1,6 @@
 """The model families that the native backend runs, by the `model_type` of their config."""
 
+import re
 from collections.abc import Callable
 
 from outrider.backends.native.architectures.gpt2 import Gpt2
@@ -18,6 +19,11 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
         raise OutriderError(
             f"{checkpoint.short_name} has the architecture {family!r}, which is not supported. "
             f"Choose a model of one of these: {', '.join(ARCHITECTURES)}."
+        )
+    classes = str(checkpoint.config.get("architectures", ""))
+    if task := re.search(r"For(?!CausalLM)\w+", classes):
+        raise OutriderError(
+            f"{checkpoint.short_name} is made {task[0]}, so it is no causal language model."
         )
     if checkpoint.config.get("quantization_config"):
         raise OutriderError(

@@ -61,7 +61,8 @@ class Gpt2:
     def build(self, program: _core.Program, weights: Weights) -> int:
         residual, normed, attended = (program.buffer(self._hidden) for _ in range(3))
         qkv, inner = program.buffer(3 * self._hidden), program.buffer(self._inner)
-        logits = program.buffer(self.vocab_size)
+        head = weights.head("wte" if self._tied else "head")
+        logits = program.buffer(head.outputs)
 
         def norm(name: str) -> None:
             program.layer_norm(residual, weights.vector(name), self._epsilon, normed)
@@ -85,5 +86,5 @@ class Gpt2:
             program.gelu(inner)
             linear(inner, f"h.{layer}.mlp.c_proj", residual)
         norm("ln_f")
-        program.multiply(normed, weights.matrix("wte" if self._tied else "head"), logits)
+        program.multiply(normed, head, logits)
         return logits

@@ -63,7 +63,8 @@ class Llama:
         qkv = program.buffer((shape.heads + 2 * shape.kv_heads) * shape.head_size)
         attended = program.buffer(shape.heads * shape.head_size)
         gate_up, gated = program.buffer(2 * self._inner), program.buffer(self._inner)
-        logits = program.buffer(self.vocab_size)
+        head = weights.head("embedding" if self._tied else "head")
+        logits = program.buffer(head.outputs)
 
         def norm(name: str) -> None:
             program.rms_norm(residual, weights.vector(name), self._epsilon, normed)
@@ -86,5 +87,5 @@ class Llama:
             program.swiglu(gate_up, gated)
             linear(gated, layer, "down", residual)
         norm("norm")
-        program.multiply(normed, weights.matrix("embedding" if self._tied else "head"), logits)
+        program.multiply(normed, head, logits)
         return logits

@@ -35,6 +35,9 @@ class Weights(Protocol):
 
     def matrix(self, name: str) -> _core.Matrix: ...
 
+    def head(self, name: str) -> _core.Matrix:
+        """Return the matrix that makes logits, which may have been cut to some of the tokens."""
+
     def vector(self, name: str) -> list[float]: ...
 
 

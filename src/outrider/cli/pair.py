@@ -1,0 +1,110 @@
+"""`outrider pair`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from outrider.cli import flags
+from outrider.cli.terminal import harmless, note
+from outrider.decoding.sampling import Sampling
+from outrider.drafters import DraftModel
+from outrider.errors import OutriderError, size_text, whole_number
+from outrider.jobs.comparison import Comparison, engine_mode, interleave, markdown
+from outrider.jobs.prompt_files import PromptLine, read_prompts
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.model import Model
+from outrider.models.tokenizer import Tokenizer
+from outrider.pairing.automatic import DRAFT_WEIGHTS, check_download
+from outrider.pairing.candidates import Candidate, candidates, relation
+from outrider.pairing.choices import Choice, store_choice
+from outrider.pairing.table import why_unpaired
+
+_CLEAR_GAIN = 1.05  # over lookup alone; less than that is within the noise
+
+
+def pair(
+    model: flags.ModelName,
+    *,
+    candidate: Annotated[
+        list[str] | None, Option(help="Another draft model to consider. Repeatable.")
+    ] = None,
+    measure: Annotated[
+        bool, Option("--measure", help="Time the candidates, and keep the winner for auto.")
+    ] = False,
+    prompts: Annotated[
+        Path | None, Option(help="JSONL to measure on. By default, our own.")
+    ] = None,
+    count: Annotated[int, Option(help="Measure on the first prompts.")] = 8,
+    max_tokens: Annotated[int, Option(help="The length of each answer.")] = 64,
+    engine_flags: flags.EngineFlags,
+) -> None:
+    """List the draft models that suit a target, and find out which one pays."""
+    lines, sampling = (
+        read_prompts(prompts)[: whole_number("count", count, 1)],
+        Sampling(max_tokens=max_tokens, seed=0),
+    )
+    target, offline = engine_flags.model(model), engine_flags.offline
+    checkpoint = Checkpoint.find(target, offline)
+    tokenizer = Tokenizer.load(target, checkpoint, offline)
+    named = [os.path.abspath(name) if os.path.isdir(name) else name for name in candidate or []]
+    known = [c for c in candidates(checkpoint, tokenizer, target, offline) if c.source not in named]
+    found = [*known, *(Candidate(name, "as asked") for name in dict.fromkeys(named))]
+    if not found:
+        why = why_unpaired(checkpoint.name)
+        return note(f"No draft model is known for {model}{why}. Try one with --candidate.")
+
+    rows, usable = [["draft", "target's size", "vocabulary", "download", "reason"]], []
+    for each in found:
+        try:
+            draft_model = Model(each.source, weights=DRAFT_WEIGHTS, cache_dir=target.cache)
+            draft = Checkpoint.find(draft_model, offline)
+            ratio, size = checkpoint.weights_size() / draft.weights_size(), draft.download_size()
+            vocabulary = relation(tokenizer, draft).value
+            if measure and each.source not in named:
+                check_download(draft, engine_flags.ask)
+        except OutriderError as error:
+            rows.append([each.source, "", "", "", f"cannot be used: {error}"])
+        else:
+            download = size_text(size) if size else "none"
+            rows.append([each.source, f"{ratio:.1f}x", vocabulary, download, each.reason])
+            usable.append(draft_model)
+    print(harmless(markdown(rows)), flush=True)
+    if measure:
+        choice = _measure(engine_flags, model, usable, lines, sampling)
+        store_choice(checkpoint, target, choice)
+        verdict = f"{choice.draft} pays" if choice.draft else "No draft model pays"
+        note(f"{verdict}. From now on, auto follows that at these weights.")
+
+
+def _measure(
+    engine_flags: flags.EngineFlags,
+    model: str,
+    drafts: list[Model],
+    lines: list[PromptLine],
+    sampling: Sampling,
+) -> Choice:
+    """Time each draft beside lookup, as `auto` would run it, against lookup alone."""
+    engine = engine_flags.engine(model, "lookup")
+    encoded = [(line.task, line.tokens(engine)) for line in lines]
+    modes = {name: engine_mode(engine, name, sampling) for name in ("none", "lookup")}
+    sources = {}
+    for draft in drafts:
+        mode = engine_mode(engine, ["lookup", DraftModel(draft)], sampling)
+        try:
+            mode(encoded[0][1][:16])  # loads it, and lets the planner see it once
+        except OutriderError as error:
+            note(f"{draft.source} is left out. {error}")
+        else:
+            modes[f"lookup and {draft.source}"] = mode
+            sources[f"lookup and {draft.source}"] = os.fspath(draft.source)
+    if not sources:
+        raise OutriderError("No candidate could be run, so nothing was measured or stored.")
+    note(f"Timing {len(modes)} ways of decoding on {len(encoded)} prompts.")
+    comparison = Comparison(list(interleave(modes, encoded)))
+    print(harmless(f"\n{markdown(comparison.table(lambda _: 'none'))}"), flush=True)
+    speed, best = comparison.speed, max(sources, key=comparison.speed)
+    if speed(best) < _CLEAR_GAIN * max(speed("lookup"), speed("none")):
+        best = "lookup"
+    return Choice(sources.get(best), speed(best) / speed("none"))

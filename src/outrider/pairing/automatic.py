@@ -1,0 +1,45 @@
+"""The draft model that `auto` uses, and why."""
+
+from collections.abc import Callable
+
+from outrider.errors import OutriderError, size_text
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.model import Model
+from outrider.models.tokenizer import Tokenizer
+from outrider.pairing.candidates import candidates
+from outrider.pairing.choices import stored_choice
+
+Confirm = Callable[[str], bool]
+
+DRAFT_WEIGHTS = "q4"  # guesses a little worse than q8, and is as much faster, in less memory
+LARGEST_UNASKED = 3e9  # bytes
+
+
+def automatic_draft(
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    target: Model,
+    offline: bool,
+    confirm: Confirm | None,
+) -> tuple[Model | None, str]:
+    if choice := stored_choice(checkpoint, target):
+        if choice.draft is None:
+            return None, f"no draft model paid for {checkpoint.short_name} when measured"
+        source, reason = choice.draft, f"measured at {choice.speedup:.2f}x plain speed"
+    elif found := candidates(checkpoint, tokenizer, target, offline):
+        source, reason = found[0].source, found[0].reason
+    else:
+        return None, f"no draft model is known for {checkpoint.short_name}"
+    draft = Model(source, weights=DRAFT_WEIGHTS, cache_dir=target.cache)
+    check_download(Checkpoint.find(draft, offline), confirm)
+    return draft, reason
+
+
+def check_download(draft: Checkpoint, confirm: Confirm | None) -> None:
+    """Refuse a large draft model that the user has neither named nor agreed to."""
+    if (size := draft.download_size()) > LARGEST_UNASKED:
+        question = f"Download the draft model {draft.name} ({size_text(size)})?"
+        if not (confirm and confirm(question)):
+            raise OutriderError(
+                f"{draft.name} is a download of {size_text(size)}. To fetch it, name it or say yes."
+            )

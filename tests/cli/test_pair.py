@@ -1,0 +1,78 @@
+"""How `auto` finds a draft model, and `outrider pair`."""
+
+import logging
+
+import pytest
+
+from outrider import Engine
+from outrider.cli import pair
+from outrider.models.checkpoint import Checkpoint
+from outrider.pairing import candidates, table
+from tests import tiny
+from tests.cli.test_commands import invoke
+
+
+@pytest.fixture
+def tables(monkeypatch, draft):
+    found = {"pairs.tsv": [["us/base", str(draft)]], "families.tsv": []}
+    for module in (table, candidates):
+        monkeypatch.setattr(module, "rows", found.get)
+    return found
+
+
+@pytest.fixture
+def tuned(folder, tables):
+    (folder / "README.md").write_text("---\nlicense: mit\nbase_model:\n- us/base\n---\nA tune.")
+    return folder
+
+
+def test_a_fine_tune_is_known_by_its_base_model_and_auto_says_so(tuned, draft, caplog):
+    with caplog.at_level(logging.INFO, "outrider"):
+        assert list(Engine(tuned).drafters) == ["lookup", f"model:{draft}(weights=q4)"]
+    assert "paired with its base model, us/base" in caplog.text
+
+
+@pytest.mark.parametrize("card", ["", "---\n[\n---\n", "---\nbase_model: 3\n---\n"])
+def test_a_card_that_says_nothing_is_passed_over(tuned, card):
+    (tuned / "README.md").write_text(card)
+    assert "no draft model is known" in Engine(tuned).drafters["lookup"]
+
+
+def test_a_folder_is_known_by_its_config_if_the_tokenizers_agree(folder, draft, tables):
+    tables["families.tsv"].append(["llama", "320", "64", "unused", str(draft)])
+    assert "same family" in Engine(folder).drafters[f"model:{draft}(weights=q4)"]
+    tiny.sentencepiece_tokenizer().save(str(folder / "tokenizer.json"))
+    assert list(Engine(folder).drafters) == ["lookup"]
+
+
+def test_auto_goes_on_without_a_draft_that_cannot_be_had(tuned, tables, caplog):
+    tables["pairs.tsv"][0][1] = "nobody/nothing"
+    assert list(Engine(tuned, offline=True).drafters) == ["lookup"]
+    assert "without a draft model. nobody/nothing" in caplog.text
+
+
+def test_a_large_draft_is_fetched_only_after_a_yes_or_when_named(tuned, draft, monkeypatch, caplog):
+    monkeypatch.setattr(Checkpoint, "download_size", lambda _: 4_000_000_000)
+    assert len(Engine(tuned).drafters) == 1
+    assert "a download of 4.0 GB" in caplog.text
+    assert len(Engine(tuned, confirm=lambda question: "4.0 GB" in question).drafters) == 2
+    assert len(Engine(tuned, drafters=f"lookup,model:{draft}").drafters) == 2
+    assert "model:" in invoke("generate", tuned, "Hi", "--max-tokens", 1, "--yes").stderr
+
+
+def test_pair_lists_candidates_with_their_reasons(tuned, draft):
+    lines = invoke("pair", tuned, "--candidate", "nobody/nothing", "--offline").stdout.splitlines()
+    cells = [cell.strip() for cell in lines[2].split("|")[1:-1]]
+    assert cells == [str(draft), "1.0x", "same", "none", "paired with its base model, us/base"]
+    assert "cannot be used: nobody/nothing" in lines[3]
+
+
+@pytest.mark.parametrize(("bar", "drafters", "reason"), [(0, 2, "measured at"), (1e9, 1, "paid")])
+def test_auto_follows_what_was_measured(tuned, monkeypatch, bar, drafters, reason):
+    monkeypatch.setattr(pair, "_CLEAR_GAIN", bar)
+    run = invoke("pair", tuned, "--measure", "--count", 2, "--max-tokens", 12, "--draft-tokens", 2)
+    assert run.stdout.count("2 of 2") == 3
+    chosen = Engine(tuned).drafters
+    assert len(chosen) == drafters
+    assert reason in " ".join(chosen.values())
+    assert "base model" in " ".join(Engine(tuned, weights="q4").drafters.values())
