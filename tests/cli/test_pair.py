@@ -76,3 +76,11 @@ def test_auto_follows_what_was_measured(tuned, monkeypatch, bar, drafters, reaso
     assert len(chosen) == drafters
     assert reason in " ".join(chosen.values())
     assert "base model" in " ".join(Engine(tuned, weights="q4").drafters.values())
+
+
+def test_pair_answers_from_the_table_alone_when_the_target_cannot_be_had():
+    assert invoke("pair", "Qwen/Qwen3-32B", "--offline").stdout.split() == [
+        "Qwen/Qwen2.5-0.5B-Instruct",
+        "Qwen/Qwen3-0.6B",
+    ]
+    assert "as large" in invoke("pair", "deepseek-ai/DeepSeek-V3", "--offline").stderr

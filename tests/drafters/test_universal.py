@@ -1,7 +1,6 @@
 """Draft models whose vocabulary is not the target's."""
 
 import gc
-import json
 import weakref
 
 import numpy as np
@@ -80,7 +79,7 @@ def test_a_transcript_follows_the_text_wherever_the_steps_cut_it(target, strange
 
 def test_the_draft_rolls_back_to_what_a_fresh_reading_would_hold(target, stranger):
     drafter = DraftModel(stranger, via="text")
-    engine = Engine(target, drafters=drafter)
+    Engine(target, drafters=drafter)
     data = b"the debugger is a command that a user can enter at a breakpoint"
     letters = [drafter._map.target.token_of[bytes([byte])] for byte in data]
     text, backend = Text(letters[:2], 2), drafter._backend
@@ -92,7 +91,6 @@ def test_the_draft_rolls_back_to_what_a_fresh_reading_would_hold(target, strange
         expected = backend.score([Feed.chain(fresh, tokens, outputs=1)])[0][0]
         np.testing.assert_array_equal(reading.logits[(tokens[-1],)], expected)
         text.tokens.append(letter)
-    assert engine.drafters
 
 
 def test_a_draft_reads_a_conversation_in_its_own_template(target, stranger):
@@ -177,8 +175,7 @@ def test_a_draft_that_cannot_draft_is_refused_by_name(target, folder, fault):
     if fault == "no causal":
         tiny.edit_json(folder / "config.json", architectures=["LlamaForSequenceClassification"])
     elif fault == "no token in common":
-        spec = tokenizers.Tokenizer(tokenizers.models.BPE({"漢漢": 0}, [])).to_str()
-        (folder / "tokenizer.json").write_text(json.dumps(json.loads(spec)))
+        tokenizers.Tokenizer(tokenizers.models.BPE({"漢漢": 0}, [])).save(str(folder / "tokenizer.json"))
     else:
         (folder / "tokenizer.json").unlink()
     with pytest.raises(OutriderError, match=f"{folder.name}.*{fault}"):

@@ -19,7 +19,7 @@ from outrider.models.tokenizer import Tokenizer
 from outrider.pairing.automatic import DRAFT_WEIGHTS, check_download
 from outrider.pairing.candidates import Candidate, candidates, relation
 from outrider.pairing.choices import Choice, store_choice
-from outrider.pairing.table import why_unpaired
+from outrider.pairing.table import drafts_for, why_unpaired
 
 _CLEAR_GAIN = 1.05  # over lookup alone; less than that is within the noise
 
@@ -46,14 +46,21 @@ def pair(
         Sampling(max_tokens=max_tokens, seed=0),
     )
     target, offline = engine_flags.model(model), engine_flags.offline
-    checkpoint = Checkpoint.find(target, offline)
+    if (why := why_unpaired(model)) and not candidate:
+        return note(why)
+    try:
+        checkpoint = Checkpoint.find(target, offline)
+    except OutriderError as error:
+        if measure or not (drafts := drafts_for(model)):
+            raise
+        note(f"Only the names are known. {error}")
+        return print("\n".join(drafts))
     tokenizer = Tokenizer.load(target, checkpoint, offline)
     named = [os.path.abspath(name) if os.path.isdir(name) else name for name in candidate or []]
     known = [c for c in candidates(checkpoint, tokenizer, target, offline) if c.source not in named]
     found = [*known, *(Candidate(name, "as asked") for name in dict.fromkeys(named))]
     if not found:
-        why = why_unpaired(checkpoint.name)
-        return note(f"No draft model is known for {model}{why}. Try one with --candidate.")
+        return note(f"No draft model is known for {model}. Try one with --candidate.")
 
     rows, usable = [["draft", "target's size", "vocabulary", "download", "reason"]], []
     for each in found:

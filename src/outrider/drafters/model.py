@@ -86,7 +86,8 @@ class DraftModel(Drafter):
 
     def _variant(self, via: str, way: Way) -> Drafter:
         twin = copy.copy(self)  # shares the model and what it has read
-        twin.via, twin.name, twin.family, twin._way = via, self._named(via), id(self), way
+        twin.via, twin.name, twin._way = via, self._named(via), way
+        twin.family = id(self._readings)
         return twin
 
     def _named(self, via: str | None) -> str:

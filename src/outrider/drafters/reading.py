@@ -47,7 +47,8 @@ class Reading:
                     break
                 path.append(self._nodes[later[:length]])
             self._state.commit(path)
-            valid = min(len(self.transcript.tokens) - 1, kept if kept < base else base + len(later))
+            last = len(self.transcript.tokens) - 1
+            valid = min(kept, last) if kept < base else last
             self._state.truncate(max(0, valid - len(self._skipped)))
         self._chain, self._nodes, self.logits, self.promised = 0, {}, {}, {}
 

@@ -27,9 +27,9 @@ def drafts_for(name: str) -> list[str]:
 
 
 def why_unpaired(name: str) -> str:
-    """Return a clause that says why a known target has no draft, or nothing."""
+    """Return a sentence that says why a known target has no draft, or nothing."""
     if name.lower() == "deepseek-ai/deepseek-v3":
-        return ": its only relative, DeepSeek-V3-0324, is as large and cannot pay"
+        return "The only relative of DeepSeek-V3, DeepSeek-V3-0324, is as large and cannot pay."
     return ""
 
 
