@@ -82,27 +82,38 @@ inline __m256i widen(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set
 // Makes the compiler finish a sum here. Left alone it reorders integer additions, and spills.
 inline void settle(__m256i& sum) { asm volatile("" : "+x"(sum)); }
 
-// The stripes whose blocks are multiplied together. At 4 bits the registers hold two, which then
-// share each broadcast.
-template <class Block>
-constexpr int kTogether = sizeof(Block) == sizeof(Q4Block) ? 2 : 1;
+// Keeps weights out of registers from here on: loading them again is cheaper than spilling sums.
+inline void reload() { asm volatile("" ::: "memory"); }
 
-// The integer dot products of blocks of weights with R rows.
-template <int R>
-inline void dot(const Q8Block* const (&w)[1], const ActivationBlock* a, __m256i (&dots)[1][R]) {
+// How many stripes are multiplied together and share each broadcast: two, if the registers allow.
+template <class Block, int R>
+constexpr int kTogether = sizeof(Block) == sizeof(Q4Block) || R <= 4 ? 2 : 1;
+
+// The integer dot products of S blocks of weights with R rows.
+template <int R, int S>
+inline void dot(const Q8Block* const (&w)[S], const ActivationBlock* a, __m256i (&dots)[S][R]) {
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) {
     // maddubs wants one unsigned operand, so the weights' signs move to the activations.
-    const __m256i low = load(w[0]->values[i]), low_size = _mm256_abs_epi8(low);
-    const __m256i high = load(w[0]->values[i + 4]), high_size = _mm256_abs_epi8(high);
+    __m256i low_size[S], high_size[S];
+#pragma GCC unroll 2
+    for (int s = 0; s < S; ++s) {
+      low_size[s] = _mm256_abs_epi8(load(w[s]->values[i]));
+      high_size[s] = _mm256_abs_epi8(load(w[s]->values[i + 4]));
+    }
 #pragma GCC unroll 8
     for (int r = 0; r < R; ++r) {
-      const int8_t* x = a[r].values + 4 * i;
-      const __m256i sum = widen(_mm256_add_epi16(  // cannot overflow: see ActivationBlock
-          _mm256_maddubs_epi16(low_size, _mm256_sign_epi8(broadcast(x), low)),
-          _mm256_maddubs_epi16(high_size, _mm256_sign_epi8(broadcast(x + 16), high))));
-      dots[0][r] = i ? _mm256_add_epi32(dots[0][r], sum) : sum;
-      settle(dots[0][r]);
+      if constexpr (S > 1) reload();
+      const __m256i low = broadcast(a[r].values + 4 * i),
+                    high = broadcast(a[r].values + 4 * i + 16);
+#pragma GCC unroll 2
+      for (int s = 0; s < S; ++s) {
+        const __m256i sum = widen(_mm256_add_epi16(  // cannot overflow: see ActivationBlock
+            _mm256_maddubs_epi16(low_size[s], _mm256_sign_epi8(low, load(w[s]->values[i]))),
+            _mm256_maddubs_epi16(high_size[s], _mm256_sign_epi8(high, load(w[s]->values[i + 4])))));
+        dots[s][r] = i ? _mm256_add_epi32(dots[s][r], sum) : sum;
+        settle(dots[s][r]);
+      }
     }
   }
 }
@@ -126,7 +137,7 @@ inline void dot(const Q4Block* const (&w)[2], const ActivationBlock* a, __m256i 
         settle(dots[s][r]);
       }
     }
-    asm volatile("" ::: "memory");  // reloading a block is cheaper than spilling it
+    reload();
   }
 #pragma GCC unroll 8
   for (int r = 0; r < R; ++r) {
@@ -149,7 +160,7 @@ void sweep(const Product& p, int tile, RowGroup group, Prefetch ahead) {
   if constexpr (R > 1) {
     if (group.size < R) return sweep<Block, R - 1>(p, tile, group, ahead);
   }
-  constexpr int S = kTogether<Block>;
+  constexpr int S = kTogether<Block, R>;
   const Block* tiles[kStripes];  // a stripe that has ended repeats the first, and is not stored
   Lanes sums[kStripes][R] = {};
   for (int s = 0, t = tile; s < kStripes; ++s, t += p.stripe) {
