@@ -175,7 +175,9 @@ def test_a_draft_that_cannot_draft_is_refused_by_name(target, folder, fault):
     if fault == "no causal":
         tiny.edit_json(folder / "config.json", architectures=["LlamaForSequenceClassification"])
     elif fault == "no token in common":
-        tokenizers.Tokenizer(tokenizers.models.BPE({"漢漢": 0}, [])).save(str(folder / "tokenizer.json"))
+        tokenizers.Tokenizer(tokenizers.models.BPE({"漢漢": 0}, [])).save(
+            str(folder / "tokenizer.json")
+        )
     else:
         (folder / "tokenizer.json").unlink()
     with pytest.raises(OutriderError, match=f"{folder.name}.*{fault}"):

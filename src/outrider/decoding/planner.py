@@ -229,6 +229,8 @@ def _unasked_line(node: Node, drafter: str) -> list[Node]:
 
 
 def _steps_left(plan: Plan) -> float:
-    """Estimate the steps that share a one-off cost. An answer tends to go on as long as it has."""
+    """Estimate the steps that share a one-off cost. Many answers are short, but one tends to go
+    on for as long as it already has.
+    """
     written = len(plan.text.tokens) - plan.text.prompt_length
-    return max(1.0, min(plan.room, 64 + written) / 2)
+    return max(1.0, min(plan.room, 24 + written) / 2)
