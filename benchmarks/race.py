@@ -61,7 +61,7 @@ def main() -> None:
     flags.add_argument("--weights", nargs="+", default=["q8", "q4"])
     flags.add_argument("--peers", nargs="*", choices=peers, default=peers)
     flags.add_argument("--dtype", default="float32", help="of transformers' weights")
-    flags.add_argument("--output", default="build/race", help="write OUTPUT.json and OUTPUT.png")
+    flags.add_argument("--output", default="build/race", help="write OUTPUT.json and OUTPUT.svg")
     args = flags.parse_args()
 
     panels = {}
@@ -71,7 +71,7 @@ def main() -> None:
         print(f"\n{title}\n\n{markdown(comparison.table(plain_of))}\n")
         for name, ratio in ratios(comparison, args.peers).items():
             print(f"{name}: {ratio:.2f}x", flush=True)
-        save_plot(Path(f"{args.output}.png"), panels, lambda mode: mode in (AUTO, NONE))
+        save_plot(Path(f"{args.output}.svg"), panels, lambda mode: mode in (AUTO, NONE))
         report = {title: comparison.as_dict() for title, comparison in panels.items()}
         Path(f"{args.output}.json").write_text(json.dumps(report))
 

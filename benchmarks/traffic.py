@@ -114,7 +114,7 @@ def lookup(*_) -> None:
             times.setdefault(size, []).append((time.perf_counter() - start) / 500 * 1e6)
     small, large = (statistics.median(each) for each in times.values())
     print(
-        f"A guess: {small:.1f} us, and {large:.1f} us with 10 times the memory: {large / small:.2f}x"
+        f"A guess: {small:.1f} us, and {large:.1f} us with 10 times as much: {large / small:.2f}x"
     )
     print(f"Memory: {allocated / 1e6:.0f} MB")
 

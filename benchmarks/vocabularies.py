@@ -32,7 +32,7 @@ def shuffled(args) -> None:
         for via in ("shared", "text"):
             moved = accepted_per_step(args, f"model:{folder}(via={via},cache_dir={folder})")
             print(
-                f"Shuffled ids via {via}: {moved:.2f} against {original:.2f}: {moved / original:.2f}x"
+                f"Shuffled, via {via}: {moved:.2f} of {original:.2f}: {moved / original:.2f}x"
             )
 
 
@@ -81,7 +81,7 @@ def translation(args) -> None:
             times[context].append((time.perf_counter() - start) * 10)
     short, long = (statistics.median(each) for each in times.values())
     print(
-        f"Translation per step: {short:.3f} ms at 400 tokens, {long:.3f} at 4,000: {long / short:.2f}x"
+        f"Per step: {short:.3f} ms at 400 tokens, {long:.3f} at 4,000: {long / short:.2f}x"
     )
 
 

@@ -20,4 +20,4 @@ def test_the_race_runs_every_mode(tmp_path):
     command = [sys.executable, "-m", "benchmarks.race", *options, "--output", tmp_path / "race"]
     table = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert table.count(" of 1") == 8
-    assert (tmp_path / "race.png").exists()
+    assert (tmp_path / "race.svg").exists()

@@ -57,7 +57,8 @@ class EngineFlags:
 
     def engine(self, source: str, drafters: str) -> Engine:
         values = {name: value for name, value in vars(self).items() if name not in _MODEL_OPTIONS}
-        return Engine(self.model(source), drafters=drafters, **values | {"confirm": self.ask})
+        values["confirm"] = self.ask
+        return Engine(self.model(source), drafters=drafters, **values)
 
     def ask(self, question: str) -> bool:
         interactive = sys.stdin is not None and sys.stdin.isatty()

@@ -37,7 +37,7 @@ class Drafter:
         """Get ready, once, before the first guess."""
 
     def variants(self) -> "list[Drafter]":
-        """Offer several ways to do one job. At each step, the planner uses the one that pays best."""
+        """Offer several ways to do one job. Each step, the planner uses the best paying."""
         return [self]
 
     def guess(self, text: Text, path: tuple[int, ...]) -> Iterable[Guess]:

@@ -30,13 +30,11 @@ class Tokenizer:
     def __init__(self, path: Path, chat_template: PathName | None = None) -> None:
         self.path = required(path)
         try:
-            self._inner = tokenizers.Tokenizer.from_str(read_text(path))
+            self._inner = _parsed(read_text(path))
         except OutriderError:
             raise
         except Exception as error:  # tokenizers raises nothing narrower
             raise damaged(path, first_line(error)) from error
-        self._inner.no_truncation()
-        self._inner.no_padding()
         self._added = self._inner.get_added_tokens_decoder()
         decoder = self._inner.decoder
         steps = decoder.__getstate__().decode() if decoder else ""
@@ -129,6 +127,14 @@ class Tokenizer:
         if byte := _FALLBACK_BYTE.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace("\u2581", " ").encode()
+
+
+@functools.lru_cache(maxsize=1)  # a target and its draft often have the same file
+def _parsed(text: str) -> tokenizers.Tokenizer:
+    tokenizer = tokenizers.Tokenizer.from_str(text)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def _special_tokens(config: Config) -> dict[str, str]:
