@@ -9,9 +9,9 @@ import numpy as np
 
 from benchmarks.setting import encoded_prompts, parser, real_text
 from outrider import Engine, Sampling
-from outrider.decoding import stops
 from outrider.decoding.sampler import Sampler
 from outrider.drafters import Lookup, Text
+from outrider.engine import mailbox
 
 SIZES = (2, 4, 8, 16)
 
@@ -55,16 +55,10 @@ def batches(engine: Engine, args) -> None:
 
 def rewrite(engine: Engine, args) -> None:
     """A small change to a file of about 60 lines, which is also given as the prediction."""
-    source = (
-        inspect.getsource(stops)
-        + "\n\n"
-        + inspect.getsource(Sampler.pick)
-        + inspect.getsource(user)
-    )
-    prompt = user(
-        f"Rename `_held` to `_pending`. Reply with the whole file.\n\n```python\n{source}```"
-    )
-    sampling, results = Sampling(temperature=0, max_tokens=900), []
+    source = inspect.getsource(mailbox)
+    task = "Rename `_wake` to `_waker`. Reply with the whole file."
+    prompt = user(f"```python\n{source}```\n\n{task}")
+    sampling, results = Sampling(temperature=0, max_tokens=len(engine.encode(source))), []
     for drafters in ("auto", "none", "auto"):  # auto on both sides, as the machine's speed drifts
         engine._lookup().forget()
         results.append(engine.generate(prompt, sampling, prediction=source, drafters=drafters))

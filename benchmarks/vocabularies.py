@@ -31,9 +31,7 @@ def shuffled(args) -> None:
         tiny.shuffled(DRAFT, Path(folder))
         for via in ("shared", "text"):
             moved = accepted_per_step(args, f"model:{folder}(via={via},cache_dir={folder})")
-            print(
-                f"Shuffled, via {via}: {moved:.2f} of {original:.2f}: {moved / original:.2f}x"
-            )
+            print(f"Shuffled, via {via}: {moved:.2f} of {original:.2f}: {moved / original:.2f}x")
 
 
 def assisted(args) -> None:
@@ -80,9 +78,7 @@ def translation(args) -> None:
                     transcript.tail(tuple(tokens[at + 2 : at + 2 + depth]))
             times[context].append((time.perf_counter() - start) * 10)
     short, long = (statistics.median(each) for each in times.values())
-    print(
-        f"Per step: {short:.3f} ms at 400 tokens, {long:.3f} at 4,000: {long / short:.2f}x"
-    )
+    print(f"Per step: {short:.3f} ms at 400 tokens, {long:.3f} at 4,000: {long / short:.2f}x")
 
 
 def main() -> None:

@@ -51,13 +51,27 @@ def test_a_cancelled_prefill_ends_before_the_next_pass():
 
 
 def test_rows_go_to_the_sequence_that_gains_most():
-    rig = Rig(prose(300))
+    rig = Rig(prose(900))
     right, wrong = Oracle(rig.answers), Oracle(rig.answers, errs=lambda position: position % 4 > 0)
     wrong.name = "mostly wrong"
     lucky, unlucky = rig.submit([right]), rig.submit([wrong])
-    while not lucky.finish_reason:
+    while lucky.written < 300:
         rig.scheduler.step()
     assert lucky.metrics.drafted > 5 * unlucky.metrics.drafted
+
+
+def test_a_sequence_that_will_end_first_does_not_hold_up_the_last():
+    def seconds(drafters):
+        rig = Rig(prose(200), cost=lambda rows: 0.06 + 0.02 * max(0, rows - 2))
+        lucky = rig.submit(drafters(rig))
+        rig.submit([])
+        while rig.scheduler.busy:
+            rig.scheduler.step()
+        return rig.now, lucky.metrics.accepted
+
+    (guessing, accepted), (plain, _) = seconds(lambda r: [Oracle(r.answers)]), seconds(lambda r: [])
+    assert accepted > 0
+    assert plain / guessing > 0.97
 
 
 def test_threads_and_coroutines_share_one_engine(target, plain):

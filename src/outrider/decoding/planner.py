@@ -7,6 +7,7 @@ it is expected to add exceed that price.
 
 import itertools
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ MOST_GUESSES = 64  # in one pass when planned, or per sequence when fixed
 _WIDEST = 8  # guesses that one drafter may give after one node
 _FADE = 0.96  # per step, of the tokens and seconds behind `rate`
 _VARIANT_TRIAL = 8  # steps between tries of a variant that may not be the best
+_CAUTION = 0.9  # guesses are chosen for looking good, so they earn somewhat less than expected
+_END_IN_SIGHT = 256  # tokens of room, within which an answer is expected to use them all
 _SHORT_BACKLOG = 16  # tokens that a drafter reads along with its asks
 
 
@@ -57,12 +60,17 @@ class Planner:
         self._prospects: defaultdict[str, Prospects] = defaultdict(Prospects)
         self._achieved: dict[int, tuple[float, float]] = {}  # batch size: (tokens, seconds)
 
-    def grow(self, plans: Sequence[Plan], beside_prefill: bool = False) -> None:
-        """Fill each plan's tree with the guesses that are worth their cost, which may be none."""
+    def grow(self, plans: Sequence[Plan], beside_prefill: bool, draining: bool) -> None:
+        """Fill each plan's tree with the guesses that are worth their cost, which may be none.
+
+        `draining` says that no request is waiting to take the place of one that ends.
+        """
         drafters = {id(d): d for plan in plans for d in plan.drafters}.values()
         prices = self._prices(len(plans), beside_prefill) if drafters else None
         if prices is None:
             return
+        if draining and prices.rate:
+            self._discount_leaders(plans, prices.rate)
         # Cheap drafters go first, so that a costly one can check their guesses in one pass.
         by_cost = sorted(
             self._best_variants(drafters, prices.rate),
@@ -105,6 +113,22 @@ class Planner:
         seconds = self.costs.span(batch, guesses + 1)
         tokens, elapsed = self._achieved.get(batch, (0.0, 0.0))
         return MeasuredPrices(max(batch / seconds[0], tokens / max(elapsed, 1e-9)), seconds)
+
+    def _discount_leaders(self, plans: Sequence[Plan], rate: float) -> None:
+        """Lower the worth of guesses for sequences that are about to end before the others.
+
+        The passes must go on until the last sequence ends. So getting a leader out sooner saves
+        only its own row in them, which may be nearly free.
+        """
+        most_room = max(plan.room for plan in plans)
+        if len(plans) == 1 or most_room > _END_IN_SIGHT:
+            return
+        fewer, all_rows = self.costs.span(len(plans) - 1, 2)
+        own_row = min(1.0, rate * (all_rows - fewer))
+        for plan in plans:
+            # A small lead may yet be lost. Leads wander by about the root of the distance left.
+            still_last = math.exp((plan.room - most_room) / math.sqrt(most_room))
+            plan.tree.root.reach = own_row + (1 - own_row) * still_last
 
     def _best_variants(self, drafters: Iterable[Guesser], rate: float) -> list[Guesser]:
         """Keep one drafter of each family: the one that pays best, or now and then another."""
@@ -153,12 +177,13 @@ class Planner:
         prospects, offers = self._prospects[drafter.name], []
         for plan, bar in served:
             deepest = min(plan.room - 1, self._fixed or MOST_GUESSES)
-            toll = rate * self._catching_up(drafter, plan) / _steps_left(plan)
+            toll = rate * self._catching_up(drafter, plan, _steps_left(plan))
             for node in (plan.tree.root, *plan.tree.guesses):
                 if node.reach > bar and drafter.name not in node.asked and len(node.path) < deepest:
                     # A new guess has to beat the best one there, unless rows are to be filled.
                     rival = max((c.reach for c in node.children.values()), default=0) if rate else 0
-                    gain = prospects.gain(node.reach, max(bar, rival), hopeful) - toll
+                    gain = _CAUTION * prospects.gain(node.reach, max(bar, rival), hopeful)
+                    gain -= 0 if drafter.name in plan.tree.root.asked else toll
                     if gain > 0:
                         offers.append((gain, plan, node))
         if not offers:
@@ -187,8 +212,11 @@ class Planner:
                 return [(plan, node)]
         return []
 
-    def _catching_up(self, drafter: Guesser, plan: Plan) -> float:
-        return drafter.backlog(plan.text) * self._prospects[drafter.name].seconds_per_token
+    def _catching_up(self, drafter: Guesser, plan: Plan, steps: float = 1) -> float:
+        """Price a drafter's backlog. Several steps share a long one, but a short one recurs."""
+        backlog = drafter.backlog(plan.text)
+        seconds = backlog * self._prospects[drafter.name].seconds_per_token
+        return min(seconds, max(seconds / steps, 2 * seconds / max(backlog, 1)))
 
     def _ask(self, drafter: Guesser, questions: list[Question]) -> None:
         prospects, rows = self._prospects[drafter.name], len(questions)

@@ -30,12 +30,14 @@ class MeasuredPrices:
         self._steps = smoothed_steps(self._totals)
 
     def bars(self, trees: Sequence[Tree]) -> list[float]:
-        bar, weakest = self._steps[0], 1.0
-        for taken, node in enumerate(_likeliest(trees, len(self._steps))):
+        taken, weakest = 0, 1.0
+        for node in _likeliest(trees, len(self._steps)):
             if node.reach <= self._steps[taken]:
                 break
-            bar, weakest = self._steps[min(taken + 1, len(self._steps) - 1)], node.reach
-        return [min(bar, weakest)] * len(trees)  # it may add a row, or take the weakest one's
+            taken, weakest = taken + 1, node.reach
+        # The other trees are bidding too, so a new guess can expect a later, dearer row.
+        added = self._steps[min(taken + len(trees) // 2, len(self._steps) - 1)]
+        return [min(added, weakest)] * len(trees)  # it may add a row, or take the weakest one's
 
     def choose(self, trees: Sequence[Tree]) -> set[Node]:
         # The curve has steps, so whole sizes are compared.

@@ -14,7 +14,7 @@ class Node:
         self.votes: dict[str, float] = {}  # who guessed this token, and with what confidence
         self.asked: list[str] = []  # who was asked what follows it
         self.chance = 1.0  # of being right, if the parent is
-        self.reach = 1.0  # of being right, with all its ancestors
+        self.reach = 1.0  # of being right, with all its ancestors; the root's weighs the tree
         self.row: int | None = None  # in the target's pass; None if it is not checked
 
     @property

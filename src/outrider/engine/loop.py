@@ -33,13 +33,15 @@ class Loop:
         self._clock = clock
         self._prefill_chunk = prefill_chunk
 
-    def step(self, requests: Sequence[Request]) -> dict[Request, Chunk | OutriderError]:
+    def step(
+        self, requests: Sequence[Request], draining: bool
+    ) -> dict[Request, Chunk | OutriderError]:
         """Run one pass for these requests, each of which has room for its unread tokens."""
         started = self._clock()
         turns = self._turns(requests)
         plans = [t.plan for t in turns if t.plan and t.request.written and not t.chunk]
         only_decoding = len(plans) == len(turns)
-        self._planner.grow(plans, beside_prefill=not only_decoding)
+        self._planner.grow(plans, beside_prefill=not only_decoding, draining=draining)
         for turn in turns:
             if turn.plan and not turn.state.reserve(len(turn.chunk) + len(turn.plan.tree.rows)):
                 turn.plan.tree.select(set())  # no memory for guesses

@@ -41,7 +41,7 @@ class Scheduler:
                 self._end(request)
         try:
             self._find_memory()
-            outcomes = self._loop.step(self._running) if self._running else {}
+            outcomes = self._loop.step(self._running, not self._waiting) if self._running else {}
         except MemoryError:
             return self.abort(OutriderError("Memory ran out. Lower kv_memory or max_sequences."))
         for request, outcome in outcomes.items():
