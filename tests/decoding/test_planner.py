@@ -88,6 +88,17 @@ def test_trees_shrink_as_the_batch_grows():
     assert guesses[0] > 2 > guesses[1] > 0.5 > guesses[2]
 
 
+def test_prefill_shows_that_a_full_batch_has_no_cheap_rows():
+    rig = Rig(prose(160))
+    drafter = Oracle(rig.answers, confidence=0.7)
+    rig.run([], prompt_length=100, max_tokens=1)
+    requests = [rig.submit([drafter]) for _ in range(16)]
+    for _ in range(5):
+        rig.scheduler.step()
+    assert [request.written for request in requests] == [5] * 16
+    assert rig.passes[-5:] == [16] * 5
+
+
 def test_a_long_prompt_is_not_read_by_the_draft_for_the_sake_of_a_few_tokens():
     class Reader(Oracle):
         def __init__(self, rig):

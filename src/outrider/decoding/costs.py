@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+_LARGE_PASS = 32  # rows
+
 
 @dataclass
 class _Knot:
@@ -24,6 +26,7 @@ class CostCurve:
         self._level = 1.0
         self._knots: dict[int, _Knot] = {}
         self._passes = 0
+        self._row_cost = 0.0  # in a large pass of prefill, when the level is 1
         self._sizes: list[int] = []  # the knots that are still trusted, ascending
         self._costs: list[float] = []
 
@@ -49,10 +52,17 @@ class CostCurve:
         if last > self.largest:
             half = max(self.largest / 2, sizes[0])
             rise = (costs[-1] - np.interp(half, sizes, costs)) / max(self.largest - half, 1)
-            slope = max(float(rise), costs[-1] / self.largest / 4)
+            # Once arithmetic fills a pass, a further row costs as much as one of a prompt does.
+            busy = min(1.0, 1.15 * self._row_cost * self.largest / costs[-1])
+            slope = max(float(rise), costs[-1] / self.largest / 4, self._row_cost * busy**3)
             sizes, costs = [*sizes, last], [*costs, costs[-1] + slope * (last - self.largest)]
         seconds: list[float] = (self._level * np.interp(range(first, last), sizes, costs)).tolist()
         return seconds
+
+    def record_prefill(self, rows: int, seconds: float) -> None:
+        if rows >= _LARGE_PASS:
+            cost = seconds / rows / self._level
+            self._row_cost = min(cost, 1.1 * self._row_cost or cost)  # a spike moves it little
 
     def record(self, rows: int, seconds: float) -> None:
         size, seconds = _knot_size(rows), max(seconds, 1e-9)

@@ -66,6 +66,8 @@ class Loop:
         if only_decoding:
             size = sum(len(plan.tree.rows) for plan in plans)
             self._planner.record(len(plans), size, tokens, now - drafted, now - started)
+        else:
+            costs.record_prefill(sum(len(turn.chunk) for turn in turns), now - drafted)
         plain = costs.seconds(len(plans)) if costs.has_timed(len(plans)) else 0.0
         for turn in turns:
             if turn.plan and turn.request not in outcomes:
