@@ -18,6 +18,7 @@ nanobind_add_module(_core NOMINSIZE
   csrc/kernels_portable.cpp
   csrc/pages.cpp
   csrc/pool.cpp
+  csrc/product.cpp
   csrc/program.cpp
   csrc/ranking.cpp
   csrc/scalar.cpp

@@ -5,7 +5,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from outrider import Engine, Model
-from outrider.backends.native.backend import NativeBackend, Runtime
+from outrider.backends.native.backend import NativeBackend
+from outrider.backends.native.runtime import Runtime
 from outrider.backends.protocol import Feed, State
 from outrider.jobs.prompt_files import read_prompts
 from outrider.models.checkpoint import Checkpoint

@@ -8,7 +8,8 @@ namespace outrider {
 namespace {
 
 void check(const Segment& s, const PageShape& shape) {
-  require(!s.tokens.empty() && s.tokens.size() <= s.parents.size(), "every token needs a node");
+  require(!s.tokens.empty() && s.tokens.size() == s.nodes.size(), "every token needs a node");
+  for (int node : s.nodes) require(node >= 0 && size_t(node) < s.parents.size(), "no such node");
   require(s.outputs >= 0 && size_t(s.outputs) <= s.tokens.size(), "more outputs than rows");
   require(s.pages.size() <= kMostSlots / kPageSlots, "too many pages");
   require(s.committed >= 0 && s.committed + s.parents.size() <= s.pages.size() * kPageSlots,
@@ -28,19 +29,19 @@ Batch::Batch(const std::vector<Segment>& segments, const PageShape& shape) {
   for (const Segment& s : segments) {
     check(s, shape);
     require(rows.size() + s.tokens.size() <= kMostRows, "a pass has at most 4096 rows");
-    const int nodes = int(s.parents.size()), first = nodes - int(s.tokens.size());
+    const int nodes = int(s.parents.size()), count = int(s.tokens.size());
     int chain = 0;  // leading nodes whose slots are their positions, as in a prompt
     while (chain < nodes && s.parents[chain] == chain - 1) ++chain;
 
-    for (int node = first; node < nodes; ++node) {
-      Row row{s.tokens[node - first], int(pages.size()), s.committed + node, 0, {}};
-      int ancestor = node;
+    for (int i = 0; i < count; ++i) {
+      Row row{s.tokens[i], int(pages.size()), s.committed + s.nodes[i], 0, {}};
+      int ancestor = s.nodes[i];
       for (; ancestor >= chain; ancestor = s.parents[ancestor]) {
         row.branch.push_back(s.committed + ancestor);
       }
       std::reverse(row.branch.begin(), row.branch.end());
       row.trunk = s.committed + ancestor + 1;
-      if (node >= nodes - s.outputs) output_rows.push_back(int(rows.size()));
+      if (i >= count - s.outputs) output_rows.push_back(int(rows.size()));
       rows.push_back(std::move(row));
     }
     pages.emplace_back();

@@ -16,8 +16,9 @@ struct Segment {
   PageTable pages;
   int committed;
   std::vector<int> parents;  // per node: an earlier node, or -1 to follow the committed tokens
-  std::vector<int> tokens;   // of the last nodes; those before were stored by earlier passes
-  int outputs;               // how many of the last nodes return a result
+  std::vector<int> nodes;    // one per row; the other nodes were stored by earlier passes
+  std::vector<int> tokens;   // one per row
+  int outputs;               // how many of the last rows return a result
 };
 
 struct Row {

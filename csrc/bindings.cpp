@@ -60,6 +60,43 @@ unsigned read_through(Pool& pool, const uint8_t* bytes, size_t size) {
   return total;
 }
 
+nb::ndarray<nb::numpy, float> to_numpy(Output out) {
+  return to_numpy(std::move(out.values), {out.rows, out.width}, {int64_t(out.stride), 1});
+}
+
+auto run_program(Program& program, const std::vector<Segment>& segments,
+                 const std::vector<int>& stages,
+                 const std::vector<std::pair<int, Array<const float, 2>>>& given,
+                 const std::vector<Tap>& wanted) {
+  std::vector<Input> inputs;
+  for (const auto& [buffer, x] : given)
+    inputs.push_back({buffer, aligned(x), x.shape(0), x.shape(1)});
+  std::vector<Output> outputs = [&] {
+    nb::gil_scoped_release release;
+    return program.run(segments, stages, inputs, wanted);
+  }();
+  std::vector<nb::ndarray<nb::numpy, float>> arrays;
+  for (Output& output : outputs) arrays.push_back(to_numpy(std::move(output)));
+  return arrays;
+}
+
+auto multiply(const std::string& kernels, Pool& pool, Array<const float, 2> x,
+              const Matrix& matrix) {
+  const size_t rows = x.shape(0), inputs = matrix.shape.inputs, outputs = matrix.shape.outputs;
+  require(rows > 0 && rows <= kMostRows && x.shape(1) == inputs, "multiply: the shapes differ");
+  std::vector<float> padded(rows * padded_width(inputs));
+  const Rows in{padded.data(), padded_width(inputs)};
+  for (size_t row = 0; row < rows; ++row) std::copy_n(aligned(x) + row * inputs, inputs, in[row]);
+  Output out{std::vector<float>(rows * padded_width(outputs)), rows, outputs,
+             padded_width(outputs)};
+  {
+    nb::gil_scoped_release release;
+    Multiplier(find_kernels(kernels), pool)
+        .run(int(rows), in, matrix, {out.values.data(), out.stride}, false);
+  }
+  return to_numpy(std::move(out));
+}
+
 void bind_weights(nb::module_& m) {
   nb::enum_<Format>(m, "Format").value("q8", Format::q8).value("q4", Format::q4);
   m.def("packed_bytes", [](Format format, int64_t outputs, int64_t inputs) {
@@ -114,15 +151,17 @@ void bind_program(nb::module_& m) {
     return read_through(pool, bytes.data(), bytes.size());
   });
   nb::class_<Segment>(m, "Segment")
-      .def(nb::init<PageTable, int, std::vector<int>, std::vector<int>, int>());
+      .def(nb::init<PageTable, int, std::vector<int>, std::vector<int>, std::vector<int>, int>());
   nb::class_<Program>(m, "Program")
       .def("__init__",
            [](Program* self, const std::string& kernels, std::shared_ptr<Pool> pool,
               const PageShape& shape, int heads, std::vector<double> frequencies) {
+             require(pool != nullptr, "a program needs a pool");
              new (self) Program(find_kernels(kernels), std::move(pool),
                                 TreeAttention(shape, heads, std::move(frequencies)));
            })
       .def("buffer", &Program::buffer)
+      .def("stage", &Program::stage)
       .def("embed", &Program::embed)
       .def("add_positions", &Program::add_positions)
       .def("layer_norm", &Program::layer_norm)
@@ -133,13 +172,8 @@ void bind_program(nb::module_& m) {
       .def("attend", &Program::attend)
       .def("swiglu", &Program::swiglu)
       .def("keep_output_rows", &Program::keep_output_rows)
-      .def("run", [](Program& self, const std::vector<Segment>& segments, int result) {
-        Output out = [&] {
-          nb::gil_scoped_release release;
-          return self.run(segments, result);
-        }();
-        return to_numpy(std::move(out.values), {out.rows, out.width}, {int64_t(out.stride), 1});
-      });
+      .def("run", run_program);
+  m.def("multiply", multiply);
 }
 
 void bind_sampling(nb::module_& m) {

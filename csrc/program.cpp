@@ -1,27 +1,28 @@
 #include "program.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "require.h"
 
 namespace outrider {
-namespace {
-
-constexpr size_t kTaskBytes = 64 << 10;  // of weights: small enough for threads to end together
-constexpr int kWorthSharing = 16 << 10;  // floats, below which one thread is faster than several
-
-}  // namespace
 
 Program::Program(const Kernels& kernels, std::shared_ptr<Pool> pool, TreeAttention attention)
-    : kernels_(kernels), pool_(std::move(pool)), attention_(std::move(attention)) {
-  require(pool_ != nullptr, "a program needs a pool");
+    : kernels_(kernels),
+      pool_(std::move(pool)),
+      attention_(std::move(attention)),
+      multiplier_(kernels, *pool_) {}
+
+int Program::stage() {
+  std::lock_guard lock(mutex_);
+  stages_.emplace_back();
+  return int(stages_.size()) - 1;
 }
 
 int Program::buffer(int width) {
   std::lock_guard lock(mutex_);
   require(width > 0 && width <= kLargestSide, "a buffer's width is out of range");
-  const size_t stride = (width + kBlock - 1) / kBlock * kBlock;
-  buffers_.push_back(std::make_unique<Buffer>(Buffer{width, stride, {}}));
+  buffers_.push_back(std::make_unique<Buffer>(Buffer{width, padded_width(width), {}}));
   return int(buffers_.size()) - 1;
 }
 
@@ -35,18 +36,11 @@ float* Program::rows_of(Buffer& buffer) const {
   return buffer.values.data();
 }
 
-void Program::each_row(int width, const std::function<void(int row)>& work) {
-  if (int64_t(rows_) * width >= kWorthSharing) {
-    return pool_->run(rows_, [&](int row, int) { work(row); });
-  }
-  for (int row = 0; row < rows_; ++row) work(row);
-}
-
 void Program::embed(const Matrix& table, int out) {
   std::lock_guard lock(mutex_);
-  require(!narrowed_, "embed needs every row");
   require(at(out).width == table.shape.inputs, "embed: widths differ");
-  operations_.push_back([this, table, &out = at(out)](const Batch& batch) {
+  stages_.back().push_back([this, table, &out = at(out)](const Batch& batch) {
+    need_every_row();
     float* y = rows_of(out);
     for (const Row& row : batch.rows) {
       require(row.token >= 0 && row.token < table.shape.outputs, "a token is out of range");
@@ -58,9 +52,9 @@ void Program::embed(const Matrix& table, int out) {
 
 void Program::add_positions(const Matrix& table, int out) {
   std::lock_guard lock(mutex_);
-  require(!narrowed_, "add_positions needs every row");
   require(at(out).width == table.shape.inputs, "add_positions: widths differ");
-  operations_.push_back([this, table, &out = at(out)](const Batch& batch) {
+  stages_.back().push_back([this, table, &out = at(out)](const Batch& batch) {
+    need_every_row();
     std::vector<float> position(out.width);
     float* y = rows_of(out);
     for (const Row& row : batch.rows) {
@@ -85,9 +79,9 @@ void Program::norm(decltype(Kernels::rms_norm) kernel, int in, std::vector<float
   const int width = at(in).width;
   require(at(out).width == width && weight.size() == size_t(width), "norm: widths differ");
   require(width % 8 == 0, "norm: the width is a multiple of 8");
-  operations_.push_back([=, this, &in = at(in), &out = at(out)](const Batch&) {
+  stages_.back().push_back([=, this, &in = at(in), &out = at(out)](const Batch&) {
     float *x = rows_of(in), *y = rows_of(out);
-    each_row(width, [&](int row) {
+    each_row(*pool_, rows_, width, [&](int row) {
       kernel(x + row * in.stride, weight.data(), width, epsilon, y + row * out.stride);
     });
   });
@@ -97,51 +91,18 @@ void Program::multiply(int in, const Matrix& matrix, int out, bool accumulate) {
   std::lock_guard lock(mutex_);
   require(at(in).width == matrix.shape.inputs && at(out).width == matrix.shape.outputs,
           "multiply: widths differ");
-  operations_.push_back([=, this, &in = at(in), &out = at(out)](const Batch&) {
-    run_product(in, matrix, out, accumulate);
-  });
-}
-
-void Program::run_product(Buffer& in, const Matrix& matrix, Buffer& out, bool accumulate) {
-  const MatrixShape& shape = matrix.shape;
-  const size_t blocks = shape.blocks();
-  float *x = rows_of(in), *y = rows_of(out);
-  if (activations_.size() < rows_ * blocks) activations_.resize(rows_ * blocks);
-  each_row(in.width, [&](int row) {
-    const RowGroup group = *std::partition_point(
-        groups_.begin(), groups_.end(), [&](RowGroup g) { return g.first + g.size <= row; });
-    kernels_.quantize(x + row * in.stride, shape.blocks(),
-                      &activations_[group.first * blocks + (row - group.first)], group.size);
-  });
-
-  const auto kernel = shape.format == Format::q8 ? kernels_.multiply_q8 : kernels_.multiply_q4;
-  // An odd number of tiles keeps the stripes from falling on the same cache sets.
-  const int stripe = std::min(shape.tiles(), (shape.tiles() + kStripes - 1) / kStripes | 1);
-  const int share = int(std::max<size_t>(1, kTaskBytes / kStripes / shape.tile_bytes()));
-  pool_->run((stripe + share - 1) / share, [&](int task, int) {
-    kernel({
-        .weights = matrix.data.get(),
-        .activations = activations_.data(),
-        .groups = groups_.data(),
-        .out = y,
-        .tiles = shape.tiles(),
-        .blocks = shape.blocks(),
-        .group_count = int(groups_.size()),
-        .out_stride = int(out.stride),
-        .first = task * share,
-        .end = std::min(stripe, (task + 1) * share),
-        .stripe = stripe,
-        .accumulate = accumulate,
-    });
+  stages_.back().push_back([=, this, &in = at(in), &out = at(out)](const Batch&) {
+    multiplier_.run(rows_, {rows_of(in), in.stride}, matrix, {rows_of(out), out.stride},
+                    accumulate);
   });
 }
 
 void Program::add_bias(std::vector<float> bias, int out) {
   std::lock_guard lock(mutex_);
   require(bias.size() == size_t(at(out).width), "add_bias: widths differ");
-  operations_.push_back([this, bias, &out = at(out)](const Batch&) {
+  stages_.back().push_back([this, bias, &out = at(out)](const Batch&) {
     float* y = rows_of(out);
-    each_row(out.width, [&](int row) {
+    each_row(*pool_, rows_, out.width, [&](int row) {
       for (size_t i = 0; i < bias.size(); ++i) y[row * out.stride + i] += bias[i];
     });
   });
@@ -149,11 +110,11 @@ void Program::add_bias(std::vector<float> bias, int out) {
 
 void Program::attend(int qkv, int layer, int out) {
   std::lock_guard lock(mutex_);
-  require(!narrowed_, "attend needs every row");
   require(layer >= 0 && layer < attention_.shape().layers, "no such layer");
   require(at(qkv).width == attention_.qkv_width() && at(out).width == attention_.query_width(),
           "attend: widths differ");
-  operations_.push_back([this, layer, &qkv = at(qkv), &out = at(out)](const Batch& batch) {
+  stages_.back().push_back([this, layer, &qkv = at(qkv), &out = at(out)](const Batch& batch) {
+    need_every_row();
     attention_.run(batch, layer, rows_of(qkv), qkv.stride, rows_of(out), out.stride, kernels_,
                    *pool_);
   });
@@ -162,9 +123,10 @@ void Program::attend(int qkv, int layer, int out) {
 void Program::gelu(int buffer) {
   std::lock_guard lock(mutex_);
   require(at(buffer).width % 8 == 0, "gelu: the width is a multiple of 8");
-  operations_.push_back([this, &buffer = at(buffer)](const Batch&) {
+  stages_.back().push_back([this, &buffer = at(buffer)](const Batch&) {
     float* x = rows_of(buffer);
-    each_row(buffer.width, [&](int row) { kernels_.gelu(x + row * buffer.stride, buffer.width); });
+    each_row(*pool_, rows_, buffer.width,
+             [&](int row) { kernels_.gelu(x + row * buffer.stride, buffer.width); });
   });
 }
 
@@ -172,9 +134,9 @@ void Program::swiglu(int gate_and_up, int out) {
   std::lock_guard lock(mutex_);
   require(at(gate_and_up).width == 2 * at(out).width, "swiglu: widths differ");
   require(at(out).width % 8 == 0, "swiglu: the width is a multiple of 8");
-  operations_.push_back([this, &in = at(gate_and_up), &out = at(out)](const Batch&) {
+  stages_.back().push_back([this, &in = at(gate_and_up), &out = at(out)](const Batch&) {
     float *x = rows_of(in), *y = rows_of(out);
-    each_row(in.width, [&](int row) {
+    each_row(*pool_, rows_, in.width, [&](int row) {
       const float* gate = x + row * in.stride;
       kernels_.swiglu(gate, gate + out.width, out.width, y + row * out.stride);
     });
@@ -183,10 +145,9 @@ void Program::swiglu(int gate_and_up, int out) {
 
 void Program::keep_output_rows(std::vector<int> buffers) {
   std::lock_guard lock(mutex_);
-  require(!narrowed_, "the output rows are already kept");
   for (int buffer : buffers) at(buffer);
-  narrowed_ = true;
-  operations_.push_back([this, buffers](const Batch& batch) {
+  stages_.back().push_back([this, buffers](const Batch& batch) {
+    if (std::exchange(narrowed_, true)) return;
     const std::vector<int>& kept = batch.output_rows;
     for (int buffer : buffers) {
       const size_t stride = at(buffer).stride;
@@ -196,22 +157,49 @@ void Program::keep_output_rows(std::vector<int> buffers) {
       }
     }
     rows_ = int(kept.size());
-    groups_ = group_rows(rows_);
   });
 }
 
-Output Program::run(const std::vector<Segment>& segments, int result) {
+void Program::need_every_row() const {
+  require(!narrowed_, "an operation needs every row, but only the output rows are left");
+}
+
+Output Program::copy_of(Buffer& buffer) const {
+  const float* values = rows_of(buffer);
+  return {
+      {values, values + rows_ * buffer.stride}, size_t(rows_), size_t(buffer.width), buffer.stride};
+}
+
+std::vector<Output> Program::run(const std::vector<Segment>& segments,
+                                 const std::vector<int>& stages, const std::vector<Input>& given,
+                                 const std::vector<Tap>& wanted) {
   std::lock_guard lock(mutex_);
-  Buffer& out = at(result);
   const Batch batch(segments, attention_.shape());
+  for (int stage : stages) require(stage >= 0 && size_t(stage) < stages_.size(), "no such stage");
   attention_.prepare(batch, pool_->size());
   rows_ = int(batch.rows.size());
-  groups_ = group_rows(rows_);
-  for (const Operation& operation : operations_) {
-    if (rows_ > 0) operation(batch);
+  narrowed_ = false;
+  for (const Input& input : given) {
+    Buffer& buffer = at(input.buffer);
+    require(input.rows == size_t(rows_) && input.width == size_t(buffer.width),
+            "an input has the wrong shape");
+    float* y = rows_of(buffer);
+    for (size_t row = 0; row < input.rows; ++row) {
+      std::copy_n(input.values + row * input.width, input.width, y + row * buffer.stride);
+    }
   }
-  const float* values = rows_of(out);
-  return {{values, values + rows_ * out.stride}, size_t(rows_), size_t(out.width), out.stride};
+
+  std::vector<Output> outputs;
+  for (int stage : stages) {
+    for (const Operation& operation : stages_[stage]) {
+      if (rows_ > 0) operation(batch);
+    }
+    while (outputs.size() < wanted.size() && wanted[outputs.size()].first == stage) {
+      outputs.push_back(copy_of(at(wanted[outputs.size()].second)));
+    }
+  }
+  require(outputs.size() == wanted.size(), "taps follow the order of the stages that are run");
+  return outputs;
 }
 
 }  // namespace outrider

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "attention.h"
-#include "weights.h"
+#include "product.h"
 
 namespace outrider {
 
@@ -16,13 +16,23 @@ struct Output {
   size_t rows, width, stride;
 };
 
+struct Input {
+  int buffer;
+  const float* values;  // (rows, width)
+  size_t rows, width;
+};
+
+using Tap = std::pair<int, int>;  // a stage, and the buffer to return as it is after that stage
+
 // Operations read and write buffers, named by number, that hold a vector for each row of the pass.
-// Every shape is checked as an operation is added.
+// Every shape is checked as an operation is added. They are listed in stages, such as layers, and a
+// pass may run any of those.
 class Program {
  public:
   Program(const Kernels& kernels, std::shared_ptr<Pool> pool, TreeAttention attention);
 
   int buffer(int width);
+  int stage();  // begins the next one; the first is 0
 
   void embed(const Matrix& table, int out);
   void add_positions(const Matrix& table, int out);  // past the table's end, its last row
@@ -34,9 +44,11 @@ class Program {
   void gelu(int buffer);
   void swiglu(int gate_and_up, int out);
   // From here on, only the rows whose results were asked for go on, and only in these buffers.
+  // It does nothing if an earlier stage of the pass has done it.
   void keep_output_rows(std::vector<int> buffers);
 
-  Output run(const std::vector<Segment>& segments, int result);
+  std::vector<Output> run(const std::vector<Segment>& segments, const std::vector<int>& stages,
+                          const std::vector<Input>& given, const std::vector<Tap>& wanted);
 
  private:
   struct Buffer {
@@ -49,23 +61,22 @@ class Program {
 
   Buffer& at(int buffer) const;
   float* rows_of(Buffer& buffer) const;
-  void each_row(int width, const std::function<void(int row)>& work);
+  Output copy_of(Buffer& buffer) const;
+  void need_every_row() const;
   void norm(decltype(Kernels::rms_norm) kernel, int in, std::vector<float> weight, float epsilon,
             int out);
-  void run_product(Buffer& in, const Matrix& matrix, Buffer& out, bool accumulate);
 
   const Kernels& kernels_;
   std::shared_ptr<Pool> pool_;
   TreeAttention attention_;
+  Multiplier multiplier_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Buffer>> buffers_;
-  std::vector<Operation> operations_;
-  bool narrowed_ = false;  // whether keep_output_rows has been listed
+  std::vector<std::vector<Operation>> stages_{1};
 
   // The state of the pass that is running.
   int rows_ = 0;
-  std::vector<RowGroup> groups_;
-  std::vector<ActivationBlock> activations_;
+  bool narrowed_ = false;  // whether only the output rows are left
 };
 
 }  // namespace outrider

@@ -18,6 +18,8 @@ def knee(rows):
 
 
 class ScriptedState:
+    owed = 0
+
     def __init__(self):
         self.tokens, self.nodes = [], []
 
@@ -55,7 +57,7 @@ class Rig:
     def bytes_of(self, token):
         return bytes([token])
 
-    def open(self, tokens):
+    def open(self, tokens, salt):
         self.states.append(ScriptedState())
         return self.states[-1]
 

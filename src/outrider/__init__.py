@@ -1,6 +1,6 @@
 """Speculative decoding: the same output, never slower, nothing to tune."""
 
-from outrider.decoding.metrics import Metrics
+from outrider.decoding.metrics import DrafterMetrics, Metrics
 from outrider.decoding.sampling import Sampling
 from outrider.drafters import Drafter, Guess
 from outrider.engine.context import Context
@@ -15,6 +15,7 @@ __all__ = [
     "Chunk",
     "Context",
     "Drafter",
+    "DrafterMetrics",
     "Engine",
     "Guess",
     "Metrics",

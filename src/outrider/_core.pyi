@@ -51,6 +51,7 @@ class Segment:
         pages: Sequence[Page],
         committed: int,
         parents: Sequence[int],
+        nodes: Sequence[int],
         tokens: Sequence[int],
         outputs: int,
         /,
@@ -67,6 +68,7 @@ class Program:
         /,
     ) -> None: ...
     def buffer(self, width: int, /) -> int: ...
+    def stage(self) -> int: ...
     def embed(self, table: Matrix, out: int, /) -> None: ...
     def add_positions(self, table: Matrix, out: int, /) -> None: ...
     def layer_norm(self, x: int, weight: Sequence[float], epsilon: float, out: int, /) -> None: ...
@@ -77,7 +79,20 @@ class Program:
     def attend(self, qkv: int, layer: int, out: int, /) -> None: ...
     def swiglu(self, gate_and_up: int, out: int, /) -> None: ...
     def keep_output_rows(self, buffers: Sequence[int], /) -> None: ...
-    def run(self, segments: Sequence[Segment], result: int, /) -> NDArray[np.float32]: ...
+    def run(
+        self,
+        segments: Sequence[Segment],
+        stages: Sequence[int],
+        given: Sequence[tuple[int, NDArray[np.float32]]],
+        wanted: Sequence[tuple[int, int]],
+        /,
+    ) -> list[NDArray[np.float32]]:
+        """Fill the given buffers, run the stages, and return each wanted (stage, buffer)."""
+
+def multiply(
+    kernels: str, pool: Pool, x: NDArray[np.float32], matrix: Matrix, /
+) -> NDArray[np.float32]:
+    """Return (rows, inputs) times the matrix, as (rows, outputs)."""
 
 def rank(
     logits: NDArray[np.float32],

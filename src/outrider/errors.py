@@ -3,6 +3,7 @@
 import contextlib
 import numbers
 import reprlib
+from collections.abc import Iterator
 
 
 class OutriderError(Exception):
@@ -28,6 +29,17 @@ def real_number(name: str, value: object, low: float, high: float) -> float:
     raise OutriderError(
         f"{name} must be a number from {low:g} to {high:g}, not {reprlib.repr(value)}."
     )
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Surround the import of what an extra installs."""
+    try:
+        yield
+    except ImportError as error:
+        raise OutriderError(
+            f"{purpose} needs {error.name or extra}. Run: pip install 'outrider[{extra}]'"
+        ) from error
 
 
 def first_line(error: BaseException) -> str:

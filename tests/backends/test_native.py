@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from outrider import Model, _core
 from outrider.backends.native.architectures import ARCHITECTURES
-from outrider.backends.native.backend import NativeBackend, Runtime
+from outrider.backends.native.backend import NativeBackend
+from outrider.backends.native.runtime import Runtime
 from outrider.backends.protocol import Feed
 from outrider.models.checkpoint import Checkpoint
 from tests import tiny

@@ -21,9 +21,14 @@ def small_program():
     return program
 
 
-def segment(pages=None, committed=0, parents=(-1,), tokens=(0,), outputs=1):
+def segment(pages=None, committed=0, parents=(-1,), tokens=(0,), outputs=1, nodes=None):
     pages = [_core.Page(SHAPE)] if pages is None else pages
-    return _core.Segment(pages, committed, parents, tokens, outputs)
+    nodes = range(len(parents) - len(tokens), len(parents)) if nodes is None else nodes
+    return _core.Segment(pages, committed, parents, nodes, tokens, outputs)
+
+
+def run(program, segments, buffer):
+    return program.run(segments, [0], [], [(0, buffer)])[0]
 
 
 @pytest.mark.parametrize(
@@ -41,6 +46,9 @@ def segment(pages=None, committed=0, parents=(-1,), tokens=(0,), outputs=1):
         {"tokens": []},
         {"tokens": [5]},
         {"tokens": [-1]},
+        {"nodes": [1]},
+        {"nodes": [-1]},
+        {"nodes": [0, 0]},
         {"outputs": 2},
         {"outputs": -1},
     ],
@@ -48,16 +56,16 @@ def segment(pages=None, committed=0, parents=(-1,), tokens=(0,), outputs=1):
 def test_a_wrong_segment_is_refused_and_the_program_stays_usable(wrong):
     program = small_program()
     with pytest.raises(REFUSED):
-        program.run([segment(**wrong)], 1)
-    np.testing.assert_allclose(program.run([segment()], 1), 1, atol=0.01)
+        run(program, [segment(**wrong)], 1)
+    np.testing.assert_allclose(run(program, [segment()], 1), 1, atol=0.01)
 
 
 @pytest.mark.parametrize(
     "call",
     [
-        lambda p: p.run([], 1),
-        lambda p: p.run([segment()], 2),
-        lambda p: p.run([None], 1),
+        lambda p: run(p, [], 1),
+        lambda p: run(p, [segment()], 2),
+        lambda p: run(p, [None], 1),
         lambda p: p.buffer(0),
         lambda p: p.attend(0, 1, 1),
         lambda p: p.attend(1, 0, 0),
@@ -68,7 +76,17 @@ def test_a_wrong_segment_is_refused_and_the_program_stays_usable(wrong):
         lambda p: p.add_positions(_core.Matrix(Q8, 8, 32, np.zeros(272, np.uint8)), 0),
         lambda p: p.add_bias([1], 0),
         lambda p: p.keep_output_rows([9]),
-        lambda p: (p.keep_output_rows([0]), p.attend(0, 0, 1)),
+        lambda p: (p.keep_output_rows([0]), p.attend(0, 0, 1), run(p, [segment()], 1)),
+        lambda p: p.run([segment()], [1], [], []),
+        lambda p: p.run([segment()], [0], [], [(1, 0)]),
+        lambda p: p.run([segment()], [0], [(1, np.zeros((2, 8), np.float32))], []),
+        lambda p: p.run([segment()], [0], [(1, np.zeros((1, 9), np.float32))], []),
+        lambda p: _core.multiply(
+            "portable",
+            _core.Pool(1),
+            np.zeros((1, 33), np.float32),
+            _core.Matrix(Q8, 8, 32, np.zeros(272, np.uint8)),
+        ),
         lambda p: p.multiply(0, _core.Matrix(Q8, 8, 32, np.zeros(272, np.uint8)), 1),
         lambda p: _core.Matrix(Q8, 9, 32, np.zeros(272, np.uint8)),
         lambda p: _core.Matrix(Q8, 8, 32, np.zeros(273, np.uint8)[1:]),
@@ -108,13 +126,13 @@ def test_a_random_segment_runs_or_is_refused(pages, committed, parents, data):
     )
     wanted = segment(table, committed, parents, tokens, len(tokens))
     if valid:
-        assert small_program().run([wanted], 1).shape == (len(tokens), 8)
+        assert run(small_program(), [wanted], 1).shape == (len(tokens), 8)
     else:
         with pytest.raises(ValueError):
-            small_program().run([wanted], 1)
+            run(small_program(), [wanted], 1)
 
 
 def test_the_core_keeps_alive_what_python_has_dropped():
     program, only_owner = small_program(), segment()
     gc.collect()
-    np.testing.assert_allclose(program.run([only_owner], 1), 1, atol=0.01)
+    np.testing.assert_allclose(run(program, [only_owner], 1), 1, atol=0.01)

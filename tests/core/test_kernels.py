@@ -24,8 +24,8 @@ def product(kernels, threads, inputs, weights, width, outputs, rows):
     x, y = program.buffer(width), program.buffer(outputs)
     program.embed(inputs, x)
     program.multiply(x, weights, y)
-    segment = _core.Segment([_core.Page(SHAPE)], 0, [-1] * len(rows), rows, len(rows))
-    return program.run([segment], y)
+    segment = _core.Segment([_core.Page(SHAPE)], 0, [-1] * len(rows), rows, rows, len(rows))
+    return program.run([segment], [0], [], [(0, y)])[0]
 
 
 @pytest.mark.parametrize("format", PEER_TYPE)
@@ -73,7 +73,8 @@ def test_each_node_attends_to_its_ancestors_only(kernels, heads, kv_heads, size)
     program.embed(table, x)
     program.attend(x, 0, y)
     pages = [_core.Page(shape) for _ in range(3)]
-    found = program.run([_core.Segment(pages, 0, parents, range(75), 75)], y)
+    segment = _core.Segment(pages, 0, parents, range(75), range(75), 75)
+    (found,) = program.run([segment], [0], [], [(0, y)])
 
     lines = []
     for node, parent in enumerate(parents):
@@ -98,7 +99,8 @@ def test_norm_and_gate_match_numpy(kernels):
     program.embed(table, wide)
     program.rms_norm(wide, gain, 0.01, wide)
     program.swiglu(wide, narrow)
-    found = program.run([_core.Segment([_core.Page(SHAPE)], 0, [-1] * 3, range(3), 3)], narrow)
+    segment = _core.Segment([_core.Page(SHAPE)], 0, [-1] * 3, range(3), range(3), 3)
+    (found,) = program.run([segment], [0], [], [(0, narrow)])
     gate, up = np.split(x / np.sqrt((x**2).mean(1, keepdims=True) + 0.01) * gain, 2, axis=1)
     np.testing.assert_allclose(found, gate * special.expit(gate) * up, rtol=1e-4, atol=1e-20)
 

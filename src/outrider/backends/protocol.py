@@ -1,9 +1,11 @@
 """What the loop and the drafters need of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from outrider.decoding.sampler import FloatArray
+from outrider import _core
+from outrider.decoding.logits import FloatArray, Logits
+from outrider.decoding.undo import Compatibility, UndoCost
 
 
 class State(Protocol):
@@ -16,10 +18,24 @@ class State(Protocol):
     def tokens(self) -> Sequence[int]:
         """The committed tokens."""
 
+    @property
+    def owed(self) -> int:
+        """Committed tokens that a restored checkpoint lost, and the next pass reads again."""
+
+    @property
+    def final_state(self) -> FloatArray | None:
+        """What the output head read at the last committed token, if that returned logits."""
+
+    def hidden_states(self, layers: Sequence[int], start: int, stop: int) -> FloatArray | None:
+        """Return these layers' inputs at committed tokens, as (tokens, layers, hidden).
+
+        Return None if the sequence began before `Backend.keep_states` asked for them.
+        """
+
     def reserve(self, nodes: int) -> bool:
         """Make room for this many more nodes, or return False if memory does not allow it."""
 
-    def commit(self, path: Sequence[int]) -> None:
+    def commit(self, path: Sequence[int]) -> UndoCost | None:
         """Keep one path of nodes from the top of the tree, and drop all others."""
 
     def truncate(self, length: int) -> None:
@@ -46,21 +62,31 @@ class Feed(NamedTuple):
 
 
 class Backend(Protocol):
-    @property
-    def vocab_size(self) -> int: ...
-
-    @property
-    def max_context(self) -> int: ...
+    vocab_size: int
+    hidden_size: int
+    layers: int
+    max_context: int
+    compatibility: Compatibility
 
     @property
     def capacity(self) -> int:
         """The most tokens of one sequence that the memory budget could hold."""
 
-    def open(self, tokens: Sequence[int]) -> State:
-        """Start a sequence with as many of these tokens as are cached already."""
+    def open(self, tokens: Sequence[int], salt: Hashable = None) -> State:
+        """Start a sequence with as many of these tokens as are cached under this salt."""
+
+    def forget(self) -> None:
+        """Empty the prefix cache."""
+
+    def score(self, feeds: Sequence[Feed]) -> Sequence[Logits]:
+        """Run one pass, and return each feed's logits as (outputs, vocab)."""
 
     def with_head(self, tokens: Sequence[int]) -> "Backend":
         """Return this model with logits for only these tokens. The two share their states."""
 
-    def score(self, feeds: Sequence[Feed]) -> list[FloatArray]:
-        """Run one pass, and return each feed's logits as (outputs, vocab)."""
+    def keep_states(self, layers: Iterable[int]) -> None:
+        """Keep these layers' inputs too, for every token of the sequences opened from now on."""
+
+    def embedding(self, token: int) -> FloatArray: ...
+
+    def output_head(self) -> _core.Matrix: ...

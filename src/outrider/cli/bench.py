@@ -21,7 +21,7 @@ def bench(
     model: flags.ModelName,
     prompts: Annotated[
         Path | None,
-        Argument(metavar="[PROMPTS]", help='JSONL with "prompt" and "task". By default, our own.'),
+        Argument(metavar="[PROMPTS]", help="JSONL, CSV or text. By default, our own."),
     ] = None,
     *,
     drafters: Annotated[
@@ -29,6 +29,7 @@ def bench(
     ] = None,
     count: Annotated[int | None, Option(help="Take only the first prompts.")] = None,
     output: Annotated[str, Option(help="Write OUTPUT.json and OUTPUT.png.")] = "outrider-bench",
+    column: flags.Column = None,
     raw: flags.Raw = False,
     sampling_flags: flags.SamplingFlags,
     engine_flags: flags.EngineFlags,
@@ -37,7 +38,9 @@ def bench(
     sampling = sampling_flags.sampling()
     most = sampling.max_tokens or max(128, sampling.min_tokens or 0)
     sampling = dataclasses.replace(sampling, max_tokens=most, seed=sampling.seed or 0)
-    lines = read_prompts(prompts)[: None if count is None else whole_number("count", count, 1)]
+    lines = read_prompts(prompts, column)[
+        : None if count is None else whole_number("count", count, 1)
+    ]
     names = list(dict.fromkeys(["none", *(drafters or ["auto"])]))
     for name in names:
         listed(name)

@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from outrider.decoding.sampling import Sampling
-from outrider.drafters.registry import KNOWN
+from outrider.drafters.registry import known_drafters
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError
 from outrider.files import read_text
@@ -22,7 +22,11 @@ from outrider.models.model import Model
 _MODEL_OPTIONS = [field.name for field in dataclasses.fields(Model)[1:]]
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A hub name or a folder.")]
-Drafters = Annotated[str, Option(help=f"One or more, with commas, of: {KNOWN}.")]
+Drafters = Annotated[
+    str,
+    Option(help="\b\nOne or more, with commas, of:\n" + "\n".join(known_drafters(options=True))),
+]
+Column = Annotated[str | None, Option(help="The column or key that holds the prompts.")]
 System = Annotated[str | None, Option(help="A system message.")]
 Raw = Annotated[bool, Option("--raw", help="Take prompts as they are, with no chat template.")]
 ShowGuesses = Annotated[

@@ -10,10 +10,10 @@ from typer import Argument, Option
 
 from outrider.cli import flags
 from outrider.cli.terminal import Display, gain_line, note
-from outrider.engine.prompts import Prompt
 from outrider.engine.results import Result
 from outrider.errors import OutriderError
 from outrider.files import read_stream, read_text
+from outrider.jobs.prompt_files import as_asked
 
 
 def generate(
@@ -45,11 +45,7 @@ def generate(
 
     engine = engine_flags.engine(model, drafters)
     memory_flags.load(engine)
-    asked: Prompt = text
-    if system is not None:
-        asked = [{"role": "system", "content": system}, {"role": "user", "content": text}]
-    elif engine.has_chat_template and not raw:
-        asked = [{"role": "user", "content": text}]
+    asked = as_asked(engine, text, raw, system)
 
     display = Display(engine, show_guesses)
     with engine.stream(asked, sampling, prediction=expected) as stream:

@@ -34,15 +34,16 @@ def pair(
         bool, Option("--measure", help="Time the candidates, and keep the winner for auto.")
     ] = False,
     prompts: Annotated[
-        Path | None, Option(help="JSONL to measure on. By default, our own.")
+        Path | None, Option(help="Prompts to measure on. By default, our own.")
     ] = None,
+    column: flags.Column = None,
     count: Annotated[int, Option(help="Measure on the first prompts.")] = 8,
     max_tokens: Annotated[int, Option(help="The length of each answer.")] = 64,
     engine_flags: flags.EngineFlags,
 ) -> None:
     """List the draft models that suit a target, and find out which one pays."""
     lines, sampling = (
-        read_prompts(prompts)[: whole_number("count", count, 1)],
+        read_prompts(prompts, column)[: whole_number("count", count, 1)],
         Sampling(max_tokens=max_tokens, seed=0),
     )
     target, offline = engine_flags.model(model), engine_flags.offline

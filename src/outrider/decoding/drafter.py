@@ -4,6 +4,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.decoding.logits import Row
+
+
+class Grammar(Protocol):
+    """The form that an answer is held to. A path is guessed tokens after the committed ones."""
+
+    def allowed(self, path: tuple[int, ...]) -> NDArray[np.bool_]:
+        """Tell, for each token, whether it may follow."""
+
+    def forced(self, path: tuple[int, ...]) -> int | None:
+        """Return the usual first token of any text that must follow."""
+
+    def advance(self, token: int) -> None: ...
+
 
 @dataclass(eq=False)
 class Text:
@@ -15,11 +32,14 @@ class Text:
     seed: int = 0
     prediction: Sequence[int] = ()
     messages: Sequence[Mapping[str, Any]] = ()  # the prompt before the template, if it was a chat
+    salt: str | None = None  # what is learned under one salt must not serve another
+    grammar: Grammar | None = None
 
 
 class Guess(NamedTuple):
     token: int
     confidence: float = 0.5  # from 0 to 1; only a hint, which the planner calibrates
+    source: str = ""  # the part of the drafter that it came from, for the metrics
 
 
 class Ask(NamedTuple):
@@ -27,6 +47,21 @@ class Ask(NamedTuple):
 
     text: Text
     path: tuple[int, ...]
+
+
+class ExtraRows(NamedTuple):
+    """Rows that ride in the target's pass for a drafter's own ends, and are never accepted."""
+
+    tokens: Sequence[int]
+    parents: Sequence[int]  # an earlier extra row, or -1 for the last committed token
+    source: str  # they are paid for by the accepted guesses that have this source
+
+
+class Review(NamedTuple):
+    """What the target made of one text's rows."""
+
+    rows: Sequence[tuple[int, Row]]  # the root and each checked guess, with the logits after it
+    extra: Sequence[Row]  # the logits after this drafter's extra rows, if they rode
 
 
 class Guesser(Protocol):
@@ -40,3 +75,7 @@ class Guesser(Protocol):
     def backlog(self, text: Text) -> int: ...
 
     def catch_up(self, text: Text) -> None: ...
+
+    def extra_rows(self, text: Text) -> ExtraRows | None: ...
+
+    def review(self, text: Text, review: Review) -> None: ...

@@ -4,7 +4,18 @@ from collections.abc import Callable, Iterator
 
 
 class Node:
-    __slots__ = ("asked", "chance", "children", "parent", "path", "reach", "row", "token", "votes")
+    __slots__ = (
+        "asked",
+        "chance",
+        "children",
+        "parent",
+        "path",
+        "reach",
+        "row",
+        "sources",
+        "token",
+        "votes",
+    )
 
     def __init__(self, token: int, parent: "Node | None" = None) -> None:
         self.token = token
@@ -12,6 +23,7 @@ class Node:
         self.path: tuple[int, ...] = (*parent.path, token) if parent else ()  # after the root
         self.children: dict[int, Node] = {}
         self.votes: dict[str, float] = {}  # who guessed this token, and with what confidence
+        self.sources: dict[str, str] = {}  # which part of each of them
         self.asked: list[str] = []  # who was asked what follows it
         self.chance = 1.0  # of being right, if the parent is
         self.reach = 1.0  # of being right, with all its ancestors; the root's weighs the tree
@@ -46,6 +58,15 @@ class Tree:
             parent.children[token] = Node(token, parent)
             self.guesses.append(parent.children[token])
         return parent.children[token]
+
+    def candidates(self, branching: bool) -> list[Node]:
+        """Return the guesses that may get a row: all, or only the likeliest chain."""
+        if branching:
+            return self.guesses
+        chain = [self.root]
+        while chain[-1].children:
+            chain.append(max(chain[-1].children.values(), key=_order))
+        return chain[1:]
 
     def select(self, chosen: set[Node]) -> None:
         """Give rows to the chosen guesses, whose parents must be chosen too.

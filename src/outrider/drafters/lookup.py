@@ -7,10 +7,13 @@ from outrider.decoding.drafter import Guess, Text
 from outrider.drafters.ngrams import BOUNDARY, LONGEST_MATCH, Match, NgramIndex
 from outrider.drafters.prediction import Prediction
 from outrider.drafters.protocol import Drafter
+from outrider.drafters.salted import Salted
 from outrider.errors import whole_number
 
 DEFAULT_MEMORY = 1 << 20
 MOST_MEMORY = 1 << 24
+PREDICTION = "prediction"  # the source of the guesses that it agrees with
+_SALTED_MEMORY = 1 << 16
 
 
 class _Reading:
@@ -35,17 +38,22 @@ class Lookup(Drafter):
     def __init__(self, memory: int = DEFAULT_MEMORY) -> None:
         self.memory = whole_number("lookup's memory", memory, 0, MOST_MEMORY)
         self._readings: dict[Text, _Reading] = {}
-        self._memory: NgramIndex | None = None
+        self._memories = Salted(
+            lambda salt: NgramIndex(
+                memory if salt is None else min(memory, _SALTED_MEMORY), (8, 4, 2)
+            )
+        )
 
     def guess(self, text: Text, path: tuple[int, ...]) -> list[Guess]:
         reading = self._read(text)
         tail = (*text.tokens[-LONGEST_MATCH:], *path)[-LONGEST_MATCH:]
         matches = reading.index.matches(tail)
-        if self._memory:
+        if memory := self._memories.get(text.salt):
             # A short match says less about another text than about this one.
-            matches += [Match(token, length - 1) for token, length in self._memory.matches(tail)]
+            matches += [Match(token, length - 1) for token, length in memory.matches(tail)]
         if reading.prediction and (match := reading.prediction.match(tail, committed=not path)):
-            matches.append(match)
+            guesses = _vote([*matches, match])
+            return [g._replace(source=PREDICTION) if g.token == match.token else g for g in guesses]
         return _vote(matches)
 
     def release(self, text: Text) -> None:
@@ -53,15 +61,19 @@ class Lookup(Drafter):
 
     def observe(self, tokens: Sequence[int]) -> None:
         if self.memory:
-            self._memory = self._memory or NgramIndex(self.memory, orders=(8, 4, 2))
-            self._memory.extend([*tokens[-self.memory :], BOUNDARY])
+            self._memories[None].extend([*tokens[-self.memory :], BOUNDARY])
+
+    def observe_privately(self, tokens: Sequence[int], salt: str) -> None:
+        if self.memory:
+            self._memories[salt].extend([*tokens, BOUNDARY])
 
     def forget(self) -> None:
-        self._memory = None
+        self._memories.clear()
 
     def remembered(self) -> list[int]:
         """Return the memory, oldest first, with -1 between one text and the next."""
-        return self._memory.tokens()[:-1] if self._memory else []
+        memory = self._memories.get(None)
+        return memory.tokens()[:-1] if memory else []
 
     def _read(self, text: Text) -> _Reading:
         reading = self._readings.get(text)

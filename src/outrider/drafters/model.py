@@ -3,8 +3,10 @@
 import copy
 import os
 from collections.abc import Sequence
+from typing import Self
 
 from outrider.decoding.drafter import Ask, Guess, Text
+from outrider.drafters.forms import Form, parameters_of, typed
 from outrider.drafters.protocol import Drafter, Target
 from outrider.drafters.reading import Reading
 from outrider.drafters.transcripts import TextTranscript, TokenTranscript, Transcript
@@ -22,6 +24,8 @@ class DraftModel(Drafter):
         via: "text" or "shared". By default, if the vocabularies differ, the planner tries both.
     """
 
+    name = "model"
+
     def __init__(self, model: Model | PathName, *, via: str | None = None) -> None:
         if via not in (None, "text", "shared"):
             raise OutriderError(f"via must be text or shared, not {via!r}.")
@@ -31,6 +35,22 @@ class DraftModel(Drafter):
         self._readings: dict[Text, Reading] = {}
         self._variants: list[Drafter] = []
         self._way: Way | None = None
+
+    @classmethod
+    def from_form(cls, form: Form) -> Self:
+        options = typed(form, parameters_of(Model)[1] | parameters_of(cls)[1])
+        if not form.argument:
+            raise OutriderError("The model drafter needs a hub name or a folder. Write model:ID.")
+        via = options.pop("via", None)
+        return cls(Model(form.argument, **options), via=via)
+
+    @classmethod
+    def usage(cls) -> str:
+        return "model:ID(via=, and every option of Model)"
+
+    def __str__(self) -> str:
+        options = {name: getattr(self.model, name) for name in parameters_of(Model)[1]}
+        return self._written(options | {"via": self.via})
 
     def load(self, target: Target) -> None:
         if self._way:
@@ -91,6 +111,8 @@ class DraftModel(Drafter):
         return twin
 
     def _named(self, via: str | None) -> str:
-        options = {"weights": self.model.weights, "via": via}
-        listed = ",".join(f"{name}={value}" for name, value in options.items() if value)
-        return f"model:{os.fspath(self.model.source)}" + (f"({listed})" if listed else "")
+        return self._written({"weights": self.model.weights, "via": via})
+
+    def _written(self, options: dict[str, object]) -> str:
+        chosen = {name: value for name, value in options.items() if value}
+        return str(Form("model", os.fspath(self.model.source), chosen))

@@ -2,11 +2,29 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
-from outrider.backends.protocol import Backend
-from outrider.decoding.drafter import Ask, Guess, Text
+from outrider.backends.native.runtime import Runtime
+from outrider.backends.protocol import Backend, State
+from outrider.decoding.drafter import Ask, ExtraRows, Guess, Review, Text
+from outrider.drafters.forms import Form, parameters_of, typed
+from outrider.errors import OutriderError
+from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.models.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Host:
+    """The running target, for drafters that read its hidden states or run its layers."""
+
+    backend: Backend
+    state_of: Callable[[Text], State]
+    runtime: Runtime
+    checkpoint: Checkpoint
+    cache: Path
+    offline: bool
 
 
 @dataclass(frozen=True)
@@ -17,6 +35,15 @@ class Target:
     vocab_size: int
     tokenizer: Tokenizer
     load_model: Callable[[Model], tuple[Backend, Tokenizer]]  # on the engine's threads and budget
+    host: Host | None = None  # None where another engine runs the target
+
+    def host_for(self, drafter: "Drafter") -> Host:
+        if self.host is None:
+            raise OutriderError(
+                f"{drafter.name} needs the inside of the target, which only an Engine has. "
+                "Choose another drafter."
+            )
+        return self.host
 
 
 class Drafter:
@@ -24,6 +51,9 @@ class Drafter:
 
     An object serves one engine, which never calls it from two threads at once. The planner times
     it, calibrates its confidences, and asks it only while that pays.
+
+    The text form comes from `__init__`. A parameter without a default is the argument, and the
+    others are options. Keep each in an attribute of the same name.
     """
 
     name = ""  # in metrics and messages; a subclass that sets none gets its own name
@@ -32,6 +62,26 @@ class Drafter:
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             cls.name = cls.__name__
+
+    @classmethod
+    def from_form(cls, form: Form) -> Self:
+        argument, options = parameters_of(cls)
+        if bool(form.argument) != bool(argument) or form.argument == "":
+            problem = "needs a hub name or a folder" if argument else "takes no argument"
+            raise OutriderError(f"{cls.name} {problem}. Write {cls.usage()}.")
+        return cls(*[form.argument] if argument else [], **typed(form, options))
+
+    @classmethod
+    def usage(cls) -> str:
+        argument, options = parameters_of(cls)
+        defaults = {name: "" if p.default is None else p.default for name, p in options.items()}
+        return str(Form(cls.name, argument and "PATH", defaults))
+
+    def __str__(self) -> str:
+        argument, options = parameters_of(type(self))
+        values = {name: getattr(self, name, option.default) for name, option in options.items()}
+        changed = {name: value for name, value in values.items() if value != options[name].default}
+        return str(Form(type(self).name, getattr(self, argument or "", None), changed))
 
     def load(self, target: Target) -> None:
         """Get ready, once, before the first guess."""
@@ -59,11 +109,21 @@ class Drafter:
     def catch_up(self, text: Text) -> None:
         """Read a long backlog. The planner times this apart, as it is paid only once."""
 
+    def extra_rows(self, text: Text) -> ExtraRows | None:
+        """Ask for rows that are no guesses. They ride while the guesses that they lead to pay."""
+        return None
+
+    def review(self, text: Text, review: Review) -> None:
+        """See the logits of a pass, once its tokens have been added to the text."""
+
     def release(self, text: Text) -> None:
         """Free what is held for a text. It has ended, or memory is short and it may come back."""
 
     def observe(self, tokens: Sequence[int]) -> None:
         """Learn from text that may come again: a finished answer, or what the user supplied."""
+
+    def observe_privately(self, tokens: Sequence[int], salt: str) -> None:
+        """Learn from an answer that only texts with the same salt may profit from."""
 
     def forget(self) -> None:
         """Drop all that was learned from earlier text."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from outrider.backends.protocol import Backend, Feed, State
 from outrider.decoding.drafter import Text
-from outrider.decoding.sampler import FloatArray
+from outrider.decoding.logits import FloatArray, Row
 from outrider.drafters.transcripts import Transcript
 
 # Reading a long prompt costs the draft more time than its middle ever repays, and `lookup` covers
@@ -18,7 +18,7 @@ Tail = tuple[int, ...]  # draft tokens that stand in place of the transcript's l
 class Reading:
     def __init__(self, backend: Backend, text: Text, transcript: Transcript) -> None:
         self.transcript = transcript
-        self.logits: dict[Tail, FloatArray] = {}  # of the nodes scored in this step
+        self.logits: dict[Tail, FloatArray | Row] = {}  # of the nodes scored in this step
         self.promised: dict[tuple[int, ...], tuple[int, ...]] = {}  # see ThroughText
         self._backend, self._text = backend, text
         self._window = backend.max_context - min(_HEADROOM, backend.max_context // 4)
@@ -87,13 +87,13 @@ class Reading:
     def _ready(self) -> State:
         """Return a state that fits the draft's context and is not too far behind."""
         if self._state is None:
-            self._state = self._backend.open(self._unread())
+            self._state = self._backend.open(self._unread(), self._text.salt)
         length = len(self.transcript.tokens)
         if length - len(self._skipped) > self._window or len(self._unread()) > _MOST_UNREAD:
             self.close()
             opening, ending = (min(part, self._window // 3) for part in (_OPENING, _ENDING))
             self._skipped = range(opening, length - 1 - ending)
-            self._state = self._backend.open(self._unread())
+            self._state = self._backend.open(self._unread(), self._text.salt)
         return self._state
 
     def _unread(self) -> list[int]:

@@ -1,58 +1,64 @@
-"""Drafters by name, and their text form: `name`, `name:ARGUMENT` or `name(option=value,...)`."""
+"""Drafters by name: ours, and those that packages register in the group `outrider.drafters`."""
 
-import dataclasses
-import re
-from collections.abc import Callable, Collection
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
+from outrider.drafters.eagle import Eagle
+from outrider.drafters.forms import Form
+from outrider.drafters.lookahead import Lookahead
 from outrider.drafters.lookup import Lookup
+from outrider.drafters.medusa import Medusa
 from outrider.drafters.model import DraftModel
 from outrider.drafters.protocol import Drafter
-from outrider.errors import OutriderError
-from outrider.models.model import Model
+from outrider.drafters.recycle import Recycle
+from outrider.drafters.self_draft import SelfDraft
+from outrider.errors import OutriderError, first_line
 
-_FORM = re.compile(r"(?P<name>\w+)(?::(?P<argument>.*?))?(?:\((?P<options>[^()]*=[^()]*|)\))?")
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
-
-def _lookup(argument: str | None, options: dict[str, str]) -> Drafter:
-    _check_options("lookup", options, ["memory"])
-    if argument is not None:
-        raise OutriderError("lookup takes no argument. Write lookup, or lookup(memory=N).")
-    try:
-        return Lookup(**{name: int(value) for name, value in options.items()})
-    except ValueError as error:
-        raise OutriderError("lookup's memory must be a whole number of tokens.") from error
-
-
-def _model(argument: str | None, options: dict[str, str]) -> Drafter:
-    _check_options("model", options, [*(f.name for f in dataclasses.fields(Model)[1:]), "via"])
-    via = options.pop("via", None)
-    if not argument:
-        raise OutriderError("The model drafter needs a hub name or a folder. Write model:ID.")
-    return DraftModel(Model(argument.strip(), **options), via=via)
-
-
-DRAFTERS: dict[str, Callable[[str | None, dict[str, str]], Drafter]] = {
-    "lookup": _lookup,
-    "model": _model,
+DRAFTERS: dict[str, type[Drafter]] = {
+    kind.name: kind for kind in (Lookup, Recycle, Lookahead, SelfDraft, DraftModel, Medusa, Eagle)
 }
-KNOWN = "auto, none, lookup, model:ID"
 
 
-def split_list(text: str) -> list[str]:
-    """Split at the commas that stand outside parentheses."""
-    return [item.strip() for item in re.split(r",(?![^()]*\))", text)]
+@functools.cache
+def _registered() -> Mapping[str, "EntryPoint"]:
+    from importlib.metadata import entry_points
+
+    found = entry_points(group="outrider.drafters")
+    return {point.name: point for point in found if point.name not in ("auto", "none", *DRAFTERS)}
+
+
+def known_drafters(options: bool = False) -> list[str]:
+    """Name every drafter. Another package's is listed without being imported."""
+    ours = (
+        kind.usage() if options else kind.usage().partition("(")[0] for kind in DRAFTERS.values()
+    )
+    return ["auto", "none", *ours, *_registered()]
+
+
+def drafter_class(name: str) -> type[Drafter]:
+    """Return the class that a name stands for. The way back is the class's `name`."""
+    if name in DRAFTERS:
+        return DRAFTERS[name]
+    if name not in _registered():
+        known = ", ".join(known_drafters())
+        raise OutriderError(f"There is no drafter {name!r}. The known ones are: {known}.")
+    point = _registered()[name]
+    try:
+        kind = point.load()
+    except Exception as error:  # importing a package can fail in any way
+        raise OutriderError(
+            f"The drafter {name} cannot be imported from {point.value}: {first_line(error)}."
+        ) from error
+    if not (isinstance(kind, type) and issubclass(kind, Drafter) and kind.name == name):
+        raise OutriderError(f"{point.value} must be a subclass of Drafter whose name is {name!r}.")
+    return kind
 
 
 def parse_drafter(text: str) -> Drafter:
-    form = _FORM.fullmatch(text)
-    if form is None or form["name"] not in DRAFTERS:
-        raise OutriderError(f"There is no drafter {text!r}. The known ones are: {KNOWN}.")
-    pairs = [item.partition("=") for item in (form["options"] or "").split(",") if item.strip()]
-    options = {name.strip(): value.strip() for name, _, value in pairs}
-    return DRAFTERS[form["name"]](form["argument"], options)
-
-
-def _check_options(drafter: str, options: Collection[str], known: Collection[str]) -> None:
-    for name in options:
-        if name not in known:
-            raise OutriderError(f"{drafter} has no option {name!r}. It has: {', '.join(known)}.")
+    """Make a drafter from its text form. The way back is `str`."""
+    form = Form.parse(text.strip()) or Form(text, None, {})
+    return drafter_class(form.name).from_form(form)

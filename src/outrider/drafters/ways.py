@@ -3,44 +3,23 @@
 The two ways for different vocabularies follow Timor et al., arXiv 2502.05202.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from outrider import _core
 from outrider.backends.protocol import Backend
 from outrider.decoding.drafter import Ask, Guess
-from outrider.decoding.sampler import FloatArray
+from outrider.drafters.favourites import favourites, ranked
 from outrider.drafters.reading import Reading, Tail, score
 from outrider.models.vocabulary import VocabularyMap
 
-_WIDTH = 4  # guesses after one node
-_SHARPNESS = 1.4  # the target's pick is the draft's favourite more often than the draft believes
 _LOOK_AHEAD = 4  # further draft tokens that may be needed to complete one of the target's
 _PROMISED = 0.95  # the confidence in the rest of a draft token, once its start is right
 
 
 class Way(Protocol):
     def guesses(self, asks: Sequence[tuple[Reading, Ask]]) -> list[list[Guess]]: ...
-
-
-def _favourites(
-    logits: FloatArray | None, ask: Ask, noise_ids: NDArray[np.int32] | None, ahead: int = 0
-) -> list[Guess]:
-    """Rank the logits under the noise that the target will add to the same tokens."""
-    if logits is None:
-        return []
-    text, position = ask.text, len(ask.text.tokens) + len(ask.path) + ahead
-    if noise_ids is not None:
-        logits = logits[: len(noise_ids)]
-    best = _core.rank(logits, 8, text.temperature, text.seed, position, noise_ids)
-    weights = [math.exp((value - best[0][1]) * _SHARPNESS) for _, value in best]
-    total = sum(weights)
-    shares = [Guess(token, w / total) for (token, _), w in zip(best, weights, strict=True)]
-    return [guess for guess in shares[:_WIDTH] if guess.confidence > 0.02]
 
 
 class ThroughSharedTokens:
@@ -57,13 +36,9 @@ class ThroughSharedTokens:
     def guesses(self, asks: Sequence[tuple[Reading, Ask]]) -> list[list[Guess]]:
         tails = [(reading, reading.transcript.tail(ask.path)) for reading, ask in asks]
         score(self._backend, tails)
-        ids = self._target_ids
         return [
-            [
-                Guess(int(ids[row]), share)
-                for row, share in _favourites(r.logits.get(tail), ask, ids)
-            ]
-            for (r, tail), (_, ask) in zip(tails, asks, strict=True)
+            favourites(reading.logits.get(tail), ask, self._target_ids)
+            for (reading, tail), (_, ask) in zip(tails, asks, strict=True)
         ]
 
 
@@ -86,16 +61,14 @@ class ThroughText:
         fresh = [(reading, ask) for reading, ask in asks if ask.path not in reading.promised]
         tails = [(reading, reading.transcript.tail(ask.path)) for reading, ask in fresh]
         score(self._backend, tails)
-        favourites = [
-            _favourites(reading.logits.get(tail), ask, self._noise_ids)
+        firsts = [
+            ranked(reading.logits.get(tail), ask, self._noise_ids)
             for (reading, tail), (_, ask) in zip(tails, fresh, strict=True)
         ]
-        written = self._write_on(
-            fresh, tails, [[guess.token for guess in f[:1]] for f in favourites]
-        )
+        written = self._write_on(fresh, tails, [[guess.token for guess in f[:1]] for f in firsts])
         found = {
             ask: self._in_target_tokens(reading, ask, options, line)
-            for (reading, ask), options, line in zip(fresh, favourites, written, strict=True)
+            for (reading, ask), options, line in zip(fresh, firsts, written, strict=True)
         }
         return [
             found[ask] if ask in found else [self._promise(r, ask, r.promised[ask.path], _PROMISED)]
@@ -119,15 +92,15 @@ class ThroughText:
             score(self._backend, [(tails[i][0], longer[i]) for i in going])
             for i in going:
                 reading, ask = asks[i]
-                best = _favourites(reading.logits.get(longer[i]), ask, self._noise_ids, ahead)[:1]
-                lines[i] += [token for token, _ in best if self._map.draft.piece(token)]
+                best = ranked(reading.logits.get(longer[i]), ask, self._noise_ids, ahead)[:1]
+                lines[i] += [guess.token for guess in best if self._map.draft.piece(guess.token)]
         return lines
 
     def _in_target_tokens(
         self, reading: Reading, ask: Ask, options: list[Guess], line: list[int]
     ) -> list[Guess]:
         guesses: dict[int, float] = {}
-        for rank, (token, confidence) in enumerate(options):
+        for rank, (token, confidence, _) in enumerate(options):
             if piece := self._map.draft.piece(token):
                 tokens = self._encode(ask, piece if rank else self._bytes(line), len(piece))
             else:  # a special token counts only if the target has one with its role

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from outrider.backends.native.architectures import architecture_of
-from outrider.backends.native.backend import NativeBackend, Runtime
+from outrider.backends.native.backend import NativeBackend
+from outrider.backends.native.runtime import Runtime
 from outrider.decoding.metrics import Metrics
 from outrider.decoding.planner import MOST_GUESSES, Planner
 from outrider.decoding.sampling import Sampling
 from outrider.drafters.lookup import Lookup
-from outrider.drafters.protocol import Drafter, Target
+from outrider.drafters.protocol import Drafter, Host, Target
 from outrider.engine.context import Context
 from outrider.engine.intake import Intake
 from outrider.engine.loop import Loop
@@ -25,6 +26,7 @@ from outrider.engine.scheduler import Scheduler
 from outrider.engine.stream import Stream
 from outrider.engine.worker import Worker
 from outrider.errors import OutriderError, whole_number
+from outrider.models.chat import Message
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, PathName
 from outrider.models.tokenizer import Tokenizer
@@ -91,7 +93,12 @@ class Engine:
             max_context=self.max_context + MOST_GUESSES,
             offline=offline,
         )
-        self._target = Target(name, vocab_size, tokenizer, load_draft)
+        clock = time.perf_counter
+        loop = Loop(self._backend, Planner(vocab_size, clock, draft_tokens), clock, prefill_chunk)
+        self._scheduler = Scheduler(self._backend, loop, max_sequences)
+        state_of = self._scheduler.state_of
+        host = Host(self._backend, state_of, self._runtime, checkpoint, model.cache, offline)
+        self._target = Target(name, vocab_size, tokenizer, load_draft, host)
         self._roster = Roster(
             self._target,
             functools.partial(automatic_draft, checkpoint, tokenizer, model, offline, confirm),
@@ -100,11 +107,8 @@ class Engine:
         reasons = ", ".join(f"{name} ({why})" for name, why in self.drafters.items())
         log.info("Drafters: %s.", reasons or "none")
 
-        clock = time.perf_counter
-        loop = Loop(self._backend, Planner(vocab_size, clock, draft_tokens), clock, prefill_chunk)
         self._encoder = Encoder(name, tokenizer, vocab_size, self.max_context)
         self._intake = Intake(checkpoint, self._encoder, self._backend, clock)
-        self._scheduler = Scheduler(self._backend, loop, max_sequences)
         self._worker = Worker(self._scheduler)
 
     @property
@@ -125,9 +129,16 @@ class Engine:
         """The sums over all requests that have ended."""
         return self._scheduler.metrics + Metrics()
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        """Return the tokens that the target would read for this prompt."""
-        return self._encoder.encode(prompt)
+    def encode(self, prompt: Prompt, *, check: bool = False) -> list[int]:
+        """Return the tokens that the target would read. `check` refuses them if they cannot fit."""
+        tokens = self._encoder.encode(prompt)
+        if check:
+            self._encoder.check_fits(tokens)
+        return tokens
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """Return a conversation as the chat template writes it, up to the assistant's answer."""
+        return self._target.tokenizer.render(messages)
 
     def generate(
         self,

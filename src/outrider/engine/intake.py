@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import cast
 
 from outrider.backends.protocol import Backend
+from outrider.decoding.asking import Clock
 from outrider.decoding.drafter import Text
-from outrider.decoding.planner import Clock
 from outrider.decoding.sampling import Sampling, with_defaults
 from outrider.drafters.protocol import Drafter
 from outrider.engine.prompts import Encoder, Prompt, is_chat

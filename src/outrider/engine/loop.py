@@ -4,8 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from outrider.backends.protocol import Backend, Feed, State
+from outrider.decoding.asking import Clock
 from outrider.decoding.drafter import Guesser
-from outrider.decoding.planner import Clock, Plan, Planner
+from outrider.decoding.logits import Logits
+from outrider.decoding.plan import Plan
+from outrider.decoding.planner import Planner, Timing
+from outrider.decoding.tally import count_undo
+from outrider.decoding.undo import LONGEST_REPLAY, UndoCost
 from outrider.engine.request import Request
 from outrider.engine.results import Chunk
 from outrider.errors import OutriderError
@@ -20,10 +25,10 @@ class _Turn(NamedTuple):
     plan: Plan | None
 
     def feed(self) -> Feed:
-        rows, first = self.plan.tree.rows if self.plan else [], len(self.chunk)
-        parents = [first + (cast(int, node.parent.row) if node.parent else -1) for node in rows]
-        tokens = self.chunk + [node.token for node in rows]
-        return Feed(self.state, tokens, [*range(-1, first - 1), *parents], len(rows))
+        tokens, parents = self.plan.rows() if self.plan else ([], [])
+        first = len(self.chunk)
+        parents = [*range(-1, first - 1), *(first + parent for parent in parents)]
+        return Feed(self.state, self.chunk + tokens, parents, len(tokens))
 
 
 class Loop:
@@ -43,36 +48,48 @@ class Loop:
         only_decoding = len(plans) == len(turns)
         self._planner.grow(plans, beside_prefill=not only_decoding, draining=draining)
         for turn in turns:
-            if turn.plan and not turn.state.reserve(len(turn.chunk) + len(turn.plan.tree.rows)):
-                turn.plan.tree.select(set())  # no memory for guesses
+            if turn.plan and turn.plan.size > 1 and not turn.state.reserve(turn.plan.size):
+                turn.plan.keep_only_root()  # no memory for guesses
 
         drafted = self._clock()
         outcomes: dict[Request, Chunk | OutriderError] = {}
-        tokens = 0
-        for turn, logits in zip(turns, self._target.score([t.feed() for t in turns]), strict=True):
+        tokens, undo = 0, UndoCost()
+        scores = self._target.score([turn.feed() for turn in turns])
+        for turn, logits in zip(turns, scores, strict=True):
             try:
-                path = turn.request.advance(turn.plan.tree, logits) if turn.plan else []
+                tokens += self._commit(turn, logits, undo)
             except OutriderError as error:
-                outcomes[turn.request], path = error, []
-            rows = [len(turn.chunk) + cast(int, node.row) for node, _ in path]
-            turn.state.commit([*range(len(turn.chunk)), *rows])
-            if turn.chunk:
-                turn.state.share()
-            for node, token in path:
-                self._planner.learn(node, token)
-            tokens += len(path)
+                outcomes[turn.request] = error
 
         now, costs = self._clock(), self._planner.costs
         if only_decoding:
-            size = sum(len(plan.tree.rows) for plan in plans)
-            self._planner.record(len(plans), size, tokens, now - drafted, now - started)
+            rows = sum(plan.size for plan in plans)
+            self._planner.record(
+                Timing(len(plans), rows, tokens, now - drafted, now - started, undo)
+            )
         else:
             costs.record_prefill(sum(len(turn.chunk) for turn in turns), now - drafted)
         plain = costs.seconds(len(plans)) if costs.has_timed(len(plans)) else 0.0
         for turn in turns:
             if turn.plan and turn.request not in outcomes:
-                outcomes[turn.request] = turn.request.take_chunk(now, plain)
+                outcomes[turn.request] = turn.request.take_chunk(started, drafted, now, plain)
         return outcomes
+
+    def _commit(self, turn: _Turn, logits: Logits, undo: UndoCost) -> int:
+        """Keep the rows that came true, let everyone learn from them, and count the new tokens."""
+        request, state, chunk, plan = turn
+        path = request.advance(plan, logits) if plan else []
+        rows = [len(chunk) + cast(int, node.row) for node, _ in path]
+        if cost := state.commit([*range(len(chunk)), *rows]):
+            undo += cost
+            count_undo(request.metrics, cost)
+        if chunk:
+            state.share()
+        for node, token in path:
+            self._planner.learn(node, token)
+        if plan:
+            plan.show(logits)
+        return len(path)
 
     def _turns(self, requests: Sequence[Request]) -> list[_Turn]:
         """Give every decoding request its root, and share one chunk's rows among the prompts."""
@@ -84,7 +101,8 @@ class Loop:
             spare -= len(chunk)
             plan = None
             if read + len(chunk) == len(tokens) - 1:
-                plan = Plan(request.text, cast(list[Guesser], request.asking), request.room)
+                room = request.room if request.state.owed < LONGEST_REPLAY else 1
+                plan = Plan(request.text, cast(list[Guesser], request.asking), room)
             if chunk or plan:
                 turns.append(_Turn(request, request.state, chunk, plan))
         return turns

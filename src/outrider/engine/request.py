@@ -1,18 +1,20 @@
 """One request while it runs: its tokens, its text, its limits and its metrics."""
 
-from collections import Counter
 from collections.abc import Collection
 
 from outrider.backends.protocol import State
 from outrider.decoding.drafter import Text
+from outrider.decoding.logits import Logits
 from outrider.decoding.metrics import Metrics
-from outrider.decoding.sampler import FloatArray, Logprob, Sampler, logprob_of
+from outrider.decoding.plan import Plan
+from outrider.decoding.sampler import Logprob, Sampler, logprob_of
 from outrider.decoding.sampling import Sampling
 from outrider.decoding.stops import TextStream
-from outrider.decoding.tree import Node, Tree, walk
+from outrider.decoding.tally import count_step
+from outrider.decoding.tree import Node, walk
 from outrider.drafters.protocol import Drafter
 from outrider.engine.mailbox import Mailbox
-from outrider.engine.results import Chunk, FinishReason, Piece, Result
+from outrider.engine.results import Checked, Chunk, FinishReason, Piece, Result
 from outrider.models.tokenizer import Tokenizer
 
 
@@ -40,12 +42,12 @@ class Request:
         self._limit = limit
         self._end_tokens = end_tokens
         self._tokenizer = tokenizer
-        self._sampler = Sampler(options, text.seed, text.tokens, end_tokens)
+        self._sampler = Sampler(options, text.seed, text.tokens, end_tokens, text.grammar)
         self._stream = TextStream(options.stop or (), is_answer and tokenizer.pads_first_word)
         self._pieces: list[Piece] = []
         self._sent = 0
         self._priced = 0  # decoded tokens that `plain_seconds` covers
-        self._accepted_by: Counter[str] = Counter()
+        self._tree: list[Checked] = []
         self._last_time = now
 
     @property
@@ -56,21 +58,29 @@ class Request:
     def room(self) -> int:
         return self._limit - self.written
 
-    def advance(self, tree: Tree, logits: FloatArray) -> list[tuple[Node, int]]:
+    def advance(self, plan: Plan, logits: Logits) -> list[tuple[Node, int]]:
         """Commit the target's tokens along the tree, and return each with the node before it."""
-        if self.written:
-            self.metrics.steps += 1
-            self.metrics.drafted += len(tree.rows) - 1
-        path = []
-        for node, token in walk(tree, lambda node: self._sampler.pick(logits[node.row])):
+        decoding, wanted = bool(self.written), self._options.logprobs
+        path, accepted = [], []
+        for node, token in walk(plan.tree, lambda node: self._sampler.pick(logits[node.row or 0])):
             path.append((node, token))
-            guess = node.children.get(token)
-            drafter = guess.drafter if guess and guess.row is not None else None
-            wanted = self._options.logprobs
-            logprob = None if wanted is None else logprob_of(logits[node.row], token, wanted)
+            drafter = None
+            if (guess := node.children.get(token)) and guess.row is not None:
+                accepted.append(guess)
+                drafter = guess.drafter
+            logprob = None if wanted is None else logprob_of(logits[node.row or 0], token, wanted)
             self._append(token, drafter, logprob)
             if self.finish_reason:
                 break
+        if decoding:
+            count_step(self.metrics, plan, accepted)
+        self._tree = [
+            Checked(
+                node.token, (node.parent.row or 0) - 1, node.drafter, node.chance, node in accepted
+            )
+            for node in plan.tree.rows
+            if node.parent
+        ]
         return path
 
     def _append(self, token: int, drafter: str | None, logprob: Logprob | None) -> None:
@@ -85,15 +95,17 @@ class Request:
             self.finish_reason = "length"
         if self.finish_reason:
             text += self._stream.flush()
-        if drafter is not None:
-            self._accepted_by[drafter] += 1
         self._pieces.append(Piece(token, text, drafter, logprob))
 
-    def take_chunk(self, now: float, plain_step_seconds: float) -> Chunk:
+    def take_chunk(
+        self, started: float, drafted: float, now: float, plain_step_seconds: float
+    ) -> Chunk:
         """Close the books on a step, and return what it added."""
         metrics, new = self.metrics, self._pieces[self._sent :]
         if self._sent:
             metrics.decode_seconds += now - self._last_time
+            metrics.drafting_seconds += drafted - started
+            metrics.checking_seconds += now - drafted
             metrics.decoded_tokens += len(new)
             if plain_step_seconds:  # the steps before one was timed are taken to be alike
                 metrics.plain_seconds += plain_step_seconds * (
@@ -103,10 +115,8 @@ class Request:
         else:
             metrics.seconds_to_first_token = now - self._last_time
         metrics.output_tokens = self._sent = self.written
-        metrics.accepted = self._accepted_by.total()
-        metrics.accepted_by_drafter = dict(self._accepted_by)
         self._last_time = now
-        return Chunk(new, self.finish_reason)
+        return Chunk(new, self.finish_reason, self._tree)
 
     def result(self) -> Result:
         assert self.finish_reason is not None

@@ -19,12 +19,23 @@ class Piece(NamedTuple):
     logprob: Logprob | None
 
 
+class Checked(NamedTuple):
+    """A guess that the target checked."""
+
+    token: int
+    parent: int  # an earlier guess of the same step, or -1 for the last token before it
+    drafter: str
+    chance: float  # the planner's estimate that it is right, if its parent is
+    accepted: bool
+
+
 @dataclass(frozen=True)
 class Chunk:
     """What one step added to the output."""
 
     pieces: Sequence[Piece]
     finish_reason: FinishReason | None  # set in the last chunk
+    tree: Sequence[Checked] = ()
 
     @property
     def text(self) -> str:

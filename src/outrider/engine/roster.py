@@ -5,11 +5,13 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 
+from outrider.drafters.forms import Form, split_list
 from outrider.drafters.model import DraftModel
 from outrider.drafters.protocol import Drafter, Target
-from outrider.drafters.registry import KNOWN, parse_drafter, split_list
+from outrider.drafters.registry import drafter_class, known_drafters, parse_drafter
 from outrider.errors import OutriderError
 from outrider.models.model import Model
+from outrider.pairing.trained import trained_heads
 
 log = logging.getLogger("outrider")
 
@@ -23,7 +25,8 @@ def listed(drafters: Drafters) -> list[str | Drafter]:
     items: list[str | Drafter] = []
     for item in drafters if isinstance(drafters, list | tuple) else [drafters]:
         if not isinstance(item, str | Drafter):
-            raise OutriderError(f"A drafter is a Drafter object or one of {KNOWN}; not {item!r}.")
+            known = ", ".join(known_drafters())
+            raise OutriderError(f"A drafter is a Drafter object or one of {known}; not {item!r}.")
         items += split_list(item) if isinstance(item, str) else [item]
     for item in items:
         if isinstance(item, str) and item not in ("auto", "none"):
@@ -70,8 +73,19 @@ class Roster:
             except OutriderError as error:
                 log.warning("Going on without a draft model. %s", error)
                 chosen = [(lookup, "needs nothing")]
-            self._auto = chosen
+            self._auto = chosen + self._trained_heads()
         return self._auto
+
+    def _trained_heads(self) -> Chosen:
+        host = self._target.host
+        if host and (found := trained_heads(host.cache, host.checkpoint)):
+            try:
+                heads = drafter_class(found[0]).from_form(Form(found[0], str(found[1]), {}))
+                heads.name = found[0]
+                return [(self._load(heads), f"trained for {self._target.name}")]
+            except OutriderError as error:
+                log.warning("Going on without the trained heads. %s", error)
+        return []
 
     def _load(self, item: str | Drafter) -> Drafter:
         if isinstance(item, str):

@@ -4,7 +4,8 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from outrider.backends.protocol import Backend
+from outrider.backends.protocol import Backend, State
+from outrider.decoding.drafter import Text
 from outrider.decoding.metrics import Metrics
 from outrider.drafters.protocol import Drafter
 from outrider.engine.loop import Loop
@@ -31,6 +32,9 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
+
+    def state_of(self, text: Text) -> State:
+        return next(r.state for r in self._running if r.text is text and r.state)
 
     def add(self, requests: Iterable[Request]) -> None:
         self._waiting += requests
@@ -66,7 +70,7 @@ class Scheduler:
                 self._waiting.appendleft(youngest)  # its tokens will be read again
         while self._waiting and len(self._running) < self._max_sequences:
             request = self._waiting[0]
-            request.state = self._target.open(request.text.tokens[:-1])
+            request.state = self._target.open(request.text.tokens[:-1], request.text.salt)
             if not request.written:
                 request.metrics.cached_tokens = len(request.state.tokens)
             if self._reserve(request, at_drafters_cost=False):
@@ -100,7 +104,10 @@ class Scheduler:
         self._release(request)
         if last:
             answer = request.text.tokens[max(0, request.text.prompt_length - _LEAD_IN) :]
-            _tell_drafters(request, lambda drafter: drafter.observe(answer))
+            if (salt := request.text.salt) is None:
+                _tell_drafters(request, lambda drafter: drafter.observe(answer))
+            else:
+                _tell_drafters(request, lambda drafter: drafter.observe_privately(answer, salt))
         self.metrics += request.metrics
         request.mailbox.end(last, request.result() if last else None, error)
 

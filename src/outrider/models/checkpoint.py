@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +34,12 @@ class Checkpoint:
     @property
     def short_name(self) -> str:
         return self.name.rpartition("/")[2] if self.snapshot else self.folder.name
+
+    @property
+    def label(self) -> str:
+        """A name for this model's files in the cache."""
+        readable = re.sub(r"[^\w.-]", "_", self.short_name, flags=re.ASCII)
+        return f"{readable[:64]}-{self.origin()}"
 
     def origin(self) -> str:
         """Tell this model from others: a hub model by its commit, a folder by its path."""

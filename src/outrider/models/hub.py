@@ -53,6 +53,14 @@ class Snapshot:
             )
         return sum(sizes[file] for file in missing)
 
+    def offered(self, files: Sequence[str]) -> list[str]:
+        """Return those of the files that the hub has."""
+        if self.offline:
+            raise _not_downloaded(self.name)
+        with _explained(self.name):
+            _, sizes = _describe(self.name, self.folder.name)
+        return [file for file in files if file in sizes]
+
     def _missing(self, files: Sequence[str]) -> list[str]:
         return [file for file in files if not (self.folder / file).exists()]
 

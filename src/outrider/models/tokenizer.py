@@ -89,7 +89,7 @@ class Tokenizer:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for two tokenizers that give each id the same piece."""
-        pieces = [self._inner.id_to_token(token) for token in range(self.size)]
+        pieces = [self.spelling(token) or None for token in range(self.size)]
         return hashlib.sha256(json.dumps(pieces).encode()).hexdigest()[:32]
 
     def has_vocabulary_of(self, other: "Tokenizer") -> bool:

@@ -2,57 +2,40 @@
 
 import copy
 import itertools
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import cast
 
+import numpy as np
+
 from outrider import _core
-from outrider.backends.native import machine
 from outrider.backends.native.architectures import architecture_of
-from outrider.backends.native.pages import PAGE_SLOTS, Budget
+from outrider.backends.native.pages import PAGE_SLOTS, Budget, PageFormat
 from outrider.backends.native.prefixes import PrefixCache
-from outrider.backends.native.state import PagedState
+from outrider.backends.native.runtime import Runtime
+from outrider.backends.native.state import PagedState, Slot
 from outrider.backends.native.weights import FOLDER, Layout, MappedWeights
 from outrider.backends.protocol import Feed
-from outrider.decoding.sampler import FloatArray
-from outrider.errors import OutriderError, size_text
+from outrider.decoding.logits import FloatArray
+from outrider.decoding.undo import Compatibility, Undo
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 
-
-class Runtime:
-    """What the models of one engine share: threads, kernels and memory."""
-
-    def __init__(self, threads: int | None = None, kv_memory: int | None = None) -> None:
-        self.kernels = machine.kernel_set()
-        self.threads = threads or machine.usable_cores()
-        try:
-            self.pool = _core.Pool(self.threads)
-        except RuntimeError as error:
-            raise OutriderError(f"Cannot start {self.threads} threads. Ask for fewer.") from error
-        self._kv_memory = kv_memory
-        self._spare = machine.usable_memory()
-        self.budget = Budget(kv_memory or self._spare // 2)
-
-    def check_room(self, name: str, size: int, format: str) -> None:
-        if size > self._spare:
-            smaller = "weights=q4 or a smaller model" if format == "q8" else "a smaller model"
-            raise OutriderError(
-                f"{name} needs {size_text(size)} of memory at {format}, "
-                f"but {size_text(self._spare)} is free. Try {smaller}."
-            )
-
-    def add_weights(self, size: int) -> None:
-        self._spare -= size
-        self.budget.limit = self._kv_memory or self._spare // 2
+Work = Sequence[tuple[PagedState, Sequence[Slot]]]
 
 
 class NativeBackend:
+    """Stage 0 of its program is the embedding, stage n is layer n - 1, and the last is the head."""
+
+    compatibility = Compatibility(
+        Undo.FULL, True, "the native backend keeps each node's keys apart"
+    )
+
     def __init__(
         self, checkpoint: Checkpoint, model: Model, runtime: Runtime, max_context: int | None = None
     ) -> None:
         architecture = architecture_of(checkpoint)
-        self.vocab_size = architecture.vocab_size
+        self.vocab_size, self.hidden_size = architecture.vocab_size, architecture.hidden_size
+        self.layers = architecture.attention.layers
         self.max_context = min(architecture.max_context, max_context or architecture.max_context)
         self.format = model.weights or "q8"
         layout = Layout(architecture.weights(), self.format)
@@ -60,19 +43,38 @@ class NativeBackend:
         self.weights = _cached_weights(checkpoint, model, layout, self.format, runtime.threads)
         runtime.add_weights(layout.size)
 
-        shape = architecture.attention
-        self._page_shape = _core.PageShape(shape.layers, shape.kv_heads, shape.head_size)
         self._architecture, self._runtime = architecture, runtime
+        self._embedding = self.weights.matrix(architecture.embedding)
         self._build()
-        # An idle engine keeps one context's worth of pages at most.
-        self._prefixes = PrefixCache(runtime.budget, -(-self.max_context // PAGE_SLOTS))
+        self._page_format = PageFormat(architecture.attention.page, (), self.hidden_size)
+        self._prefixes = self._new_cache()
 
     @property
     def capacity(self) -> int:
-        return self._prefixes.budget.limit // self._page_shape.bytes * PAGE_SLOTS
+        return self._runtime.budget.limit // self._page_format.bytes * PAGE_SLOTS
 
-    def open(self, tokens: Sequence[int]) -> PagedState:
-        return PagedState(tokens, self._page_shape, self._prefixes)
+    def open(self, tokens: Sequence[int], salt: Hashable = None) -> PagedState:
+        if self._prefixes.format != self._page_format:  # its pages lack some hidden states
+            self._prefixes.retire()
+            self._prefixes = self._new_cache()
+        return PagedState(tokens, salt, self._prefixes)
+
+    def open_apart(self) -> PagedState:
+        """Start a sequence outside the cache and the budget, which any thread may use."""
+        return PagedState([], None, PrefixCache(self._page_format, Budget(1 << 62), 0))
+
+    def forget(self) -> None:
+        self._runtime.budget.evict_all()
+
+    def keep_states(self, layers: Iterable[int]) -> None:
+        kept = tuple(sorted({*self._page_format.kept, *layers}))
+        self._page_format = self._page_format._replace(kept=kept)
+
+    def embedding(self, token: int) -> FloatArray:
+        return self._embedding.row(token)
+
+    def output_head(self) -> _core.Matrix:
+        return self.weights.matrix(self._architecture.head)
 
     def with_head(self, tokens: Sequence[int]) -> "NativeBackend":
         twin = copy.copy(self)
@@ -81,28 +83,81 @@ class NativeBackend:
         twin._build()
         return twin
 
-    def _build(self) -> None:
-        runtime, shape = self._runtime, self._architecture.attention
-        self._program = _core.Program(
-            runtime.kernels, runtime.pool, self._page_shape, shape.heads, shape.frequencies
-        )
-        self._logits = self._architecture.build(self._program, self.weights)
-
     def score(self, feeds: Sequence[Feed]) -> list[FloatArray]:
         if len(feeds) > 1 and sum(len(feed.tokens) for feed in feeds) > _core.MOST_ROWS:
             half = len(feeds) // 2
             return self.score(feeds[:half]) + self.score(feeds[half:])
-        segments = [cast(PagedState, feed.state).segment(feed) for feed in feeds]
-        logits = self._program.run(segments, self._logits)  # (outputs, vocab)
-        ends = itertools.accumulate((feed.outputs for feed in feeds), initial=0)
-        return [logits[start:end] for start, end in itertools.pairwise(ends)]
+        states = [cast(PagedState, feed.state) for feed in feeds]
+        work = [(state, state.place(feed)) for state, feed in zip(states, feeds, strict=True)]
+        # Where an early exit has run some rows' first layers, the others catch up with them.
+        start = max(slot.stage for _, slots in work for slot in slots)
+        if start:
+            self.advance(work, start - 1)
+        head, ports, outputs = self.layers + 1, self._ports, [feed.outputs for feed in feeds]
+        final, logits = self._run(
+            work, range(start, head + 1), [(head, ports.normed), (head, ports.logits)], outputs
+        )
+        shown = (
+            slots[len(slots) - count :] for (_, slots), count in zip(work, outputs, strict=True)
+        )
+        for slot, vector in zip(itertools.chain(*shown), final, strict=True):
+            slot.vector = vector
+        ends = itertools.accumulate(outputs, initial=0)
+        return [logits[first:end] for first, end in itertools.pairwise(ends)]
+
+    def advance(self, work: Work, layers: int, skipped: Collection[int] = ()) -> None:
+        """Take each slot on from where it is, until it has been through the first `layers`."""
+        starts = {slot.stage for _, slots in work for slot in slots if slot.stage <= layers}
+        for start, end in itertools.pairwise([*sorted(starts), layers + 1]):
+            due = [(state, [s for s in slots if s.stage == start]) for state, slots in work]
+            due = [(state, slots) for state, slots in due if slots]
+            stages = [stage for stage in range(start, end) if stage - 1 not in skipped]
+            (residuals,) = self._run(due, stages, [(stages[-1], self._ports.residual)])
+            for slot, vector in zip((s for _, slots in due for s in slots), residuals, strict=True):
+                slot.stage, slot.vector = end, vector
+
+    def exit_logits(self, work: Work) -> FloatArray:
+        """Put each slot through the head as it is, and return (slots, vocab)."""
+        head = self.layers + 1
+        return self._run(work, [head], [(head, self._ports.logits)])[0]
+
+    def _run(
+        self,
+        work: Work,
+        stages: Sequence[int],
+        wanted: list[tuple[int, int]],
+        outputs: Sequence[int] | None = None,
+    ) -> list[FloatArray]:
+        residual, given = self._ports.residual, []
+        if stages[0]:
+            vectors = [cast(FloatArray, slot.vector) for _, slots in work for slot in slots]
+            given = [(residual, np.stack(vectors))]
+        segments = [
+            state.segment(slots, outputs[i] if outputs else len(slots))
+            for i, (state, slots) in enumerate(work)
+        ]
+        kept = [layer for layer in self._prefixes.format.kept if layer in stages]
+        taps = [(layer, residual) for layer in kept]  # a stage's output is that layer's input
+        results = self._program.run(segments, stages, given, taps + wanted)
+        for layer, inputs in zip(kept, results, strict=False):
+            rows = iter(inputs)
+            for state, slots in work:
+                state.keep(layer, zip(slots, rows, strict=False))
+        return results[len(kept) :]
+
+    def _build(self) -> None:
+        self._program = self._runtime.program(self._architecture.attention)
+        self._ports = self._architecture.build(self._program, self.weights)
+
+    def _new_cache(self) -> PrefixCache:
+        most_pages = -(-self.max_context // PAGE_SLOTS)  # an idle engine keeps one context's worth
+        return PrefixCache(self._page_format, self._runtime.budget, most_pages)
 
 
 def _cached_weights(
     checkpoint: Checkpoint, model: Model, layout: Layout, format: str, threads: int
 ) -> MappedWeights:
-    label = re.sub(r"[^\w.-]", "_", checkpoint.short_name, flags=re.ASCII)
-    path = model.cache / FOLDER / f"{label[:64]}-{checkpoint.origin()}.{format}"
+    path = model.cache / FOLDER / f"{checkpoint.label}.{format}"
     if weights := MappedWeights.open(path, layout, checkpoint.version(), threads):
         return weights
     from outrider.backends.native.conversion import convert  # slow to import, and seldom needed

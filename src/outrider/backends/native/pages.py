@@ -1,11 +1,23 @@
 """Pages of keys and values, under one memory budget for all of an engine's models."""
 
 from collections import OrderedDict
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from outrider import _core
 
 PAGE_SLOTS = _core.PAGE_SLOTS
+
+
+class PageFormat(NamedTuple):
+    shape: _core.PageShape
+    kept: tuple[int, ...] = ()  # the layers whose inputs are kept beside the keys, for heads
+    hidden_size: int = 0
+
+    @property
+    def bytes(self) -> int:
+        return self.shape.bytes + 4 * PAGE_SLOTS * len(self.kept) * self.hidden_size
 
 
 class Evictable(Protocol):
@@ -31,14 +43,19 @@ class Budget:
 class Page:
     """Memory for PAGE_SLOTS tokens, counted by its holders: sequences and the prefix cache."""
 
-    __slots__ = ("_budget", "_size", "holders", "memory")
+    __slots__ = ("_budget", "_size", "holders", "memory", "states")
 
-    def __init__(self, shape: _core.PageShape, budget: Budget) -> None:
-        self.memory = _core.Page(shape)
+    def __init__(self, format: PageFormat, budget: Budget) -> None:
+        self.memory = _core.Page(format.shape)
+        self.states = np.empty((PAGE_SLOTS, len(format.kept), format.hidden_size), np.float32)
         self.holders = 1
-        self._size = shape.bytes
+        self._size = format.bytes
         self._budget = budget
         budget.used += self._size
+
+    def copy_from(self, other: "Page") -> None:
+        self.memory.copy_from(other.memory)
+        self.states[:] = other.states
 
     def hold(self) -> "Page":
         self.holders += 1
@@ -48,4 +65,4 @@ class Page:
         self.holders -= 1
         if self.holders == 0:
             self._budget.used -= self._size
-            del self.memory
+            del self.memory, self.states

@@ -1,8 +1,9 @@
 """The prefix cache: pages of earlier sequences, in a trie with one page per entry."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
 
-from outrider.backends.native.pages import PAGE_SLOTS, Budget, Page
+from outrider.backends.native.pages import PAGE_SLOTS, Budget, Page, PageFormat
 
 
 class _Entry:
@@ -11,7 +12,7 @@ class _Entry:
     ) -> None:
         self.tokens = tokens  # fewer than a page's worth only in a leaf
         self.page = page.hold()
-        self.children: _Level = {}
+        self.children = _Level()
         self.cache = cache
         self._siblings = siblings
         siblings[tokens] = self
@@ -25,19 +26,22 @@ class _Entry:
         self.page.release()
 
 
-_Level = dict[tuple[int, ...], _Entry]
+class _Level(dict[tuple[int, ...], _Entry]):
+    """The entries that follow one prefix."""
 
 
 class PrefixCache:
-    def __init__(self, budget: Budget, most_pages: int) -> None:
+    def __init__(self, format: PageFormat, budget: Budget, most_pages: int) -> None:
+        self.format = format
         self.budget = budget
         self.size = 0
         self._most_pages = most_pages
-        self._top: _Level = {}
+        # One trie for each salt, which lasts as long as its entries do.
+        self._tops: weakref.WeakValueDictionary[Hashable, _Level] = weakref.WeakValueDictionary()
 
-    def match(self, tokens: Sequence[int]) -> tuple[list[Page], int]:
+    def match(self, tokens: Sequence[int], salt: Hashable) -> tuple[list[Page], int]:
         """Return held pages for the longest cached prefix, and its length to the token."""
-        path, level, length = [], self._top, 0
+        path, level, length = [], self._tops.get(salt, _Level()), 0
         while length < len(tokens):
             wanted = tuple(tokens[length : length + PAGE_SLOTS])
             entry, shared = _closest(level, wanted)
@@ -49,8 +53,8 @@ class PrefixCache:
         self._touch(path)
         return [entry.page.hold() for entry in path], length
 
-    def insert(self, tokens: Sequence[int], pages: Sequence[Page]) -> None:
-        path, level = [], self._top
+    def insert(self, tokens: Sequence[int], salt: Hashable, pages: Sequence[Page]) -> None:
+        path, level = [], self._tops.setdefault(salt, _Level())
         for start, page in zip(range(0, len(tokens), PAGE_SLOTS), pages, strict=False):
             wanted = tuple(tokens[start : start + PAGE_SLOTS])
             entry, shared = _closest(level, wanted)
@@ -61,6 +65,14 @@ class PrefixCache:
             path.append(entry)
             level = entry.children
         self._touch(path)
+        self._trim()
+
+    def retire(self) -> None:
+        """Hold nothing from now on."""
+        self._most_pages = 0
+        self._trim()
+
+    def _trim(self) -> None:
         while self.size > self._most_pages:
             next(e for e in self.budget.cached if isinstance(e, _Entry) and e.cache is self).evict()
 

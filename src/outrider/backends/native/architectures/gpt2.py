@@ -1,7 +1,7 @@
 """GPT-2: learned positions, layer norms, and a bias after everything."""
 
 from outrider import _core
-from outrider.backends.native.architectures.protocol import AttentionShape, Weight, Weights
+from outrider.backends.native.architectures.protocol import AttentionShape, Ports, Weight, Weights
 from outrider.errors import OutriderError
 from outrider.models.config import Config
 
@@ -16,24 +16,25 @@ class Gpt2:
     def __init__(self, config: Config) -> None:
         self.vocab_size = config.count("vocab_size")
         self.max_context = config.count("n_positions", 1024)
-        self._hidden = config.count("n_embd", most=1 << 20)
-        self._inner = config.count("n_inner", 4 * self._hidden)
+        self.hidden_size = config.count("n_embd", most=1 << 20)
+        self._inner = config.count("n_inner", 4 * self.hidden_size)
         self._epsilon = config.number("layer_norm_epsilon", 1e-5, 0, 1)
         self._tied = bool(config.get("tie_word_embeddings", True))
+        self.embedding, self.head = "wte", "wte" if self._tied else "head"
         layers, heads = config.count("n_layer", most=1024), config.count("n_head", most=1024)
-        size = self._hidden // heads
+        size = self.hidden_size // heads
         self.attention = AttentionShape(layers, heads, heads, size, [0.0] * (size // 2))
         for key, known in _ARITHMETIC.items():
             if (value := config.get(key, known[0])) not in known:
                 raise OutriderError(f"{config.path} has {key} {value!r}; only {known[0]} is run.")
-        if self._hidden % (8 * heads) or size > 1024 or self._inner % 8:
+        if self.hidden_size % (8 * heads) or size > 1024 or self._inner % 8:
             raise OutriderError(
                 f"In {config.path}, n_inner and n_embd / n_head must be multiples of 8, "
                 "the latter at most 1,024."
             )
 
     def weights(self) -> dict[str, Weight]:
-        hidden, inner = self._hidden, self._inner
+        hidden, inner = self.hidden_size, self._inner
         modules: dict[str, tuple[int, int | None]] = {}  # outputs, and inputs unless it is a norm
         for i in range(self.attention.layers):
             modules |= {
@@ -58,10 +59,10 @@ class Gpt2:
             weights["head"] = Weight({"lm_head.weight": self.vocab_size}, hidden, sensitive=True)
         return weights
 
-    def build(self, program: _core.Program, weights: Weights) -> int:
-        residual, normed, attended = (program.buffer(self._hidden) for _ in range(3))
-        qkv, inner = program.buffer(3 * self._hidden), program.buffer(self._inner)
-        head = weights.head("wte" if self._tied else "head")
+    def build(self, program: _core.Program, weights: Weights) -> Ports:
+        residual, normed, attended = (program.buffer(self.hidden_size) for _ in range(3))
+        qkv, inner = program.buffer(3 * self.hidden_size), program.buffer(self._inner)
+        head = weights.head(self.head)
         logits = program.buffer(head.outputs)
 
         def norm(name: str) -> None:
@@ -75,6 +76,7 @@ class Gpt2:
         program.embed(weights.matrix("wte"), residual)
         program.add_positions(weights.matrix("wpe"), residual)
         for layer in range(self.attention.layers):
+            program.stage()
             norm(f"h.{layer}.ln_1")
             linear(normed, f"h.{layer}.attn.c_attn", qkv)
             program.attend(qkv, layer, attended)
@@ -85,6 +87,8 @@ class Gpt2:
             linear(normed, f"h.{layer}.mlp.c_fc", inner)
             program.gelu(inner)
             linear(inner, f"h.{layer}.mlp.c_proj", residual)
+        program.stage()
+        program.keep_output_rows([residual])
         norm("ln_f")
         program.multiply(normed, head, logits)
-        return logits
+        return Ports(residual, normed, logits)

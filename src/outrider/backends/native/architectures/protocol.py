@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from outrider import _core
 
@@ -14,6 +14,10 @@ class AttentionShape:
     kv_heads: int
     head_size: int
     frequencies: Sequence[float]  # RoPE's, one per pair of a head's dimensions; 0 turns none
+
+    @property
+    def page(self) -> _core.PageShape:
+        return _core.PageShape(self.layers, self.kv_heads, self.head_size)
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,23 @@ class Weights(Protocol):
     def vector(self, name: str) -> list[float]: ...
 
 
+class Ports(NamedTuple):
+    """The buffers that are read or filled from outside a program."""
+
+    residual: int
+    normed: int  # after the last stage, what the head has read
+    logits: int
+
+
 class Architecture(Protocol):
     vocab_size: int
+    hidden_size: int
+    embedding: str  # the names of two weights, which may be the same
+    head: str
     max_context: int
     attention: AttentionShape
 
     def weights(self) -> dict[str, Weight]: ...
 
-    def build(self, program: _core.Program, weights: Weights) -> int:
-        """List the operations of a pass, and return the buffer that holds the logits."""
+    def build(self, program: _core.Program, weights: Weights) -> Ports:
+        """List the operations of a pass in stages: the embedding, each layer, and the head."""

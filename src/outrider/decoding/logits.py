@@ -1,0 +1,108 @@
+"""One row of logits, wherever it is: in our memory as an array, or on a device."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider import _core
+
+FloatArray = NDArray[np.float32]
+TokenArray = NDArray[np.intp]
+Noise = tuple[float, int, int]  # temperature, seed and position
+
+
+class Row(Protocol):
+    """The arithmetic of sampling. On a device, only its few results cross to us."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, tokens: TokenArray) -> FloatArray: ...
+
+    def edited(self, tokens: TokenArray, values: FloatArray) -> "Row": ...
+
+    def only(self, allowed: NDArray[np.bool_]) -> "Row":
+        """Give -inf to the tokens that are not allowed."""
+
+    def cut(self, temperature: float, top_k: int, top_p: float, min_p: float) -> "Row":
+        """Give -inf to the tokens that these options rule out. Ties stay or go together."""
+
+    def best(
+        self, count: int, noise: Noise = (0.0, 0, 0), ids: NDArray[np.int32] | None = None
+    ) -> list[tuple[int, float]]:
+        """Rank by logit + temperature * Gumbel noise, with ties to the lowest token.
+
+        `ids` names the token whose noise each logit takes. Logits past its end are left out.
+        """
+
+    def log_total(self) -> float:
+        """Return the logarithm of the sum of the logits' exponentials."""
+
+
+class Logits(Protocol):
+    """A backend's rows for one sequence: an array of (rows, vocab), or a list of its own rows."""
+
+    def __getitem__(self, row: int, /) -> FloatArray | Row: ...
+
+    def __iter__(self) -> Iterator[FloatArray | Row]: ...
+
+
+def as_row(logits: FloatArray | Row) -> Row:
+    return ArrayRow(logits) if isinstance(logits, np.ndarray) else logits
+
+
+class ArrayRow:
+    def __init__(self, values: FloatArray) -> None:
+        self.values = values  # (vocab,)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, tokens: TokenArray) -> FloatArray:
+        return self.values[tokens]
+
+    def edited(self, tokens: TokenArray, values: FloatArray) -> "ArrayRow":
+        changed = self.values.copy()
+        changed[tokens] = values
+        return ArrayRow(changed)
+
+    def only(self, allowed: NDArray[np.bool_]) -> "ArrayRow":
+        return ArrayRow(np.where(allowed, self.values, np.float32(-np.inf)))
+
+    def cut(self, temperature: float, top_k: int, top_p: float, min_p: float) -> "ArrayRow":
+        floor = _floor(self.values, temperature, top_k, top_p, min_p)
+        return self.only(self.values >= floor) if floor > -np.inf else self
+
+    def best(
+        self, count: int, noise: Noise = (0.0, 0, 0), ids: NDArray[np.int32] | None = None
+    ) -> list[tuple[int, float]]:
+        return _core.rank(
+            self.values if ids is None else self.values[: len(ids)], count, *noise, ids
+        )
+
+    def log_total(self) -> float:
+        return _core.exponentiate(self.values, 1.0)[1]
+
+
+def _floor(logits: FloatArray, temperature: float, top_k: int, top_p: float, min_p: float) -> float:
+    """Return the lowest logit that top-k, top-p and min-p keep."""
+    floor = -np.inf
+    if 0 < top_k < len(logits):
+        floor = float(np.partition(logits, -top_k)[-top_k])
+        logits = logits[logits >= floor]
+    if (top_p == 1 and not min_p) or not len(logits):
+        return floor
+    weights, _ = _core.exponentiate(logits, 1 / max(temperature, 1e-30))  # the likeliest weighs 1
+    if top_p < 1:
+        # Whole numbers add up to the same total in any order, and so on any machine.
+        units = (weights * 2.0**38).astype(np.int64)
+        total = int(units.sum())
+        # All the tokens below this weight together miss the nucleus, so they need no sorting.
+        heavy = np.flatnonzero(units >= (1 - top_p) * total / len(units) / 2)
+        heavy = heavy[np.argsort(-logits[heavy])]
+        last = int(np.searchsorted(np.cumsum(units[heavy]), top_p * total))
+        floor = float(logits[heavy[min(last, len(heavy) - 1)]])
+    if min_p:
+        floor = max(floor, float(logits[weights >= min_p].min(initial=logits.max())))
+    return floor

@@ -1,0 +1,103 @@
+"""A checkpoint of trained heads, in safetensors or as a pickle of tensors."""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from outrider.errors import OutriderError, first_line, needs_extra
+from outrider.models.checkpoint import locate, required
+from outrider.models.config import Config, damaged
+
+_FILES = (
+    "model.safetensors",
+    "medusa_lm_head.safetensors",
+    "medusa_lm_head.pt",
+    "pytorch_model.bin",
+)
+
+
+class HeadFiles:
+    def __init__(self, path: Path, config: Config) -> None:
+        self.config = config
+        self._path = path
+        self._tensors = _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+
+    @classmethod
+    def find(cls, source: str, revision: str | None, cache: Path, offline: bool) -> "HeadFiles":
+        folder, snapshot = locate(source, revision, cache, offline)
+        config = Config.read(required(folder / "config.json"))
+        here = [name for name in _FILES if (folder / name).exists()]
+        if not here and snapshot:
+            here = snapshot.offered(_FILES)[:1]
+            snapshot.fetch(here)
+        if not here:
+            raise OutriderError(f"{source} has no heads. It needs one of: {', '.join(_FILES)}.")
+        return cls(required(folder / here[0]), config)
+
+    @property
+    def names(self) -> set[str]:
+        return set(self._tensors)
+
+    def drop_prefixes(self, *prefixes: str) -> None:
+        for prefix in prefixes:
+            self._tensors = {name.removeprefix(prefix): t for name, t in self._tensors.items()}
+
+    def count(self, name_of: Callable[[int], str]) -> int:
+        """Count numbered tensors. One that is missing among them is found when it is read."""
+        present = (n for n in range(256) if name_of(n) in self._tensors)
+        return max(itertools.chain([-1], present)) + 1
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self._tensors:
+            raise OutriderError(f"{self._path} lacks the tensor {name}. Check the kind of heads.")
+        return tuple(self._tensors[name].shape) or (0,)
+
+    def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
+        values = np.ascontiguousarray(self._shaped(name, shape), np.float32)
+        if not -5e5 < values.min() <= values.max() < 5e5:
+            raise damaged(self._path, f"{name} holds NaN or huge values")
+        return values
+
+    def integers(self, name: str, length: int | None = None) -> NDArray[np.int64]:
+        return self._shaped(name, (length or self.shape(name)[0],)).astype(np.int64)
+
+    def _shaped(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        if self.shape(name) != shape or 0 in shape:
+            raise OutriderError(
+                f"{name} in {self._path} has the shape {self.shape(name)}, but needs {shape}."
+            )
+        return self._tensors[name]
+
+
+def _safetensors(path: Path) -> dict[str, NDArray[Any]]:
+    try:
+        return load_file(path)
+    except (SafetensorError, OSError, TypeError, KeyError, AttributeError) as error:
+        raise damaged(path, first_line(error)) from error
+
+
+def _pickled(path: Path) -> dict[str, NDArray[Any]]:
+    import pickle
+
+    with needs_extra("torch", f"Reading {path.name}"):
+        import torch
+    try:
+        loaded = torch.load(path, map_location="cpu", weights_only=True)
+        return {
+            str(name): (tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
+            for name, tensor in loaded.items()
+        }
+    except pickle.UnpicklingError as error:
+        raise OutriderError(
+            f"{path} is a pickle that holds code or is damaged, and was not run. "
+            "Use heads in safetensors."
+        ) from error
+    except Exception as error:  # torch raises many kinds for a damaged file
+        raise damaged(path, first_line(error)) from error

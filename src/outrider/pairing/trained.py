@@ -1,0 +1,35 @@
+"""Where the heads that were trained for a target are, so that `auto` finds them."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from outrider.files import write_whole
+from outrider.models.checkpoint import Checkpoint
+
+_VERSION = 1
+KINDS = ("eagle", "medusa")  # the better first
+
+
+def default_folder(cache: Path, target: Checkpoint, kind: str) -> Path:
+    return cache / "heads" / f"{target.label}-{kind}"
+
+
+def note_heads(cache: Path, target: Checkpoint, kind: str, folder: Path) -> None:
+    record = {"version": _VERSION, "folder": str(folder.resolve()), "weights": target.version()}
+    with write_whole(_pointer(cache, target, kind)) as file:
+        file.write(json.dumps(record).encode())
+
+
+def trained_heads(cache: Path, target: Checkpoint) -> tuple[str, Path] | None:
+    for kind in KINDS:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then there are none
+            record = json.loads(_pointer(cache, target, kind).read_bytes())
+            current = (record["version"], record["weights"]) == (_VERSION, target.version())
+            if current and Path(record["folder"], "model.safetensors").exists():
+                return kind, Path(record["folder"])
+    return None
+
+
+def _pointer(cache: Path, target: Checkpoint, kind: str) -> Path:
+    return cache / "heads" / f"{target.label}-{kind}.json"

@@ -1,0 +1,1 @@
+"""Training Medusa and EAGLE-3 heads on the target's own answers."""

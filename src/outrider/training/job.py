@@ -1,0 +1,179 @@
+"""From a target to finished heads: check, gather answers, fit, write."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from safetensors.torch import save
+
+from outrider.drafters.protocol import Host
+from outrider.engine.engine import Engine
+from outrider.errors import OutriderError, first_line, size_text
+from outrider.files import write_whole
+from outrider.pairing.trained import default_folder, note_heads
+from outrider.training.corpus import AT_ONCE, LONGEST_ANSWER, Corpus
+from outrider.training.eagle import EagleStudent
+from outrider.training.fitting import Fitting
+from outrider.training.medusa import MedusaStudent
+from outrider.training.recorder import Recorder
+from outrider.training.student import Student, Teacher
+
+log = logging.getLogger("outrider.progress")
+
+STUDENTS: dict[str, type[Student]] = {"medusa": MedusaStudent, "eagle": EagleStudent}
+_VERSION = 1
+_GATHERING = {"cpu": 0.5, "gpu": 0.9}  # the share of the time that goes on answers
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: str
+    seconds: float
+    prompts: Sequence[list[int]] | None  # None if the target makes them up
+    output: Path | None
+    force: bool
+    most_bytes: int  # of cached hidden states
+
+
+def train(engine: Engine, job: Job) -> tuple[Path, float]:
+    """Return the heads' folder, and their held-out accuracy."""
+    recorder = Recorder()
+    engine.generate_many([], drafters=[recorder])  # loads it
+    host, device = recorder.host, _best_device()
+    output = job.output or default_folder(host.cache, host.checkpoint, job.kind)
+    _check_output(output, job.force)
+    key = hashlib.sha256(ascii((host.checkpoint.version(), job.prompts)).encode()).hexdigest()
+    folder = host.cache / "training-v1" / f"{host.checkpoint.label}-{key[:12]}"
+    with _alone_in(folder):
+        corpus, resume_file = Corpus(folder), folder / f"{job.kind}.resume"
+        _check_disk(host, job, corpus, folder, output)
+        share = _GATHERING["cpu" if device.type == "cpu" else "gpu"]
+        if not resume_file.exists():
+            _gather(engine, recorder, corpus, job, share * job.seconds)
+        log.info("Training on %s answer tokens, on %s.", f"{corpus.answer_tokens:,}", device.type)
+        teacher_for = functools.partial(Teacher.of, host.backend, recorder.layers, device=device)
+        fitting = Fitting(
+            STUDENTS[job.kind], teacher_for, host.backend.vocab_size, corpus, resume_file
+        )
+        with _bar("Training") as show:
+            # Answers from the cache count against the time too, but leave some of it.
+            fitting.run(
+                max(0.98 * job.seconds - corpus.seconds, (1 - share) / 2 * job.seconds), show
+            )
+        accuracy = fitting.accuracy()
+        _write(fitting.student, output, host.checkpoint.short_name, accuracy)
+        resume_file.unlink(missing_ok=True)
+    note_heads(host.cache, host.checkpoint, job.kind, output)
+    return output, accuracy
+
+
+def _gather(engine: Engine, recorder: Recorder, corpus: Corpus, job: Job, seconds: float) -> None:
+    def enough(spent: float) -> bool:
+        answered = len(corpus.numbers) / len(job.prompts) if job.prompts else 0
+        show(max(spent / seconds, corpus.size / job.most_bytes, answered))
+        return spent >= seconds or corpus.size >= job.most_bytes
+
+    if corpus.numbers:
+        log.info("Found %d answers in the cache.", len(corpus.numbers))
+    log.info("The target answers prompts, for up to %.0f s.", max(0, seconds - corpus.seconds))
+    with _bar("Answering") as show:
+        corpus.extend(engine, recorder, job.prompts, enough)
+
+
+def _write(student: Student, output: Path, target: str, accuracy: float) -> None:
+    with torch.no_grad():
+        config, tensors = student.export()
+    stored = {
+        name: (tensor.bfloat16() if tensor.is_floating_point() else tensor).cpu().contiguous()
+        for name, tensor in tensors.items()
+    }
+    config["outrider"] = {"version": _VERSION, "target": target, "held_out_accuracy": accuracy}
+    # Both files are whole before either takes its place, and the tensors come last.
+    with write_whole(output / "model.safetensors") as file:
+        file.write(save(stored, {"format": "pt"}))
+        file.flush()
+        with write_whole(output / "config.json") as config_file:
+            config_file.write(json.dumps(config, indent=2).encode())
+
+
+def _check_output(output: Path, force: bool) -> None:
+    if output.exists() and not output.is_dir():
+        raise OutriderError(f"{output} is a file. Name a folder for the heads.")
+    if not (output / "model.safetensors").exists() and not (output / "config.json").exists():
+        return
+    with contextlib.suppress(OSError, ValueError):
+        if "outrider" in json.loads((output / "config.json").read_bytes()):
+            if force or not (output / "model.safetensors").exists():
+                return
+            raise OutriderError(f"{output} already holds heads. To replace them, give --force.")
+    raise OutriderError(
+        f"{output} holds a model that was not trained here. Choose another --output."
+    )
+
+
+def _check_disk(host: Host, job: Job, corpus: Corpus, folder: Path, output: Path) -> None:
+    hidden = host.backend.hidden_size
+    heads = 2 * hidden * (16 * hidden + host.backend.vocab_size)  # more than either kind takes
+    states = job.most_bytes + AT_ONCE * 2 * 8 * hidden * 2 * LONGEST_ANSWER
+    if job.prompts:
+        states = min(states, 8 * hidden * sum(len(p) + LONGEST_ANSWER for p in job.prompts))
+    resuming = 2 * 12 * 16 * hidden**2  # two files for a moment, with the optimiser's moments
+    for place, size in ((folder, max(0, states - corpus.size) + resuming + heads), (output, heads)):
+        try:
+            place.mkdir(parents=True, exist_ok=True)
+            free = shutil.disk_usage(place).free
+        except OSError as error:
+            raise OutriderError(f"Cannot write to {place}: {first_line(error)}.") from error
+        if size > free:
+            raise OutriderError(
+                f"Training needs {size_text(size)} of disk space in {place}, but "
+                f"{size_text(free)} is free. Free some, or lower --gigabytes."
+            )
+
+
+def _best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / "lock").acquire(timeout=0)
+    except filelock.Timeout as error:
+        raise OutriderError("Another process is training on these answers. Wait for it.") from error
+    except OSError as error:
+        raise OutriderError(
+            f"Cannot use {folder}: {first_line(error)}. Set OUTRIDER_CACHE."
+        ) from error
+    with lock:
+        for leftover in folder.glob("*.partial"):
+            leftover.unlink()
+        yield
+
+
+@contextlib.contextmanager
+def _bar(title: str) -> Iterator[Callable[[float], None]]:
+    """Show progress: as a bar on a terminal, and otherwise as a line for every tenth."""
+    console, told = Console(stderr=True), 0
+
+    def show(done: float) -> None:
+        nonlocal told
+        progress.update(task, completed=done)
+        if not console.is_terminal and told < int(10 * done) < 10:
+            told = int(10 * done)
+            log.info("%s: %d%%.", title, 10 * told)
+
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task(title, total=1)
+        yield show
