@@ -14,6 +14,7 @@ nanobind_add_module(_core NOMINSIZE
   csrc/attention.cpp
   csrc/batch.cpp
   csrc/bindings.cpp
+  csrc/experts.cpp
   csrc/kernels.cpp
   csrc/kernels_portable.cpp
   csrc/pages.cpp
@@ -29,10 +30,25 @@ target_link_libraries(_core PRIVATE Threads::Threads)
 # The same bits everywhere: a multiplication and an addition fuse only where the code says so.
 target_compile_options(_core PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  target_sources(_core PRIVATE csrc/kernels_avx2.cpp)
+# Only a kernel set's own file is compiled for its instructions. One is chosen at run time.
+function(add_kernel_set name)
+  target_sources(_core PRIVATE csrc/kernels_${name}.cpp)
+  set_source_files_properties(csrc/kernels_${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+set(processor ${CMAKE_SYSTEM_PROCESSOR})
+if(CMAKE_OSX_ARCHITECTURES)
+  set(processor "${CMAKE_OSX_ARCHITECTURES}")
+endif()
+if(processor MATCHES "^(x86_64|AMD64|amd64)$")
   target_compile_definitions(_core PRIVATE OUTRIDER_X86)
-  set_source_files_properties(csrc/kernels_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_kernel_set(avx2 ${avx2})
+  add_kernel_set(avxvnni ${avx2} -mavxvnni)
+  add_kernel_set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+elseif(processor MATCHES "^(aarch64|arm64)$")
+  target_compile_definitions(_core PRIVATE OUTRIDER_ARM)
+  add_kernel_set(neon -march=armv8.2-a+dotprod)
 endif()
 
 if(OUTRIDER_SANITIZE)

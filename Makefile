@@ -29,7 +29,7 @@ test-sanitized: .venv/with-test
 		$(BIN)/python -S -m pytest --capture=sys tests/core tests/backends/test_native.py \
 		tests/engine/test_same_output.py -k "not leave_the_text_unchanged"
 
-lint: .venv/with-lint
+lint: .venv/with-lint .venv/with-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

@@ -10,7 +10,6 @@ import numpy as np
 from outrider import Model
 from outrider.backends.native.architectures import architecture_of
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.tensors import Tensors
 
 PEER_FORMAT = {"q8": "Q8_0", "q4": "Q4_0"}
 
@@ -58,7 +57,7 @@ def _write_f16(checkpoint: Checkpoint, path: Path) -> None:
     writer.add_eos_token_id(config.get("eos_token_id"))
 
     tensors, names = (
-        Tensors(checkpoint.shards()),
+        checkpoint.tensors(),
         gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, shape.layers),
     )
     for weight in architecture.weights().values():

@@ -26,15 +26,18 @@ inline void multiply_columns(const HalfProduct& p, int column) {
   for (int r = 0; r < R; ++r) {
 #pragma GCC unroll 8
     for (int w = 0; w < W; ++w) {
-      sums[r][w] = p.accumulate ? V::load(p.out[r] + column + 8 * w) : V::all(0);
+      sums[r][w] = p.accumulate ? V::load(p.out[r] + column + V::kLanes * w) : V::all(0);
     }
   }
   for (ptrdiff_t i = 0, at = column; i < p.depth; ++i, at += p.width) {
-    __builtin_prefetch(p.upcoming + at);
-    __builtin_prefetch(p.later + at);
+#pragma GCC unroll 2
+    for (int line = 0; line < V::kLanes * W; line += 32) {
+      __builtin_prefetch(p.upcoming + at + line);
+      __builtin_prefetch(p.later + at + line);
+    }
     V halves[W];
 #pragma GCC unroll 8
-    for (int w = 0; w < W; ++w) halves[w] = V::load_halves(p.halves + at + 8 * w);
+    for (int w = 0; w < W; ++w) halves[w] = V::load_halves(p.halves + at + V::kLanes * w);
 #pragma GCC unroll 8
     for (int r = 0; r < R; ++r) {
       const V factor = V::all(p.factors[r][i]);
@@ -45,23 +48,32 @@ inline void multiply_columns(const HalfProduct& p, int column) {
 #pragma GCC unroll 8
   for (int r = 0; r < R; ++r) {
 #pragma GCC unroll 8
-    for (int w = 0; w < W; ++w) sums[r][w].store(p.out[r] + column + 8 * w);
+    for (int w = 0; w < W; ++w) sums[r][w].store(p.out[r] + column + V::kLanes * w);
   }
 }
 
+// Lanes are outputs, so the widest vectors give the same bits as V does.
 template <class V, int R>
 void multiply_halves(const HalfProduct& p) {
-  constexpr int W = R <= 3 ? 4 : 2;  // as many sums as the registers hold
+  using Wide = typename V::Widest;
+  constexpr int kWide = Wide::kLanes;
   int column = 0;
-  for (; column + 8 * W <= p.width; column += 8 * W) multiply_columns<V, R, W>(p, column);
+  if constexpr (R <= 3 || kWide > 8) {  // as many sums as the registers hold
+    for (; column + 4 * kWide <= p.width; column += 4 * kWide) {
+      multiply_columns<Wide, R, 4>(p, column);
+    }
+  }
+  for (; column + 2 * kWide <= p.width; column += 2 * kWide)
+    multiply_columns<Wide, R, 2>(p, column);
   for (; column < p.width; column += 8) multiply_columns<V, R, 1>(p, column);
 }
 
-// Scores R queries against every page that holds one of the first `slots` slots.
+// Scores R queries against every page that holds one of the slots [from, slots).
 template <class V, int R>
-void score_keys(const Attention& a, int slots) {
+void score_keys(const Attention& a, int from, int slots) {
   HalfProduct p{{}, {}, nullptr, nullptr, nullptr, a.head_size, kPageSlots, false};
-  for (int first = 0, page = 0; first < slots; first += kPageSlots, ++page) {
+  for (int page = from / kPageSlots, first = page * kPageSlots; first < slots;
+       first += kPageSlots, ++page) {
     for (int r = 0; r < R; ++r) {
       p.factors[r] = a.queries[r].vector;
       p.out[r] = a.scores + size_t(r) * a.score_stride + first;
@@ -97,29 +109,37 @@ void attend(const Attention& a) {
   if constexpr (R > 1) {
     if (a.count < R) return attend<V, R - 1>(a);
   }
-  int slots = 0, shared = a.queries[0].trunk;
+  const auto least = [](int x, int y) { return x < y ? x : y; };
+  const auto most = [](int x, int y) { return x > y ? x : y; };
+  // All the queries see the slots [shared, shared_end), and none sees any outside [from, slots).
+  int from = a.queries[0].first, slots = 0, shared = 0, shared_end = a.queries[0].trunk;
   for (int r = 0; r < R; ++r) {
     const Query& q = a.queries[r];
-    const int end = q.branch_size ? q.branch[q.branch_size - 1] + 1 : q.trunk;
-    slots = end > slots ? end : slots;
-    shared = q.trunk < shared ? q.trunk : shared;
+    from = least(from, q.first);
+    slots = most(slots, q.branch_size ? q.branch[q.branch_size - 1] + 1 : q.trunk);
+    shared = most(shared, q.first);
+    shared_end = least(shared_end, q.trunk);
   }
-  score_keys<V, R>(a, slots);
+  shared = least(shared, shared_end);
+  score_keys<V, R>(a, from, slots);
 
   float totals[R];
   for (int r = 0; r < R; ++r) {
     const Query& q = a.queries[r];
     float* scores = a.scores + size_t(r) * a.score_stride;
     for (int i = 0; i < q.branch_size; ++i) scores[q.trunk + i] = scores[q.branch[i]];
-    totals[r] = exponentiate<V>(scores, q.trunk + q.branch_size, a.scale).total;
+    const int seen = q.trunk + q.branch_size - q.first;
+    if (a.cap) soft_cap<V>(scores + q.first, seen, a.scale, a.cap);
+    totals[r] = exponentiate<V>(scores + q.first, seen, a.cap ? 1 : a.scale).total;
     for (int i = 0; i < a.head_size; i += 8) V::all(0).store(q.out + i);
+    add_values<V, 1>(a, r, q.first, q.first, shared);
   }
 
-  add_values<V, R>(a, 0, 0, 0, shared);
+  add_values<V, R>(a, 0, shared, shared, shared_end);
   for (int r = 0; r < R; ++r) {
     const Query& q = a.queries[r];
-    add_values<V, 1>(a, r, shared, shared, q.trunk);
-    for (int i = 0; i < q.branch_size; ++i) {
+    add_values<V, 1>(a, r, most(shared_end, q.first), most(shared_end, q.first), q.trunk);
+    for (int i = most(0, q.first - q.trunk); i < q.branch_size; ++i) {
       add_values<V, 1>(a, r, q.trunk + i, q.branch[i], q.branch[i] + 1);
     }
     for (int i = 0; i < a.head_size; i += 8) {

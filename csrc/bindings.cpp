@@ -98,7 +98,13 @@ auto multiply(const std::string& kernels, Pool& pool, Array<const float, 2> x,
 }
 
 void bind_weights(nb::module_& m) {
-  nb::enum_<Format>(m, "Format").value("q8", Format::q8).value("q4", Format::q4);
+  nb::enum_<Format>(m, "Format")
+      .value("q8", Format::q8)
+      .value("q4", Format::q4)
+      .value("q4k", Format::q4k)
+      .value("q5k", Format::q5k)
+      .value("q6k", Format::q6k)
+      .value("bf16", Format::bf16);
   m.def("packed_bytes", [](Format format, int64_t outputs, int64_t inputs) {
     return MatrixShape(format, outputs, inputs).bytes();
   });
@@ -152,13 +158,18 @@ void bind_program(nb::module_& m) {
   });
   nb::class_<Segment>(m, "Segment")
       .def(nb::init<PageTable, int, std::vector<int>, std::vector<int>, std::vector<int>, int>());
+  nb::class_<AttentionRule>(m, "AttentionRule")
+      .def(nb::init<std::vector<double>, float, float, int, float>());
+  nb::class_<Expert>(m, "Expert").def(nb::init<Stack, Matrix>());
+  nb::class_<Mixture>(m, "Mixture").def(nb::init<std::vector<Expert>, int, bool>());
+
   nb::class_<Program>(m, "Program")
       .def("__init__",
            [](Program* self, const std::string& kernels, std::shared_ptr<Pool> pool,
-              const PageShape& shape, int heads, std::vector<double> frequencies) {
+              const PageShape& shape, int heads) {
              require(pool != nullptr, "a program needs a pool");
-             new (self) Program(find_kernels(kernels), std::move(pool),
-                                TreeAttention(shape, heads, std::move(frequencies)));
+             new (self)
+                 Program(find_kernels(kernels), std::move(pool), TreeAttention(shape, heads));
            })
       .def("buffer", &Program::buffer)
       .def("stage", &Program::stage)
@@ -167,7 +178,13 @@ void bind_program(nb::module_& m) {
       .def("layer_norm", &Program::layer_norm)
       .def("gelu", &Program::gelu)
       .def("rms_norm", &Program::rms_norm)
-      .def("multiply", &Program::multiply, "x"_a, "matrix"_a, "out"_a, "accumulate"_a = false)
+      .def("multiply", &Program::multiply, "x"_a, "matrices"_a, "out"_a, "accumulate"_a = false)
+      .def("mix", &Program::mix)
+      .def("add", &Program::add)
+      .def("scale", &Program::scale)
+      .def("soft_cap", &Program::soft_cap)
+      .def("rms_norm_heads", &Program::rms_norm_heads)
+      .def("geglu", &Program::geglu)
       .def("add_bias", &Program::add_bias)
       .def("attend", &Program::attend)
       .def("swiglu", &Program::swiglu)

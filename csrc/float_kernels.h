@@ -71,11 +71,27 @@ void layer_norm(const float* x, const float* weight, int size, float epsilon, fl
 
 // The tanh form, written as x * sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3)).
 template <class V>
+inline V gelu_lanes(V v) {
+  const V exponent = V::fma(v * v, V::all(0.044715f), V::all(1)) * v * V::all(-1.59576912f);
+  return v / (V::all(1) + exp_lanes(exponent));
+}
+
+template <class V>
 void gelu(float* x, int size) {
+  for (int i = 0; i < size; i += 8) gelu_lanes(V::load(x + i)).store(x + i);
+}
+
+template <class V>
+void geglu(const float* gate, const float* up, int size, float* out) {
+  for (int i = 0; i < size; i += 8)
+    (gelu_lanes(V::load(gate + i)) * V::load(up + i)).store(out + i);
+}
+
+template <class V>
+void soft_cap(float* x, int size, float scale, float cap) {
   for (int i = 0; i < size; i += 8) {
-    const V v = V::load(x + i);
-    const V exponent = V::fma(v * v, V::all(0.044715f), V::all(1)) * v * V::all(-1.59576912f);
-    (v / (V::all(1) + exp_lanes(exponent))).store(x + i);
+    const V power = exp_lanes(V::load(x + i) * V::all(2 * scale / cap));
+    ((power - V::all(1)) / (power + V::all(1)) * V::all(cap)).store(x + i);
   }
 }
 

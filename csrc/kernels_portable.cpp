@@ -3,14 +3,18 @@
 #include <bit>
 #include <cmath>
 
-#include "attention_kernel.h"
+#include "kernel_set.h"
 #include "scalar.h"
 #include "weights.h"
 
 namespace outrider {
 namespace {
 
+constexpr int kRows = 6;
+
 struct Lanes {
+  using Widest = Lanes;
+  static constexpr int kLanes = 8;
   float x[8];
 
   template <class Lane>
@@ -44,7 +48,7 @@ struct Lanes {
   // clang-format on
 };
 
-void quantize(const float* x, int blocks, ActivationBlock* first, int stride) {
+void quantize(const float* x, int blocks, Coding coding, ActivationBlock* first, int stride) {
   for (int b = 0; b < blocks; ++b, x += kBlock) {
     ActivationBlock* out = first + size_t(b) * stride;
     float scale = kSmallestScale;
@@ -56,61 +60,66 @@ void quantize(const float* x, int blocks, ActivationBlock* first, int stride) {
     }
     const float inverse = 1 / scale;
     out->scale = scale;
-    out->offset = 0;
+    int sums[2] = {};
     for (int i = 0; i < kBlock; ++i) {
       out->values[i] = int8_t(std::lrint(x[i] * inverse));
-      out->offset -= 8 * out->values[i];
+      sums[i / 16] += out->values[i];
     }
+    note_sums(*out, sums[0], sums[1], coding);
   }
 }
 
+// Adds block b of one output to its sum for each row of a group.
 template <class Block>
-void sweep(const Product& p, int tile, RowGroup group) {
-  const Block* block = static_cast<const Block*>(p.weights) + size_t(tile) * p.blocks;
-  const ActivationBlock* a = p.activations + size_t(group.first) * p.blocks;
-  Lanes sums[kRowsAtOnce] = {};
-  for (int b = 0; b < p.blocks; ++b, ++block) {
-    int8_t weights[kTile][kBlock];
-    for (int output = 0; output < kTile; ++output) unpack(*block, output, weights[output]);
-    const Lanes scales = Lanes::load_halves(block->scales);
-    for (int r = 0; r < group.size; ++r, ++a) {
-      const Lanes dots = Lanes::each([&](int output) {
-        int32_t dot = 0;
-        for (int i = 0; i < kBlock; ++i) dot += weights[output][i] * a->values[i];
-        return float(dot);
-      });
-      sums[r] = Lanes::fma(dots, scales * Lanes::all(a->scale), sums[r]);
+void add_weights(const Product& p, const Block* tile, int output, int b, RowGroup group,
+                 float* sums) {
+  constexpr int kHalves = Block::kCoding.halves, kSize = kBlock / kHalves;
+  const Unpacked w = unpack(tile[b / Block::kSpan], b % Block::kSpan, output);
+  const ActivationBlock* a = p.activations + size_t(group.first) * p.blocks + b * group.size;
+  for (int r = 0; r < group.size; ++r, ++a) {
+    for (int half = 0; half < kHalves; ++half) {
+      int32_t dot = 0;
+      for (int i = half * kSize; i < (half + 1) * kSize; ++i) dot += w.values[i] * a->values[i];
+      sums[r] = std::fma(float(dot), w.scales[half] * a->scale, sums[r]);
     }
+    if (kHasMins<Block>) sums[r] = std::fma(w.min, a->minus_total, sums[r]);
   }
+}
+
+void add_weights(const Product& p, const Bf16Block* tile, int output, int b, RowGroup group,
+                 float* sums) {
   for (int r = 0; r < group.size; ++r) {
-    float* out = p.out + size_t(group.first + r) * p.out_stride + tile * kTile;
-    (p.accumulate ? Lanes::load(out) + sums[r] : sums[r]).store(out);
+    const float* x = p.in + size_t(group.first + r) * p.in_stride + b * kBlock;
+    for (int i = 0; i < kBlock; ++i) sums[r] = std::fma(weight(tile[b], output, i), x[i], sums[r]);
   }
 }
 
 template <class Block>
-void multiply(const Product& p) {
-  for (int first = p.first; first < p.end; ++first) {
-    for (int tile = first; tile < p.tiles; tile += p.stripe) {
-      for (int i = 0; i < p.group_count; ++i) sweep<Block>(p, tile, p.groups[i]);
+void multiply_tile(const Product& p, int tile, RowGroup group) {
+  const auto* blocks =
+      static_cast<const Block*>(p.weights) + size_t(tile) * p.blocks / Block::kSpan;
+  for (int output = 0; output < kTile; ++output) {
+    float sums[kRows] = {};
+    for (int b = 0; b < p.blocks; ++b) add_weights(p, blocks, output, b, group, sums);
+    for (int r = 0; r < group.size; ++r) {
+      float& out = p.out[size_t(group.first + r) * p.out_stride + tile * kTile + output];
+      out = p.accumulate ? out + sums[r] : sums[r];
     }
   }
+}
+
+void multiply_plainly(const Product& p) {
+  with_block(p.format, [&]<class Block>(const Block*) {
+    for (int first = p.first; first < p.end; ++first) {
+      for (int tile = first; tile < p.tiles; tile += p.stripe) {
+        for (int i = 0; i < p.group_count; ++i) multiply_tile<Block>(p, tile, p.groups[i]);
+      }
+    }
+  });
 }
 
 }  // namespace
 
-const Kernels kPortableKernels = {
-    .name = "portable",
-    .quantize = quantize,
-    .multiply_q8 = multiply<Q8Block>,
-    .multiply_q4 = multiply<Q4Block>,
-    .attend = attend<Lanes>,
-    .rms_norm = rms_norm<Lanes>,
-    .layer_norm = layer_norm<Lanes>,
-    .gelu = gelu<Lanes>,
-    .swiglu = swiglu<Lanes>,
-    .to_halves = to_halves<Lanes>,
-    .exponentiate = exponentiate<Lanes>,
-};
+const Kernels kPortableKernels = kernel_set<Lanes>("portable", kRows, quantize, multiply_plainly);
 
 }  // namespace outrider

@@ -28,6 +28,7 @@ class Multiplier {
 
   // out = in x matrix^T, or with `accumulate`, out += in x matrix^T.
   void run(int rows, Rows in, const Matrix& matrix, Rows out, bool accumulate);
+  void run(int rows, Rows in, const Stack& stack, Rows out, bool accumulate);
 
  private:
   const Kernels& kernels_;

@@ -11,7 +11,8 @@ Program::Program(const Kernels& kernels, std::shared_ptr<Pool> pool, TreeAttenti
     : kernels_(kernels),
       pool_(std::move(pool)),
       attention_(std::move(attention)),
-      multiplier_(kernels, *pool_) {}
+      multiplier_(kernels, *pool_),
+      mixer_(kernels, *pool_) {}
 
 int Program::stage() {
   std::lock_guard lock(mutex_);
@@ -79,67 +80,109 @@ void Program::norm(decltype(Kernels::rms_norm) kernel, int in, std::vector<float
   const int width = at(in).width;
   require(at(out).width == width && weight.size() == size_t(width), "norm: widths differ");
   require(width % 8 == 0, "norm: the width is a multiple of 8");
-  stages_.back().push_back([=, this, &in = at(in), &out = at(out)](const Batch&) {
-    float *x = rows_of(in), *y = rows_of(out);
-    each_row(*pool_, rows_, width, [&](int row) {
-      kernel(x + row * in.stride, weight.data(), width, epsilon, y + row * out.stride);
-    });
+  row_by_row(in, out,
+             [=](const float* x, float* y) { kernel(x, weight.data(), width, epsilon, y); });
+}
+
+void Program::rms_norm_heads(int qkv, std::vector<float> weight, float epsilon) {
+  std::lock_guard lock(mutex_);
+  const size_t size = attention_.shape().head_size;
+  require(weight.size() <= size_t(at(qkv).width) && weight.size() % size == 0,
+          "rms_norm_heads: widths differ");
+  row_by_row(qkv, qkv, [=, this](const float* x, float* y) {
+    for (size_t i = 0; i < weight.size(); i += size) {
+      kernels_.rms_norm(x + i, &weight[i], int(size), epsilon, y + i);
+    }
   });
 }
 
-void Program::multiply(int in, const Matrix& matrix, int out, bool accumulate) {
+void Program::multiply(int in, const Stack& matrices, int out, bool accumulate) {
   std::lock_guard lock(mutex_);
-  require(at(in).width == matrix.shape.inputs && at(out).width == matrix.shape.outputs,
-          "multiply: widths differ");
+  check_stack(matrices, at(out).width, at(in).width);
   stages_.back().push_back([=, this, &in = at(in), &out = at(out)](const Batch&) {
-    multiplier_.run(rows_, {rows_of(in), in.stride}, matrix, {rows_of(out), out.stride},
+    multiplier_.run(rows_, {rows_of(in), in.stride}, matrices, {rows_of(out), out.stride},
                     accumulate);
+  });
+}
+
+void Program::mix(int in, int router_logits, Mixture mixture, int out) {
+  std::lock_guard lock(mutex_);
+  mixture.check(at(in).width);
+  require(
+      at(out).width == at(in).width && size_t(at(router_logits).width) == mixture.experts.size(),
+      "mix: widths differ");
+  stages_.back().push_back([=, this](const Batch&) {
+    const auto rows = [&](int buffer) { return Rows{rows_of(at(buffer)), at(buffer).stride}; };
+    mixer_.run(mixture, rows_, rows(in), rows(router_logits), rows(out));
+  });
+}
+
+void Program::add(int in, int out) {
+  std::lock_guard lock(mutex_);
+  require(at(in).width == at(out).width, "add: widths differ");
+  row_by_row(in, out, [width = at(in).width](const float* x, float* y) {
+    for (int i = 0; i < width; ++i) y[i] += x[i];
   });
 }
 
 void Program::add_bias(std::vector<float> bias, int out) {
   std::lock_guard lock(mutex_);
   require(bias.size() == size_t(at(out).width), "add_bias: widths differ");
-  stages_.back().push_back([this, bias, &out = at(out)](const Batch&) {
-    float* y = rows_of(out);
-    each_row(*pool_, rows_, out.width, [&](int row) {
-      for (size_t i = 0; i < bias.size(); ++i) y[row * out.stride + i] += bias[i];
-    });
+  row_by_row(out, out, [bias](const float*, float* y) {
+    for (size_t i = 0; i < bias.size(); ++i) y[i] += bias[i];
   });
 }
 
-void Program::attend(int qkv, int layer, int out) {
+void Program::scale(int buffer, float factor) {
+  std::lock_guard lock(mutex_);
+  row_by_row(buffer, buffer, [factor, width = at(buffer).width](const float*, float* y) {
+    for (int i = 0; i < width; ++i) y[i] *= factor;
+  });
+}
+
+void Program::soft_cap(int buffer, float cap) {
+  std::lock_guard lock(mutex_);
+  require(cap > 0, "soft_cap: the cap is positive");
+  row_by_row(buffer, buffer, [=, this, width = at(buffer).width](const float*, float* y) {
+    kernels_.soft_cap(y, width, 1, cap);  // the padding stays 0
+  });
+}
+
+void Program::attend(int qkv, int layer, const AttentionRule& rule, int out) {
   std::lock_guard lock(mutex_);
   require(layer >= 0 && layer < attention_.shape().layers, "no such layer");
   require(at(qkv).width == attention_.qkv_width() && at(out).width == attention_.query_width(),
           "attend: widths differ");
-  stages_.back().push_back([this, layer, &qkv = at(qkv), &out = at(out)](const Batch& batch) {
+  const int number = attention_.add_rule(rule);
+  stages_.back().push_back([=, this, &qkv = at(qkv), &out = at(out)](const Batch& batch) {
     need_every_row();
-    attention_.run(batch, layer, rows_of(qkv), qkv.stride, rows_of(out), out.stride, kernels_,
-                   *pool_);
+    attention_.run(batch, layer, number, rows_of(qkv), qkv.stride, rows_of(out), out.stride,
+                   kernels_, *pool_);
   });
 }
 
 void Program::gelu(int buffer) {
   std::lock_guard lock(mutex_);
-  require(at(buffer).width % 8 == 0, "gelu: the width is a multiple of 8");
-  stages_.back().push_back([this, &buffer = at(buffer)](const Batch&) {
-    float* x = rows_of(buffer);
-    each_row(*pool_, rows_, buffer.width,
-             [&](int row) { kernels_.gelu(x + row * buffer.stride, buffer.width); });
-  });
+  const int width = at(buffer).width;
+  require(width % 8 == 0, "gelu: the width is a multiple of 8");
+  row_by_row(buffer, buffer, [=, this](const float*, float* y) { kernels_.gelu(y, width); });
 }
 
-void Program::swiglu(int gate_and_up, int out) {
+void Program::swiglu(int gate_and_up, int out) { gate(kernels_.swiglu, gate_and_up, out); }
+
+void Program::geglu(int gate_and_up, int out) { gate(kernels_.geglu, gate_and_up, out); }
+
+void Program::gate(decltype(Kernels::swiglu) kernel, int gate_and_up, int out) {
   std::lock_guard lock(mutex_);
-  require(at(gate_and_up).width == 2 * at(out).width, "swiglu: widths differ");
-  require(at(out).width % 8 == 0, "swiglu: the width is a multiple of 8");
-  stages_.back().push_back([this, &in = at(gate_and_up), &out = at(out)](const Batch&) {
-    float *x = rows_of(in), *y = rows_of(out);
-    each_row(*pool_, rows_, in.width, [&](int row) {
-      const float* gate = x + row * in.stride;
-      kernels_.swiglu(gate, gate + out.width, out.width, y + row * out.stride);
-    });
+  const int width = at(out).width;
+  require(at(gate_and_up).width == 2 * width && width % 8 == 0, "a gate's widths differ");
+  row_by_row(gate_and_up, out, [=](const float* x, float* y) { kernel(x, x + width, width, y); });
+}
+
+void Program::row_by_row(int in, int out, std::function<void(const float* x, float* y)> work) {
+  stages_.back().push_back([this, work, &in = at(in), &out = at(out)](const Batch&) {
+    const Rows x{rows_of(in), in.stride}, y{rows_of(out), out.stride};
+    each_row(*pool_, rows_, in.width, [&](int row) { work(x[row], y[row]); });
   });
 }
 

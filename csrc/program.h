@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "attention.h"
-#include "product.h"
+#include "experts.h"
 
 namespace outrider {
 
@@ -38,11 +38,18 @@ class Program {
   void add_positions(const Matrix& table, int out);  // past the table's end, its last row
   void rms_norm(int in, std::vector<float> weight, float epsilon, int out);
   void layer_norm(int in, std::vector<float> weight, float epsilon, int out);
-  void multiply(int in, const Matrix& matrix, int out, bool accumulate);
+  void multiply(int in, const Stack& matrices, int out, bool accumulate);
+  void add(int in, int out);
+  void scale(int buffer, float factor);
+  void soft_cap(int buffer, float cap);
   void add_bias(std::vector<float> bias, int out);
-  void attend(int qkv, int layer, int out);
+  // Normalises each of the first heads on its own. `weight` covers as many as there are to do.
+  void rms_norm_heads(int qkv, std::vector<float> weight, float epsilon);
+  void attend(int qkv, int layer, const AttentionRule& rule, int out);
   void gelu(int buffer);
   void swiglu(int gate_and_up, int out);
+  void geglu(int gate_and_up, int out);
+  void mix(int in, int router_logits, Mixture mixture, int out);  // adds to `out`
   // From here on, only the rows whose results were asked for go on, and only in these buffers.
   // It does nothing if an earlier stage of the pass has done it.
   void keep_output_rows(std::vector<int> buffers);
@@ -63,6 +70,8 @@ class Program {
   float* rows_of(Buffer& buffer) const;
   Output copy_of(Buffer& buffer) const;
   void need_every_row() const;
+  void gate(decltype(Kernels::swiglu) kernel, int gate_and_up, int out);
+  void row_by_row(int in, int out, std::function<void(const float* x, float* y)> work);
   void norm(decltype(Kernels::rms_norm) kernel, int in, std::vector<float> weight, float epsilon,
             int out);
 
@@ -70,6 +79,7 @@ class Program {
   std::shared_ptr<Pool> pool_;
   TreeAttention attention_;
   Multiplier multiplier_;
+  Mixer mixer_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Buffer>> buffers_;
   std::vector<std::vector<Operation>> stages_{1};

@@ -1,5 +1,7 @@
 """Tiny random checkpoints, written by `transformers` and `tokenizers`."""
 
+import copy
+import functools
 import json
 import re
 from pydoc_data.topics import topics
@@ -50,7 +52,7 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
-def random_llama(noise=0.0, **overrides):
+def random_model(family, noise=0.0, **overrides):
     """Weights, norms and biases are all random. With noise, the model is a near copy."""
     settings = {
         "vocab_size": VOCAB,
@@ -63,9 +65,14 @@ def random_llama(noise=0.0, **overrides):
         "rope_theta": 500.0,
         "bos_token_id": 0,
         "eos_token_id": END,
+        "pad_token_id": None,
     }
-    config = transformers.LlamaConfig(**settings | overrides)
-    return _randomised(transformers.LlamaForCausalLM(config), noise)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | overrides))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return _randomised(model, noise)
+
+
+random_llama = functools.partial(random_model, "llama")
 
 
 def random_gpt2(**overrides):
@@ -74,7 +81,38 @@ def random_gpt2(**overrides):
     return _randomised(transformers.GPT2LMHeadModel(config))
 
 
-RANDOM_MODELS = {"gpt2": random_gpt2, "llama": random_llama}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+PHI3_ROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1.5, 2.0, 3.0, 4.0, 5.0, 6.0],
+}
+_GEMMA = {"head_dim": 32, "sliding_window": 20, "query_pre_attn_scalar": 32}
+_QUIRKS = {  # each family with all that sets it apart
+    "llama": {"rope_scaling": LLAMA3_ROPE},
+    "mistral": {"sliding_window": 20},
+    "mixtral": {"num_local_experts": 4},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen3": {"head_dim": 32},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
+    "gemma3_text": _GEMMA
+    | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "phi3": {
+        "rope_scaling": PHI3_ROPE,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 64,
+    },
+}
+RANDOM_MODELS = {"gpt2": random_gpt2} | {
+    family: functools.partial(random_model, family, **quirks) for family, quirks in _QUIRKS.items()
+}
 
 
 def _randomised(model, noise=0.0):
@@ -84,10 +122,16 @@ def _randomised(model, noise=0.0):
             drawn = torch.randn(weight.shape, generator=values)
             drawn += noise * torch.randn(weight.shape, generator=changes)
             spread = 0.3 if "embed" in name or "head" in name else 0.12
-            weight.copy_(
-                drawn * spread + ("norm" in name or bool(re.search(r"ln_.\.weight", name)))
-            )
+            is_gain = "norm" in name or bool(re.search(r"ln_.\.weight", name))
+            weight.copy_(drawn * spread + (is_gain and "gemma" not in model.config.model_type))
     return model.eval()
+
+
+def rounded(model):
+    """Keep float32 arithmetic, but on weights that bfloat16 holds exactly."""
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    return model
 
 
 def save(model, folder, tokenizer=None, **options):

@@ -2,17 +2,21 @@
 
 from outrider.decoding.metrics import DrafterMetrics, Metrics
 from outrider.decoding.sampling import Sampling
+from outrider.decoding.undo import Compatibility, Undo
 from outrider.drafters import Drafter, Guess
 from outrider.engine.context import Context
 from outrider.engine.engine import Engine
 from outrider.engine.results import Chunk, Result
+from outrider.engine.speculator import Callbacks, Speculator
 from outrider.engine.stream import Stream
 from outrider.errors import OutriderError
 from outrider.models.model import Model
 from outrider.pairing.table import pick_draft_model
 
 __all__ = [
+    "Callbacks",
     "Chunk",
+    "Compatibility",
     "Context",
     "Drafter",
     "DrafterMetrics",
@@ -23,6 +27,8 @@ __all__ = [
     "OutriderError",
     "Result",
     "Sampling",
+    "Speculator",
     "Stream",
+    "Undo",
     "pick_draft_model",
 ]

@@ -10,6 +10,10 @@ class OutriderError(Exception):
     """Something that the user can put right. The message names the cause and the way out."""
 
 
+class NotNative(OutriderError):
+    """The native backend cannot run a model, though torch may."""
+
+
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
     if isinstance(value, int | numbers.Integral) and not isinstance(value, bool):
         number = int(value)
@@ -17,6 +21,10 @@ def whole_number(name: str, value: object, low: int, high: int | None = None) ->
             return number
     span = f"of {low:,} or more" if high is None else f"from {low:,} to {high:,}"
     raise OutriderError(f"{name} must be a whole number {span}, not {reprlib.repr(value)}.")
+
+
+def optional_number(name: str, value: object, low: int, high: int | None = None) -> int | None:
+    return None if value is None else whole_number(name, value, low, high)
 
 
 def real_number(name: str, value: object, low: float, high: float) -> float:

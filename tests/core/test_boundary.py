@@ -10,14 +10,16 @@ from hypothesis import strategies as st
 from outrider import _core
 
 Q8, SHAPE = _core.Format.q8, _core.PageShape(1, 1, 8)
+RULE = _core.AttentionRule([1, 0.1, 0.01, 0], 1, 0.3, 0, 0)
+MATRIX = _core.Matrix(Q8, 8, 8, np.zeros(272, np.uint8))
 REFUSED = (ValueError, TypeError)
 
 
 def small_program():
-    program = _core.Program(_core.kernel_sets()[0], _core.Pool(2), SHAPE, 1, [1, 0.1, 0.01, 0])
+    program = _core.Program(_core.kernel_sets()[0], _core.Pool(2), SHAPE, 1)
     qkv, out = program.buffer(24), program.buffer(8)
     program.embed(_core.Matrix(Q8, 5, 24, _core.pack(Q8, np.ones((5, 24), np.float32))), qkv)
-    program.attend(qkv, 0, out)
+    program.attend(qkv, 0, RULE, out)
     return program
 
 
@@ -67,8 +69,17 @@ def test_a_wrong_segment_is_refused_and_the_program_stays_usable(wrong):
         lambda p: run(p, [segment()], 2),
         lambda p: run(p, [None], 1),
         lambda p: p.buffer(0),
-        lambda p: p.attend(0, 1, 1),
-        lambda p: p.attend(1, 0, 0),
+        lambda p: p.attend(0, 1, RULE, 1),
+        lambda p: p.attend(1, 0, RULE, 0),
+        lambda p: p.attend(0, 0, _core.AttentionRule([np.nan], 1, 1, 0, 0), 1),
+        lambda p: p.attend(0, 0, _core.AttentionRule([0] * 5, 1, 1, 0, 0), 1),
+        lambda p: p.attend(0, 0, _core.AttentionRule([], 1, 1, -1, 0), 1),
+        lambda p: p.add(0, 1),
+        lambda p: p.rms_norm_heads(1, [1] * 16, 0),
+        lambda p: p.multiply(1, [MATRIX] * 2, 0),
+        lambda p: p.mix(1, 1, _core.Mixture([_core.Expert([MATRIX], MATRIX)] * 8, 1, True), 1),
+        lambda p: p.mix(1, 1, _core.Mixture([_core.Expert([MATRIX] * 2, MATRIX)] * 8, 9, True), 1),
+        lambda p: _core.packed_bytes(_core.Format.q4k, 8, 32),
         lambda p: p.swiglu(0, 1),
         lambda p: p.rms_norm(0, [1] * 8, 0, 0),
         lambda p: p.layer_norm(0, [1] * 24, 0, 1),
@@ -76,7 +87,7 @@ def test_a_wrong_segment_is_refused_and_the_program_stays_usable(wrong):
         lambda p: p.add_positions(_core.Matrix(Q8, 8, 32, np.zeros(272, np.uint8)), 0),
         lambda p: p.add_bias([1], 0),
         lambda p: p.keep_output_rows([9]),
-        lambda p: (p.keep_output_rows([0]), p.attend(0, 0, 1), run(p, [segment()], 1)),
+        lambda p: (p.keep_output_rows([0]), p.attend(0, 0, RULE, 1), run(p, [segment()], 1)),
         lambda p: p.run([segment()], [1], [], []),
         lambda p: p.run([segment()], [0], [], [(1, 0)]),
         lambda p: p.run([segment()], [0], [(1, np.zeros((2, 8), np.float32))], []),
@@ -87,7 +98,7 @@ def test_a_wrong_segment_is_refused_and_the_program_stays_usable(wrong):
             np.zeros((1, 33), np.float32),
             _core.Matrix(Q8, 8, 32, np.zeros(272, np.uint8)),
         ),
-        lambda p: p.multiply(0, _core.Matrix(Q8, 8, 32, np.zeros(272, np.uint8)), 1),
+        lambda p: p.multiply(0, [MATRIX], 1),
         lambda p: _core.Matrix(Q8, 9, 32, np.zeros(272, np.uint8)),
         lambda p: _core.Matrix(Q8, 8, 32, np.zeros(273, np.uint8)[1:]),
         lambda p: _core.Matrix(Q8, 8, 32, np.zeros(272, np.uint8)).row(8),
@@ -97,9 +108,8 @@ def test_a_wrong_segment_is_refused_and_the_program_stays_usable(wrong):
         lambda p: _core.Pool(0),
         lambda p: _core.PageShape(1, 1, 12),
         lambda p: _core.Page(SHAPE).copy_from(_core.Page(_core.PageShape(2, 1, 8))),
-        lambda p: _core.Program("portable", None, SHAPE, 1, [0] * 4),
-        lambda p: _core.Program("abacus", _core.Pool(1), SHAPE, 1, [0] * 4),
-        lambda p: _core.Program("portable", _core.Pool(1), SHAPE, 1, [np.nan] * 4),
+        lambda p: _core.Program("portable", None, SHAPE, 1),
+        lambda p: _core.Program("abacus", _core.Pool(1), SHAPE, 1),
         lambda p: _core.gather_slots([_core.Page(SHAPE)], [32], 0),
         lambda p: _core.gather_slots([_core.Page(SHAPE)], [3, 2], 0),
         lambda p: _core.gather_slots([None], [0], 0),

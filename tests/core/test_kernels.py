@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from outrider import _core
+from outrider.backends.native.repacking import REPACKED, repack
 
 SHAPE = _core.PageShape(1, 1, 8)
 PEER_TYPE = {"q8": gguf.GGMLQuantizationType.Q8_0, "q4": gguf.GGMLQuantizationType.Q4_0}
@@ -20,11 +21,12 @@ def matrix(values, format="q8"):
 
 
 def product(kernels, threads, inputs, weights, width, outputs, rows):
-    program = _core.Program(kernels, _core.Pool(threads), SHAPE, 1, [0] * 4)
+    program = _core.Program(kernels, _core.Pool(threads), SHAPE, 1)
     x, y = program.buffer(width), program.buffer(outputs)
     program.embed(inputs, x)
-    program.multiply(x, weights, y)
-    segment = _core.Segment([_core.Page(SHAPE)], 0, [-1] * len(rows), rows, rows, len(rows))
+    program.multiply(x, [weights], y)
+    count = len(rows)
+    segment = _core.Segment([_core.Page(SHAPE)], 0, [-1] * count, range(count), rows, count)
     return program.run([segment], [0], [], [(0, y)])[0]
 
 
@@ -36,7 +38,12 @@ def test_weights_take_the_values_that_gguf_gives_them(format):
     np.testing.assert_array_equal(matrix(values, format)[1], expected)
 
 
-@given(st.sampled_from(["q8", "q4"]), st.integers(1, 20), st.integers(1, 300), st.integers(1, 700))
+@given(
+    st.sampled_from(["q8", "q4", "bf16"]),
+    st.integers(1, 20),
+    st.integers(1, 300),
+    st.integers(1, 700),
+)
 def test_a_product_has_the_same_bits_however_it_is_computed(format, rows, width, outputs):
     random = np.random.default_rng(rows)
     inputs, x = matrix(random.normal(size=(rows, width)))
@@ -48,6 +55,26 @@ def test_a_product_has_the_same_bits_however_it_is_computed(format, rows, width,
         alone = product(kernels, 1, inputs, weights, width, outputs, [rows - 1])
         np.testing.assert_array_equal(together, expected)
         np.testing.assert_array_equal(alone[0], expected[-1])
+
+
+@pytest.mark.parametrize("format", REPACKED)
+def test_gguf_blocks_keep_their_values_and_multiply_alike_everywhere(format):
+    kind = gguf.GGMLQuantizationType[f"{format[:2].upper()}_{'K' if 'k' in format else 0}"]
+    random, (values, size) = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (77, 512 // values, size), np.uint8)
+    blocks[blocks == 128] = 127
+    blocks[..., [-1] if format == "q6k" else [1, 3] if "k" in format else [1]] &= (
+        0x9F  # small scales
+    )
+    blocks = blocks.reshape(77, -1)
+    weights = _core.Matrix(_core.Format[format], 77, 512, repack(format, blocks).ravel())
+    expected = gguf.dequantize(blocks, kind)
+    np.testing.assert_array_equal([weights.row(i) for i in range(77)], expected)
+    for rows in range(1, 10):
+        x = random.normal(size=(rows, 512)).astype(np.float32)
+        found = [_core.multiply(k, _core.Pool(2), x, weights) for k in _core.kernel_sets()]
+        np.testing.assert_allclose(found[0], x @ expected.T, atol=0.03 * (x @ expected.T).std() * 3)
+        assert all(np.array_equal(each, found[-1]) for each in found)
 
 
 @pytest.mark.parametrize("kernels", _core.kernel_sets())
@@ -63,15 +90,16 @@ def test_the_largest_values_do_not_overflow_16_bit_sums(kernels, format):
 
 @pytest.mark.parametrize("kernels", _core.kernel_sets())
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(2, 2, 8), (9, 3, 64), (7, 1, 40)])
-def test_each_node_attends_to_its_ancestors_only(kernels, heads, kv_heads, size):
+@pytest.mark.parametrize(("window", "cap"), [(0, 0), (2, 0), (37, 1.5)])
+def test_each_node_attends_to_its_ancestors_only(kernels, heads, kv_heads, size, window, cap):
     random, shape = np.random.default_rng(0), _core.PageShape(1, kv_heads, size)
     parents = [*range(-1, 59), *(int(random.integers(57, node)) for node in range(60, 75))]
     table, qkv = matrix(random.normal(size=(75, (heads + 2 * kv_heads) * size)))
     frequencies = 100.0 ** -np.linspace(0, 1, size // 2)
-    program = _core.Program(kernels, _core.Pool(2), shape, heads, frequencies)
+    program = _core.Program(kernels, _core.Pool(2), shape, heads)
     x, y = program.buffer(qkv.shape[1]), program.buffer(heads * size)
     program.embed(table, x)
-    program.attend(x, 0, y)
+    program.attend(x, 0, _core.AttentionRule(frequencies, 1, size**-0.5, window, cap), y)
     pages = [_core.Page(shape) for _ in range(3)]
     segment = _core.Segment(pages, 0, parents, range(75), range(75), 75)
     (found,) = program.run([segment], [0], [], [(0, y)])
@@ -85,7 +113,8 @@ def test_each_node_attends_to_its_ancestors_only(kernels, heads, kv_heads, size)
         turns = np.exp(1j * np.outer(range(len(q)), frequencies))[:, None]
         q, k = ((a[..., : size // 2] + 1j * a[..., size // 2 :]) * turns for a in (q, k))
         k, v = (np.repeat(a, heads // kv_heads, axis=1) for a in (k, v))
-        weights = special.softmax((q[-1] * k.conj()).real.sum(-1) / size**0.5, axis=0)
+        scores, v = (q[-1] * k.conj()).real.sum(-1)[-window:] / size**0.5, v[-window:]
+        weights = special.softmax(cap * np.tanh(scores / cap) if cap else scores, axis=0)
         np.testing.assert_allclose(found[node], (weights[..., None] * v).sum(0).ravel(), atol=4e-3)
 
 
@@ -94,7 +123,7 @@ def test_norm_and_gate_match_numpy(kernels):
     random = np.random.default_rng(0)
     table, x = matrix(random.normal(size=(3, 80)))
     gain = random.normal(size=80) * np.geomspace(0.1, 200, 80)[::-1]
-    program = _core.Program(kernels, _core.Pool(1), SHAPE, 1, [0] * 4)
+    program = _core.Program(kernels, _core.Pool(1), SHAPE, 1)
     wide, narrow = program.buffer(80), program.buffer(40)
     program.embed(table, wide)
     program.rms_norm(wide, gain, 0.01, wide)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from outrider import OutriderError, Sampling
+from outrider.decoding.logits import ArrayRow
 from outrider.decoding.sampler import Sampler, logprob_of
 from tests import tiny
 
@@ -33,7 +34,7 @@ def test_picks_follow_the_distribution(options, varied):
     picks = [
         (sampler(seed=n, **options) if varied == "seed" else one).pick(logits) for n in range(3000)
     ]
-    chances = special.softmax(one.process(logits).astype(float) / 0.8)
+    chances = special.softmax(one.process(ArrayRow(logits)).values.astype(float) / 0.8)
     counts = np.bincount(picks, minlength=12)
     assert not counts[chances == 0].any()
     assert stats.chisquare(counts[chances > 0], 3000 * chances[chances > 0]).pvalue > 0.001
@@ -74,7 +75,9 @@ def test_processors_agree_with_transformers(temperature, top_k, top_p, min_p, pe
         min_tokens=min_tokens,
         logit_bias=bias,
     )
-    np.testing.assert_allclose(ours.process(LOGITS) / temperature, expected, rtol=1e-5)
+    np.testing.assert_allclose(
+        ours.process(ArrayRow(LOGITS)).values / temperature, expected, rtol=1e-5
+    )
 
 
 def test_presence_and_frequency_count_the_output_and_not_the_prompt():
@@ -83,7 +86,7 @@ def test_presence_and_frequency_count_the_output_and_not_the_prompt():
         np.float32([1, 9, 8.1]),
     )
     assert [one.pick(logits) for _ in range(3)] == [1, 1, 2]
-    np.testing.assert_allclose(one.process(logits), [1, 8, 7.35])
+    np.testing.assert_allclose(one.process(ArrayRow(logits)).values, [1, 8, 7.35])
 
 
 @pytest.mark.parametrize("temperature", [1e-300, 1e-9, 100])

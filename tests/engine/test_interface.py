@@ -102,7 +102,7 @@ def test_a_bad_call_is_refused_by_name(plain, call, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"drafters": "psychic"}, "known ones are: auto, none, lookup, model:ID"),
+        ({"drafters": "psychic"}, "known ones are: auto, none, lookup, recycle"),
         ({"drafters": "lookup,"}, "no drafter ''"),
         ({"drafters": "none,lookup"}, "cannot be listed"),
         ({"drafters": "model"}, "model:ID"),

@@ -52,7 +52,7 @@ def test_a_file_cut_short_is_named(folder, file, kept):
 def test_a_config_that_we_cannot_honour_is_refused(folder, changes, message):
     tiny.edit_json(folder / "config.json", **changes)
     with pytest.raises(OutriderError, match=message):
-        Engine(folder)
+        Engine(folder, backend="native")
 
 
 def test_a_missing_shard_and_one_outside_the_folder_are_named(tmp_path):
@@ -101,4 +101,4 @@ def test_a_template_that_fails_or_reaches_out_is_an_error(target, template):
 )
 def test_a_gpt2_with_other_arithmetic_is_refused(tmp_path, change):
     with pytest.raises(OutriderError, match=next(iter(change))):
-        Engine(tiny.save(tiny.random_gpt2(**change), tmp_path))
+        Engine(tiny.save(tiny.random_gpt2(**change), tmp_path), backend="native")

@@ -21,7 +21,9 @@ from outrider.models.model import Model
 
 _MODEL_OPTIONS = [field.name for field in dataclasses.fields(Model)[1:]]
 
-ModelName = Annotated[str, Argument(metavar="MODEL", help="A hub name or a folder.")]
+ModelName = Annotated[
+    str, Argument(metavar="MODEL", help="A hub name, a folder, or a GGUF file or repo:file.")
+]
 Drafters = Annotated[
     str,
     Option(help="\b\nOne or more, with commas, of:\n" + "\n".join(known_drafters(options=True))),
@@ -36,12 +38,14 @@ ShowGuesses = Annotated[
 
 @dataclass(frozen=True)
 class EngineFlags:
-    weights: Annotated[str | None, Option(help="q8 (the default) or q4.")] = None
+    weights: Annotated[
+        str | None, Option(help="q8 (the default), q4 or bf16; on torch, bf16, f16 or f32.")
+    ] = None
     draft_tokens: Annotated[
         int | None, Option(help="Check up to this many guesses a step, whatever they cost.")
     ] = None
-    backend: Annotated[str | None, Option(help="native.")] = None
-    device: Annotated[str | None, Option(help="cpu.")] = None
+    backend: Annotated[str | None, Option(help="native or torch.")] = None
+    device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps.")] = None
     threads: Annotated[int | None, Option(help="By default, the usable cores.")] = None
     max_context: Annotated[int | None, Option(help="Most tokens in prompt and answer.")] = None
     max_sequences: Annotated[int, Option(help="Most requests in one pass.")] = 16
@@ -51,6 +55,9 @@ class EngineFlags:
     tokenizer: Annotated[str | None, Option(help="A tokenizer.json, folder or hub name.")] = None
     chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None
     cache_dir: Annotated[str | None, Option(help="Where converted weights are kept.")] = None
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run code that comes with the model.")
+    ] = False
     offline: Annotated[bool, Option("--offline", help="Never use the network.")] = False
     confirm: Annotated[
         bool, Option("--confirm", "--yes", help="Agree to download a draft model above 3 GB.")

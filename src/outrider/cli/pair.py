@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
+from outrider.backends.loading import obstacle_to_native
+from outrider.backends.native.backend import NativeBackend
 from outrider.cli import flags
 from outrider.cli.terminal import harmless, note
 from outrider.decoding.sampling import Sampling
@@ -16,7 +18,7 @@ from outrider.jobs.prompt_files import PromptLine, read_prompts
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.models.tokenizer import Tokenizer
-from outrider.pairing.automatic import DRAFT_WEIGHTS, check_download
+from outrider.pairing.automatic import check_download, draft_settings
 from outrider.pairing.candidates import Candidate, candidates, relation
 from outrider.pairing.choices import Choice, store_choice
 from outrider.pairing.table import drafts_for, why_unpaired
@@ -32,6 +34,9 @@ def pair(
     ] = None,
     measure: Annotated[
         bool, Option("--measure", help="Time the candidates, and keep the winner for auto.")
+    ] = False,
+    probe: Annotated[
+        bool, Option("--probe", help="Download a torch model, if need be, to see how it can undo.")
     ] = False,
     prompts: Annotated[
         Path | None, Option(help="Prompts to measure on. By default, our own.")
@@ -57,6 +62,7 @@ def pair(
         note(f"Only the names are known. {error}")
         return print("\n".join(drafts))
     tokenizer = Tokenizer.load(target, checkpoint, offline)
+    note(_verdict(engine_flags, target, checkpoint, probe or measure))
     named = [os.path.abspath(name) if os.path.isdir(name) else name for name in candidate or []]
     known = [c for c in candidates(checkpoint, tokenizer, target, offline) if c.source not in named]
     found = [*known, *(Candidate(name, "as asked") for name in dict.fromkeys(named))]
@@ -66,8 +72,7 @@ def pair(
     rows, usable = [["draft", "target's size", "vocabulary", "download", "reason"]], []
     for each in found:
         try:
-            draft_model = Model(each.source, weights=DRAFT_WEIGHTS, cache_dir=target.cache)
-            draft = Checkpoint.find(draft_model, offline)
+            draft_model, draft = draft_settings(each.source, target, offline)
             ratio, size = checkpoint.weights_size() / draft.weights_size(), draft.download_size()
             vocabulary = relation(tokenizer, draft).value
             if measure and each.source not in named:
@@ -84,6 +89,19 @@ def pair(
         store_choice(checkpoint, target, choice)
         verdict = f"{choice.draft} pays" if choice.draft else "No draft model pays"
         note(f"{verdict}. From now on, auto follows that at these weights.")
+
+
+def _verdict(
+    engine_flags: flags.EngineFlags, target: Model, checkpoint: Checkpoint, may_download: bool
+) -> str:
+    if target.backend != "torch" and obstacle_to_native(target, checkpoint) is None:
+        return f"{NativeBackend.compatibility}."
+    try:
+        if not may_download and checkpoint.download_size():
+            return "To see how it can undo guesses, give --probe, which downloads it."
+        return f"{engine_flags.engine(target.name, 'none').compatibility}."
+    except OutriderError as error:
+        return f"It could not be probed. {error}"
 
 
 def _measure(
@@ -106,7 +124,7 @@ def _measure(
             note(f"{draft.source} is left out. {error}")
         else:
             modes[f"lookup and {draft.source}"] = mode
-            sources[f"lookup and {draft.source}"] = os.fspath(draft.source)
+            sources[f"lookup and {draft.source}"] = draft.name
     if not sources:
         raise OutriderError("No candidate could be run, so nothing was measured or stored.")
     note(f"Timing {len(modes)} ways of decoding on {len(encoded)} prompts.")

@@ -44,7 +44,7 @@ def train(
     engine = dataclasses.replace(engine_flags, max_sequences=batch, draft_tokens=0).engine(
         model, "none"
     )
-    encoded = lines and [line.tokens(engine, raw) for line in lines]
+    encoded = [line.tokens(engine, raw) for line in lines or []]
     folder, accuracy = job.train(
         engine, job.Job(kind.value, seconds, encoded or None, output, force, most_bytes)
     )

@@ -31,8 +31,8 @@ class EagleConfig:
         if shape.attention.layers != 1:
             raise OutriderError(f"{config.path} has num_hidden_layers above EAGLE-3's 1.")
         self.attention, self.vocab_size = shape.attention, shape.vocab_size
-        self.hidden_size, self.inner = shape.hidden_size, layer.count("intermediate_size")
-        self.epsilon = layer.number("rms_norm_eps", 1e-6, 0, 1)
+        self.hidden_size, self.inner = shape.hidden_size, shape.inner
+        self.epsilon, self.rule = shape.epsilon, shape.rules[0]
         self.draft_vocab_size = config.count("draft_vocab_size", self.vocab_size)
         self.target_hidden_size = config.count("target_hidden_size", self.hidden_size)
         self.norm_before_residual = bool(config.get("norm_before_residual"))
@@ -71,7 +71,7 @@ class EagleLayer:
 
         def linear(x: int, inputs: int, parts: dict[str, int], out: int) -> None:
             stacked = matrix(*(weight(name, rows, inputs) for name, rows in parts.items()))
-            program.multiply(x, stacked, out, accumulate=out == self._residual)
+            program.multiply(x, [stacked], out, accumulate=out == self._residual)
 
         self._fc = matrix(weight("fc", hidden, fused_layers * config.target_hidden_size))
         self._token_norm = weight("input_layernorm", hidden)
@@ -85,7 +85,7 @@ class EagleLayer:
         )
         projections = {f"self_attn.{p}_proj": queries if p == "q" else keys for p in "qkv"}
         linear(self._joined, 2 * hidden, projections, qkv)
-        program.attend(qkv, 0, attended)
+        program.attend(qkv, 0, _core.AttentionRule(*config.rule), attended)
         program.keep_output_rows([self._residual, attended])
         linear(attended, queries, {"self_attn.o_proj": hidden}, self._residual)
         norm("post_attention_layernorm")

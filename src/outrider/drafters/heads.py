@@ -1,7 +1,5 @@
 """What Medusa and EAGLE-3 share: a checkpoint of trained heads, quantised as it is read."""
 
-import os
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,7 +23,7 @@ class Heads(Drafter):
     ) -> None:
         if weights not in ("q8", "q4"):
             raise OutriderError(f"{self.name}'s weights must be q8 or q4, not {weights!r}.")
-        self.source = os.fspath(Model(source, revision=revision).source)
+        self.source = Model(source, revision=revision).name
         self.weights, self.revision = weights, revision
         self.name = str(self)
 

@@ -22,7 +22,7 @@ def save_memory(path: Path, tokens: Sequence[int], target: Target) -> None:
     metadata = {
         "format": FORMAT,
         "version": VERSION,
-        "tokenizer": target.tokenizer.fingerprint,
+        "tokenizer": target.known_tokenizer.fingerprint,
         "checksum": xxhash.xxh3_64_hexdigest(array.tobytes()),
     }
     with write_whole(path) as file:
@@ -48,7 +48,7 @@ def load_memory(path: Path, target: Target) -> list[int]:
     checksum = xxhash.xxh3_64_hexdigest(array.tobytes())
     if array.dtype != np.int32 or array.ndim != 1 or checksum != metadata.get("checksum"):
         raise _damaged(path, "its checksum is wrong")
-    if metadata.get("tokenizer") != target.tokenizer.fingerprint:
+    if metadata.get("tokenizer") != target.known_tokenizer.fingerprint:
         raise OutriderError(
             f"{path} was made with another tokenizer than {target.name}'s. Use another file."
         )

@@ -1,7 +1,6 @@
 """`model:ID`: a small model guesses for the large one, whatever its tokenizer."""
 
 import copy
-import os
 from collections.abc import Sequence
 from typing import Self
 
@@ -12,7 +11,7 @@ from outrider.drafters.reading import Reading
 from outrider.drafters.transcripts import TextTranscript, TokenTranscript, Transcript
 from outrider.drafters.ways import ThroughSharedTokens, ThroughText, Way
 from outrider.errors import OutriderError
-from outrider.models.model import Model, PathName
+from outrider.models.model import Model, Source
 from outrider.models.vocabulary import Relation, Vocabulary, VocabularyMap
 
 
@@ -26,7 +25,7 @@ class DraftModel(Drafter):
 
     name = "model"
 
-    def __init__(self, model: Model | PathName, *, via: str | None = None) -> None:
+    def __init__(self, model: Model | Source, *, via: str | None = None) -> None:
         if via not in (None, "text", "shared"):
             raise OutriderError(f"via must be text or shared, not {via!r}.")
         self.model = model if isinstance(model, Model) else Model(model)
@@ -59,12 +58,12 @@ class DraftModel(Drafter):
         self._vocab_size = min(tokenizer.size, self._backend.vocab_size, target.vocab_size)
         self._map: VocabularyMap | None = None
         self._as_text = self.via == "text"
-        if self._as_text or not tokenizer.has_vocabulary_of(target.tokenizer):
+        if self._as_text or not tokenizer.has_vocabulary_of(target.known_tokenizer):
             draft = Vocabulary(tokenizer, self._backend.vocab_size)
-            self._map = VocabularyMap(Vocabulary(target.tokenizer, target.vocab_size), draft)
+            self._map = VocabularyMap(Vocabulary(target.known_tokenizer, target.vocab_size), draft)
             if not self._map.in_common:
                 raise OutriderError(
-                    f"{self.model.source} has no token in common with {target.name}, so it cannot "
+                    f"{self.model.name} has no token in common with {target.name}, so it cannot "
                     "draft for it. Choose another draft model."
                 )
             self._as_text |= self._map.relation is Relation.DIFFERENT
@@ -93,6 +92,9 @@ class DraftModel(Drafter):
         if reading := self._readings.pop(text, None):
             reading.close()
 
+    def forget(self) -> None:
+        self._backend.forget()
+
     def _reading(self, text: Text) -> Reading:
         if text not in self._readings:
             transcript: Transcript
@@ -115,4 +117,4 @@ class DraftModel(Drafter):
 
     def _written(self, options: dict[str, object]) -> str:
         chosen = {name: value for name, value in options.items() if value}
-        return str(Form("model", os.fspath(self.model.source), chosen))
+        return str(Form("model", self.model.name, chosen))

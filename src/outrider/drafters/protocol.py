@@ -33,9 +33,15 @@ class Target:
 
     name: str
     vocab_size: int
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None  # None only in a Speculator that was given no target
     load_model: Callable[[Model], tuple[Backend, Tokenizer]]  # on the engine's threads and budget
     host: Host | None = None  # None where another engine runs the target
+
+    @property
+    def known_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise OutriderError("A draft model needs the target's tokenizer. Name the target.")
+        return self.tokenizer
 
     def host_for(self, drafter: "Drafter") -> Host:
         if self.host is None:

@@ -40,7 +40,7 @@ def layers_to_skip(model: NativeBackend, target: Target, host: Host) -> tuple[in
     if model.layers < 2:
         raise OutriderError(f"{target.name} has one layer, so self can skip none.")
     log.info("Searching for the layers of %s to skip, once.", target.name)
-    tokens = target.tokenizer.encode(_SAMPLE, opening=True)[: min(96, model.max_context)]
+    tokens = target.known_tokenizer.encode(_SAMPLE, opening=True)[: min(96, model.max_context)]
     skip = _search(model, [token for token in tokens if token < model.vocab_size])
     with write_whole(path) as file:
         file.write(json.dumps(known | {"skip": skip}).encode())

@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from outrider.backends.native.architectures import architecture_of
-from outrider.backends.native.backend import NativeBackend
+from outrider.backends.loading import Loader, unused_gpu
 from outrider.backends.native.runtime import Runtime
 from outrider.decoding.metrics import Metrics
 from outrider.decoding.planner import MOST_GUESSES, Planner
 from outrider.decoding.sampling import Sampling
+from outrider.decoding.undo import Compatibility, Undo
 from outrider.drafters.lookup import Lookup
 from outrider.drafters.protocol import Drafter, Host, Target
 from outrider.engine.context import Context
@@ -21,15 +21,14 @@ from outrider.engine.loop import Loop
 from outrider.engine.mailbox import Mailbox
 from outrider.engine.prompts import Encoder, Prompt, is_chat
 from outrider.engine.results import Result
-from outrider.engine.roster import Drafters, Roster, listed
+from outrider.engine.roster import Chosen, Drafters, Roster, listed
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.stream import Stream
 from outrider.engine.worker import Worker
-from outrider.errors import OutriderError, whole_number
+from outrider.errors import OutriderError, optional_number, whole_number
 from outrider.models.chat import Message
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.model import Model, PathName
-from outrider.models.tokenizer import Tokenizer
+from outrider.models.model import Model, PathName, Source
 from outrider.pairing.automatic import Confirm, automatic_draft
 
 log = logging.getLogger("outrider")
@@ -39,11 +38,11 @@ class Engine:
     """A target model with its drafters. Any number of threads and coroutines may share one.
 
     Args:
-        target: A hub name, a folder or a `Model`.
-        weights: "q8" or "q4", for the target.
+        target: A hub name, a folder, a loaded `transformers` model or a `Model`.
+        weights: For the target, as in `Model`.
         drafters: "auto", "none", a list such as "lookup,model:ID", or `Drafter` objects.
         draft_tokens: Check up to this many guesses at every step, whatever they cost.
-        backend: "native".
+        backend: For the target, as in `Model`.
         threads: By default, the cores that this process may use.
         max_context: The most tokens in a prompt and its answer. By default, the model's own limit.
         max_sequences: The most requests in one pass. Others wait their turn.
@@ -56,7 +55,7 @@ class Engine:
 
     def __init__(
         self,
-        target: Model | PathName,
+        target: Model | Source,
         *,
         weights: str | None = None,
         drafters: Drafters = "auto",
@@ -71,30 +70,30 @@ class Engine:
         confirm: Confirm | None = None,
     ) -> None:
         model = _target_model(target, weights=weights, backend=backend)
-        draft_tokens = _optional("draft_tokens", draft_tokens, 0, MOST_GUESSES)
-        max_context = _optional("max_context", max_context, 2)
+        draft_tokens = optional_number("draft_tokens", draft_tokens, 0, MOST_GUESSES)
+        max_context = optional_number("max_context", max_context, 2)
         max_sequences = whole_number("max_sequences", max_sequences, 1, 1024)
         prefill_chunk = whole_number("prefill_chunk", prefill_chunk, 1, 1024)
         listed(drafters)  # a wrong name is refused before a long download
         self._runtime = Runtime(
-            _optional("threads", threads, 1, 1024), _optional("kv_memory", kv_memory, 1)
+            optional_number("threads", threads, 1, 1024), optional_number("kv_memory", kv_memory, 1)
         )
 
         checkpoint = Checkpoint.find(model, offline)
-        self._backend, tokenizer = _load(model, self._runtime, max_context, offline, checkpoint)
+        self._backend, tokenizer = Loader(self._runtime, offline, max_context).load(
+            model, checkpoint
+        )
         name, vocab_size = checkpoint.short_name, self._backend.vocab_size
         if max_context and max_context > self.max_context:
             raise OutriderError(
                 f"max_context is {max_context:,}, but {name} holds {self.max_context:,} tokens."
             )
-        load_draft = functools.partial(
-            _load,
-            runtime=self._runtime,
-            max_context=self.max_context + MOST_GUESSES,
-            offline=offline,
-        )
+        if hint := unused_gpu(model):
+            logging.getLogger("outrider.progress").info(hint)
+        load_draft = Loader(self._runtime, offline, self.max_context + MOST_GUESSES).load
         clock = time.perf_counter
-        loop = Loop(self._backend, Planner(vocab_size, clock, draft_tokens), clock, prefill_chunk)
+        planner = Planner(vocab_size, clock, draft_tokens, self.compatibility.trees)
+        loop = Loop(self._backend, planner, clock, prefill_chunk)
         self._scheduler = Scheduler(self._backend, loop, max_sequences)
         state_of = self._scheduler.state_of
         host = Host(self._backend, state_of, self._runtime, checkpoint, model.cache, offline)
@@ -103,7 +102,9 @@ class Engine:
             self._target,
             functools.partial(automatic_draft, checkpoint, tokenizer, model, offline, confirm),
         )
-        self._chosen = self._roster.choose(drafters)
+        if self.compatibility.undo is Undo.NONE:
+            log.warning("%s cannot take guesses back. %s.", name, self.compatibility)
+        self._chosen = self._choose(drafters)
         reasons = ", ".join(f"{name} ({why})" for name, why in self.drafters.items())
         log.info("Drafters: %s.", reasons or "none")
 
@@ -117,12 +118,17 @@ class Engine:
         return {drafter.name: reason for drafter, reason in self._chosen}
 
     @property
+    def compatibility(self) -> Compatibility:
+        """How the target can undo wrong guesses, whether it scores trees, and how that is known."""
+        return self._backend.compatibility
+
+    @property
     def max_context(self) -> int:
         return self._backend.max_context
 
     @property
     def has_chat_template(self) -> bool:
-        return self._target.tokenizer.has_chat_template
+        return self._encoder.tokenizer.has_chat_template
 
     @property
     def metrics(self) -> Metrics:
@@ -138,7 +144,7 @@ class Engine:
 
     def render(self, messages: Sequence[Message]) -> str:
         """Return a conversation as the chat template writes it, up to the assistant's answer."""
-        return self._target.tokenizer.render(messages)
+        return self._encoder.tokenizer.render(messages)
 
     def generate(
         self,
@@ -210,7 +216,7 @@ class Engine:
         """Drop all that is kept of earlier text: the drafters' memory and the prefix cache."""
         for drafter in self._roster.loaded:
             self._worker.submit(drafter.forget).result()
-        self._worker.submit(self._runtime.budget.evict_all).result()
+        self._worker.submit(self._backend.forget).result()
 
     def save_memory(self, path: PathName) -> None:
         """Write lookup's memory to a file."""
@@ -238,8 +244,12 @@ class Engine:
         return request.mailbox
 
     def _drafters(self, drafters: Drafters | None) -> list[Drafter]:
-        chosen = self._chosen if drafters is None else self._roster.choose(drafters)
+        chosen = self._chosen if drafters is None else self._choose(drafters)
         return [drafter for drafter, _ in chosen]
+
+    def _choose(self, drafters: Drafters) -> Chosen:
+        listed(drafters)
+        return [] if self.compatibility.undo is Undo.NONE else self._roster.choose(drafters)
 
     def _lookup(self) -> Lookup:
         for drafter, _ in self._chosen:
@@ -248,11 +258,7 @@ class Engine:
         raise OutriderError("This engine has no lookup memory. Add lookup to its drafters.")
 
 
-def _optional(name: str, value: int | None, low: int, high: int | None = None) -> int | None:
-    return None if value is None else whole_number(name, value, low, high)
-
-
-def _target_model(target: Model | PathName, weights: str | None, backend: str | None) -> Model:
+def _target_model(target: Model | Source, weights: str | None, backend: str | None) -> Model:
     model = target if isinstance(target, Model) else Model(target)
     for name, value in (("weights", weights), ("backend", backend)):
         if value is not None and getattr(model, name) not in (None, value):
@@ -262,16 +268,3 @@ def _target_model(target: Model | PathName, weights: str | None, backend: str | 
         weights=model.weights if weights is None else weights,
         backend=model.backend if backend is None else backend,
     )
-
-
-def _load(
-    model: Model,
-    runtime: Runtime,
-    max_context: int | None,
-    offline: bool,
-    checkpoint: Checkpoint | None = None,
-) -> tuple[NativeBackend, Tokenizer]:
-    checkpoint = checkpoint or Checkpoint.find(model, offline)
-    architecture_of(checkpoint)  # if it is unsupported, that matters more than any missing file
-    tokenizer = Tokenizer.load(model, checkpoint, offline)
-    return NativeBackend(checkpoint, model, runtime, max_context), tokenizer

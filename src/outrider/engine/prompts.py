@@ -21,6 +21,18 @@ def is_chat(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
+def token_ids(name: str, tokens: Iterable[int], model_name: str, vocab_size: int) -> list[int]:
+    if isinstance(tokens, np.ndarray):
+        tokens = tokens.tolist()
+    if not isinstance(tokens, Sequence) or isinstance(tokens, bytes):
+        raise OutriderError(f"{name} must be text or a list, not {reprlib.repr(tokens)}.")
+    last, label = vocab_size - 1, f"A token id for {model_name}"
+    return [
+        token if type(token) is int and 0 <= token <= last else whole_number(label, token, 0, last)
+        for token in tokens
+    ]
+
+
 @dataclass(frozen=True)
 class Encoder:
     model_name: str
@@ -46,17 +58,7 @@ class Encoder:
         return self.token_ids(name, self.tokenizer.encode(text) if isinstance(text, str) else text)
 
     def token_ids(self, name: str, tokens: Iterable[int]) -> list[int]:
-        if isinstance(tokens, np.ndarray):
-            tokens = tokens.tolist()
-        if not isinstance(tokens, Sequence) or isinstance(tokens, bytes):
-            raise OutriderError(f"{name} must be text or a list, not {reprlib.repr(tokens)}.")
-        last, label = self.vocab_size - 1, f"A token id for {self.model_name}"
-        return [
-            token
-            if type(token) is int and 0 <= token <= last
-            else whole_number(label, token, 0, last)
-            for token in tokens
-        ]
+        return token_ids(name, tokens, self.model_name, self.vocab_size)
 
     def check_characters(self, name: str, text: str) -> None:
         if len(text) > _LONGEST_TOKEN * self.max_context:

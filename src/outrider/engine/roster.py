@@ -5,15 +5,18 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 
+from outrider.decoding.drafter import Text
 from outrider.drafters.forms import Form, split_list
 from outrider.drafters.model import DraftModel
 from outrider.drafters.protocol import Drafter, Target
 from outrider.drafters.registry import drafter_class, known_drafters, parse_drafter
-from outrider.errors import OutriderError
+from outrider.errors import OutriderError, first_line
 from outrider.models.model import Model
 from outrider.pairing.trained import trained_heads
 
 log = logging.getLogger("outrider")
+
+_LEAD_IN = 8  # tokens of the prompt that are remembered with an answer, so that its start is found
 
 Drafters = str | Drafter | Sequence[str | Drafter]
 
@@ -34,6 +37,25 @@ def listed(drafters: Drafters) -> list[str | Drafter]:
     if "none" in items and len(items) > 1:
         raise OutriderError("none means no drafter at all, so it cannot be listed with others.")
     return [] if items == ["none"] else items
+
+
+def release_text(drafters: Sequence[Drafter], text: Text) -> None:
+    _tell(drafters, lambda drafter: drafter.release(text))
+
+
+def remember_answer(drafters: Sequence[Drafter], text: Text) -> None:
+    answer, salt = text.tokens[max(0, text.prompt_length - _LEAD_IN) :], text.salt
+    _tell(
+        drafters, lambda d: d.observe(answer) if salt is None else d.observe_privately(answer, salt)
+    )
+
+
+def _tell(drafters: Sequence[Drafter], call: Callable[[Drafter], None]) -> None:
+    for drafter in drafters:
+        try:
+            call(drafter)
+        except Exception as error:  # a drafter may cost time, but never a request
+            log.warning("The drafter %s failed: %s.", drafter.name, first_line(error))
 
 
 class Roster:

@@ -1,21 +1,16 @@
 """Continuous batching: which requests are in the next step, and who waits when memory is short."""
 
-import logging
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from outrider.backends.protocol import Backend, State
 from outrider.decoding.drafter import Text
 from outrider.decoding.metrics import Metrics
-from outrider.drafters.protocol import Drafter
 from outrider.engine.loop import Loop
 from outrider.engine.request import Request
 from outrider.engine.results import Chunk
-from outrider.errors import OutriderError, first_line
-
-log = logging.getLogger("outrider")
-
-_LEAD_IN = 8  # tokens of the prompt that are remembered with an answer, so that its start is found
+from outrider.engine.roster import release_text, remember_answer
+from outrider.errors import OutriderError
 
 
 class Scheduler:
@@ -88,11 +83,11 @@ class Scheduler:
         if not at_drafters_cost:
             return False
         for other in self._running:
-            _release_drafts(other)
+            release_text(other.drafters, other.text)
         return request.state.reserve(unread)
 
     def _release(self, request: Request) -> None:
-        _release_drafts(request)
+        release_text(request.drafters, request.text)
         if request.state:
             request.state.close()
             request.state = None
@@ -103,22 +98,6 @@ class Scheduler:
         (self._running if request in self._running else self._waiting).remove(request)
         self._release(request)
         if last:
-            answer = request.text.tokens[max(0, request.text.prompt_length - _LEAD_IN) :]
-            if (salt := request.text.salt) is None:
-                _tell_drafters(request, lambda drafter: drafter.observe(answer))
-            else:
-                _tell_drafters(request, lambda drafter: drafter.observe_privately(answer, salt))
+            remember_answer(request.drafters, request.text)
         self.metrics += request.metrics
         request.mailbox.end(last, request.result() if last else None, error)
-
-
-def _release_drafts(request: Request) -> None:
-    _tell_drafters(request, lambda drafter: drafter.release(request.text))
-
-
-def _tell_drafters(request: Request, call: Callable[[Drafter], None]) -> None:
-    for drafter in request.drafters:
-        try:
-            call(drafter)
-        except Exception as error:  # a drafter may cost time, but never a request
-            log.warning("The drafter %s failed: %s.", drafter.name, first_line(error))

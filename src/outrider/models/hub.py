@@ -79,15 +79,18 @@ class Snapshot:
             _download(self.name, self.folder.name, missing)
 
 
-def find_snapshot(name: str, revision: str | None, cache: Path, offline: bool) -> Snapshot:
+def find_snapshot(
+    name: str, revision: str | None, cache: Path, offline: bool, wanted: Sequence[str] = ()
+) -> Snapshot:
     """Return the commit that this name meant last time, or else ask the hub.
 
     So a cached model starts without the network, and keeps its text when its branch moves on.
+    The `wanted` files are downloaded in place of the small ones.
     """
     if not _HUB_NAME.fullmatch(name):
         raise OutriderError(f"{name!r} is neither a folder nor a hub name such as owner/model.")
     offline = offline or os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
-    key = hashlib.sha256(ascii((name, revision)).encode()).hexdigest()[:24]
+    key = hashlib.sha256(ascii((name, revision, *wanted)).encode()).hexdigest()[:24]
     pointer = cache / "snapshots-v1" / f"{key}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         known = json.loads(pointer.read_bytes())
@@ -99,12 +102,17 @@ def find_snapshot(name: str, revision: str | None, cache: Path, offline: bool) -
             raise _not_downloaded(name)
         with _explained(name):
             commit, sizes = _describe(name, revision)
-            files = [file for file in SMALL_FILES if file in sizes]
+            if absent := [file for file in wanted if file not in sizes]:
+                others = ", ".join(file for file in sizes if file.endswith(".gguf"))[:600]
+                raise OutriderError(
+                    f"{name} has no {absent[0]}. Its GGUF files: {others or 'none'}."
+                )
+            files = list(wanted) or [file for file in SMALL_FILES if file in sizes]
             if not files:
                 raise OutriderError(f"{name} has no config.json, so it is not a model that we run.")
             folder = _download(name, commit, files)
     except OutriderError:
-        if downloaded := _downloaded_earlier(name, revision):
+        if downloaded := _downloaded_earlier(name, revision, [*wanted, "config.json"][0]):
             return Snapshot(name, downloaded, offline)
         raise
     with write_whole(pointer) as file:
@@ -127,17 +135,17 @@ def _download(name: str, commit: str, files: Sequence[str]) -> Path:
     from huggingface_hub import hf_hub_download
 
     paths = [hf_hub_download(name, file, revision=commit) for file in files]
-    return Path(paths[0]).parent.absolute()
+    return Path(paths[0]).parents[files[0].count("/")].absolute()
 
 
-def _downloaded_earlier(name: str, revision: str | None) -> Path | None:
+def _downloaded_earlier(name: str, revision: str | None, file: str) -> Path | None:
     """Find a copy that another program left in the hub's cache."""
     from huggingface_hub import try_to_load_from_cache
 
     with contextlib.suppress(OSError, ValueError):
-        path = try_to_load_from_cache(name, "config.json", revision=revision)
+        path = try_to_load_from_cache(name, file, revision=revision)
         if isinstance(path, str):
-            return Path(path).parent
+            return Path(path).parents[file.count("/")]
     return None
 
 

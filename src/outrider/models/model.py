@@ -1,14 +1,27 @@
 """The settings of one model, target or draft."""
 
 import os
+import re
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 from outrider.errors import OutriderError
+from outrider.models.loaded import is_loaded, name_of
 
 PathName = str | os.PathLike[str]
 
-_CHOICES = {"weights": ("q8", "q4"), "backend": ("native",), "device": ("cpu",)}
+
+class Loaded(Protocol):
+    """A model or a tokenizer of `transformers`."""
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+Source = PathName | Loaded
+
+_CHOICES = {"weights": ("q8", "q4", "bf16", "f16", "f32"), "backend": ("native", "torch")}
+_DEVICE = re.compile(r"cpu|(cuda|mps|xpu)(:\d{1,2})?")
 
 
 @dataclass(frozen=True)
@@ -16,30 +29,36 @@ class Model:
     """Where a model comes from, and how to run it.
 
     Attributes:
-        source: A folder or a hub name. An existing folder comes first.
+        source: A folder, a hub name, a GGUF file or `repo:file`. What exists on the disk comes
+            first. Or a model that `transformers` has loaded.
         revision: A branch, tag or commit on the hub.
-        weights: "q8" (the default) or "q4".
-        backend: "native".
-        device: "cpu".
-        tokenizer: A tokenizer.json, a folder or a hub name to take the tokenizer from.
+        weights: "q8" (the default), "q4" or "bf16" on the native backend, and "bf16", "f16" or
+            "f32" on torch. Unset, torch and a GGUF file keep their own values.
+        backend: "native" or "torch". By default native, wherever it can run the model.
+        device: "cpu", "cuda", "cuda:1" or "mps".
+        tokenizer: A tokenizer.json, a folder, a hub name or a loaded tokenizer.
         chat_template: A Jinja template, or a file that holds one.
         cache_dir: Where converted weights are kept, in place of OUTRIDER_CACHE.
+        trust_remote_code: Let torch run code that comes with the model.
     """
 
-    source: PathName
+    source: Source
     _: KW_ONLY
     revision: str | None = None
     weights: str | None = None
     backend: str | None = None
     device: str | None = None
-    tokenizer: PathName | None = None
+    tokenizer: Source | None = None
     chat_template: PathName | None = None
     cache_dir: PathName | None = None
+    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         for name in ("source", "revision", "tokenizer", "chat_template", "cache_dir"):
             value = getattr(self, name)
-            if value is None and name != "source":
+            if (value is None and name != "source") or (
+                is_loaded(value) and name in ("source", "tokenizer")
+            ):
                 continue
             text = os.fspath(value) if isinstance(value, os.PathLike) else value
             if not isinstance(text, str) or not text.strip() or "\0" in text:
@@ -48,6 +67,19 @@ class Model:
             value = getattr(self, name)
             if value is not None and value not in choices:
                 raise OutriderError(f"{name} must be {' or '.join(choices)}, not {value!r}.")
+        if self.device is not None and not _DEVICE.fullmatch(str(self.device)):
+            raise OutriderError(f"device must be cpu, cuda, cuda:N or mps, not {self.device!r}.")
+        if not isinstance(self.trust_remote_code, bool):
+            raise OutriderError("trust_remote_code must be True or False.")
+
+    @property
+    def loaded(self) -> Any:
+        return self.source if is_loaded(self.source) else None
+
+    @property
+    def name(self) -> str:
+        source = self.source
+        return os.fspath(source) if isinstance(source, str | os.PathLike) else name_of(source)
 
     @property
     def cache(self) -> Path:

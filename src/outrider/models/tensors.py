@@ -1,9 +1,9 @@
-"""Tensors from safetensors shards, a few rows at a time."""
+"""A checkpoint's tensors, a few rows at a time."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -12,8 +12,27 @@ from outrider.errors import OutriderError, first_line
 from outrider.models.config import damaged
 
 
-class Tensors:
+class Tensors(Protocol):
+    """`transposed` says that safetensors would have a matrix as (inputs, outputs)."""
+
+    def check(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> None: ...
+
+    def read(
+        self, name: str, start: int, stop: int, transposed: bool = False
+    ) -> NDArray[np.float32]: ...
+
+
+def finite(name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
+    # A block's scale has 16 bits, which bounds the values. NaN fails the comparison too.
+    if not -5e5 < values.min() <= values.max() < 5e5:
+        raise OutriderError(f"The checkpoint is damaged: {name} holds NaN or huge values.")
+    return values
+
+
+class Shards:
     def __init__(self, shards: Sequence[Path]) -> None:
+        import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+
         self._folder = shards[0].parent
         self._found: dict[str, tuple[Path, tuple[int, ...], str]] = {}
         for shard in shards:
@@ -25,7 +44,8 @@ class Tensors:
             except (SafetensorError, OSError) as error:
                 raise damaged(shard, first_line(error)) from error
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
+    def check(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> None:
+        shape = shape[::-1] if transposed else shape
         shard, found, dtype = self._found[self._stored_name(name)]
         if dtype not in ("BF16", "F16", "F32"):
             raise OutriderError(
@@ -47,8 +67,9 @@ class Tensors:
             return np.ascontiguousarray(rows, dtype=np.float32)
 
     def _stored_name(self, name: str) -> str:
-        """A model that was saved without its head lacks the first part of every name."""
-        for candidate in (name, name.partition(".")[2]):
+        """A model may have been saved without its head, or inside one that also sees images."""
+        rest = name.partition(".")[2]
+        for candidate in (name, rest, f"language_model.{name}", f"model.language_model.{rest}"):
             if candidate in self._found:
                 return candidate
         raise OutriderError(f"The weights in {self._folder} lack {name}. Fetch them again.")

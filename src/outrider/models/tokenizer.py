@@ -16,6 +16,7 @@ from outrider.files import read_text
 from outrider.models.chat import ChatTemplate, Message
 from outrider.models.checkpoint import Checkpoint, locate, required
 from outrider.models.config import Config, damaged
+from outrider.models.loaded import converted_tokenizer, name_of, saved
 from outrider.models.model import Model, PathName
 
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 and up.
@@ -48,14 +49,23 @@ class Tokenizer:
         self._template = ChatTemplate(source, self._roles) if source else None
 
     @classmethod
-    def load(cls, model: Model, checkpoint: Checkpoint, offline: bool) -> "Tokenizer":
-        if model.tokenizer is None:
-            path = checkpoint.folder / "tokenizer.json"
-        elif os.path.isfile(model.tokenizer):
-            path = Path(model.tokenizer)
+    def load(
+        cls, model: Model, checkpoint: Checkpoint, offline: bool, convert: bool = False
+    ) -> "Tokenizer":
+        """`convert` lets `transformers` stand in if the checkpoint has no tokenizer.json."""
+        chosen = model.tokenizer
+        if chosen is None:
+            folder, snapshot = checkpoint.folder, checkpoint.snapshot
+            if (convert or model.loaded) and not (folder / "tokenizer.json").exists():
+                revision = snapshot.folder.name if snapshot else None
+                folder = converted_tokenizer(model.name, revision, model.trust_remote_code, offline)
+        elif not isinstance(chosen, str | os.PathLike):
+            folder = saved(name_of(chosen), chosen)
+        elif os.path.isfile(chosen):
+            return cls(Path(chosen), model.chat_template)
         else:
-            path = locate(model.tokenizer, None, model.cache, offline)[0] / "tokenizer.json"
-        return cls(path, model.chat_template)
+            folder = locate(chosen, None, model.cache, offline)[0]
+        return cls(folder / "tokenizer.json", model.chat_template)
 
     @property
     def size(self) -> int:

@@ -1,7 +1,9 @@
 """The draft model that `auto` uses, and why."""
 
+import dataclasses
 from collections.abc import Callable
 
+from outrider.backends.loading import obstacle_to_native
 from outrider.errors import OutriderError, size_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
@@ -11,7 +13,7 @@ from outrider.pairing.choices import stored_choice
 
 Confirm = Callable[[str], bool]
 
-DRAFT_WEIGHTS = "q4"  # guesses a little worse than q8, and is as much faster, in less memory
+_DRAFT_WEIGHTS = "q4"  # guesses a little worse than q8, and is as much faster, in less memory
 LARGEST_UNASKED = 3e9  # bytes
 
 
@@ -30,9 +32,19 @@ def automatic_draft(
         source, reason = found[0].source, found[0].reason
     else:
         return None, f"no draft model is known for {checkpoint.short_name}"
-    draft = Model(source, weights=DRAFT_WEIGHTS, cache_dir=target.cache)
-    check_download(Checkpoint.find(draft, offline), confirm)
+    draft, files = draft_settings(source, target, offline)
+    check_download(files, confirm)
     return draft, reason
+
+
+def draft_settings(source: str, target: Model, offline: bool) -> tuple[Model, Checkpoint]:
+    """Put a draft on its target's GPU, or else on the native backend if that can run it."""
+    device = target.device if target.loaded is None else str(target.loaded.device)
+    draft = Model(source, device=None if device == "cpu" else device, cache_dir=target.cache)
+    files = Checkpoint.find(draft, offline)
+    if obstacle_to_native(draft, files) is None:
+        draft = dataclasses.replace(draft, weights=_DRAFT_WEIGHTS)
+    return draft, files
 
 
 def check_download(draft: Checkpoint, confirm: Confirm | None) -> None:

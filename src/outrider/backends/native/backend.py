@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import logging
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import cast
 
@@ -9,16 +10,21 @@ import numpy as np
 
 from outrider import _core
 from outrider.backends.native.architectures import architecture_of
+from outrider.backends.native.architectures.protocol import Weight
 from outrider.backends.native.pages import PAGE_SLOTS, Budget, PageFormat
 from outrider.backends.native.prefixes import PrefixCache
 from outrider.backends.native.runtime import Runtime
 from outrider.backends.native.state import PagedState, Slot
-from outrider.backends.native.weights import FOLDER, Layout, MappedWeights
+from outrider.backends.native.weights import FOLDER, Layout, MappedWeights, check_shapes, uniform
 from outrider.backends.protocol import Feed
 from outrider.decoding.logits import FloatArray
 from outrider.decoding.undo import Compatibility, Undo
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
+
+log = logging.getLogger("outrider")
+
+FORMATS = ("q8", "q4", "bf16")
 
 Work = Sequence[tuple[PagedState, Sequence[Slot]]]
 
@@ -33,12 +39,12 @@ class NativeBackend:
     def __init__(
         self, checkpoint: Checkpoint, model: Model, runtime: Runtime, max_context: int | None = None
     ) -> None:
-        architecture = architecture_of(checkpoint)
+        architecture = architecture_of(checkpoint, max_context)
         self.vocab_size, self.hidden_size = architecture.vocab_size, architecture.hidden_size
         self.layers = architecture.attention.layers
         self.max_context = min(architecture.max_context, max_context or architecture.max_context)
-        self.format = model.weights or "q8"
-        layout = Layout(architecture.weights(), self.format)
+        self.format = model.weights or ("gguf" if checkpoint.gguf else "q8")
+        layout = _layout(checkpoint, architecture.weights(), model.weights)
         runtime.check_room(checkpoint.short_name, layout.size, self.format)
         self.weights = _cached_weights(checkpoint, model, layout, self.format, runtime.threads)
         runtime.add_weights(layout.size)
@@ -152,6 +158,23 @@ class NativeBackend:
     def _new_cache(self) -> PrefixCache:
         most_pages = -(-self.max_context // PAGE_SLOTS)  # an idle engine keeps one context's worth
         return PrefixCache(self._page_format, self._runtime.budget, most_pages)
+
+
+def _layout(checkpoint: Checkpoint, weights: dict[str, Weight], format: str | None) -> Layout:
+    if (file := checkpoint.gguf) is None:
+        return Layout(weights, uniform(format or "q8"))
+    check_shapes(file, weights.values())
+    file.check_all_read([part for weight in weights.values() for part in weight.parts])
+    if format:
+        return Layout(weights, uniform(format))
+    matrices = (w for w in weights.values() if w.inputs and not w.exact)
+    if others := {file.type_of(p) for w in matrices for p in w.parts if not file.format_of(p)}:
+        log.warning(
+            "%s has tensors in %s, which are converted to q8.",
+            checkpoint.short_name,
+            " and ".join(sorted(others)),
+        )
+    return Layout(weights, lambda weight, part: file.format_of(part) or uniform("q8")(weight, part))
 
 
 def _cached_weights(

@@ -16,11 +16,13 @@ from rich.console import Console
 from rich.progress import Progress
 
 from outrider import _core
-from outrider.backends.native.weights import SPAN, Layout, MappedWeights, Placement
+from outrider.backends.native.repacking import REPACKED, repack
+from outrider.backends.native.weights import SPAN, Layout, MappedWeights, Placement, check_shapes
 from outrider.errors import OutriderError, first_line, size_text
 from outrider.files import write_whole
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.tensors import Tensors
+from outrider.models.gguf.file import GgufFile
+from outrider.models.tensors import Tensors, finite
 
 log = logging.getLogger("outrider.progress")
 
@@ -39,18 +41,14 @@ def convert(checkpoint: Checkpoint, layout: Layout, path: Path, threads: int) ->
         if path.exists():
             log.info("The cached weights of %s are stale or damaged.", checkpoint.short_name)
             path.unlink()
-        tensors = Tensors(checkpoint.shards())
-        for place in layout.placements.values():
-            inputs = place.weight.inputs
-            for name, rows in place.weight.parts.items():
-                shape = (rows,) if inputs is None else (rows, inputs)
-                tensors.check(name, shape[::-1] if place.weight.transposed else shape)
+        tensors = checkpoint.tensors()
+        check_shapes(tensors, (place.weight for place in layout))
         if layout.size > (free := shutil.disk_usage(path.parent).free):
             raise OutriderError(
                 f"{checkpoint.short_name} needs {size_text(layout.size)} of disk space in "
                 f"{path.parent}, but {size_text(free)} is free. Free some, or set OUTRIDER_CACHE."
             )
-        log.info("Quantising %s, once (%s).", checkpoint.short_name, size_text(layout.size))
+        log.info("Converting %s, once (%s).", checkpoint.short_name, size_text(layout.size))
         with write_whole(path) as file:
             _write(tensors, layout, file, min(threads, _MOST_THREADS))
             file.write(layout.stamp(version))
@@ -107,8 +105,8 @@ def _write(tensors: Tensors, layout: Layout, file: BinaryIO, threads: int) -> No
         console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False
     )
     with progress, ThreadPoolExecutor(threads) as pool:
-        bar = progress.add_task("Quantising", total=layout.size)
-        for place in layout.placements.values():
+        bar = progress.add_task("Converting", total=layout.size)
+        for place in layout:
             for piece in _pieces(tensors, place, pool):
                 writer.write(piece)
                 progress.update(bar, completed=writer.size)
@@ -118,10 +116,15 @@ def _write(tensors: Tensors, layout: Layout, file: BinaryIO, threads: int) -> No
 
 def _pieces(tensors: Tensors, place: Placement, pool: ThreadPoolExecutor) -> Iterator[bytes]:
     def pack(name: str, start: int, stop: int) -> bytes:
-        values = tensors.read(name, start, stop, place.weight.transposed)
-        # A block's scale has 16 bits, which bounds the values. NaN fails the comparison too.
-        if not -5e5 < values.min() <= values.max() < 5e5:
-            raise OutriderError(f"The checkpoint is damaged: {name} holds NaN or huge values.")
+        format = place.format and place.format.name
+        if (
+            isinstance(tensors, GgufFile)
+            and format in REPACKED
+            and format == tensors.format_of(name)
+        ):
+            if (moved := repack(format, tensors.blocks(name, start, stop))) is not None:
+                return moved.tobytes()
+        values = finite(name, tensors.read(name, start, stop, place.weight.transposed))
         packed = (
             values.astype(np.float32) if place.format is None else _core.pack(place.format, values)
         )

@@ -17,7 +17,7 @@ def kernel_set() -> str:
     chosen = os.environ.get("OUTRIDER_ISA", "").strip().lower() or usable[0]
     if chosen not in usable:
         raise OutriderError(
-            f"OUTRIDER_ISA is {chosen!r}, but this processor runs only {' and '.join(usable)}."
+            f"OUTRIDER_ISA is {chosen!r}, but this processor runs only {', '.join(usable)}."
         )
     return chosen
 

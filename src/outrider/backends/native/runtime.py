@@ -13,6 +13,7 @@ from outrider.errors import OutriderError, size_text
 class Runtime:
     def __init__(self, threads: int | None = None, kv_memory: int | None = None) -> None:
         self.kernels = machine.kernel_set()
+        self.chosen_threads = threads is not None
         self.threads = threads or machine.usable_cores()
         try:
             self.pool = _core.Pool(self.threads)
@@ -35,7 +36,7 @@ class Runtime:
         self.budget.limit = self._kv_memory or self._spare // 2
 
     def program(self, shape: AttentionShape) -> _core.Program:
-        return _core.Program(self.kernels, self.pool, shape.page, shape.heads, shape.frequencies)
+        return _core.Program(self.kernels, self.pool, shape.page, shape.heads)
 
     def multiply(self, x: FloatArray, matrix: _core.Matrix) -> FloatArray:
         return _core.multiply(self.kernels, self.pool, np.ascontiguousarray(x), matrix)

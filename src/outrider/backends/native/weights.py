@@ -7,11 +7,12 @@ digest of the layout and the checkpoint's version, so a stale file fails as a da
 
 import contextlib
 import hashlib
+import itertools
 import mmap
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -20,36 +21,54 @@ import xxhash
 from outrider import _core
 from outrider.backends.native.architectures.protocol import Weight
 from outrider.errors import OutriderError, first_line
+from outrider.models.tensors import Tensors
 
 FOLDER = "weights-v1"  # a new layout takes a new folder
 SPAN = 64 << 20
 
 
+FormatOf = Callable[[Weight, str], str]  # given a matrix and the name of one of its parts
+
+
+def uniform(format: str) -> FormatOf:
+    return lambda w, _: "bf16" if w.exact else "q8" if w.sensitive and format == "q4" else format
+
+
+def check_shapes(tensors: Tensors, weights: Iterable[Weight]) -> None:
+    for weight in weights:
+        for name, rows in weight.parts.items():
+            shape = (rows,) if weight.inputs is None else (rows, weight.inputs)
+            tensors.check(name, shape, weight.transposed)
+
+
 @dataclass(frozen=True)
 class Placement:
-    weight: Weight
+    weight: Weight  # its parts, or a run of them that have one format
     format: _core.Format | None  # None for a vector
     start: int
     size: int
 
 
 class Layout:
-    def __init__(self, weights: Mapping[str, Weight], format: str) -> None:
-        self.placements: dict[str, Placement] = {}
+    def __init__(self, weights: Mapping[str, Weight], format_of: FormatOf) -> None:
+        self.placements: dict[str, list[Placement]] = {name: [] for name in weights}
         self.size = 0
         for name, weight in weights.items():
-            kind, size = None, 4 * weight.outputs
-            if weight.inputs is not None:
-                kind = _core.Format["q8" if weight.sensitive else format]
-                size = _core.packed_bytes(kind, weight.outputs, weight.inputs)
-            self.placements[name] = Placement(weight, kind, self.size, size)
-            self.size += -(-size // 64) * 64
+            formats = {part: weight.inputs and format_of(weight, part) for part in weight.parts}
+            for format, parts in itertools.groupby(formats, formats.get):
+                run = replace(weight, parts={part: weight.parts[part] for part in parts})
+                kind, size = None, 4 * run.outputs
+                if run.inputs is not None:
+                    kind = _core.Format[str(format)]
+                    size = _core.packed_bytes(kind, run.outputs, run.inputs)
+                self.placements[name].append(Placement(run, kind, self.size, size))
+                self.size += -(-size // 64) * 64
+
+    def __iter__(self) -> Iterator[Placement]:
+        return itertools.chain(*self.placements.values())
 
     def stamp(self, version: str) -> bytes:
-        places = [
-            (dict(p.weight.parts), p.weight.inputs, p.start, p.size)
-            for p in self.placements.values()
-        ]
+        places = [(dict(p.weight.parts), p.weight.inputs, p.start, p.size) for p in self]
         return hashlib.sha256(ascii((version, places)).encode()).digest()
 
 
@@ -87,7 +106,13 @@ class MappedWeights:
         return cls(mapping, layout) if mapping[layout.size :] == sums + stamp else None
 
     def matrix(self, name: str) -> _core.Matrix:
-        place = self._placements[name]
+        (only,) = self.stack(name)
+        return only
+
+    def stack(self, name: str) -> list[_core.Matrix]:
+        return list(map(self._matrix, self._placements[name]))
+
+    def _matrix(self, place: Placement) -> _core.Matrix:
         assert place.format is not None and place.weight.inputs is not None
         packed = self.bytes[place.start : place.start + place.size]
         return _core.Matrix(place.format, place.weight.outputs, place.weight.inputs, packed)
@@ -96,7 +121,6 @@ class MappedWeights:
         whole, tokens, q8 = self.matrix(name), self.head_tokens, _core.Format.q8
         if tokens is None:
             return whole
-        # A head is always at 8 bits, where quantising its values again changes none.
         parts = [
             _core.pack(q8, np.stack([whole.row(token) for token in tokens[start : start + 1024]]))
             for start in range(0, len(tokens), 1024)
@@ -104,7 +128,7 @@ class MappedWeights:
         return _core.Matrix(q8, len(tokens), len(whole.row(0)), np.concatenate(parts))
 
     def vector(self, name: str) -> list[float]:
-        place = self._placements[name]
+        (place,) = self._placements[name]
         values: list[float] = (
             self.bytes[place.start : place.start + place.size].view("<f4").tolist()
         )

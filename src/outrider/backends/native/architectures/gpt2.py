@@ -1,8 +1,16 @@
 """GPT-2: learned positions, layer norms, and a bias after everything."""
 
+import math
+
 from outrider import _core
-from outrider.backends.native.architectures.protocol import AttentionShape, Ports, Weight, Weights
-from outrider.errors import OutriderError
+from outrider.backends.native.architectures.protocol import (
+    AttentionShape,
+    Ports,
+    Rule,
+    Weight,
+    Weights,
+)
+from outrider.errors import NotNative
 from outrider.models.config import Config
 
 _ARITHMETIC = {  # the values that we implement, the default first
@@ -13,7 +21,7 @@ _ARITHMETIC = {  # the values that we implement, the default first
 
 
 class Gpt2:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, max_context: int | None = None) -> None:
         self.vocab_size = config.count("vocab_size")
         self.max_context = config.count("n_positions", 1024)
         self.hidden_size = config.count("n_embd", most=1 << 20)
@@ -23,12 +31,13 @@ class Gpt2:
         self.embedding, self.head = "wte", "wte" if self._tied else "head"
         layers, heads = config.count("n_layer", most=1024), config.count("n_head", most=1024)
         size = self.hidden_size // heads
-        self.attention = AttentionShape(layers, heads, heads, size, [0.0] * (size // 2))
+        self.attention = AttentionShape(layers, heads, heads, size)
+        self.rules = [Rule((), 1, 1 / math.sqrt(size or 1))] * layers
         for key, known in _ARITHMETIC.items():
             if (value := config.get(key, known[0])) not in known:
-                raise OutriderError(f"{config.path} has {key} {value!r}; only {known[0]} is run.")
+                raise NotNative(f"{config.path} has {key} {value!r}; only {known[0]} is run.")
         if self.hidden_size % (8 * heads) or size > 1024 or self._inner % 8:
-            raise OutriderError(
+            raise NotNative(
                 f"In {config.path}, n_inner and n_embd / n_head must be multiples of 8, "
                 "the latter at most 1,024."
             )
@@ -70,7 +79,7 @@ class Gpt2:
             program.add_bias(weights.vector(f"{name}.bias"), normed)
 
         def linear(x: int, name: str, out: int) -> None:
-            program.multiply(x, weights.matrix(name), out, accumulate=out == residual)
+            program.multiply(x, weights.stack(name), out, accumulate=out == residual)
             program.add_bias(weights.vector(f"{name}.bias"), out)
 
         program.embed(weights.matrix("wte"), residual)
@@ -79,7 +88,7 @@ class Gpt2:
             program.stage()
             norm(f"h.{layer}.ln_1")
             linear(normed, f"h.{layer}.attn.c_attn", qkv)
-            program.attend(qkv, layer, attended)
+            program.attend(qkv, layer, _core.AttentionRule(*self.rules[layer]), attended)
             if layer == self.attention.layers - 1:
                 program.keep_output_rows([residual, attended])
             linear(attended, f"h.{layer}.attn.c_proj", residual)
@@ -90,5 +99,5 @@ class Gpt2:
         program.stage()
         program.keep_output_rows([residual])
         norm("ln_f")
-        program.multiply(normed, head, logits)
+        program.multiply(normed, [head], logits)
         return Ports(residual, normed, logits)

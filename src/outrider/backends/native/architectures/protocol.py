@@ -1,7 +1,7 @@
 """What an architecture file provides, and what it is given."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from outrider import _core
@@ -13,11 +13,20 @@ class AttentionShape:
     heads: int
     kv_heads: int
     head_size: int
-    frequencies: Sequence[float]  # RoPE's, one per pair of a head's dimensions; 0 turns none
 
     @property
     def page(self) -> _core.PageShape:
         return _core.PageShape(self.layers, self.kv_heads, self.head_size)
+
+
+class Rule(NamedTuple):
+    """How one layer attends."""
+
+    frequencies: Sequence[float]  # RoPE's, one for each pair of a head's dimensions that turns
+    magnitude: float  # of what has been turned
+    scale: float  # of the scores
+    window: int = 0  # the positions that a row sees, with its own; 0 is all
+    cap: float = 0.0  # that scores approach smoothly; 0 is none
 
 
 @dataclass(frozen=True)
@@ -27,17 +36,24 @@ class Weight:
     parts: Mapping[str, int]  # each tensor's name and rows
     inputs: int | None = None  # None for a vector, which stays in float32
     sensitive: bool = False  # keeps 8 bits at q4
+    exact: bool = False  # always has 16 bits
     transposed: bool = False  # the checkpoint has it as (inputs, outputs)
 
     @property
     def outputs(self) -> int:
         return sum(self.parts.values())
 
+    def named(self, pattern: str) -> "Weight":
+        return replace(self, parts={pattern.format(n): rows for n, rows in self.parts.items()})
+
 
 class Weights(Protocol):
     """The loaded weights, under the names that `Architecture.weights` gave them."""
 
     def matrix(self, name: str) -> _core.Matrix: ...
+
+    def stack(self, name: str) -> list[_core.Matrix]:
+        """Return a weight's parts. Those of one format are joined."""
 
     def head(self, name: str) -> _core.Matrix:
         """Return the matrix that makes logits, which may have been cut to some of the tokens."""
@@ -60,6 +76,7 @@ class Architecture(Protocol):
     head: str
     max_context: int
     attention: AttentionShape
+    rules: list[Rule]  # by layer
 
     def weights(self) -> dict[str, Weight]: ...
 

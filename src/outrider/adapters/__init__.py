@@ -1,0 +1,1 @@
+"""A `Speculator` inside other engines."""

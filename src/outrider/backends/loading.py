@@ -1,0 +1,78 @@
+"""Choosing a model's backend, and loading it there."""
+
+import logging
+import platform
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from outrider.backends.native.architectures import architecture_of
+from outrider.backends.native.backend import FORMATS, NativeBackend
+from outrider.backends.native.runtime import Runtime
+from outrider.backends.protocol import Backend
+from outrider.errors import NotNative, OutriderError, needs_extra
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.model import Model
+from outrider.models.tokenizer import Tokenizer
+
+log = logging.getLogger("outrider.progress")
+
+
+@dataclass(frozen=True)
+class Loader:
+    runtime: Runtime
+    offline: bool
+    max_context: int | None = None
+
+    def load(self, model: Model, checkpoint: Checkpoint | None = None) -> tuple[Backend, Tokenizer]:
+        checkpoint = checkpoint or Checkpoint.find(model, self.offline)
+        obstacle = obstacle_to_native(model, checkpoint)
+        if obstacle is None and model.backend != "torch":
+            tokenizer = Tokenizer.load(model, checkpoint, self.offline)
+            return NativeBackend(checkpoint, model, self.runtime, self.max_context), tokenizer
+        if checkpoint.gguf:
+            raise OutriderError(f"{obstacle or ''} GGUF runs only on the native backend.".strip())
+        if model.backend == "native":
+            raise OutriderError(f"{obstacle} Use backend=torch.")
+        if model.backend is None and model.weights in ("q8", "q4"):
+            raise OutriderError(f"{obstacle} Leave weights unset to run it on torch.")
+
+        why = f"{obstacle} " if model.backend is None else ""
+        with needs_extra("torch", f"{why}The torch backend"):
+            import torch
+
+            from outrider.backends.torch.backend import TorchBackend
+            from outrider.backends.torch.loading import load_module
+        if why:
+            log.info("%sUsing the torch backend.", why)
+        if self.runtime.chosen_threads:
+            torch.set_num_threads(self.runtime.threads)
+        module = load_module(checkpoint, model, self.runtime, self.offline)
+        tokenizer = Tokenizer.load(model, checkpoint, self.offline, convert=True)
+        return TorchBackend(module, checkpoint.short_name, self.max_context), tokenizer
+
+
+def obstacle_to_native(model: Model, checkpoint: Checkpoint) -> str | None:
+    if model.loaded is not None:
+        return f"{checkpoint.short_name} is already loaded in torch."
+    if model.device not in (None, "cpu"):
+        return f"The native backend does not run on {model.device}."
+    if model.weights not in (None, *FORMATS):
+        return f"The native backend has no weights={model.weights}."
+    try:
+        architecture_of(checkpoint)
+    except NotNative as error:
+        return str(error)
+    return None
+
+
+def unused_gpu(model: Model, root: Path = Path("/")) -> str | None:
+    """Say how to use a GPU that is there. Asking torch would take seconds."""
+    if model.device is not None or model.loaded is not None:
+        return None
+    apple = sys.platform == "darwin" and platform.machine() == "arm64"
+    device = "cuda" if any((root / "dev").glob("nvidia[0-9]*")) else "mps" if apple else None
+    return (
+        device
+        and f"This machine has a GPU. To use it, install outrider[torch] and set device={device}."
+    )

@@ -1,0 +1,132 @@
+"""Loading a `transformers` model onto a device, with errors that name the cause."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from outrider.backends.native.runtime import Runtime
+from outrider.errors import OutriderError, first_line
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.model import Model
+
+_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+_STORED_BYTES = {"float32": 4}  # otherwise 2
+
+
+def load_module(checkpoint: Checkpoint, model: Model, runtime: Runtime, offline: bool) -> Any:
+    name = checkpoint.short_name
+    if model.weights not in (None, *_TYPES):
+        raise OutriderError(
+            f"The torch backend has no weights={model.weights}. Choose bf16, f16 or f32, or none."
+        )
+    dtype, device = _TYPES.get(model.weights or ""), _device(model.device)
+    if checkpoint.config.get("is_encoder_decoder"):
+        raise OutriderError(f"{name} is an encoder-decoder model. Choose a causal language model.")
+    if model.loaded is not None:
+        return _as_loaded(model.loaded, name, dtype, device)
+
+    family = checkpoint.config.get("model_type")
+    known = isinstance(family, str) and family in transformers.CONFIG_MAPPING
+    if not known and checkpoint.config.get("auto_map") and not model.trust_remote_code:
+        raise OutriderError(
+            f"{name} comes with code of its own. If you trust it, set trust_remote_code."
+        )
+    if not known and not model.trust_remote_code:
+        raise OutriderError(f"{name} has the architecture {family!r}, which transformers lacks.")
+    source, options = str(checkpoint.folder), dict[str, Any]()
+    if checkpoint.snapshot and (model.trust_remote_code or not checkpoint.has_safetensors()):
+        source = checkpoint.name
+        options = {"revision": checkpoint.folder.name, "local_files_only": offline}
+    elif checkpoint.has_safetensors():
+        stored = checkpoint.config.get("dtype", checkpoint.config.get("torch_dtype", "float32"))
+        growth = dtype.itemsize / _STORED_BYTES.get(str(stored), 2) if dtype else 1
+        if device is None or device.type == "cpu":
+            size = int(checkpoint.weights_size() * growth)
+            runtime.check_room(name, size, model.weights or str(stored))
+            runtime.add_weights(size)
+        checkpoint.shards()
+    with _explained(name), memory_errors(name):
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            source,
+            dtype=dtype or "auto",
+            trust_remote_code=model.trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they can be named
+            **options,
+        )
+        module, report = loaded
+        if unfit := sorted(report["mismatched_keys"]):
+            tensor, found, implied = unfit[0]
+            raise OutriderError(
+                f"{tensor} in {name} has the shape {tuple(found)}, but config.json implies "
+                f"{tuple(implied)}."
+            )
+        if missing := sorted(report["missing_keys"]):  # or they would be filled in at random
+            raise OutriderError(f"The weights of {name} lack {missing[0]}. Fetch them again.")
+        return module.to(device or "cpu").eval()
+
+
+def _as_loaded(
+    module: Any, name: str, dtype: torch.dtype | None, device: torch.device | None
+) -> Any:
+    """The user's own model is never changed."""
+    if dtype not in (None, module.dtype) or (device and device.type != module.device.type):
+        raise OutriderError(
+            f"{name} is already loaded, as {module.dtype} on {module.device}. Move it yourself."
+        )
+    if module.training:
+        raise OutriderError(f"{name} is in training mode, so its dropout is on. Call its eval().")
+    if not module.can_generate():
+        raise OutriderError(f"{name} has no output head. Load it with AutoModelForCausalLM.")
+    return module
+
+
+def _device(name: str | None) -> torch.device | None:
+    if name is None:
+        return None
+    device = torch.device(name)
+    count = getattr(torch, device.type).device_count()
+    if (device.index or 0) >= count:
+        raise OutriderError(
+            f"There is no device {name}: torch {torch.__version__} sees {count} of that kind. "
+            "Check the driver and torch's build, or use device=cpu."
+        )
+    return device
+
+
+@contextlib.contextmanager
+def memory_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        words = ("out of memory", "allocate memory")  # only CUDA has a type of its own for this
+        if isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words):
+            raise OutriderError(
+                f"The device ran out of memory for {name}. Try weights=bf16, a smaller "
+                "max_context or max_sequences, or a smaller model."
+            ) from error
+        raise
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Errors are ours to word, so transformers' reports and progress bars are held back."""
+    noise: Any = transformers.utils.logging
+    level, bars = noise.get_verbosity(), noise.is_progress_bar_enabled()
+    noise.set_verbosity_error()
+    if not sys.stderr.isatty():
+        noise.disable_progress_bar()
+    try:
+        yield
+    except (OutriderError, MemoryError):
+        raise
+    except Exception as error:  # loading runs much code, which can fail in any way
+        raise OutriderError(f"transformers cannot load {name}: {first_line(error)}.") from error
+    finally:
+        noise.set_verbosity(level)
+        if bars:
+            noise.enable_progress_bar()

@@ -1,0 +1,1 @@
+"""GGUF files, presented as the checkpoint that they were made from."""

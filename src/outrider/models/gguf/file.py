@@ -1,0 +1,116 @@
+"""A GGUF file, or the parts of a split one, read by the names of the original checkpoint."""
+
+import json
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider.errors import OutriderError, first_line
+from outrider.files import write_whole
+from outrider.models.config import Config, damaged
+from outrider.models.gguf import settings, vocabulary
+from outrider.models.gguf.header import Stored, read_header
+from outrider.models.gguf.names import Naming
+
+_KEPT = {"Q8_0": "q8", "Q4_0": "q4", "Q4_K": "q4k", "Q5_K": "q5k", "Q6_K": "q6k", "BF16": "bf16"}
+
+
+class GgufFile:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths = list(paths)
+        metadata, self._stored = read_header(paths[0])
+        for path in paths[1:]:
+            self._stored |= read_header(path)[1]
+        self._metadata = Config(paths[0], metadata)
+        if (parts := self._metadata.get("split.count", 1)) not in (0, len(paths)):
+            raise OutriderError(
+                f"{paths[0]} is one of {parts} parts. Keep their names, as in -00001-of-00002.gguf."
+            )
+        self.config = settings.config_of(self._metadata, self._stored, self._vector)
+        self.generation = Config(paths[0], {"eos_token_id": vocabulary.end_tokens(self._metadata)})
+        architecture = metadata["general.architecture"]
+        layers = self._metadata.count(f"{architecture}.block_count", most=1024)
+        self._naming = Naming(architecture, layers, self.config.get("head_dim"))
+
+    def write_tokenizer(self, folder: Path) -> None:
+        if not (folder / "tokenizer.json").exists():
+            for name, content in vocabulary.tokenizer_files(self._metadata).items():
+                with write_whole(folder / name) as file:
+                    file.write(json.dumps(content).encode())
+
+    def check_all_read(self, names: Collection[str]) -> None:
+        """A tensor that nothing reads would have changed the arithmetic."""
+        read = {self._naming.place(name)[0] for name in names}
+        if unread := sorted(self._stored.keys() - read - set(settings.ROPE_TENSORS)):
+            raise OutriderError(f"{self.paths[0]} has the tensor {unread[0]}, which is not run.")
+
+    def check(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> None:
+        tensor, expert = self._find(name)
+        found = tensor.shape if expert is None or expert >= tensor.shape[0] else tensor.shape[1:]
+        if found != shape:
+            raise OutriderError(
+                f"{self._naming.place(name)[0]} in {tensor.path} has the shape {tensor.shape}, "
+                f"but its settings imply {shape}."
+            )
+
+    def type_of(self, name: str) -> str:
+        return self._find(name)[0].type.name
+
+    def format_of(self, name: str) -> str | None:
+        """Name the native format that holds a tensor's own values, if there is one."""
+        return _KEPT.get(self.type_of(name))
+
+    def blocks(self, name: str, start: int, stop: int) -> NDArray[np.uint8]:
+        """Return rows of a matrix as they are stored: (rows, bytes)."""
+        (tensor, expert), rows = self._find(name), self._naming.rows(name, start, stop)
+        first = int(rows.min())
+        span = _rows(tensor, (expert or 0) * tensor.shape[-2] + first, int(rows.max()) + 1 - first)
+        return span[rows - first]
+
+    def read(
+        self, name: str, start: int, stop: int, transposed: bool = False
+    ) -> NDArray[np.float32]:
+        tensor = self._find(name)[0]
+        if len(tensor.shape) > 1:
+            return _floats(tensor, self.blocks(name, start, stop))
+        values = _floats(tensor, _rows(tensor, 0, 1))[0, self._naming.rows(name, start, stop)]
+        return values - np.float32(self._naming.offset(name))
+
+    def _vector(self, name: str) -> list[float]:
+        tensor = self._stored[name]
+        if len(tensor.shape) != 1 or tensor.shape[0] > 1024:
+            raise damaged(tensor.path, f"{name} has the shape {tensor.shape}")
+        return list(map(float, _floats(tensor, _rows(tensor, 0, 1))[0]))
+
+    def _find(self, name: str) -> tuple[Stored, int | None]:
+        stored, expert = self._naming.place(name)
+        if stored not in self._stored:
+            raise OutriderError(f"{self.paths[0]} lacks the tensor {stored}. Fetch it again.")
+        return self._stored[stored], expert
+
+
+def _rows(tensor: Stored, first: int, count: int) -> NDArray[np.uint8]:
+    size = count * tensor.row_bytes
+    try:
+        with tensor.path.open("rb") as file:
+            data = os.pread(file.fileno(), size, tensor.start + first * tensor.row_bytes)
+    except OSError as error:
+        raise OutriderError(f"Cannot read {tensor.path}: {first_line(error)}.") from error
+    if len(data) < size:
+        raise damaged(tensor.path, "a tensor lies past its end")
+    return np.frombuffer(data, np.uint8).reshape(count, -1)
+
+
+def _floats(tensor: Stored, blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
+    try:
+        with np.errstate(all="ignore"):  # what is not a number is refused later
+            return np.ascontiguousarray(gguf.dequantize(blocks, tensor.type), np.float32)
+    except NotImplementedError as error:
+        raise OutriderError(
+            f"{tensor.path} has the tensor type {tensor.type.name}, which cannot be read. "
+            "Use a file in Q4_K_M, Q4_0 or Q8_0."
+        ) from error

@@ -1,0 +1,121 @@
+"""The header of a GGUF file.
+
+The `gguf` package's reader trusts every count, and takes seconds over a vocabulary. This one checks
+each count against the bytes that are left before it allocates anything.
+"""
+
+import math
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from outrider.errors import OutriderError, first_line
+from outrider.models.config import damaged
+
+LONGEST_HEADER = 256 << 20  # bytes
+MOST_ENTRIES = 1 << 16  # keys, or tensors
+LONGEST_ARRAY = 1 << 22
+
+_STRING, _ARRAY = 8, 9
+_CODES = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # for `struct`, by value type
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where a tensor lies."""
+
+    path: Path
+    start: int
+    shape: tuple[int, ...]  # outermost first, as NumPy has it
+    type: gguf.GGMLQuantizationType
+
+    @property
+    def row_bytes(self) -> int:
+        values, size = gguf.GGML_QUANT_SIZES[self.type]
+        return self.shape[-1] // values * size
+
+
+def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
+    try:
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise OutriderError(
+                    f"{path} is not a GGUF file. Name one, or the folder that holds config.json."
+                )
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _Reader(path, data).header()
+    except OSError as error:
+        raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
+
+
+class _Reader:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path, self._data = path, data
+        self._at, self._end = 4, min(len(data), LONGEST_HEADER)
+
+    def header(self) -> tuple[dict[str, Any], dict[str, Stored]]:
+        if (version := self._number("I")) not in (2, 3):
+            raise OutriderError(
+                f"{self._path} has GGUF version {version}. Only 2 and 3, little-endian, are read."
+            )
+        tensors, keys = self._count("tensors", MOST_ENTRIES), self._count("keys", MOST_ENTRIES)
+        metadata = {self._string(): self._value(self._number("I")) for _ in range(keys)}
+        entries = [self._entry() for _ in range(tensors)]
+        alignment = metadata.get("general.alignment", 32)
+        if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
+            raise damaged(self._path, "general.alignment is no power of two")
+        first, stored = self._at + -self._at % alignment, {}
+        for name, shape, kind, offset in entries:
+            tensor = stored[name] = Stored(self._path, first + offset, shape, kind)
+            if not all(shape) or shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] or offset % alignment:
+                raise damaged(self._path, f"{name[:80]} has an impossible shape or offset")
+            if tensor.start + math.prod(shape[:-1]) * tensor.row_bytes > len(self._data):
+                raise damaged(self._path, f"{name[:80]} lies past its end")
+        return metadata, stored
+
+    def _entry(self) -> tuple[str, tuple[int, ...], gguf.GGMLQuantizationType, int]:
+        name, dimensions = self._string(), self._number("I")
+        if not 1 <= dimensions <= 4:
+            raise damaged(self._path, f"{name[:80]} has {dimensions} dimensions")
+        shape, kind = self._numbers("Q", dimensions)[::-1], self._number("I")
+        if kind not in gguf.GGML_QUANT_SIZES:
+            raise OutriderError(
+                f"{name[:80]} in {self._path} has the unknown tensor type {kind}. Use another file."
+            )
+        return name, shape, gguf.GGMLQuantizationType(kind), self._number("Q")
+
+    def _value(self, kind: int) -> Any:
+        if kind != _ARRAY:
+            return self._values(kind, 1)[0]
+        return self._values(self._number("I"), self._count("items in an array", LONGEST_ARRAY))
+
+    def _values(self, kind: int, count: int) -> list[Any]:
+        if kind == _STRING:
+            return [self._string() for _ in range(count)]
+        if kind not in _CODES:
+            raise damaged(self._path, f"it has a value of type {kind}")
+        return list(self._numbers(_CODES[kind], count))
+
+    def _count(self, what: str, most: int) -> int:
+        if (count := self._number("Q")) > most:
+            raise damaged(self._path, f"it claims {count:,} {what}, and the limit is {most:,}")
+        return count
+
+    def _string(self) -> str:
+        return self._take(self._number("Q")).decode(errors="replace")
+
+    def _number(self, code: str) -> int:
+        return int.from_bytes(self._take(4 if code == "I" else 8), "little")
+
+    def _numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        return struct.unpack(f"<{count}{code}", self._take(count * struct.calcsize(f"<{code}")))
+
+    def _take(self, size: int) -> bytes:
+        if size > self._end - self._at:
+            raise damaged(self._path, "its header runs past its end")
+        self._at += size
+        return self._data[self._at - size : self._at]

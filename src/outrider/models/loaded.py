@@ -1,0 +1,53 @@
+"""Objects of `transformers` that the user has loaded, written out as the files that we read."""
+
+import atexit
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from outrider.errors import OutriderError, first_line, needs_extra
+
+
+def is_loaded(value: object) -> bool:
+    return hasattr(value, "save_pretrained")
+
+
+def name_of(loaded: Any) -> str:
+    return str(getattr(loaded, "name_or_path", "") or type(loaded).__name__)
+
+
+def saved(name: str, *parts: Any) -> Path:
+    """Save configs or a tokenizer, never weights, in a folder that lasts as long as the process."""
+    root = tempfile.mkdtemp(prefix="outrider-")
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    folder = Path(root, re.sub(r"[^\w-]+", ".", Path(name).name).strip(".") or "model")
+    try:
+        folder.mkdir()
+        for part in filter(lambda part: part is not None, parts):
+            if hasattr(part, "to_json_file"):
+                generation = hasattr(part, "do_sample") and not hasattr(part, "model_type")
+                part.to_json_file(folder / f"{'generation_' if generation else ''}config.json")
+            else:
+                part.save_pretrained(folder)
+    except Exception as error:
+        raise OutriderError(f"Cannot read the settings of {name}: {first_line(error)}.") from error
+    return folder
+
+
+def converted_tokenizer(name: str, revision: str | None, trust: bool, offline: bool) -> Path:
+    """Let `transformers` build the tokenizer.json that an older checkpoint lacks."""
+    with needs_extra("torch", "Converting a tokenizer"):
+        from transformers import AutoTokenizer
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=trust, local_files_only=offline
+        )
+        if len(tokenizer) <= len(tokenizer.all_special_tokens):
+            raise ValueError("it has no vocabulary")
+    except Exception as error:
+        raise OutriderError(
+            f"{name} has no tokenizer that loads ({first_line(error)}). Name one with tokenizer."
+        ) from error
+    return saved(name, tokenizer)
