@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+from benchmarks.gguf_files import our_model
 from benchmarks.peers import llama_cpp_modes, transformers_modes
 from benchmarks.setting import DRAFT, encoded_prompts, parser
 from outrider import Engine, Sampling
@@ -14,7 +15,7 @@ AUTO, NONE = "Outrider auto", "Outrider none"
 
 
 def race(args, weights: str) -> Comparison:
-    engine = Engine(args.model, weights=weights, threads=args.threads)
+    engine = Engine(our_model(args.model, weights), threads=args.threads)
     sampling = Sampling(temperature=0, max_tokens=args.max_tokens)
     modes = {
         AUTO: engine_mode(engine, "auto", sampling),

@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from outrider import Engine, Model
+from benchmarks.gguf_files import our_model
+from outrider import Engine
 from outrider.backends.native.backend import NativeBackend
 from outrider.backends.native.runtime import Runtime
 from outrider.backends.protocol import Feed, State
@@ -36,7 +37,7 @@ def real_text() -> str:
 
 
 def load_backend(name: str, weights: str, threads: int) -> NativeBackend:
-    model = Model(name, weights=weights)
+    model = our_model(name, weights)
     return NativeBackend(Checkpoint.find(model, offline=False), model, Runtime(threads))
 
 

@@ -84,7 +84,7 @@ def test_files_feed_lookup(target, tmp_path, flag):
         ([" "], "The prompt is empty"),
         (["word " * 300], "Shorten it by"),
         (["Hi", "--temperature", "nan"], "temperature must be"),
-        (["Hi", "--drafters", "psychic"], "lookup, model:ID"),
+        (["Hi", "--drafters", "psychic"], "lookup, recycle"),
         (["Hi", "--observe", "no-such-file"], "Cannot read no-such-file"),
     ],
 )

@@ -28,6 +28,7 @@ Drafters = Annotated[
     str,
     Option(help="\b\nOne or more, with commas, of:\n" + "\n".join(known_drafters(options=True))),
 ]
+Threads = Annotated[int | None, Option(help="By default, the usable cores.")]
 Column = Annotated[str | None, Option(help="The column or key that holds the prompts.")]
 System = Annotated[str | None, Option(help="A system message.")]
 Raw = Annotated[bool, Option("--raw", help="Take prompts as they are, with no chat template.")]
@@ -37,7 +38,20 @@ ShowGuesses = Annotated[
 
 
 @dataclass(frozen=True)
-class EngineFlags:
+class SourceFlags:
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
+    tokenizer: Annotated[str | None, Option(help="A tokenizer.json, folder or hub name.")] = None
+    chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None
+    cache_dir: Annotated[str | None, Option(help="Where converted weights are kept.")] = None
+    offline: Annotated[bool, Option("--offline", help="Never use the network.")] = False
+
+    def model(self, source: str, **others: Any) -> Model:
+        own = {name: value for name, value in vars(self).items() if name in _MODEL_OPTIONS}
+        return Model(source, **own, **others)
+
+
+@dataclass(frozen=True)
+class EngineFlags(SourceFlags):
     weights: Annotated[
         str | None, Option(help="q8 (the default), q4 or bf16; on torch, bf16, f16 or f32.")
     ] = None
@@ -46,25 +60,17 @@ class EngineFlags:
     ] = None
     backend: Annotated[str | None, Option(help="native or torch.")] = None
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps.")] = None
-    threads: Annotated[int | None, Option(help="By default, the usable cores.")] = None
+    threads: Threads = None
     max_context: Annotated[int | None, Option(help="Most tokens in prompt and answer.")] = None
     max_sequences: Annotated[int, Option(help="Most requests in one pass.")] = 16
     kv_memory: Annotated[int | None, Option(help="Bytes for keys and values.")] = None
     prefill_chunk: Annotated[int, Option(help="Most prompt tokens in one pass.")] = 48
-    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
-    tokenizer: Annotated[str | None, Option(help="A tokenizer.json, folder or hub name.")] = None
-    chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None
-    cache_dir: Annotated[str | None, Option(help="Where converted weights are kept.")] = None
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run code that comes with the model.")
     ] = False
-    offline: Annotated[bool, Option("--offline", help="Never use the network.")] = False
     confirm: Annotated[
         bool, Option("--confirm", "--yes", help="Agree to download a draft model above 3 GB.")
     ] = False
-
-    def model(self, source: str) -> Model:
-        return Model(source, **{name: getattr(self, name) for name in _MODEL_OPTIONS})
 
     def engine(self, source: str, drafters: str) -> Engine:
         values = {name: value for name, value in vars(self).items() if name not in _MODEL_OPTIONS}
@@ -136,7 +142,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     groups: dict[str, Any] = {}
     parameters: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
-        if parameter.annotation in (EngineFlags, MemoryFlags, SamplingFlags):
+        if parameter.annotation in (SourceFlags, EngineFlags, MemoryFlags, SamplingFlags):
             groups[name] = parameter.annotation
             parameters += inspect.signature(parameter.annotation).parameters.values()
         else:

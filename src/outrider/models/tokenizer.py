@@ -45,7 +45,7 @@ class Tokenizer:
 
         config = Config.read(path.with_name("tokenizer_config.json"), optional=True)
         self._roles = _special_tokens(config)
-        source = _template_source(chat_template, config)
+        source = self.template_source = _template_source(chat_template, config)
         self._template = ChatTemplate(source, self._roles) if source else None
 
     @classmethod

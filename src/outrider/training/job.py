@@ -6,14 +6,12 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
 import torch
-from rich.console import Console
-from rich.progress import Progress
 from safetensors.torch import save
 
 from outrider.drafters.protocol import Host
@@ -21,6 +19,7 @@ from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, first_line, size_text
 from outrider.files import write_whole
 from outrider.pairing.trained import default_folder, note_heads
+from outrider.progress import progress_bar
 from outrider.training.corpus import AT_ONCE, LONGEST_ANSWER, Corpus
 from outrider.training.eagle import EagleStudent
 from outrider.training.fitting import Fitting
@@ -65,7 +64,7 @@ def train(engine: Engine, job: Job) -> tuple[Path, float]:
         fitting = Fitting(
             STUDENTS[job.kind], teacher_for, host.backend.vocab_size, corpus, resume_file
         )
-        with _bar("Training") as show:
+        with progress_bar("Training") as show:
             # Answers from the cache count against the time too, but leave some of it.
             fitting.run(
                 max(0.98 * job.seconds - corpus.seconds, (1 - share) / 2 * job.seconds), show
@@ -86,7 +85,7 @@ def _gather(engine: Engine, recorder: Recorder, corpus: Corpus, job: Job, second
     if corpus.numbers:
         log.info("Found %d answers in the cache.", len(corpus.numbers))
     log.info("The target answers prompts, for up to %.0f s.", max(0, seconds - corpus.seconds))
-    with _bar("Answering") as show:
+    with progress_bar("Answering") as show:
         corpus.extend(engine, recorder, job.prompts, enough)
 
 
@@ -160,20 +159,3 @@ def _alone_in(folder: Path) -> Iterator[None]:
         for leftover in folder.glob("*.partial"):
             leftover.unlink()
         yield
-
-
-@contextlib.contextmanager
-def _bar(title: str) -> Iterator[Callable[[float], None]]:
-    """Show progress: as a bar on a terminal, and otherwise as a line for every tenth."""
-    console, told = Console(stderr=True), 0
-
-    def show(done: float) -> None:
-        nonlocal told
-        progress.update(task, completed=done)
-        if not console.is_terminal and told < int(10 * done) < 10:
-            told = int(10 * done)
-            log.info("%s: %d%%.", title, 10 * told)
-
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task(title, total=1)
-        yield show

@@ -49,7 +49,7 @@ class NativeBackend:
         self.weights = _cached_weights(checkpoint, model, layout, self.format, runtime.threads)
         runtime.add_weights(layout.size)
 
-        self._architecture, self._runtime = architecture, runtime
+        self.architecture, self._runtime = architecture, runtime
         self._embedding = self.weights.matrix(architecture.embedding)
         self._build()
         self._page_format = PageFormat(architecture.attention.page, (), self.hidden_size)
@@ -80,7 +80,7 @@ class NativeBackend:
         return self._embedding.row(token)
 
     def output_head(self) -> _core.Matrix:
-        return self.weights.matrix(self._architecture.head)
+        return self.weights.matrix(self.architecture.head)
 
     def with_head(self, tokens: Sequence[int]) -> "NativeBackend":
         twin = copy.copy(self)
@@ -152,8 +152,8 @@ class NativeBackend:
         return results[len(kept) :]
 
     def _build(self) -> None:
-        self._program = self._runtime.program(self._architecture.attention)
-        self._ports = self._architecture.build(self._program, self.weights)
+        self._program = self._runtime.program(self.architecture.attention)
+        self._ports = self.architecture.build(self._program, self.weights)
 
     def _new_cache(self) -> PrefixCache:
         most_pages = -(-self.max_context // PAGE_SLOTS)  # an idle engine keeps one context's worth

@@ -7,13 +7,11 @@ import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import filelock
 import numpy as np
 import xxhash
-from rich.console import Console
-from rich.progress import Progress
 
 from outrider import _core
 from outrider.backends.native.repacking import REPACKED, repack
@@ -23,6 +21,7 @@ from outrider.files import write_whole
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf.file import GgufFile
 from outrider.models.tensors import Tensors, finite
+from outrider.progress import progress_bar
 
 log = logging.getLogger("outrider.progress")
 
@@ -100,29 +99,22 @@ class _CheckedWriter:
 
 
 def _write(tensors: Tensors, layout: Layout, file: BinaryIO, threads: int) -> None:
-    writer, console = _CheckedWriter(file), Console(stderr=True)
-    progress = Progress(
-        console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False
-    )
-    with progress, ThreadPoolExecutor(threads) as pool:
-        bar = progress.add_task("Converting", total=layout.size)
+    writer = _CheckedWriter(file)
+    with progress_bar("Converting", quiet=True) as show, ThreadPoolExecutor(threads) as pool:
         for place in layout:
             for piece in _pieces(tensors, place, pool):
                 writer.write(piece)
-                progress.update(bar, completed=writer.size)
+                show(writer.size / layout.size)
             writer.write(bytes(-writer.size % 64))
     writer.finish()
 
 
 def _pieces(tensors: Tensors, place: Placement, pool: ThreadPoolExecutor) -> Iterator[bytes]:
     def pack(name: str, start: int, stop: int) -> bytes:
-        format = place.format and place.format.name
-        if (
-            isinstance(tensors, GgufFile)
-            and format in REPACKED
-            and format == tensors.format_of(name)
-        ):
-            if (moved := repack(format, tensors.blocks(name, start, stop))) is not None:
+        own = isinstance(tensors, GgufFile) and tensors.format_of(name)
+        if place.format and own == place.format.name and own in REPACKED:
+            moved = repack(own, cast(GgufFile, tensors).blocks(name, start, stop))
+            if moved is not None:
                 return moved.tobytes()
         values = finite(name, tensors.read(name, start, stop, place.weight.transposed))
         packed = (

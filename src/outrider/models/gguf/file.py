@@ -78,7 +78,7 @@ class GgufFile:
         if len(tensor.shape) > 1:
             return _floats(tensor, self.blocks(name, start, stop))
         values = _floats(tensor, _rows(tensor, 0, 1))[0, self._naming.rows(name, start, stop)]
-        return values - np.float32(self._naming.offset(name))
+        return np.asarray(values - self._naming.offset(name), np.float32)
 
     def _vector(self, name: str) -> list[float]:
         tensor = self._stored[name]

@@ -1,4 +1,4 @@
-"""From GGUF's metadata to a checkpoint's config, and back."""
+"""From GGUF's metadata to a checkpoint's config."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -24,7 +24,6 @@ KEYS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
-    "vocab_size": "vocab_size",
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
@@ -49,7 +48,7 @@ GPT2_KEYS = {
     "attention.layer_norm_epsilon": "layer_norm_epsilon",
 }
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-_READ_APART = {"attention.value_length", "rope.dimension_count", "rope.scaling.type"}
+_READ_APART = {"vocab_size", "attention.value_length", "rope.dimension_count", "rope.scaling.type"}
 _READ_APART |= {"rope.scaling.factor", "rope.scaling.attn_factor", "rope.scaling.finetuned"}
 _LARGEST_GEMMA = {"gemma2": 46, "gemma3": 62}  # its layers. It alone scales scores otherwise.
 
@@ -77,7 +76,7 @@ def config_of(
         raise OutriderError(f"{path} has values and keys of different lengths, which is not run.")
     values = {name: own.get(key) for key, name in keys.items() if key in own.values}
     tokens = metadata.get("tokenizer.ggml.tokens")
-    values.setdefault("vocab_size", len(tokens) if isinstance(tokens, list) else None)
+    values["vocab_size"] = own.get("vocab_size", len(tokens) if isinstance(tokens, list) else None)
     values.setdefault("num_key_value_heads", own.get("attention.head_count"))
     if family == "llama" and (own.get("expert_count") or own.get("attention.sliding_window")):
         family = "mixtral" if own.get("expert_count") else "mistral"

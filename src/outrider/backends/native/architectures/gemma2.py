@@ -22,16 +22,17 @@ class Gemma2(Llama):
     ACTIVATION = ("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
 
     def rule(self, layer: int) -> Rule:
-        return self.with_scores(super().rule(layer))
-
-    def with_scores(self, rule: Rule) -> Rule:
         if self.config.get("use_bidirectional_attention"):
             raise NotNative(
                 f"{self.config.path} has use_bidirectional_attention, which is not run."
             )
-        return rule._replace(
-            scale=1 / math.sqrt(self.config.number("query_pre_attn_scalar", 256, 1e-3, 1e9)),
-            cap=self.config.number("attn_logit_softcapping", 0, 0, 1e9),
+        return (
+            super()
+            .rule(layer)
+            ._replace(
+                scale=1 / math.sqrt(self.config.number("query_pre_attn_scalar", 256, 1e-3, 1e9)),
+                cap=self.config.number("attn_logit_softcapping", 0, 0, 1e9),
+            )
         )
 
     def window(self, layer: int) -> int:

@@ -3,9 +3,9 @@
 from outrider.backends.native.architectures.gemma2 import Gemma2
 from outrider.backends.native.architectures.listing import Listing
 from outrider.backends.native.architectures.llama import FULL, SLIDING, defaults
-from outrider.backends.native.architectures.protocol import Rule, Weight
+from outrider.backends.native.architectures.protocol import Weight
 from outrider.backends.native.architectures.qwen3 import head_gains, head_norms
-from outrider.backends.native.architectures.rope import rope_of
+from outrider.backends.native.architectures.rope import rope_settings
 from outrider.errors import NotNative
 from outrider.models.config import Config
 
@@ -22,14 +22,13 @@ class Gemma3(Gemma2):
         if self.config.get("attn_logit_softcapping"):
             raise NotNative(f"{config.path} has attn_logit_softcapping, which Gemma 3 lacks.")
 
-    def rule(self, layer: int) -> Rule:
+    def rope(self, layer: int) -> Config:
         config, window = self.config, self.window(layer)
         own = config.section("rope_parameters").section(SLIDING if window else FULL)
         values = config.values | {"rope_parameters": own.values}
         if window:
             values |= {"rope_theta": config.get("rope_local_base_freq"), "rope_scaling": None}
-        rope = rope_of(Config(config.path, values), self.attention.head_size, self.context)
-        return self.with_scores(Rule(*rope, 1, window))
+        return rope_settings(Config(config.path, values))
 
     def window(self, layer: int) -> int:
         period = self.config.count("sliding_window_pattern", 6)

@@ -25,8 +25,8 @@ class Gpt2:
         self.vocab_size = config.count("vocab_size")
         self.max_context = config.count("n_positions", 1024)
         self.hidden_size = config.count("n_embd", most=1 << 20)
-        self._inner = config.count("n_inner", 4 * self.hidden_size)
-        self._epsilon = config.number("layer_norm_epsilon", 1e-5, 0, 1)
+        self.inner = config.count("n_inner", 4 * self.hidden_size)
+        self.epsilon = config.number("layer_norm_epsilon", 1e-5, 0, 1)
         self._tied = bool(config.get("tie_word_embeddings", True))
         self.embedding, self.head = "wte", "wte" if self._tied else "head"
         layers, heads = config.count("n_layer", most=1024), config.count("n_head", most=1024)
@@ -36,14 +36,14 @@ class Gpt2:
         for key, known in _ARITHMETIC.items():
             if (value := config.get(key, known[0])) not in known:
                 raise NotNative(f"{config.path} has {key} {value!r}; only {known[0]} is run.")
-        if self.hidden_size % (8 * heads) or size > 1024 or self._inner % 8:
+        if self.hidden_size % (8 * heads) or size > 1024 or self.inner % 8:
             raise NotNative(
                 f"In {config.path}, n_inner and n_embd / n_head must be multiples of 8, "
                 "the latter at most 1,024."
             )
 
     def weights(self) -> dict[str, Weight]:
-        hidden, inner = self.hidden_size, self._inner
+        hidden, inner = self.hidden_size, self.inner
         modules: dict[str, tuple[int, int | None]] = {}  # outputs, and inputs unless it is a norm
         for i in range(self.attention.layers):
             modules |= {
@@ -70,12 +70,12 @@ class Gpt2:
 
     def build(self, program: _core.Program, weights: Weights) -> Ports:
         residual, normed, attended = (program.buffer(self.hidden_size) for _ in range(3))
-        qkv, inner = program.buffer(3 * self.hidden_size), program.buffer(self._inner)
+        qkv, inner = program.buffer(3 * self.hidden_size), program.buffer(self.inner)
         head = weights.head(self.head)
         logits = program.buffer(head.outputs)
 
         def norm(name: str) -> None:
-            program.layer_norm(residual, weights.vector(name), self._epsilon, normed)
+            program.layer_norm(residual, weights.vector(name), self.epsilon, normed)
             program.add_bias(weights.vector(f"{name}.bias"), normed)
 
         def linear(x: int, name: str, out: int) -> None:

@@ -14,7 +14,7 @@ from outrider.backends.native.architectures.protocol import (
     Weight,
     Weights,
 )
-from outrider.backends.native.architectures.rope import rope_of
+from outrider.backends.native.architectures.rope import rope_of, rope_settings
 from outrider.errors import NotNative
 from outrider.models.config import Config
 
@@ -57,8 +57,11 @@ class Llama:
 
     def rule(self, layer: int) -> Rule:
         size = self.attention.head_size
-        rope = rope_of(self.config, size, self.context)
+        rope = rope_of(self.rope(layer), size, self.context)
         return Rule(*rope, 1 / math.sqrt(size), self.window(layer))
+
+    def rope(self, layer: int) -> Config:
+        return rope_settings(self.config)
 
     def window(self, layer: int) -> int:
         return 0

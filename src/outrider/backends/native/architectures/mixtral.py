@@ -18,10 +18,10 @@ class Mixtral(Mistral):
         count = config.count("num_local_experts", 8, MOST_EXPERTS)
         chosen = config.count("num_experts_per_tok", 2, count)
         names = ("w1", "w3", "w2")
-        self._experts = Experts("block_sparse_moe", names, count, chosen, self.inner, True)
+        self.experts = Experts("block_sparse_moe", names, count, chosen, self.inner, True)
 
     def layer_weights(self, layer: int) -> dict[str, Weight]:
-        return self._experts.replace(super().layer_weights(layer), self.hidden_size)
+        return self.experts.replace(super().layer_weights(layer), self.hidden_size)
 
     def feed_forward(self, p: Listing, layer: int) -> None:
-        self._experts.feed_forward(p, layer)
+        self.experts.feed_forward(p, layer)

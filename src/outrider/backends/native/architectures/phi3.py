@@ -15,7 +15,7 @@ class Phi3(Mistral):
 
     def rule(self, layer: int) -> Rule:
         size = self.attention.head_size
-        rope = rope_of(self.config, size, self.context, partial=True)
+        rope = rope_of(self.rope(layer), size, self.context, partial=True)
         return Rule(*rope, 1 / math.sqrt(size), self.window(layer))
 
     def layer_weights(self, layer: int) -> dict[str, Weight]:

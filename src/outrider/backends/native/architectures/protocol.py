@@ -72,6 +72,8 @@ class Ports(NamedTuple):
 class Architecture(Protocol):
     vocab_size: int
     hidden_size: int
+    inner: int  # of a feed-forward block
+    epsilon: float
     embedding: str  # the names of two weights, which may be the same
     head: str
     max_context: int

@@ -14,7 +14,7 @@ class Qwen3Moe(Qwen3):
     def __init__(self, config: Config, max_context: int | None = None) -> None:
         super().__init__(config, max_context)
         count = config.count("num_experts", config.get("num_local_experts", 128), MOST_EXPERTS)
-        self._experts = Experts(
+        self.experts = Experts(
             "mlp",
             ("gate_proj", "up_proj", "down_proj"),
             count,
@@ -31,7 +31,10 @@ class Qwen3Moe(Qwen3):
 
     def layer_weights(self, layer: int) -> dict[str, Weight]:
         dense = super().layer_weights(layer)
-        return self._experts.replace(dense, self.hidden_size) if layer in self._sparse else dense
+        return self.experts.replace(dense, self.hidden_size) if layer in self._sparse else dense
 
     def feed_forward(self, p: Listing, layer: int) -> None:
-        (self._experts if layer in self._sparse else super()).feed_forward(p, layer)
+        if layer in self._sparse:
+            self.experts.feed_forward(p, layer)
+        else:
+            super().feed_forward(p, layer)

@@ -19,16 +19,20 @@ class Rope(NamedTuple):
     magnitude: float = 1.0
 
 
-def rope_of(config: Config, head_size: int, max_context: int, partial: bool = False) -> Rope:
-    """`partial` says that the family may leave the end of each head unturned."""
-    # transformers 4 calls the section rope_scaling and keeps some of its keys outside.
+def rope_settings(config: Config) -> Config:
+    """transformers 4 calls the section rope_scaling, and keeps some of its keys outside."""
     own = config.section("rope_parameters").values | config.section("rope_scaling").values
-    rope = Config(config.path, config.values | own)
+    kind = own.get("rope_type") or own.get("type") or "default"
+    return Config(config.path, config.values | own | {"rope_type": kind})
+
+
+def rope_of(rope: Config, head_size: int, max_context: int, partial: bool = False) -> Rope:
+    """`partial` says that the family may leave the end of each head unturned."""
     share = rope.number("partial_rotary_factor", 1, 0, 1)
     if share != 1 and not partial:
-        raise NotNative(f"{config.path} has a partial_rotary_factor, which its family lacks here.")
+        raise NotNative(f"{rope.path} has a partial_rotary_factor, which its family lacks here.")
     plain = _powers(rope.number("rope_theta", 10_000, 1, 1e30), int(head_size * share) // 2)
-    kind = own.get("rope_type") or own.get("type") or "default"
+    kind = rope.get("rope_type")
     if kind == "default":
         return Rope(plain)
     if kind == "linear":
@@ -39,7 +43,7 @@ def rope_of(config: Config, head_size: int, max_context: int, partial: bool = Fa
     if kind in ("longrope", "su"):
         return _longrope(rope, plain, max_context)
     raise NotNative(
-        f"{config.path} asks for the RoPE scaling {kind!r}, which the native backend lacks."
+        f"{rope.path} asks for the RoPE scaling {kind!r}, which the native backend lacks."
     )
 
 

@@ -1,0 +1,159 @@
+import struct
+import time
+
+import gguf
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from outrider import Engine, Model, OutriderError, Sampling
+from outrider.jobs.converting.job import write_gguf
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.tokenizer import Tokenizer
+from tests import tiny
+from tests.backends.test_native import TOKENS, load, read
+
+SAMPLING = Sampling(max_tokens=30, min_tokens=30, logprobs=1)
+EXPRESSIBLE = {"qwen2": {"use_sliding_window": False}, "qwen3_moe": {"norm_topk_prob": True}}
+
+
+@pytest.fixture(scope="module")
+def file(target, tmp_path_factory):
+    write_gguf(Model(target), path := tmp_path_factory.mktemp("gguf") / "tiny.gguf")
+    return path
+
+
+def rewritten(source, path, keys=(), tensors=lambda found: found, **options):
+    """Copy a file with the gguf package's own reader and writer."""
+    reader, keys = gguf.GGUFReader(source), dict(keys)
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", "llama"), **options)
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.architecture")) and name not in keys:
+            writer.add_key_value(name, field.contents(), field.types[0])
+    for name, value in keys.items():
+        writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    found = {t.name: (np.array(t.data), t.tensor_type) for t in reader.tensors}
+    for name, (data, kind) in tensors(found).items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize("family", tiny.RANDOM_MODELS)
+def test_every_architecture_comes_back_from_a_file(family, tmp_path):
+    model = tiny.rounded(tiny.RANDOM_MODELS[family](**EXPRESSIBLE.get(family, {})))
+    write_gguf(Model(tiny.save(model, tmp_path), weights="bf16"), tmp_path / "m.gguf")
+    found, expected = (
+        read(load(*s), TOKENS) for s in [(tmp_path / "m.gguf", None), (tmp_path, "bf16")]
+    )
+    np.testing.assert_allclose(found, expected, atol=0.02)
+
+
+@pytest.mark.parametrize("family", EXPRESSIBLE)
+def test_what_gguf_cannot_express_is_not_written(family, tmp_path):
+    with pytest.raises(OutriderError, match="cannot express"):
+        write_gguf(Model(tiny.save(tiny.RANDOM_MODELS[family](), tmp_path)), tmp_path / "m.gguf")
+    assert not list(tmp_path.glob("m.gguf*"))
+
+
+@pytest.mark.parametrize("weights", ["q8", "q4"])
+def test_q8_and_q4_load_without_loss_with_their_tokenizer_and_template(target, tmp_path, weights):
+    write_gguf(Model(target, weights=weights), tmp_path / "m.gguf")
+    chat = [{"role": "user", "content": "the type of naïve 12"}]
+    found = Engine(tmp_path / "m.gguf").generate(chat, SAMPLING)
+    expected = Engine(target, weights=weights).generate(chat, SAMPLING)
+    assert (found.text, found.logprobs) == (expected.text, expected.logprobs)
+
+
+def test_a_split_file_drafts(target, draft, plain, tmp_path):
+    write_gguf(Model(draft), tmp_path / "whole.gguf")
+    rewritten(tmp_path / "whole.gguf", tmp_path / "part.gguf", split_max_tensors=8)
+    first, second, _ = sorted(tmp_path.glob("part-*"))
+    result = Engine(target, drafters=f"model:{first}", draft_tokens=3).generate("Hi", SAMPLING)
+    assert result.tokens == plain.generate("Hi", SAMPLING).tokens
+    assert 0 < result.metrics.accepted < result.metrics.drafted
+    second.unlink()
+    with pytest.raises(OutriderError, match=f"has no {second.name}"):
+        Engine(first)
+
+
+def test_a_pattern_picks_a_format_and_other_types_are_converted(target, tmp_path, caplog):
+    patterns = [("*attn_[kv].*", "f16"), ("*attn_v*", "q4")]
+    write_gguf(Model(target), path := tmp_path / "m.gguf", patterns)
+    types = {t.name: t.tensor_type.name for t in gguf.GGUFReader(path).tensors}
+    assert [types[f"blk.1.attn_{p}.weight"] for p in "qkv"] == ["Q8_0", "F16", "Q4_0"]
+    found, expected = read(load(path, None), TOKENS), read(load(target), TOKENS)
+    assert 0 < (found - expected).std() < 0.2 * expected.std()
+    assert "F16, which are converted to q8" in caplog.text
+    with pytest.raises(OutriderError, match="No matrix matches"):
+        write_gguf(Model(target), path, [("nothing", "q4")])
+
+
+def test_calibration_brings_the_logits_closer(target, tmp_path):
+    exact, errors = read(load(target, "bf16"), TOKENS), []
+    for text in (None, tiny.topics["objects"]):
+        write_gguf(Model(target, weights="q4"), path := tmp_path / f"{bool(text)}.gguf", text=text)
+        errors.append((read(load(path, None), TOKENS) - exact).std())
+    assert errors[1] < errors[0]
+
+
+def test_a_sentencepiece_tokenizer_comes_back(tmp_path):
+    original = tiny.sentencepiece_tokenizer()
+    write_gguf(Model(tiny.save(tiny.random_llama(), tmp_path, original)), tmp_path / "m.gguf")
+    model = Model(tmp_path / "m.gguf")
+    tokenizer = Tokenizer.load(model, Checkpoint.find(model, True), True)
+    assert tokenizer.encode("a ba é") == original.encode("a ba é").ids
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"general.architecture": "rwkv9"}, "architecture 'rwkv9'"),
+        ({"tokenizer.ggml.pre": "runes"}, "pre-tokenizer 'runes'"),
+        ({"tokenizer.ggml.model": "bert"}, "kind 'bert'"),
+        ({"tokenizer.ggml.token_type": [1]}, "token_type"),
+        ({"llama.rope.scaling.type": "yarn"}, "'yarn'"),
+        ({"llama.attention.clamp_kqv": 8.0}, "clamp_kqv"),
+        ({"llama.block_count": 3}, "lacks the tensor blk.2"),
+        ({"llama.block_count": 1}, "has the tensor blk.1"),
+        ({"llama.embedding_length": 2**23}, "has the shape"),
+    ],
+)
+def test_what_we_cannot_run_is_refused_by_name(file, tmp_path, keys, message):
+    with pytest.raises(OutriderError, match=message):
+        Engine(rewritten(file, tmp_path / "m.gguf", keys))
+
+
+def test_absurd_counts_offsets_and_types_are_refused(file, tmp_path):
+    data, path = file.read_bytes(), tmp_path / "m.gguf"
+    entry = data.index(b"token_embd.weight") + len("token_embd.weight")
+    for at, value, message in [
+        (4, struct.pack("<I", 9), "version 9"),
+        (8, struct.pack("<Q", 2**60), "tensors"),
+        (16, struct.pack("<Q", 2**60), "keys"),
+        (24, struct.pack("<Q", 2**60), "past its end"),
+        (entry + 12, struct.pack("<Q", 2**50), "past its end"),
+        (entry + 20, struct.pack("<I", 999), "unknown tensor type 999"),
+        (entry + 24, struct.pack("<Q", 2**60), "past its end"),
+    ]:
+        path.write_bytes(data[:at] + value + data[at + len(value) :])
+        with pytest.raises(OutriderError, match=message):
+            Engine(path)
+
+
+@given(st.floats(0, 0.99), st.integers(0, 9000), st.integers(0, 255))
+def test_a_cut_file_is_refused_and_a_changed_byte_is_no_crash(file, kept, at, byte):
+    data, path = bytearray(file.read_bytes()), file.with_name(f"{time.time_ns()}.gguf")
+    path.write_bytes(data[: int(kept * len(data))])
+    with pytest.raises(OutriderError, match=r"cut short|not a GGUF file"):
+        Engine(path)
+    data[at] = byte
+    path.write_bytes(data)
+    try:
+        assert Engine(path, drafters="none").generate([5], Sampling(max_tokens=1)).tokens
+    except OutriderError as error:
+        assert len(str(error)) < 600
