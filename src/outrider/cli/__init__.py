@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from outrider.cli import bench, chat, convert, generate, pair, train
+from outrider.cli import bench, chat, convert, generate, pair, serve, train
 from outrider.cli.flags import with_flag_groups
 from outrider.cli.terminal import note, show_progress
 from outrider.errors import OutriderError, first_line
@@ -18,7 +18,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate.generate, chat.chat, bench.bench, pair.pair, train.train, convert.convert):
+for command in (
+    generate.generate,
+    chat.chat,
+    serve.serve,
+    bench.bench,
+    pair.pair,
+    train.train,
+    convert.convert,
+):
     app.command()(with_flag_groups(command))
 
 

@@ -27,7 +27,7 @@ def chat(
     """Talk with a model. Ctrl-C stops an answer, and Ctrl-D ends the chat."""
     sampling = sampling_flags.sampling()
     engine = engine_flags.engine(model, drafters)
-    if not engine.has_chat_template:
+    if not engine.chat_template:
         raise OutriderError(f"{model} has no chat template. Give one with --chat-template.")
     memory_flags.load(engine)
     display = Display(engine, show_guesses)

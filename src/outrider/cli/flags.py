@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from typer import Argument, Option
 from outrider.decoding.sampling import Sampling
 from outrider.drafters.registry import known_drafters
 from outrider.engine.engine import Engine
-from outrider.errors import OutriderError
+from outrider.errors import OutriderError, first_line
 from outrider.files import read_text
 from outrider.models.model import Model
 
@@ -122,11 +123,25 @@ class SamplingFlags:
         list[str] | None, Option(metavar="ID=BIAS", help="Add to a token's logit. Repeatable.")
     ] = None
     logprobs: Annotated[int | None, Option(help="With --json: this many alternatives.")] = None
+    response_format: Annotated[
+        str | None, Option(help="json_object, a JSON schema, or a file that holds one.")
+    ] = None
 
     def sampling(self) -> Sampling:
         values = dataclasses.asdict(self)
         values["logit_bias"] = dict(map(_bias, self.logit_bias)) if self.logit_bias else None
+        if self.response_format is not None:
+            values["response_format"] = _format(self.response_format)
         return Sampling(**values)
+
+
+def _format(text: str) -> object:
+    if text in ("text", "json_object"):
+        return {"type": text}
+    try:
+        return json.loads(text if text.lstrip().startswith("{") else read_text(Path(text)))
+    except (ValueError, RecursionError) as error:
+        raise OutriderError(f"--response-format is not JSON ({first_line(error)}).") from error
 
 
 def _bias(text: str) -> tuple[int, float]:

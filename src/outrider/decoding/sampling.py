@@ -1,14 +1,18 @@
 """The options of one request."""
 
 import dataclasses
+import hashlib
+import json
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from outrider.errors import OutriderError, real_number, whole_number
 
 MOST_STOPS = 64
 LONGEST_STOP = 1024  # characters
+LONGEST_FORMAT = 256_000  # characters, as JSON
 
 _REAL = {
     "temperature": (0, 100),
@@ -50,6 +54,7 @@ class Sampling:
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
+    response_format: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -71,12 +76,44 @@ def with_defaults(asked: Sampling, defaults: Sampling) -> Sampling:
     return dataclasses.replace(defaults, **chosen)
 
 
+def derived_seed(seed: int, label: object) -> int:
+    """Return a seed of its own for one of several answers. It must never change."""
+    return int.from_bytes(hashlib.sha256(json.dumps([seed, str(label)]).encode()).digest()[:6])
+
+
+def _checked_format(value: object) -> dict[str, Any] | None:
+    """Return one of OpenAI's forms, or a Lark grammar. A bare schema is wrapped."""
+    try:
+        text = json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        text = "null"
+    if len(text) > LONGEST_FORMAT:
+        raise OutriderError(f"response_format is longer than {LONGEST_FORMAT:,} characters.")
+    match format := json.loads(text):
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"} if len(format) == 1:
+            return dict(format)
+        case {"type": "json_schema", "json_schema": {"schema": dict()}}:
+            return dict(format)
+        case {"type": "lark", "grammar": str()}:
+            return dict(format)
+        case dict() if format.get("type") not in ("json_object", "json_schema", "lark"):
+            return {"type": "json_schema", "json_schema": {"schema": format}}
+    raise OutriderError(
+        'response_format must be a JSON schema, {"type": "json_object"} or '
+        f'{{"type": "json_schema", "json_schema": {{"schema": ...}}}}; not {reprlib.repr(value)}.'
+    )
+
+
 def _checked(name: str, value: object) -> object:
     """Return the value as a plain number or as a copy of its own, or refuse it by name."""
     if name in _REAL:
         return real_number(name, value, *_REAL[name])
     if name in _WHOLE:
         return whole_number(name, value, *_WHOLE[name])
+    if name == "response_format":
+        return _checked_format(value)
     if name == "logit_bias" and isinstance(value, Mapping):
         return {
             whole_number("A token in logit_bias", token, 0): real_number(name, bias, -100, 100)

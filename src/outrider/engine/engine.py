@@ -13,6 +13,7 @@ from outrider.decoding.metrics import Metrics
 from outrider.decoding.planner import MOST_GUESSES, Planner
 from outrider.decoding.sampling import Sampling
 from outrider.decoding.undo import Compatibility, Undo
+from outrider.drafters.forms import split_list
 from outrider.drafters.lookup import Lookup
 from outrider.drafters.protocol import Drafter, Host, Target
 from outrider.engine.context import Context
@@ -20,13 +21,13 @@ from outrider.engine.intake import Intake
 from outrider.engine.loop import Loop
 from outrider.engine.mailbox import Mailbox
 from outrider.engine.prompts import Encoder, Prompt, is_chat
-from outrider.engine.results import Result
+from outrider.engine.results import Result, Status
 from outrider.engine.roster import Chosen, Drafters, Roster, listed
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.stream import Stream
 from outrider.engine.worker import Worker
 from outrider.errors import OutriderError, optional_number, whole_number
-from outrider.models.chat import Message
+from outrider.models.chat import Message, Variables
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, PathName, Source
 from outrider.pairing.automatic import Confirm, automatic_draft
@@ -127,13 +128,29 @@ class Engine:
         return self._backend.max_context
 
     @property
-    def has_chat_template(self) -> bool:
-        return self._encoder.tokenizer.has_chat_template
-
-    @property
     def metrics(self) -> Metrics:
         """The sums over all requests that have ended."""
         return self._scheduler.metrics + Metrics()
+
+    @property
+    def default_sampling(self) -> Sampling:
+        """What the model's generation_config.json says."""
+        return self._intake.defaults
+
+    @property
+    def chat_template(self) -> str | None:
+        return self._encoder.tokenizer.template_source
+
+    def status(self) -> Status:
+        """Say what the engine holds, as of the end of the running step."""
+        budget = self._runtime.budget
+        return self._worker.submit(
+            lambda: Status(*self._scheduler.counts, budget.used, budget.idle, budget.limit)
+        ).result()
+
+    def bytes_of(self, token: int) -> bytes:
+        """Return what a token adds to a text: nothing, if it is special."""
+        return self._encoder.tokenizer.bytes_of(*self._encoder.token_ids("A token", [token]))
 
     def encode(self, prompt: Prompt, *, check: bool = False) -> list[int]:
         """Return the tokens that the target would read. `check` refuses them if they cannot fit."""
@@ -142,9 +159,11 @@ class Engine:
             self._encoder.check_fits(tokens)
         return tokens
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(
+        self, messages: Sequence[Message], chat_template_kwargs: Variables | None = None
+    ) -> str:
         """Return a conversation as the chat template writes it, up to the assistant's answer."""
-        return self._encoder.tokenizer.render(messages)
+        return self._encoder.tokenizer.render(messages, chat_template_kwargs)
 
     def generate(
         self,
@@ -153,13 +172,17 @@ class Engine:
         *,
         prediction: str | Sequence[int] | None = None,
         drafters: Drafters | None = None,
+        cache_salt: str | None = None,
+        chat_template_kwargs: Variables | None = None,
     ) -> Result:
         """Answer a prompt: a string (taken as it is), chat messages or token ids.
 
         `prediction` is text that the answer is expected to resemble, such as a file being edited.
         Like `drafters`, which replaces the engine's for this request, it changes only the speed.
+        Requests with different `cache_salt`s share no cached prefix and no drafter's memory.
         """
-        return self.stream(prompt, sampling, prediction=prediction, drafters=drafters).result()
+        given = (prompt, sampling, prediction, drafters, cache_salt, chat_template_kwargs)
+        return Stream(self._start(*given)).result()
 
     def stream(
         self,
@@ -168,9 +191,12 @@ class Engine:
         *,
         prediction: str | Sequence[int] | None = None,
         drafters: Drafters | None = None,
+        cache_salt: str | None = None,
+        chat_template_kwargs: Variables | None = None,
     ) -> Stream:
         """Start an answer as `generate` does, and return its chunks as they come."""
-        return Stream(self._start(prompt, sampling, prediction, drafters))
+        given = (prompt, sampling, prediction, drafters, cache_salt, chat_template_kwargs)
+        return Stream(self._start(*given))
 
     def generate_many(
         self,
@@ -238,12 +264,18 @@ class Engine:
         sampling: Sampling | None,
         prediction: str | Sequence[int] | None,
         drafters: Drafters | None,
+        salt: str | None = None,
+        variables: Variables | None = None,
     ) -> Mailbox:
-        request = self._intake.request(prompt, sampling, prediction, self._drafters(drafters))
+        chosen = self._drafters(drafters)
+        request = self._intake.request(prompt, sampling, prediction, chosen, salt, variables)
         self._worker.submit(functools.partial(self._scheduler.add, [request]))
         return request.mailbox
 
     def _drafters(self, drafters: Drafters | None) -> list[Drafter]:
+        if isinstance(drafters, str):  # an active drafter's name stands for it, not for a new one
+            active = {drafter.name: drafter for drafter, _ in self._chosen}
+            drafters = [active.get(name, name) for name in split_list(drafters)]
         chosen = self._chosen if drafters is None else self._choose(drafters)
         return [drafter for drafter, _ in chosen]
 

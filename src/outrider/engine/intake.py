@@ -1,20 +1,25 @@
 """From a prompt and options to a request, refusing what is wrong before any work starts."""
 
+import functools
 import secrets
 from collections.abc import Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from outrider.backends.protocol import Backend
 from outrider.decoding.asking import Clock
 from outrider.decoding.drafter import Text
 from outrider.decoding.sampling import Sampling, with_defaults
+from outrider.drafters.forced import Forced
 from outrider.drafters.protocol import Drafter
 from outrider.engine.prompts import Encoder, Prompt, is_chat
 from outrider.engine.request import Request
 from outrider.errors import OutriderError
-from outrider.models.chat import Message
+from outrider.models.chat import Message, Variables
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import Config
+
+if TYPE_CHECKING:
+    from outrider.engine.grammar import Grammars
 
 _CONFIG_KEYS = {
     "temperature": "temperature",
@@ -35,7 +40,8 @@ class Intake:
         self._encoder = encoder
         self._target = target
         self._clock = clock
-        self._defaults = _model_defaults(checkpoint.generation)
+        self._forced = Forced()
+        self.defaults = _model_defaults(checkpoint.generation)
         ends = [
             *checkpoint.config.token_ids("eos_token_id"),
             *checkpoint.generation.token_ids("eos_token_id"),
@@ -51,18 +57,20 @@ class Intake:
         sampling: Sampling | None,
         prediction: str | Sequence[int] | None,
         drafters: list[Drafter],
+        salt: str | None = None,
+        variables: Variables | None = None,
     ) -> Request:
         encoder, now = self._encoder, self._clock()
         if not isinstance(sampling, Sampling | None):
             raise OutriderError(f"sampling must be a Sampling, not a {type(sampling).__name__}.")
-        options = with_defaults(sampling or Sampling(), self._defaults)
+        options = with_defaults(sampling or Sampling(), self.defaults)
         for name in ("stop_tokens", "logit_bias"):
             if (token := max(getattr(options, name) or [0])) >= encoder.vocab_size:
                 raise OutriderError(
                     f"{name} names token {token:,}, but {encoder.model_name} has only the tokens "
                     f"0 to {encoder.vocab_size - 1:,}."
                 )
-        tokens = encoder.encode(prompt)
+        tokens = encoder.encode(prompt, variables=variables)
         encoder.check_fits(tokens)
         if isinstance(prediction, str):
             encoder.check_characters("The prediction", prediction)
@@ -72,6 +80,12 @@ class Intake:
         text = Text(
             tokens, len(tokens), options.temperature or 0.0, seed, expected[: encoder.max_context]
         )
+        if not isinstance(salt, str | None):
+            raise OutriderError(f"cache_salt must be text, not a {type(salt).__name__}.")
+        text.salt = salt
+        if options.response_format:
+            text.grammar = self._grammars.compile(options.response_format)
+            drafters = drafters and [self._forced, *drafters]
         if is_chat(prompt):
             text.messages = [dict(message) for message in cast(Sequence[Message], prompt)]
         return Request(
@@ -84,6 +98,12 @@ class Intake:
             is_answer=is_chat(prompt),
             now=now,
         )
+
+    @functools.cached_property
+    def _grammars(self) -> "Grammars":
+        from outrider.engine.grammar import Grammars
+
+        return Grammars(self._encoder.tokenizer, self._target.vocab_size, self._end_tokens)
 
     def _limit(self, prompt_length: int, max_tokens: int | None) -> int:
         in_context = self._encoder.max_context - prompt_length

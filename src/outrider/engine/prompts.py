@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from outrider.errors import OutriderError, whole_number
-from outrider.models.chat import Message
+from outrider.models.chat import Message, Variables
 from outrider.models.tokenizer import Tokenizer
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -40,12 +40,14 @@ class Encoder:
     vocab_size: int
     max_context: int
 
-    def encode(self, prompt: Prompt, after: Sequence[int] = ()) -> list[int]:
+    def encode(
+        self, prompt: Prompt, after: Sequence[int] = (), variables: Variables | None = None
+    ) -> list[int]:
         """Encode a prompt, or a part that continues the tokens `after`."""
         given: Any = prompt
         if not is_chat(prompt) and not isinstance(prompt, str):
             return self.token_ids("A prompt", given)
-        text = given if isinstance(given, str) else self._render(given, continuing=bool(after))
+        text = given if isinstance(given, str) else self._render(given, bool(after), variables)
         self.check_characters("The prompt", text)
         opening = isinstance(prompt, str) and bool(text) and not after
         tokens = self.token_ids("A prompt", self.tokenizer.encode(text, opening=opening))
@@ -76,9 +78,11 @@ class Encoder:
                 f"{self.max_context:,} with its answer. Shorten it by {excess:,} or more."
             )
 
-    def _render(self, messages: Sequence[Message], continuing: bool) -> str:
+    def _render(
+        self, messages: Sequence[Message], continuing: bool, variables: Variables | None
+    ) -> str:
         if not continuing:
-            return self.tokenizer.render(messages)
+            return self.tokenizer.render(messages, variables)
         # A template only writes whole conversations. So write one, and keep what follows a mark.
         before = [{"role": "user", "content": "."}, {"role": "assistant", "content": _MARK}]
         return self.tokenizer.render([*before, *messages]).partition(_MARK)[2]

@@ -58,3 +58,11 @@ class Result:
     seed: int
     logprobs: list[Logprob] | None
     metrics: Metrics
+
+
+class Status(NamedTuple):
+    running: int  # sequences
+    waiting: int
+    kv_bytes: int  # of keys and values, on the native backend
+    cached_kv_bytes: int  # of those, held by the prefix cache alone
+    kv_limit: int

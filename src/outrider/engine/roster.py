@@ -116,5 +116,5 @@ class Roster:
             return self._by_text[item]
         if id(item) not in self._loaded:
             item.load(self._target)
-            self._loaded[id(item)] = item
+            self._loaded.update({id(each): each for each in (item, *item.variants())})
         return item

@@ -28,6 +28,10 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
 
+    @property
+    def counts(self) -> tuple[int, int]:
+        return len(self._running), len(self._waiting)
+
     def state_of(self, text: Text) -> State:
         return next(r.state for r in self._running if r.text is text and r.state)
 

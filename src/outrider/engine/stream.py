@@ -52,6 +52,10 @@ class Stream:
             raise OutriderError("The stream was closed before it ended, so it has no result.")
         return self._mailbox.result
 
+    def cancel(self) -> None:
+        """End the request before the next step, and do not wait for that."""
+        self._mailbox.cancelled = True
+
     def close(self) -> None:
         """End the request. When this returns, within one step, its pages are free."""
         self._mailbox.cancelled = True

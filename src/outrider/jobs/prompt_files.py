@@ -31,7 +31,7 @@ def as_asked(
 ) -> Prompt:
     """Make text a user's message, unless it is raw or the model cannot chat."""
     if isinstance(prompt, str):
-        if raw or not (engine.has_chat_template or system is not None):
+        if raw or not (engine.chat_template or system is not None):
             return prompt
         prompt = [{"role": "user", "content": prompt}]
     return prompt if system is None else [{"role": "system", "content": system}, *prompt]

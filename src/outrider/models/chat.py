@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import jinja2
 
 Message = Mapping[str, Any]
+Variables = Mapping[str, Any]  # for a template, such as `tools` or `enable_thinking`
 
 
 class ChatTemplate:
@@ -19,7 +20,7 @@ class ChatTemplate:
         self._source = source
         self._special_tokens = special_tokens
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], variables: Variables) -> str:
         """Write the conversation, up to where the assistant's answer begins."""
         for number, message in enumerate(messages, 1):
             if not isinstance(message, Mapping) or not all(
@@ -27,9 +28,8 @@ class ChatTemplate:
             ):
                 raise OutriderError(f'Message {number} needs a "role" and a "content", as text.')
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, **self._special_tokens
-            )
+            given = {"add_generation_prompt": True, **self._special_tokens, **variables}
+            return self._template.render(given | {"messages": messages})
         except Exception as error:  # a template is a program, and can fail in any way
             raise OutriderError(f"The chat template failed: {first_line(error)}.") from error
 

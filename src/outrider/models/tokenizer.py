@@ -13,7 +13,7 @@ import tokenizers
 
 from outrider.errors import OutriderError, first_line
 from outrider.files import read_text
-from outrider.models.chat import ChatTemplate, Message
+from outrider.models.chat import ChatTemplate, Message, Variables
 from outrider.models.checkpoint import Checkpoint, locate, required
 from outrider.models.config import Config, damaged
 from outrider.models.loaded import converted_tokenizer, name_of, saved
@@ -118,13 +118,13 @@ class Tokenizer:
         except Exception as error:
             raise OutriderError(f"The text cannot be encoded: {first_line(error)}.") from error
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
         if self._template is None:
             raise OutriderError(
                 "The model has no chat template. Give the prompt as plain text, "
                 "or supply a chat_template."
             )
-        return self._template.render(messages)
+        return self._template.render(messages, variables or {})
 
     def bytes_of(self, token: int) -> bytes:
         """Return what a token adds to the text: nothing, if it is special or padding."""

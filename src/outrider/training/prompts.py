@@ -21,7 +21,7 @@ _OPENINGS = (
 def made_up_prompt(engine: Engine, seed: int) -> list[int]:
     choices = random.Random(seed)
     opening = choices.choice(_OPENINGS)
-    if not engine.has_chat_template:
+    if not engine.chat_template:
         return engine.encode(opening)  # the answer is the whole text
     opening = choices.choice([opening, opening, ""])
     before = engine.render([{"role": "user", "content": _MARK}]).partition(_MARK)[0]

@@ -1,6 +1,6 @@
 """Pages of keys and values, under one memory budget for all of an engine's models."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -21,6 +21,8 @@ class PageFormat(NamedTuple):
 
 
 class Evictable(Protocol):
+    page: "Page"
+
     def evict(self) -> None:
         """Let go of a cached page, and leave `Budget.cached`."""
 
@@ -30,6 +32,12 @@ class Budget:
         self.limit = limit  # bytes
         self.used = 0
         self.cached: OrderedDict[Evictable, None] = OrderedDict()  # least recently used first
+
+    @property
+    def idle(self) -> int:
+        """The bytes that only the prefix cache holds."""
+        entries = Counter(entry.page for entry in self.cached)
+        return sum(page.size for page, count in entries.items() if page.holders == count)
 
     def make_room(self, size: int) -> bool:
         while self.used + size > self.limit and self.cached:
@@ -43,15 +51,15 @@ class Budget:
 class Page:
     """Memory for PAGE_SLOTS tokens, counted by its holders: sequences and the prefix cache."""
 
-    __slots__ = ("_budget", "_size", "holders", "memory", "states")
+    __slots__ = ("_budget", "holders", "memory", "size", "states")
 
     def __init__(self, format: PageFormat, budget: Budget) -> None:
         self.memory = _core.Page(format.shape)
         self.states = np.empty((PAGE_SLOTS, len(format.kept), format.hidden_size), np.float32)
         self.holders = 1
-        self._size = format.bytes
+        self.size = format.bytes
         self._budget = budget
-        budget.used += self._size
+        budget.used += self.size
 
     def copy_from(self, other: "Page") -> None:
         self.memory.copy_from(other.memory)
@@ -64,5 +72,5 @@ class Page:
     def release(self) -> None:
         self.holders -= 1
         if self.holders == 0:
-            self._budget.used -= self._size
+            self._budget.used -= self.size
             del self.memory, self.states

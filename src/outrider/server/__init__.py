@@ -1,0 +1,1 @@
+"""OpenAI's API over one engine, with Prometheus metrics and a playground."""

@@ -1,0 +1,93 @@
+"""From the bytes of a request to checked fields, within limits."""
+
+import asyncio
+import json
+from typing import Any, NoReturn, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+
+from outrider.errors import first_line, size_text
+from outrider.server.errors import ApiError
+
+LARGEST_BODY = 4_000_000  # bytes
+DEEPEST = 64  # levels of JSON
+PATIENCE = 60  # seconds for a client to send its body, or to take a piece of the answer
+
+Fields = TypeVar("Fields", bound=BaseModel)
+
+
+async def read_body(request: Request) -> bytes:
+    # Any web page may post a form here without asking, but it may not post JSON.
+    if (
+        "origin" in request.headers
+        and "json" not in request.headers.get("content-type", "").split(";")[0]
+    ):
+        raise ApiError("From a browser, Content-Type must be application/json.", status=415)
+    too_large = ApiError(f"The body is over the limit of {size_text(LARGEST_BODY)}.", status=413)
+    if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(PATIENCE):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > LARGEST_BODY:
+                    raise too_large
+    except TimeoutError as error:
+        raise ApiError(f"The body did not arrive within {PATIENCE} s.", status=408) from error
+    return bytes(body)
+
+
+def parse(body: bytes, kind: type[Fields]) -> Fields:
+    too_deep = ApiError(f"The body is nested deeper than the limit of {DEEPEST} levels.")
+    try:
+        values = json.loads(body, parse_constant=_refuse)
+    except RecursionError as error:
+        raise too_deep from error
+    except ValueError as error:
+        raise ApiError(f"The body is not JSON: {first_line(error)}.") from error
+    if not isinstance(values, dict):
+        raise ApiError("The body must be a JSON object.")
+    level: list[Any] = [values]
+    for _ in range(DEEPEST):
+        inside = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [value for items in inside for value in items if isinstance(value, dict | list)]
+    if level:
+        raise too_deep
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise _explained(error, values) from error
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is no number")
+
+
+def _explained(error: ValidationError, values: Any) -> ApiError:
+    """Of a union's failures, tell the one that got furthest into the body."""
+
+    def path(location: tuple[int | str, ...], missing: bool) -> list[int | str]:
+        steps: list[int | str] = []
+        value = values
+        for step in location:  # pydantic also lists the names of union members
+            if step in (
+                value
+                if isinstance(value, dict)
+                else range(len(value))
+                if isinstance(value, list)
+                else ()
+            ):
+                steps.append(step)
+                value = value[step]
+        return [*steps, location[-1]] if missing and steps[-1:] != [location[-1]] else steps
+
+    failures = [(path(e["loc"], e["type"] == "missing"), e) for e in error.errors()[:100]]
+    steps, failure = max(failures, key=lambda pair: (len(pair[0]), pair[1]["type"] != "missing"))
+    param = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).lstrip(".")[:200]
+    if failure["type"] == "extra_forbidden":
+        return ApiError(
+            f"{param} is not supported. Leave it out.", param, code="unsupported_parameter"
+        )
+    return ApiError(f"{param}: {failure['msg'].removeprefix('Value error, ')}.", param or None)

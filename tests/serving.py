@@ -1,0 +1,70 @@
+"""A real `outrider serve` process, on a port of its own."""
+
+import contextlib
+import http.client
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+
+class Server:
+    def __init__(self, process, log, key):
+        self.process, self.log, self.key = process, log, key
+        while not (found := re.search(r"Serving on (http://\S+:(\d+))", log.read_text())):
+            assert process.poll() is None, log.read_text()
+            time.sleep(0.05)
+        self.url, self.port = found[1], int(found[2])
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+    def send(self, path, body=None, **headers):
+        """Return the connection, with the answer unread."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        headers = {"Authorization": f"Bearer {self.key}"} | headers
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        return connection
+
+    def call(self, path, body=None, **headers):
+        with contextlib.closing(self.send(path, body, **headers)) as connection:
+            response = connection.getresponse()
+            response.text = response.read().decode()
+            return response
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.call("/metrics").text)
+        return {
+            sample.name.removeprefix("outrider_")
+            + "".join(f" {v}" for v in sample.labels.values()): sample.value
+            for family in families
+            for sample in family.samples
+        }
+
+    def wait_for(self, condition):
+        for _ in range(1200):
+            if condition(metrics := self.metrics()):
+                return metrics
+            time.sleep(0.05)
+        raise AssertionError(metrics)
+
+
+@contextlib.contextmanager
+def serving(model, *flags, key="sesame"):
+    command = [sys.executable, "-m", "outrider", "serve", model, "--port", "0", "--name", "m"]
+    with tempfile.NamedTemporaryFile() as log:
+        arguments = map(str, [*command, "--api-key", key, *flags])
+        process = subprocess.Popen(list(arguments), stdout=log, stderr=log)
+        try:
+            yield Server(process, Path(log.name), key)
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
