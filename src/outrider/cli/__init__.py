@@ -3,10 +3,12 @@
 import io
 import os
 import sys
+from typing import Annotated
 
 import typer
 
-from outrider.cli import bench, chat, convert, generate, pair, serve, train
+from outrider.backends.native.machine import kernel_set, usable_cores
+from outrider.cli import batch, bench, cache, chat, convert, generate, pair, serve, train
 from outrider.cli.flags import with_flag_groups
 from outrider.cli.terminal import note, show_progress
 from outrider.errors import OutriderError, first_line
@@ -22,12 +24,32 @@ for command in (
     generate.generate,
     chat.chat,
     serve.serve,
+    batch.batch,
     bench.bench,
     pair.pair,
     train.train,
     convert.convert,
+    cache.cache,
 ):
     app.command()(with_flag_groups(command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"outrider {version('outrider')}, kernels {kernel_set()}, {usable_cores()} threads")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, help="Show what a bug report needs."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from typer import Argument, Option
 from outrider.decoding.sampling import Sampling
 from outrider.drafters.registry import known_drafters
 from outrider.engine.engine import Engine
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutriderError, first_line, optional_number
 from outrider.files import read_text
 from outrider.models.model import Model
 
@@ -30,6 +31,10 @@ Drafters = Annotated[
     Option(help="\b\nOne or more, with commas, of:\n" + "\n".join(known_drafters(options=True))),
 ]
 Threads = Annotated[int | None, Option(help="By default, the usable cores.")]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on Ray: local, auto or host:port.")]
+Prediction = Annotated[
+    Path | None, Option(help="A text file that an answer is expected to resemble.")
+]
 Column = Annotated[str | None, Option(help="The column or key that holds the prompts.")]
 System = Annotated[str | None, Option(help="A system message.")]
 Raw = Annotated[bool, Option("--raw", help="Take prompts as they are, with no chat template.")]
@@ -74,9 +79,14 @@ class EngineFlags(SourceFlags):
     ] = False
 
     def engine(self, source: str, drafters: str) -> Engine:
+        return self.recipe(source, drafters)(confirm=self.ask)
+
+    def recipe(self, source: str, drafters: str) -> "functools.partial[Engine]":
+        """Return what makes the engine, in this process or in any other."""
         values = {name: value for name, value in vars(self).items() if name not in _MODEL_OPTIONS}
-        values["confirm"] = self.ask
-        return Engine(self.model(source), drafters=drafters, **values)
+        values["confirm"] = bool if self.confirm else None  # a question is never empty
+        source = os.path.abspath(source) if os.path.exists(source) else source
+        return functools.partial(Engine, self.model(source), drafters=drafters, **values)
 
     def ask(self, question: str) -> bool:
         interactive = sys.stdin is not None and sys.stdin.isatty()
@@ -150,6 +160,20 @@ def _bias(text: str) -> tuple[int, float]:
         return int(token), float(bias)
     except ValueError as error:
         raise OutriderError(f"--logit-bias takes ID=BIAS, such as 42=-5; not {text!r}.") from error
+
+
+def check_raw(raw: bool, system: str | None) -> None:
+    if raw and system is not None:
+        raise OutriderError("--system needs the chat template, which --raw turns off. Drop one.")
+
+
+def check_ray(address: str | None, name: str, count: int | None, memory: MemoryFlags) -> None:
+    if optional_number(name, count, 1, 10_000) and address is None:
+        raise OutriderError(f"--{name} needs --ray. On this machine, give --ray local.")
+    if address is not None and (memory.memory or memory.observe):
+        raise OutriderError(
+            "--memory and --observe serve one engine, so they cannot go with --ray."
+        )
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import sys
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -27,17 +26,14 @@ def generate(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     show_guesses: flags.ShowGuesses = False,
     drafters: flags.Drafters = "auto",
-    prediction: Annotated[
-        Path | None, Option(help="A text file that the answer is expected to resemble.")
-    ] = None,
+    prediction: flags.Prediction = None,
     sampling_flags: flags.SamplingFlags,
     memory_flags: flags.MemoryFlags,
     engine_flags: flags.EngineFlags,
 ) -> None:
     """Answer one prompt."""
     sampling = sampling_flags.sampling()
-    if raw and system is not None:
-        raise OutriderError("--system needs the chat template, which --raw turns off. Drop one.")
+    flags.check_raw(raw, system)
     text = _read_input() if prompt == "-" else prompt
     if not (text if raw else text.strip()):
         raise OutriderError("The prompt is empty. Give it as an argument or on standard input.")

@@ -21,6 +21,7 @@ from outrider.models.tokenizer import Tokenizer
 from outrider.pairing.automatic import check_download, draft_settings
 from outrider.pairing.candidates import Candidate, candidates, relation
 from outrider.pairing.choices import Choice, store_choice
+from outrider.pairing.export import Peer, exported
 from outrider.pairing.table import drafts_for, why_unpaired
 
 _CLEAR_GAIN = 1.05  # over lookup alone; less than that is within the noise
@@ -41,6 +42,9 @@ def pair(
     prompts: Annotated[
         Path | None, Option(help="Prompts to measure on. By default, our own.")
     ] = None,
+    export: Annotated[
+        Peer | None, Option(help="Print the command or code that uses the pair in this engine.")
+    ] = None,
     column: flags.Column = None,
     count: Annotated[int, Option(help="Measure on the first prompts.")] = 8,
     max_tokens: Annotated[int, Option(help="The length of each answer.")] = 64,
@@ -52,6 +56,12 @@ def pair(
         Sampling(max_tokens=max_tokens, seed=0),
     )
     target, offline = engine_flags.model(model), engine_flags.offline
+    if export:
+        if measure or len(candidate or []) > 1:
+            raise OutriderError(
+                "--export prints one pair. Drop --measure, and name one --candidate."
+            )
+        return print(harmless(exported(export, target, next(iter(candidate or []), None), offline)))
     if (why := why_unpaired(model)) and not candidate:
         return note(why)
     try:

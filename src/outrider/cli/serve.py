@@ -24,6 +24,8 @@ def serve(
     ] = None,
     max_queue: Annotated[int, Option(help="Sequences that may wait; more get a 429.")] = 128,
     drain_seconds: Annotated[int, Option(help="How long answers may go on after SIGTERM.")] = 300,
+    ray: flags.Ray = None,
+    replicas: Annotated[int | None, Option(help="With --ray: how many engines.")] = None,
     drafters: flags.Drafters = "auto",
     memory_flags: flags.MemoryFlags,
     engine_flags: flags.EngineFlags,
@@ -38,7 +40,13 @@ def serve(
     most = engine_flags.max_sequences + whole_number("max_queue", max_queue, 0)
     settings = Settings(names, most, api_key, cors or ())
     whole_number("drain_seconds", drain_seconds, 1)
+    flags.check_ray(ray, "replicas", replicas, memory_flags)
     with process.bound_socket(host, whole_number("port", port, 0, 65535)) as listener:
+        if ray is not None:
+            from outrider.cluster.serving import deployed
+
+            with deployed(ray, engine_flags.recipe(model, drafters), replicas, settings) as front:
+                return process.run(front, listener, drain_seconds)
         engine = engine_flags.engine(model, drafters)
         memory_flags.load(engine)
         Display(engine, show_guesses=False).introduce()

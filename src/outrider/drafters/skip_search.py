@@ -31,7 +31,7 @@ _SAMPLE = (
 
 
 def layers_to_skip(model: NativeBackend, target: Target, host: Host) -> tuple[int, ...]:
-    path = host.cache / "skips" / f"{host.checkpoint.origin()}-{model.format}.json"
+    path = host.cache / "skips" / f"{host.checkpoint.label}-{model.format}.json"
     known = {"version": _VERSION, "weights": host.checkpoint.version()}
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         stored = json.loads(path.read_bytes())

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from outrider.engine.engine import Engine
 from outrider.engine.prompts import Prompt
@@ -39,26 +40,37 @@ def as_asked(
 
 def read_prompts(path: Path | None = None, column: str | None = None) -> list[PromptLine]:
     """Read records with a "prompt" or "messages", each with an optional "task"."""
-    path = path or OWN_PROMPTS
-    records = read_records(path, {key_of(column)} if column else {"prompt", "messages"})
-    if prompts := [_parse(record, column) for record in records]:
-        return prompts
-    raise OutriderError(f'{path} has no prompts. Write one {{"prompt": "..."}} per line.')
+    path, wanted, prompts = path or OWN_PROMPTS, prompt_columns(column), []
+    for record in read_records(path, wanted):
+        prompt = prompt_in(record, wanted)
+        if record.problem or prompt is None:
+            raise OutriderError(f"{record.place} {record.problem or lacks_prompt(wanted)}")
+        task = str(record.fields.get("task") or "all").encode(errors="replace").decode()
+        prompts.append(PromptLine(record.place, task, prompt))
+    if not prompts:
+        raise OutriderError(f'{path} has no prompts. Write one {{"prompt": "..."}} per line.')
+    return prompts
 
 
-def _parse(record: Record, column: str | None) -> PromptLine:
-    place, fields = record
-    prompt = fields.get(key_of(column) if column else "prompt")
-    if not prompt and not column:
-        prompt = fields.get("messages")
-        if isinstance(prompt, str):  # a table holds them as JSON
-            try:
-                prompt = list(json.loads(prompt))
-            except (ValueError, TypeError, RecursionError):
-                prompt = None
-    if not isinstance(prompt, str | list) or not prompt or not str(prompt).strip():
+def prompt_columns(column: str | None) -> set[str]:
+    return {key_of(column)} if column else {"prompt", "messages"}
+
+
+def lacks_prompt(wanted: set[str]) -> str:
+    return f'needs a "{max(wanted)}" with text in it, or a list of "messages".'
+
+
+def prompt_in(record: Record, wanted: set[str]) -> str | list[Any] | None:
+    filled = [name for name in wanted if record.fields.get(name)]
+    if filled[1:]:
         raise OutriderError(
-            f'{place} needs a "{column or "prompt"}" with text in it, or a list of "messages".'
+            f"{record.place} has both prompt and messages. Its columns are: "
+            f"{', '.join(record.fields)[:300]}. Pick one with --column."
         )
-    task = str(fields.get("task") or "all").encode(errors="replace").decode()
-    return PromptLine(place, task, prompt)
+    prompt = record.fields[filled[0]] if filled else None
+    if filled == ["messages"] and isinstance(prompt, str):  # a table holds them as JSON
+        try:
+            prompt = json.loads(prompt)
+        except (ValueError, RecursionError):
+            return None
+    return prompt if isinstance(prompt, str | list) and prompt and str(prompt).strip() else None

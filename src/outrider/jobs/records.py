@@ -1,14 +1,14 @@
-"""Records from JSONL, CSV or plain text, saved in any ordinary way."""
+"""Records from JSONL, CSV, Parquet or plain text, saved in any ordinary way, one at a time."""
 
 import csv
-import io
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from outrider.errors import OutriderError, first_line
-from outrider.files import LARGEST_TEXT, read_text
+from outrider.errors import OutriderError, first_line, needs_extra
+from outrider.files import LONGEST_LINE, read_lines
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 20
@@ -17,60 +17,78 @@ _MOST_TITLE_ROWS = 20
 class Record(NamedTuple):
     place: str  # the file and line, for messages
     fields: dict[str, Any]  # by name in lower case
+    problem: str = ""  # if the record is malformed: a sentence that goes on from its place
 
 
 def read_records(path: Path, wanted: set[str]) -> Iterator[Record]:
     """Read a file by its suffix. A table's header is the first row with a `wanted` name in it."""
-    text, suffix = read_text(path), path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        yield from _table(text, path, wanted)
-        return
-    is_json = suffix in (".jsonl", ".ndjson", ".json") or (
-        suffix != ".txt" and text.lstrip().startswith("{")
-    )
-    # Not splitlines, which would also split at separators that JSON allows inside a string.
-    for number, line in enumerate(text.split("\n"), 1):
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        return _parquet(path, wanted)
+    return _table(path, wanted) if suffix in (".csv", ".tsv") else _lines(path, suffix)
+
+
+def _lines(path: Path, suffix: str) -> Iterator[Record]:
+    is_json = {".jsonl": True, ".ndjson": True, ".json": True, ".txt": False}.get(suffix)
+    for number, line in enumerate(read_lines(path), 1):
         if line := line.strip().removeprefix("\ufeff"):
+            is_json = line.startswith("{") if is_json is None else is_json
             place = f"{path}, line {number}"
-            yield Record(place, _object(line, place) if is_json else {"prompt": line})
+            yield _object(line, place) if is_json else Record(place, {"prompt": line})
 
 
-def _object(line: str, place: str) -> dict[str, Any]:
+def _object(line: str, place: str) -> Record:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
         reason = error.msg if isinstance(error, json.JSONDecodeError) else first_line(error)
-        raise OutriderError(
-            f"{place} is not JSON ({reason}). Write one whole object on each line."
-        ) from error
-    return {key_of(k): v for k, v in record.items()} if isinstance(record, dict) else {}
+        return Record(place, {}, f"is not JSON ({reason}). Write one whole object on each line.")
+    return Record(place, _keyed(record) if isinstance(record, dict) else {})
 
 
-def _table(text: str, path: Path, wanted: set[str]) -> Iterator[Record]:
-    csv.field_size_limit(LARGEST_TEXT)
-    header, delimiter, skipped = _header(text, path, wanted)
-    rows = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
-    line = 1
+def _keyed(record: dict[str, Any]) -> dict[str, Any]:
+    return {key_of(name): value for name, value in record.items()}
+
+
+def _parquet(path: Path, wanted: set[str]) -> Iterator[Record]:
+    with needs_extra("parquet", "Reading Parquet"):
+        import pyarrow.parquet
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            if not wanted & set(map(key_of, names := file.schema_arrow.names)):
+                raise no_such_column(path, wanted, names)
+            rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                if any(value not in (None, "") for value in row.values()):
+                    yield Record(f"{path}, row {number}", _keyed(row))
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
+        raise OutriderError(f"Cannot read {path} as Parquet: {first_line(error)}.") from error
+
+
+def _table(path: Path, wanted: set[str]) -> Iterator[Record]:
+    csv.field_size_limit(LONGEST_LINE)
+    lines = read_lines(path)
+    first = list(itertools.islice(lines, _MOST_TITLE_ROWS))
+    header, delimiter, skipped = _header(first, path, wanted)
+    rows = csv.reader(itertools.chain(first[skipped:], lines), delimiter=delimiter, strict=True)
+    line = skipped + 1
     try:
         for row in rows:
-            place, first, line = f"{path}, line {line}", line, rows.line_num + 1
-            if first <= skipped or not "".join(row).strip():
-                continue
+            place, line = f"{path}, line {line}", skipped + rows.line_num + 1
+            fields = dict(zip(header, (cell.strip() for cell in row), strict=False))
             if "".join(row[len(header) :]).strip():
-                raise OutriderError(
-                    f"{place} has more cells than the header. Put quotes around text with "
-                    f"{delimiter!r} in it."
-                )
-            yield Record(place, dict(zip(header, (cell.strip() for cell in row), strict=False)))
+                advice = f"Put quotes around text with {delimiter!r} in it."
+                yield Record(place, fields, f"has more cells than the header. {advice}")
+            elif any(fields.values()):
+                yield Record(place, fields)
     except csv.Error as error:
         raise OutriderError(
             f"{path}, line {line}, is not CSV ({error}). Check its quotes."
         ) from error
 
 
-def _header(text: str, path: Path, wanted: set[str]) -> tuple[list[str], str, int]:
+def _header(lines: list[str], path: Path, wanted: set[str]) -> tuple[list[str], str, int]:
     """Return the names, the delimiter and the header's line. Titles may stand above it."""
-    lines = text.split("\n", _MOST_TITLE_ROWS)[:_MOST_TITLE_ROWS]
     widest: list[str] = []
     for number, line in enumerate(lines, 1):
         splits = {
@@ -82,8 +100,12 @@ def _header(text: str, path: Path, wanted: set[str]) -> tuple[list[str], str, in
             if wanted & set(names):
                 return names, delimiter, number
         widest = widest if widest[1:] else max(widest, *splits.values(), key=len)
-    columns = ", ".join(filter(None, widest))[:300] or "none"
-    raise OutriderError(
+    raise no_such_column(path, wanted, widest)
+
+
+def no_such_column(path: Path, wanted: set[str], names: Iterable[str]) -> OutriderError:
+    columns = ", ".join(filter(None, names))[:300] or "none"
+    return OutriderError(
         f"{path} has no column named {' or '.join(sorted(wanted))}. Its columns are: {columns}. "
         "Pick one with --column."
     )

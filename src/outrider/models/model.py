@@ -83,6 +83,9 @@ class Model:
 
     @property
     def cache(self) -> Path:
-        chosen = self.cache_dir or os.environ.get("OUTRIDER_CACHE")
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "outrider")
-        return Path(os.path.expanduser(chosen or default))
+        return cache_folder(self.cache_dir)
+
+
+def cache_folder(chosen: PathName | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "outrider")
+    return Path(os.path.expanduser(chosen or os.environ.get("OUTRIDER_CACHE") or default))

@@ -24,17 +24,24 @@ def automatic_draft(
     offline: bool,
     confirm: Confirm | None,
 ) -> tuple[Model | None, str]:
-    if choice := stored_choice(checkpoint, target):
-        if choice.draft is None:
-            return None, f"no draft model paid for {checkpoint.short_name} when measured"
-        source, reason = choice.draft, f"measured at {choice.speedup:.2f}x plain speed"
-    elif found := candidates(checkpoint, tokenizer, target, offline):
-        source, reason = found[0].source, found[0].reason
-    else:
-        return None, f"no draft model is known for {checkpoint.short_name}"
+    source, reason = chosen_source(checkpoint, tokenizer, target, offline)
+    if source is None:
+        return None, reason
     draft, files = draft_settings(source, target, offline)
     check_download(files, confirm)
     return draft, reason
+
+
+def chosen_source(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, target: Model, offline: bool
+) -> tuple[str | None, str]:
+    if choice := stored_choice(checkpoint, target):
+        if choice.draft is None:
+            return None, f"no draft model paid for {checkpoint.short_name} when measured"
+        return choice.draft, f"measured at {choice.speedup:.2f}x plain speed"
+    if found := candidates(checkpoint, tokenizer, target, offline):
+        return found[0].source, found[0].reason
+    return None, f"no draft model is known for {checkpoint.short_name}"
 
 
 def draft_settings(source: str, target: Model, offline: bool) -> tuple[Model, Checkpoint]:

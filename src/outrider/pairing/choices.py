@@ -32,4 +32,4 @@ def stored_choice(checkpoint: Checkpoint, target: Model) -> Choice | None:
 
 
 def _path(checkpoint: Checkpoint, target: Model) -> Path:
-    return target.cache / "pairs" / f"{checkpoint.origin()}-{target.weights or 'q8'}.json"
+    return target.cache / "pairs" / f"{checkpoint.label}-{target.weights or 'q8'}.json"

@@ -30,7 +30,7 @@ class Delivery(Response):
         sending = (
             self._send_events(send) if self._streamed else self._send_whole(scope, receive, send)
         )
-        answer, watch = asyncio.ensure_future(sending), asyncio.ensure_future(_hang_up(receive))
+        answer, watch = asyncio.ensure_future(sending), asyncio.ensure_future(hang_up(receive))
         status = HUNG_UP
         try:
             await asyncio.wait([answer, watch], return_when=asyncio.FIRST_COMPLETED)
@@ -95,6 +95,6 @@ class Delivery(Response):
             arrived.put_nowait((index, error))
 
 
-async def _hang_up(receive: Receive) -> None:
+async def hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

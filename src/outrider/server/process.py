@@ -31,7 +31,11 @@ def run(app: ASGIApp, listener: socket.socket, drain_seconds: int) -> None:
     host, port = listener.getsockname()[:2]
     log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
     config = uvicorn.Config(
-        app, log_level="warning", access_log=False, timeout_graceful_shutdown=drain_seconds
+        app,
+        lifespan="off",
+        log_level="warning",
+        access_log=False,
+        timeout_graceful_shutdown=drain_seconds,
     )
     server = uvicorn.Server(config)
     # uvicorn raises the signal again once it has drained, which must not end in failure.

@@ -1,0 +1,70 @@
+"""`outrider batch`."""
+
+import functools
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from outrider.cli import flags
+from outrider.cli.terminal import Display, note
+from outrider.cluster.batching import answer_on_ray
+from outrider.engine.roster import listed
+from outrider.files import read_text
+from outrider.jobs.batch import job
+from outrider.jobs.batch.answering import Answer, Task, answer_rows
+from outrider.jobs.batch.rows import Row
+from outrider.models.checkpoint import Checkpoint
+
+
+def batch(
+    model: flags.ModelName,
+    input: Annotated[Path, Argument(metavar="INPUT", help="JSONL, CSV, Parquet or text.")],
+    output: Annotated[Path, Argument(metavar="OUTPUT", help="A .jsonl, .csv or .parquet file.")],
+    *,
+    column: flags.Column = None,
+    raw: flags.Raw = False,
+    system: flags.System = None,
+    prediction: flags.Prediction = None,
+    ray: flags.Ray = None,
+    workers: Annotated[int | None, Option(help="With --ray: how many engines.")] = None,
+    drafters: flags.Drafters = "auto",
+    sampling_flags: flags.SamplingFlags,
+    memory_flags: flags.MemoryFlags,
+    engine_flags: flags.EngineFlags,
+) -> None:
+    """Answer a file of prompts. Run it again to go on after it was stopped."""
+    flags.check_raw(raw, system)
+    flags.check_ray(ray, "workers", workers, memory_flags)
+    listed(drafters)
+    task = Task(
+        sampling_flags.sampling(), raw, system, read_text(prediction) if prediction else None
+    )
+
+    def here(
+        task: Task, rows: Iterator[tuple[int, Row]]
+    ) -> Generator[tuple[int, Answer], None, None]:
+        engine = engine_flags.engine(model, drafters)
+        memory_flags.load(engine)
+        Display(engine, show_guesses=False).introduce()
+        yield from answer_rows(engine, task, rows, engine_flags.max_sequences)
+        memory_flags.save(engine)
+
+    answerer: job.Answerer = here
+    if ray is not None:
+        answerer = functools.partial(
+            answer_on_ray, ray, engine_flags.recipe(model, drafters), workers
+        )
+
+    checkpoint = Checkpoint.find(engine_flags.model(model), engine_flags.offline)
+    shaping = ("backend", "device", "max_context", "tokenizer", "chat_template")
+    facts = {name: getattr(engine_flags, name) for name in shaping}
+    usual = engine_flags.weights == "q8" and not checkpoint.gguf
+    facts |= {"model": (checkpoint.origin(), checkpoint.version())}
+    facts |= {"weights": None if usual else engine_flags.weights}
+    ended = job.run(job.Job(input, output, column, task, facts), answerer)
+    note(
+        f"{output} has {ended['rows']:,} rows, of which {ended['failed']:,} failed. "
+        f"The seed was {ended['seed']}."
+    )

@@ -1,0 +1,75 @@
+"""`outrider cache`."""
+
+import enum
+import fnmatch
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from outrider.backends.native.weights import FOLDER
+from outrider.cli.terminal import harmless, note
+from outrider.errors import OutriderError, size_text
+from outrider.jobs.comparison import markdown
+from outrider.models.model import cache_folder
+
+_KINDS = {
+    "weights": FOLDER,
+    "tokenizers": "tokenizers-v1",
+    "heads": "heads",
+    "training": "training-v1",
+    "pairs": "pairs",
+    "skips": "skips",
+    "snapshots": "snapshots-v1",
+}
+
+
+class Action(enum.StrEnum):
+    LIST = "list"
+    REMOVE = "remove"
+
+
+def cache(
+    action: Annotated[Action, Argument(metavar="[list|remove]")] = Action.LIST,
+    names: Annotated[
+        list[str] | None, Argument(metavar="[NAMES]...", help="Kinds, names, globs, or all.")
+    ] = None,
+    *,
+    force: Annotated[bool, Option("--force", help="Remove trained heads too.")] = False,
+    cache_dir: Annotated[str | None, Option(help="In place of OUTRIDER_CACHE.")] = None,
+) -> None:
+    """List or remove converted weights, trained heads and stored choices."""
+    root = cache_folder(cache_dir)
+    entries = {
+        path: kind
+        for kind, folder in _KINDS.items()
+        for path in sorted((root / folder).glob("*"))
+        if path.suffix != ".lock" and (kind != "heads" or path.is_dir())
+    }
+    if action is Action.REMOVE and not names:
+        raise OutriderError(f"Say what to remove: all, a name, or one of {', '.join(_KINDS)}.")
+    chosen = {path: None for name in names or ["all"] for path in _matching(entries, name)}
+    sizes = {path: _size(path) for path in chosen}
+    if action is Action.LIST:
+        rows = [[entries[path], path.name, size_text(size)] for path, size in sizes.items()]
+        print(harmless(markdown([["kind", "name", "size"], *rows])))
+        return note(f"{size_text(sum(sizes.values()))} in {root}.")
+    if not force and (heads := [path.name for path in chosen if entries[path] == "heads"]):
+        raise OutriderError(f"{heads[0]} took training to make. To remove heads, give --force.")
+    for path in chosen:
+        (shutil.rmtree if path.is_dir() and not path.is_symlink() else Path.unlink)(path)
+    note(f"Removed {len(chosen)} entries, of {size_text(sum(sizes.values()))}.")
+
+
+def _matching(entries: dict[Path, str], name: str) -> list[Path]:
+    found = [
+        p for p, kind in entries.items() if name in ("all", kind) or fnmatch.fnmatch(p.name, name)
+    ]
+    if not found and name not in ("all", *_KINDS):
+        raise OutriderError(f"The cache has nothing named {name}. See `outrider cache list`.")
+    return found
+
+
+def _size(path: Path) -> int:
+    return sum(each.lstat().st_size for each in (path, *path.rglob("*")) if not each.is_dir())

@@ -1,0 +1,1 @@
+"""The same jobs and the same server, on Ray. Scheduling, retries and scaling are Ray's."""

@@ -1,0 +1,128 @@
+"""The server's own app in each replica of Ray Serve, behind a front that passes requests on."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import uuid
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from outrider.cluster.connection import Recipe, connected
+from outrider.errors import OutriderError
+from outrider.server.app import Settings, make_app
+from outrider.server.bodies import PATIENCE, read_body
+from outrider.server.delivery import hang_up
+from outrider.server.errors import ApiError
+
+_ROUTER: Any = "ray.serve.experimental.consistent_hash_router:ConsistentHashRouter"
+_SCOPE = ("type", "http_version", "method", "scheme", "path", "query_string", "headers")
+
+
+class _Replica:
+    def __init__(self, recipe: Recipe, settings: Settings) -> None:
+        self._problem = ""
+        try:
+            self._app = make_app(recipe(), settings)
+        except OutriderError as error:  # Ray would only try again, and bury the message
+            self._problem = str(error)
+
+    def problem(self) -> str:
+        return self._problem
+
+    async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
+        if self._problem:
+            raise OutriderError(self._problem)
+        incoming, outgoing = asyncio.Queue[Message](), asyncio.Queue[Message]()
+        incoming.put_nowait({"type": "http.request", "body": body})
+        running = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
+        running.add_done_callback(lambda _: outgoing.put_nowait({}))
+        try:
+            while message := await outgoing.get():
+                yield message
+        finally:
+            incoming.put_nowait({"type": "http.disconnect"})
+
+
+class _Front:
+    def __init__(self, handle: Any, lost: tuple[type[Exception], ...]) -> None:
+        self._handle, self._lost = handle, lost
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with contextlib.suppress(ClientDisconnect, TimeoutError):
+            try:
+                body = await read_body(Request(scope, receive))
+                tasks = [
+                    asyncio.ensure_future(each)
+                    for each in (self._relay(scope, body, send), hang_up(receive))
+                ]
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                for task in tasks:
+                    task.cancel()
+                done.pop().result()
+            except ApiError as error:
+                await error.response()(scope, receive, send)
+
+    async def _relay(self, scope: Scope, body: bytes, send: Send) -> None:
+        handle = self._handle.options(stream=True, session_id=_conversation(body))
+        messages, begun = handle.answer.remote({key: scope[key] for key in _SCOPE}, body), False
+        try:
+            async for message in messages:
+                await asyncio.wait_for(send(message), PATIENCE)
+                begun = True
+        except self._lost as error:
+            lost = ApiError("The replica was lost. Try again.", status=503)
+            if not begun:
+                raise lost from error
+            event = f"data: {json.dumps(lost.body())}\n\n"
+            await send({"type": "http.response.body", "body": event.encode()})
+        finally:
+            messages.cancel()
+
+
+def _conversation(body: bytes) -> str:
+    """Return what all turns of a conversation share, so that they go to the same prefix cache."""
+    with contextlib.suppress(ValueError, RecursionError, AttributeError, TypeError):
+        fields = json.loads(body)
+        messages = fields.get("messages", [])
+        roles = [*(message.get("role") for message in messages), "user"]
+        opening = messages[: roles.index("user") + 1] or str(fields.get("prompt"))[:256]
+        return hashlib.sha256(ascii((fields.get("cache_salt"), opening)).encode()).hexdigest()
+    return ""
+
+
+@contextlib.contextmanager
+def deployed(
+    address: str, recipe: Recipe, replicas: int | None, settings: Settings
+) -> Iterator[ASGIApp]:
+    with connected(address, recipe, replicas) as share:
+        from ray import serve
+        from ray.exceptions import RayError
+        from ray.serve.config import RequestRouterConfig
+        from ray.serve.exceptions import RayServeException
+
+        quiet = {"log_level": "ERROR", "enable_access_log": False}
+        serve.start(proxy_location="Disabled", logging_config=quiet)
+        deployment: Any = serve.deployment(
+            _Replica,
+            num_replicas=share.engines,
+            ray_actor_options=share.resources,
+            max_ongoing_requests=settings.most_sequences + 8,  # so that our own 429 comes first
+            request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+            health_check_period_s=2,
+            logging_config=quiet,
+        )
+        name = f"outrider-{uuid.uuid4().hex[:8]}"
+        try:
+            handle = serve.run(
+                deployment.bind(share.recipe, settings), name=name, route_prefix=None
+            )
+            if problem := handle.problem.remote().result():
+                raise OutriderError(problem)
+            yield _Front(handle, (RayError, RayServeException))
+        finally:
+            serve.delete(name)

@@ -1,0 +1,1 @@
+"""A file of prompts in, and a file of answers out."""

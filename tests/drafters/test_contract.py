@@ -1,0 +1,101 @@
+"""What every drafter in the registry must do."""
+
+import dataclasses
+
+import pytest
+
+from outrider import Engine, OutriderError, Sampling
+from outrider.drafters import Lookahead, SelfDraft, drafter_class, parse_drafter
+from outrider.drafters.registry import DRAFTERS
+from tests import heads
+
+PROMPTS = ["the type of the object is the type of the object", "a", "types " * 20]
+FREE = Sampling(max_tokens=50, min_tokens=50, logprobs=1)
+# With few tokens to choose from, even heads that have learned nothing are right at times.
+NARROW = Sampling(
+    max_tokens=50, logprobs=1, response_format={"type": "lark", "grammar": "start: /[#$%]{99}/"}
+)
+FURTHER_FORMS = ["self(exits=2+4,confidence=0.1)", "self(skip=3+4)", "all"]
+
+
+@pytest.fixture(scope="module")
+def forms(deep_model, deep, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("heads")
+    heads.save_medusa(folder / "medusa", "vllm", deep_model)
+    heads.save_eagle(folder / "eagle", "speculators", deep_model)
+    arguments = {
+        "model": f"{deep}(weights=q4)",
+        "medusa": folder / "medusa",
+        "eagle": folder / "eagle",
+    }
+    named = {name: f"{name}:{arguments[name]}" if name in arguments else name for name in DRAFTERS}
+    return named | {"all": ",".join([*named.values(), FURTHER_FORMS[0]])}
+
+
+@pytest.mark.parametrize("name", [*DRAFTERS, *FURTHER_FORMS])
+def test_the_tokens_are_plain_decodings_alone_and_in_a_batch(deep, forms, name):
+    engine = Engine(deep, drafters=forms.get(name, name), draft_tokens=4, threads=1)
+    for sampling in (FREE, dataclasses.replace(NARROW, temperature=1, seed=4)):
+        expected = [engine.generate(prompt, sampling, drafters="none") for prompt in PROMPTS]
+        found = [engine.generate(PROMPTS[0], sampling), *engine.generate_many(PROMPTS, sampling)]
+        assert [r.logprobs for r in found] == [r.logprobs for r in [expected[0], *expected]]
+    for drafter in engine.drafters:
+        counts = engine.metrics.drafters[drafter]
+        assert 0 < counts.accepted < counts.drafted
+    engine.forget()
+    assert engine.status().kv_bytes == 0
+
+
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_names_and_classes_convert_both_ways(forms, name):
+    drafter = parse_drafter(forms[name])
+    assert type(drafter) is drafter_class(name) and type(drafter).name == name
+    assert str(drafter) == forms[name]
+
+
+def test_options_are_typed():
+    assert vars(parse_drafter("lookahead(window=4, ngram=5)")).items() >= {"window": 4}.items()
+    assert str(Lookahead(window=4, ngram=5)) == "lookahead(window=4,ngram=5)"
+    assert parse_drafter(str(SelfDraft(exits=[4, 2], confidence=0.5))).exits == (2, 4)
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [
+        ("lookahead(width=4)", "no option 'width'"),
+        ("lookahead(window=wide)", "window must be a whole number"),
+        ("recycle:x", "takes no argument"),
+        ("eagle", "needs a hub name"),
+        ("self(exits=6)", "exit layer .* from 1 to 5, not 6"),
+        ("self(skip=9)", "to skip"),
+    ],
+)
+def test_a_wrong_form_is_refused_by_name(deep, form, message):
+    with pytest.raises(OutriderError, match=message):
+        Engine(deep, drafters=form)
+
+
+def test_lookaheads_window_alone_earns_accepted_guesses(deep):
+    engine = Engine(deep, drafters="lookahead(window=8)", draft_tokens=4)
+    metrics = engine.generate("the", Sampling(max_tokens=200, min_tokens=200)).metrics
+    ((source, counts),) = metrics.drafters["lookahead"].sources.items()
+    assert source == "window" and 0 < counts.accepted < counts.drafted and metrics.extra_rows
+
+
+def test_observed_text_feeds_lookaheads_pool(deep):
+    Engine(deep, drafters=(drafter := Lookahead(ngram=4))).observe([5, 6, 7, 8, 9])
+    assert (drafter.predict([1, 5]), drafter.predict([40])) == ([6, 7, 8], [])
+
+
+def test_an_early_exits_layers_are_not_run_again(deep, monkeypatch):
+    engine, rows = Engine(deep, drafters="self(exits=4,confidence=0)", draft_tokens=1), []
+    run = engine._backend._run
+
+    def counted(work, stages, *others):
+        rows.extend(slot for _, slots in work for slot in slots if 1 in stages)
+        return run(work, stages, *others)
+
+    monkeypatch.setattr(engine._backend, "_run", counted)
+    metrics = engine.generate([7], Sampling(max_tokens=40, min_tokens=40)).metrics
+    assert len(rows) == 1 + metrics.steps + metrics.drafted
+    assert metrics.drafters["self(exits=4,confidence=0.0)"].hit_rate_by_source == {"layer 4": 1}

@@ -1,0 +1,45 @@
+import json
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+
+from outrider import Engine, Model, OutriderError, Sampling
+from outrider.training import job
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["medusa", "eagle"])
+def test_killed_training_goes_on_and_auto_uses_the_heads(folder, plain, tmp_path, kind):
+    start = (
+        "from outrider.training import fitting; fitting.SAVE_EVERY = 1; import outrider.__main__"
+    )
+    flags = ["--minutes", "0.5", "--output", tmp_path / "heads", "--cache-dir", tmp_path]
+    command = [sys.executable, "-c", start, "train", kind, folder, *flags]
+    with subprocess.Popen(command) as first:
+        while not list(tmp_path.glob("training-v1/*/*.resume")):
+            assert first.poll() is None
+            time.sleep(0.02)
+        first.kill()
+    assert (
+        "Going on after"
+        in subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    )
+    assert json.loads((tmp_path / "heads/config.json").read_text())["outrider"]["version"] == 1
+    assert "--force" in subprocess.run(command, capture_output=True, text=True).stderr
+
+    engine = Engine(Model(folder, cache_dir=tmp_path), draft_tokens=3)
+    sampling = Sampling(max_tokens=100, min_tokens=100)
+    results = engine.generate_many(["the", "an object", "What"], sampling)
+    assert results[0].tokens == plain.generate("the", sampling).tokens
+    assert 0 < engine.metrics.drafters[kind].accepted < engine.metrics.drafters[kind].drafted
+
+
+def test_training_checks_its_output_and_the_disk_first(folder, tmp_path, monkeypatch):
+    with pytest.raises(OutriderError, match="not trained here"):
+        job.train(Engine(folder), job.Job("eagle", 1, None, folder, True, 10**6))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1, 1, 10**6))
+    with pytest.raises(OutriderError, match="of disk space"):
+        job.train(Engine(folder), job.Job("eagle", 1, None, tmp_path / "new", False, 10**9))
