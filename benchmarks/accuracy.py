@@ -5,7 +5,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.gguf_files import PEER_FORMAT, gguf_file
+from benchmarks.gguf_files import gguf_file, our_model
 from benchmarks.setting import load_backend, parser, real_text
 from outrider.backends.protocol import Feed
 
@@ -13,7 +13,7 @@ WINDOW = 256  # tokens; the text is cut into windows that each start afresh
 
 
 def our_logits(model: str, weights: str, threads: int, windows: list[list[int]]):
-    backend = load_backend(model, weights, threads)
+    backend = load_backend(our_model(model, weights), threads)
     for window in windows:
         state = backend.open([])
         state.reserve(len(window))
@@ -70,9 +70,7 @@ def main() -> None:
     print("| Format | Outrider | llama.cpp | Ratio |\n|---|---|---|---|")
     results = compare(args.model, args.weights, args.threads, args.positions)
     for weights, (ours, peer) in results.items():
-        print(
-            f"| {weights}, {PEER_FORMAT[weights]} | {ours:.5f} | {peer:.5f} | {ours / peer:.2f} |"
-        )
+        print(f"| {weights} | {ours:.5f} | {peer:.5f} | {ours / peer:.2f} |")
 
 
 if __name__ == "__main__":

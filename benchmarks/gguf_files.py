@@ -1,18 +1,24 @@
 """A model as GGUF, quantised by llama.cpp itself, so that the peer runs the same checkpoint."""
 
+import difflib
+import heapq
 from pathlib import Path
 
 from outrider import Model
 from outrider.jobs.converting.job import write_gguf
 from outrider.models.checkpoint import Checkpoint
 
+CALIBRATION = heapq.__about__ + difflib.SequenceMatcher.__doc__  # not the text that is scored
 PEER_FORMAT = {"q8": "Q8_0", "q4": "Q4_0", "Q4_K_M": "Q4_K_M"}
 
 
 def gguf_file(name: str, weights: str) -> Path:
+    """`weights` is a key of PEER_FORMAT, or "calibrated" for a q4 file of our own making."""
     model = Model(name)
-    checkpoint, kind = Checkpoint.find(model, offline=False), PEER_FORMAT[weights]
+    checkpoint, kind = Checkpoint.find(model, offline=False), PEER_FORMAT.get(weights, weights)
     path = model.cache / "benchmarks" / f"{checkpoint.short_name}-{kind}.gguf"
+    if not path.exists() and weights == "calibrated":
+        write_gguf(Model(name, weights="q4"), path, text=CALIBRATION)
     if not path.exists():
         import llama_cpp
 

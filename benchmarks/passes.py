@@ -5,14 +5,15 @@ import time
 
 import numpy as np
 
+from benchmarks.gguf_files import our_model
 from benchmarks.setting import load_backend, parser, prefilled
-from outrider import _core
+from outrider import Model, _core
 from outrider.backends.protocol import Feed
 
 
-def measure(model: str, weights: str, threads: int, context: int, sizes: list[int], rounds: int):
+def measure(model: Model, threads: int, context: int, sizes: list[int], rounds: int):
     """Return milliseconds by rows, once per round. Size 0 stands for the plain read."""
-    backend = load_backend(model, weights, threads)
+    backend = load_backend(model, threads)
     state, readers = prefilled(backend, context), _core.Pool(threads)
     times = {size: [] for size in sizes}
     for _ in range(rounds):
@@ -28,6 +29,17 @@ def measure(model: str, weights: str, threads: int, context: int, sizes: list[in
     return times
 
 
+def print_curves(curves: dict[str, dict[int, list[float]]]) -> None:
+    sizes = list(next(iter(curves.values())))
+    print("| Rows | read |", " | ".join(map(str, sizes[1:])), "|")
+    print("|---" * (len(sizes) + 1) + "|")
+    for name, times in curves.items():
+        medians = [statistics.median(times[size]) for size in sizes]
+        ratios = [statistics.median(np.divide(times[size], times[1])) for size in sizes]
+        print(f"| {name}, ms |", " | ".join(f"{ms:.1f}" for ms in medians), "|")
+        print(f"| {name}, against 1 row |", " | ".join(f"{r:.2f}" for r in ratios), "|")
+
+
 def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--weights", nargs="+", default=["q8", "q4"])
@@ -36,14 +48,13 @@ def main() -> None:
     flags.add_argument("--rounds", type=int, default=15)
     args = flags.parse_args()
     sizes = [0, *sorted({1, *args.rows})]
-    print("| Rows | read |", " | ".join(map(str, sizes[1:])), "|")
-    print("|---" * (len(sizes) + 1) + "|")
-    for weights in args.weights:
-        times = measure(args.model, weights, args.threads, args.context, sizes, args.rounds)
-        medians = [statistics.median(times[size]) for size in sizes]
-        ratios = [statistics.median(np.divide(times[size], times[1])) for size in sizes]
-        print(f"| {weights}, ms |", " | ".join(f"{ms:.1f}" for ms in medians), "|")
-        print(f"| {weights}, against 1 row |", " | ".join(f"{r:.2f}" for r in ratios), "|")
+    curves = {
+        weights: measure(
+            our_model(args.model, weights), args.threads, args.context, sizes, args.rounds
+        )
+        for weights in args.weights
+    }
+    print_curves(curves)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,9 @@ import numpy as np
 from outrider.jobs.comparison import Answer, Mode
 
 
-def llama_cpp_modes(target: str, draft: str, weights: str, threads: int, max_tokens: int):
+def llama_cpp_modes(
+    target: str, draft: str, weights: str, threads: int, max_tokens: int, adapter=None
+):
     """llama-cpp-python with flash attention: plain, prompt lookup and a draft model."""
     import llama_cpp
     from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
@@ -40,6 +42,8 @@ def llama_cpp_modes(target: str, draft: str, weights: str, threads: int, max_tok
             # One copy of the model serves all modes. Only guessing needs every row's logits.
             large.draft_model, large._logits_all = guesser, guesser is not None
             small.reset()
+            if adapter:
+                adapter.speculator.forget()
             if guesser is None:
                 large.reset()  # the other modes keep its prompt, which shortens the race by a third
             tokens, times = [], [time.perf_counter()]
@@ -56,7 +60,7 @@ def llama_cpp_modes(target: str, draft: str, weights: str, threads: int, max_tok
         "llama-cpp-python plain": mode(None),
         "llama-cpp-python lookup": mode(LlamaPromptLookupDecoding(3, 3)),
         "llama-cpp-python draft": mode(draft_model),
-    }
+    } | ({"llama-cpp-python adapter": mode(adapter)} if adapter else {})
 
 
 class _Stopwatch:
@@ -72,14 +76,13 @@ class _Stopwatch:
         pass
 
 
-def transformers_modes(target: str, draft: str, dtype: str, threads: int, max_tokens: int):
+def transformers_modes(large, draft: str, threads: int, max_tokens: int):
     """`transformers`: plain, prompt lookup and an assistant model."""
     import torch
     from transformers import AutoModelForCausalLM
 
     torch.set_num_threads(threads)
-    large = AutoModelForCausalLM.from_pretrained(target, dtype=dtype)
-    small = AutoModelForCausalLM.from_pretrained(draft, dtype=dtype)
+    small = AutoModelForCausalLM.from_pretrained(draft, dtype=large.dtype)
 
     def mode(**options) -> Mode:
         def answer(prompt: list[int]) -> Answer:

@@ -7,7 +7,8 @@ from pathlib import Path
 from benchmarks.gguf_files import our_model
 from benchmarks.peers import llama_cpp_modes, transformers_modes
 from benchmarks.setting import DRAFT, encoded_prompts, parser
-from outrider import Engine, Sampling
+from outrider import Engine, Sampling, Speculator
+from outrider.adapters.llama_cpp import LlamaDraft
 from outrider.jobs.comparison import Comparison, engine_mode, interleave, markdown
 from outrider.jobs.plot import save_plot
 
@@ -15,16 +16,22 @@ AUTO, NONE = "Outrider auto", "Outrider none"
 
 
 def race(args, weights: str) -> Comparison:
-    engine = Engine(our_model(args.model, weights), threads=args.threads)
+    if "transformers" in args.peers:
+        from transformers import AutoModelForCausalLM
+
+        loaded = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
+    model = loaded if weights == "torch" else our_model(args.model, weights)
+    engine = Engine(model, threads=args.threads)
     sampling = Sampling(temperature=0, max_tokens=args.max_tokens)
     modes = {
         AUTO: engine_mode(engine, "auto", sampling),
-        NONE: engine_mode(engine, "none", sampling),
+        NONE: engine_mode(engine, "none", sampling, cold=False),
     }
     if "llama-cpp-python" in args.peers:
-        modes |= llama_cpp_modes(args.model, DRAFT, weights, args.threads, args.max_tokens)
+        adapter = LlamaDraft(Speculator(args.model, threads=args.threads)) if args.adapter else None
+        modes |= llama_cpp_modes(args.model, DRAFT, weights, args.threads, args.max_tokens, adapter)
     if "transformers" in args.peers:
-        modes |= transformers_modes(args.model, DRAFT, args.dtype, args.threads, args.max_tokens)
+        modes |= transformers_modes(loaded, DRAFT, args.threads, args.max_tokens)
 
     warm_up = engine.encode([{"role": "user", "content": "Say hello."}])
     for mode in modes.values():
@@ -50,7 +57,11 @@ def ratios(comparison: Comparison, peers: list[str]) -> dict[str, float]:
         ),
     }
     for peer in peers:
-        fastest = max(speed(mode) for mode in comparison.modes if mode.startswith(peer))
+        fastest = max(
+            speed(mode)
+            for mode in comparison.modes
+            if mode.startswith(peer) and "adapter" not in mode
+        )
         found[f"auto against {peer}'s fastest mode"] = speed(AUTO) / fastest
         found[f"none against {peer} plain"] = speed(NONE) / speed(f"{peer} plain")
         found[f"time to first token against {peer}'s"] = first(AUTO) / first(f"{peer} plain")
@@ -59,8 +70,11 @@ def ratios(comparison: Comparison, peers: list[str]) -> dict[str, float]:
 
 def main() -> None:
     flags, peers = parser(__doc__, prompts=True), ["llama-cpp-python", "transformers"]
-    flags.add_argument("--weights", nargs="+", default=["q8", "q4"])
+    flags.add_argument(
+        "--weights", nargs="+", default=["q8", "q4"], help="also Q4_K_M, or torch for that backend"
+    )
     flags.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    flags.add_argument("--adapter", action="store_true", help="also llama-cpp-python with ours")
     flags.add_argument("--dtype", default="float32", help="of transformers' weights")
     flags.add_argument("--output", default="build/race", help="write OUTPUT.json and OUTPUT.svg")
     args = flags.parse_args()

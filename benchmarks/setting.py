@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from benchmarks.gguf_files import our_model
-from outrider import Engine
+from outrider import Engine, Model
 from outrider.backends.native.backend import NativeBackend
 from outrider.backends.native.runtime import Runtime
 from outrider.backends.protocol import Feed, State
@@ -36,8 +35,7 @@ def real_text() -> str:
     return "\n".join(topics[name] for name in ("execmodel", "objects", "exceptions", "types"))
 
 
-def load_backend(name: str, weights: str, threads: int) -> NativeBackend:
-    model = our_model(name, weights)
+def load_backend(model: Model, threads: int) -> NativeBackend:
     return NativeBackend(Checkpoint.find(model, offline=False), model, Runtime(threads))
 
 

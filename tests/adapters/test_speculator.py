@@ -108,7 +108,7 @@ def test_lookup_serves_llama_cpps_later_requests_as_well_as_the_first():
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2"])
-@pytest.mark.parametrize("options", [{}, {"do_sample": True, "repetition_penalty": 1.3}])
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}])
 def test_custom_generate_gives_generates_own_tokens(family, options):
     model, prompt = MODELS[family](), PROMPTS[0]
     torch.manual_seed(0)

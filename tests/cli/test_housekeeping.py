@@ -49,7 +49,9 @@ def test_a_pair_is_exported_or_the_obstacle_is_named(target, draft, tmp_path, mo
         outrider(*command[1:])
     assert Engine(server[2], drafters=f"model:{server[4]}")
 
-    stranger = tiny.save(tiny.random_llama(), tmp_path, tiny.byte_level_tokenizer("objects"))
+    stranger = tiny.save(
+        tiny.random_llama(vocab_size=328), tmp_path, tiny.byte_level_tokenizer("objects")
+    )
     with pytest.raises(OutriderError, match="one vocabulary"):
         export("vllm", stranger)
     for other in (draft, stranger):

@@ -23,7 +23,12 @@ class LlamaDraft:
     def __call__(self, input_ids: NDArray[np.intc], /, **_: Any) -> NDArray[np.intc]:
         tokens, known = input_ids.tolist(), len(self._tokens)
         new = tokens[known:]
-        if known and new and [*self._tokens, *self._guesses[: len(new) - 1]] == tokens[:-1]:
+        if (
+            self.speculator.running
+            and known
+            and new
+            and [*self._tokens, *self._guesses[: len(new) - 1]] == tokens[:-1]
+        ):
             self.speculator.accept(shared_length(new[:-1], self._guesses))
         else:
             self.speculator.begin(tokens[:-1] or tokens)  # the last token is the answer's first

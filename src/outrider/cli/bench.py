@@ -53,8 +53,8 @@ def bench(
     warm_up = dataclasses.replace(sampling, max_tokens=16, min_tokens=None)
     for name in names:  # this also loads the drafters
         engine.generate(encoded[0][1][:16], warm_up, drafters=name)
-    runs = []
-    for run in interleave({name: engine_mode(engine, name, sampling) for name in names}, encoded):
+    runs, modes = [], {n: engine_mode(engine, n, sampling, cold=n == "none") for n in names}
+    for run in interleave(modes, encoded):
         runs.append(run)
         note(
             f"Prompt {run.prompt + 1} of {len(lines)}, {run.mode}: {len(run.answer.tokens)} tokens."

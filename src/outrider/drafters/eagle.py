@@ -88,6 +88,9 @@ class Eagle(Heads):
         if reading := self._readings.pop(text, None):
             reading.state.close()
 
+    def forget(self) -> None:
+        self._cache.clear()
+
     def _reading(self, text: Text) -> _Reading:
         if text not in self._readings:
             salt = (text.salt, text.tokens[0])  # which no position holds, yet all depend on

@@ -238,11 +238,12 @@ class Engine:
         for drafter in self._roster.loaded:
             self._worker.submit(functools.partial(drafter.observe, tokens)).result()
 
-    def forget(self) -> None:
-        """Drop all that is kept of earlier text: the drafters' memory and the prefix cache."""
+    def forget(self, *, prefixes: bool = True) -> None:
+        """Drop what is kept of earlier text: the drafters' memory, and the target's `prefixes`."""
         for drafter in self._roster.loaded:
             self._worker.submit(drafter.forget).result()
-        self._worker.submit(self._backend.forget).result()
+        if prefixes:
+            self._worker.submit(self._backend.forget).result()
 
     def save_memory(self, path: PathName) -> None:
         """Write lookup's memory to a file."""

@@ -111,18 +111,28 @@ class Speculator:
         return {drafter.name: reason for drafter, reason in self._chosen}
 
     @property
+    def running(self) -> bool:
+        """Whether a sequence has begun."""
+        return self._text is not None
+
+    @property
     def stats(self) -> Metrics:
         """The sums since the last `reset`."""
         return self._metrics + Metrics()
 
-    def reset(self) -> None:
-        """End the sequence, and forget all text, timings and statistics."""
+    def forget(self) -> None:
+        """End the sequence, and forget all text."""
         if self._text:
             release_text(self._drafters, self._text)
+        self._text = None
         for drafter in self._drafters:
             drafter.forget()
+
+    def reset(self) -> None:
+        """Forget the timings and statistics too."""
+        self.forget()
         self._planner = Planner(self._target.vocab_size, self._clock, self._fixed, trees=False)
-        self._metrics, self._text = Metrics(), None
+        self._metrics = Metrics()
         self._draft: _Draft | None = None
         self._host: tuple[Callbacks, Rewinder] | None = None
 

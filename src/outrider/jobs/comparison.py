@@ -31,14 +31,16 @@ class Run:
 Mode = Callable[[list[int]], Answer]
 
 
-def engine_mode(engine: Engine, drafters: Drafters, sampling: Sampling) -> Mode:
+def engine_mode(engine: Engine, drafters: Drafters, sampling: Sampling, cold: bool = True) -> Mode:
+    """Unless it is `cold`, the target keeps the prompt from the mode before. Drafters never do."""
+
     def answer(prompt: list[int]) -> Answer:
-        engine.forget()  # or the last mode's answer to this prompt would be there to look up
+        engine.forget(prefixes=cold)  # or the last mode's answer would be there to look up
         result = engine.generate(prompt, sampling, drafters=drafters)
         metrics = result.metrics
         return Answer(
             result.tokens,
-            metrics.seconds_to_first_token,
+            metrics.seconds_to_first_token if cold else None,
             metrics.decode_seconds,
             metrics.steps,
             metrics.drafted,

@@ -36,7 +36,7 @@ def exported(peer: Peer, model: Model, source: str | None, offline: bool) -> str
     if peer is Peer.LLAMA_CPP:
         return _llama_cpp(target, draft)
     if peer is Peer.TRANSFORMERS:
-        return _transformers(target.name, draft.name, same and not padding)
+        return _transformers(target.name, draft.name, not padding)
     if peer is Peer.VLLM:
         config = {"method": "draft_model", "model": draft.name, "num_speculative_tokens": _GUESSES}
         return shlex.join(
@@ -59,7 +59,7 @@ def _obstacle(peer: Peer, same: bool, padding: int, gguf: bool) -> str | None:
     if gguf and peer is not Peer.LLAMA_CPP:
         return "it pairs checkpoints, not GGUF files. Name the originals"
     if peer is Peer.TRANSFORMERS:
-        return None
+        return None if same or padding else "it takes two vocabularies of one size to be the same"
     if not same:
         return "it needs one vocabulary for both. Only transformers translates between two"
     if padding > (128 if peer is Peer.LLAMA_CPP else 0):

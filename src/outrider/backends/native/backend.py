@@ -70,7 +70,7 @@ class NativeBackend:
         return PagedState([], None, PrefixCache(self._page_format, Budget(1 << 62), 0))
 
     def forget(self) -> None:
-        self._runtime.budget.evict_all()
+        self._prefixes.clear()
 
     def keep_states(self, layers: Iterable[int]) -> None:
         kept = tuple(sorted({*self._page_format.kept, *layers}))

@@ -44,9 +44,6 @@ class Budget:
             next(iter(self.cached)).evict()
         return self.used + size <= self.limit
 
-    def evict_all(self) -> None:
-        self.make_room(self.limit + 1)
-
 
 class Page:
     """Memory for PAGE_SLOTS tokens, counted by its holders: sequences and the prefix cache."""

@@ -65,15 +65,18 @@ class PrefixCache:
             path.append(entry)
             level = entry.children
         self._touch(path)
-        self._trim()
+        self._trim(self._most_pages)
+
+    def clear(self) -> None:
+        self._trim(0)
 
     def retire(self) -> None:
         """Hold nothing from now on."""
         self._most_pages = 0
-        self._trim()
+        self.clear()
 
-    def _trim(self) -> None:
-        while self.size > self._most_pages:
+    def _trim(self, pages: int) -> None:
+        while self.size > pages:
             next(e for e in self.budget.cached if isinstance(e, _Entry) and e.cache is self).evict()
 
     def _touch(self, path: list[_Entry]) -> None:
