@@ -4,6 +4,7 @@ PROMPT ?= Write a Python function that checks whether a number is prime, and exp
 
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+CXX_FILES := $(wildcard csrc/* tests/*/*.cpp)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 
 .PHONY: run test test-full test-sanitized lint format race
@@ -16,7 +17,7 @@ run: .venv/built
 test: .venv/with-test
 	$(BIN)/pytest
 
-test-full: .venv/with-test .venv/with-race
+test-full: .venv/with-full
 	$(BIN)/pytest -m ""
 
 # The core's tests again, on a build with AddressSanitizer and UBSan. Python starts without the
@@ -26,7 +27,7 @@ test-sanitized: .venv/with-test
 		-Cbuild-dir=build/sanitized-objects -Ccmake.define.OUTRIDER_SANITIZE=ON .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized:$$(echo .venv/lib/*/site-packages) \
-		$(BIN)/python -S -m pytest --capture=sys tests/core tests/backends/test_native.py \
+		$(BIN)/python -S -m pytest --numprocesses=0 --capture=sys tests/core tests/backends/test_native.py \
 		tests/engine/test_same_output.py -k "not leave_the_text_unchanged"
 
 lint: .venv/with-lint .venv/with-test
@@ -34,12 +35,12 @@ lint: .venv/with-lint .venv/with-test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror csrc/*
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: .venv/with-lint
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i csrc/*
+	$(BIN)/clang-format -i $(CXX_FILES)
 
 race: .venv/with-race
 	$(BIN)/python -m benchmarks.race $(ARGS)

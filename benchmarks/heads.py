@@ -1,4 +1,4 @@
-"""How often trained heads' first guess is the target's next token, at every place of its answers."""
+"""How often trained heads' first guess is right, at every place of the target's answers."""
 
 from collections import Counter
 

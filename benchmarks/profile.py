@@ -32,7 +32,8 @@ def profile(args, weights: str) -> None:
     print(f"{weights}: {total.tokens_per_step:.2f} tokens per step, {total.estimated_speedup:.2f}x")
     for part, spent in seconds.items():
         print(
-            f"  {part}: {spent / total.decode_seconds:.1%}; {calls[part] / total.steps:.2f} a step, "
+            f"  {part}: {spent / total.decode_seconds:.1%}; "
+            f"{calls[part] / total.steps:.2f} a step, "
             f"of {rows[part] / calls[part]:.1f} rows and {1000 * spent / calls[part]:.1f} ms"
         )
     print(f"  planning and sampling: {1 - seconds.total() / total.decode_seconds:.1%}", flush=True)

@@ -3,10 +3,12 @@ import shutil
 
 import hypothesis
 import pytest
+import torch
 
 from outrider import Engine
 from tests import tiny
 
+torch.set_num_threads(1)  # two workers share the cores
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

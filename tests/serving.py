@@ -55,8 +55,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *flags, key="sesame"):
-    command = [sys.executable, "-m", "outrider", "serve", model, "--port", "0", "--name", "m"]
+def serving(model, *flags, key="sesame", python=sys.executable):
+    command = [python, "-m", "outrider", "serve", model, "--port", "0", "--name", "m"]
     with tempfile.NamedTemporaryFile() as log:
         arguments = map(str, [*command, "--api-key", key, *flags])
         process = subprocess.Popen(list(arguments), stdout=log, stderr=log)

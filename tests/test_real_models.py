@@ -74,3 +74,22 @@ def test_models_with_different_tokenizers_draft_for_each_other(target, draft, vi
         assert result.logprobs == engine.generate(MIXED, sampling, drafters="none").logprobs
         assert 0 < result.metrics.accepted < result.metrics.drafted
     assert "failed" not in caplog.text
+
+
+def test_a_real_model_is_served_with_a_schema_and_a_tool():
+    import openai
+    import pydantic
+
+    from tests.serving import serving
+
+    class Place(pydantic.BaseModel):
+        city: str
+
+    question = [{"role": "user", "content": "What is the weather in Paris?"}]
+    with serving(LARGER) as server:
+        parse = server.client.chat.completions.parse
+        options = {"model": "m", "messages": question, "temperature": 0, "max_tokens": 60}
+        assert "Paris" in parse(**options, response_format=Place).choices[0].message.parsed.city
+        tools = [openai.pydantic_function_tool(Place, name="weather")]
+        said = parse(**options, tools=tools, tool_choice="required").choices[0].message
+        assert "Paris" in said.tool_calls[0].function.parsed_arguments.city

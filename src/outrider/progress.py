@@ -4,15 +4,15 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
-from rich.progress import Progress
-
 log = logging.getLogger("outrider.progress")
 
 
 @contextlib.contextmanager
 def progress_bar(title: str, quiet: bool = False) -> Iterator[Callable[[float], None]]:
     """Show a bar on a terminal. Elsewhere, unless `quiet`, log a line for every tenth."""
+    from rich.console import Console  # slow to import
+    from rich.progress import Progress
+
     console, told = Console(stderr=True), 0
 
     def show(done: float) -> None:

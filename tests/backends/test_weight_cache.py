@@ -68,7 +68,7 @@ def test_two_processes_convert_once_between_them(target, store):
     (first, notes), (second, more_notes) = (run.communicate() for run in runs)
     assert [run.returncode for run in runs] == [0, 0]
     assert first == second
-    assert (notes + more_notes).count(b"Quantising") == 1
+    assert (notes + more_notes).count(b"Converting") == 1
 
 
 def test_target_and_draft_have_options_of_their_own(target, draft, tmp_path):

@@ -188,6 +188,7 @@ def test_a_request_that_could_never_fit_is_refused_at_once(target):
     assert (len(result.tokens), result.finish_reason) == (45, "length")
 
 
+@pytest.mark.full
 def test_two_thousand_requests_leave_memory_flat(target, draft):
     engine = Engine(
         target, drafters=f"lookup(memory=2000),model:{draft}", draft_tokens=2, threads=1

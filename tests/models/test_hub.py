@@ -11,6 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from outrider import Model
+from outrider.jobs.converting.job import write_gguf
+
 COMMIT = "c" * 40
 
 
@@ -93,3 +96,13 @@ def test_a_hub_that_does_not_answer_gets_one_line(tmp_path):
         run = generate(deaf.getsockname()[1], tmp_path, "us/tiny")
     assert (run.returncode, run.stderr.count("\n")) == (1, 1)
     assert "Cannot reach the hub" in run.stderr
+
+
+def test_one_gguf_file_is_fetched_from_a_repository(hub, folder, tmp_path):
+    port, requests = hub
+    write_gguf(Model(folder), folder / "tiny-Q8_0.gguf")
+    assert "Its GGUF files: tiny-Q8_0.gguf" in generate(port, tmp_path, "us/tiny:other.gguf").stderr
+    assert generate(port, tmp_path, "us/tiny:tiny-Q8_0.gguf").returncode == 0
+    assert {path.rpartition("/")[2] for path in requests if "/resolve/" in path} == {
+        "tiny-Q8_0.gguf"
+    }

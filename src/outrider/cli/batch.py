@@ -9,7 +9,6 @@ from typer import Argument, Option
 
 from outrider.cli import flags
 from outrider.cli.terminal import Display, note
-from outrider.cluster.batching import answer_on_ray
 from outrider.engine.roster import listed
 from outrider.files import read_text
 from outrider.jobs.batch import job
@@ -53,6 +52,8 @@ def batch(
 
     answerer: job.Answerer = here
     if ray is not None:
+        from outrider.cluster.batching import answer_on_ray
+
         answerer = functools.partial(
             answer_on_ray, ray, engine_flags.recipe(model, drafters), workers
         )

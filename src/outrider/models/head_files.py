@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError
@@ -77,6 +76,8 @@ class HeadFiles:
 
 
 def _safetensors(path: Path) -> dict[str, NDArray[Any]]:
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, and can take a second)
+
     try:
         return load_file(path)
     except (SafetensorError, OSError, TypeError, KeyError, AttributeError) as error:

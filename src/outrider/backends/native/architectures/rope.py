@@ -21,9 +21,10 @@ class Rope(NamedTuple):
 
 def rope_settings(config: Config) -> Config:
     """transformers 4 calls the section rope_scaling, and keeps some of its keys outside."""
-    own = config.section("rope_parameters").values | config.section("rope_scaling").values
-    kind = own.get("rope_type") or own.get("type") or "default"
-    return Config(config.path, config.values | own | {"rope_type": kind})
+    values, kind = config.values, "default"
+    for section in map(config.section, ("rope_parameters", "rope_scaling")):
+        values, kind = values | section.values, section.get("rope_type", section.get("type", kind))
+    return Config(config.path, values | {"rope_type": kind})
 
 
 def rope_of(rope: Config, head_size: int, max_context: int, partial: bool = False) -> Rope:
