@@ -38,7 +38,7 @@ Matrix matrix(Format format, int outputs) {
   return {shape, {bytes, bytes->data()}};
 }
 
-uint64_t digest(const Kernels& kernels) {
+void print_digest(const Kernels& kernels) {
   state = 1;
   const PageShape shape(6, kKvHeads, kSize);
   Program p(kernels, std::make_shared<Pool>(1), TreeAttention(shape, kHeads));
@@ -60,6 +60,7 @@ uint64_t digest(const Kernels& kernels) {
   p.mix(y, routes, {{expert, expert, expert}, 2, true}, x);
 
   uint64_t hash = 0;
+  double size = 0;
   const PageTable pages{std::make_shared<Page>(shape), std::make_shared<Page>(shape)};
   for (int rows = 1, committed = 0; rows <= 9; committed += rows++) {
     Segment segment{pages, committed, {}, {}, {}, rows};
@@ -70,18 +71,16 @@ uint64_t digest(const Kernels& kernels) {
     }
     const std::vector<Output> outputs = p.run({segment}, {0}, {}, {{0, x}});
     for (float value : outputs[0].values) {
-      if (value != value) return 0;
+      size += value * value;
       hash = hash * 1099511628211 ^ std::bit_cast<uint32_t>(value);
     }
   }
-  return hash;
+  std::printf("digest %s %llx size %g\n", kernels.name, (unsigned long long)hash, size);
+  std::fflush(stdout);
 }
 
 }  // namespace
 
 int main() {
-  for (const Kernels* set : usable_kernels()) {
-    std::printf("digest %s %llx\n", set->name, static_cast<unsigned long long>(digest(*set)));
-    std::fflush(stdout);
-  }
+  for (const Kernels* set : usable_kernels()) print_digest(*set);
 }
