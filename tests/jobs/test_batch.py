@@ -142,6 +142,12 @@ def test_a_bad_file_is_refused_before_any_work(run, tmp_path, name, content, mes
     assert not run.answered and [path.name for path in tmp_path.iterdir()] == [name]
 
 
+def test_a_wrong_option_stops_the_job_and_can_be_put_right(run, expected):
+    with pytest.raises(OutriderError, match="stop_tokens names token"):
+        run(LINES, stop_tokens=[999])
+    assert texts(run(LINES)) == expected
+
+
 def test_a_cell_that_starts_like_a_formula_stays_text(run):
     format = {"type": "lark", "grammar": 'start: "=1+1"'}
     with run("id,q\n@x,a", "in.csv", "out.csv", column="Q", response_format=format).open() as file:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import json
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -85,7 +84,6 @@ class EngineFlags(SourceFlags):
         """Return what makes the engine, in this process or in any other."""
         values = {name: value for name, value in vars(self).items() if name not in _MODEL_OPTIONS}
         values["confirm"] = bool if self.confirm else None  # a question is never empty
-        source = os.path.abspath(source) if os.path.exists(source) else source
         return functools.partial(Engine, self.model(source), drafters=drafters, **values)
 
     def ask(self, question: str) -> bool:

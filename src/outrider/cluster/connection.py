@@ -1,6 +1,7 @@
 """Reaching Ray, and sharing its cores among engines."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -83,6 +84,9 @@ def _share(nodes: list[int], recipe: Recipe, engines: int | None, threads: int |
         log.warning(
             "The cluster has room for %d of %d engines. The rest wait for it.", room, engines
         )
-    gpus = float((recipe.args[0].device or "").startswith("cuda"))
-    resources = {"num_cpus": threads, "num_gpus": gpus}
-    return Share(engines, functools.partial(recipe, threads=threads), resources)
+    (model,) = recipe.args
+    if os.path.exists(model.name):  # a worker starts in another folder
+        model = dataclasses.replace(model, source=os.path.abspath(model.name))
+    resources = {"num_cpus": threads, "num_gpus": int((model.device or "").startswith("cuda"))}
+    options = recipe.keywords | {"threads": threads}
+    return Share(engines, functools.partial(Engine, model, **options), resources)

@@ -72,10 +72,6 @@ class Tokenizer:
         return int(self._inner.get_vocab_size())
 
     @property
-    def has_chat_template(self) -> bool:
-        return self._template is not None
-
-    @property
     def opening_tokens(self) -> list[int]:
         """What the model expects before any text: a begin-of-text token, or nothing."""
         return self.encode("", opening=True)[:1]

@@ -49,7 +49,7 @@ def draft_settings(source: str, target: Model, offline: bool) -> tuple[Model, Ch
     device = target.device if target.loaded is None else str(target.loaded.device)
     draft = Model(source, device=None if device == "cpu" else device, cache_dir=target.cache)
     files = Checkpoint.find(draft, offline)
-    if obstacle_to_native(draft, files) is None:
+    if obstacle_to_native(draft, files) is None and not files.gguf:
         draft = dataclasses.replace(draft, weights=_DRAFT_WEIGHTS)
     return draft, files
 

@@ -35,7 +35,7 @@ def candidates(
             int(vocab_size),
         )
         if of_family and config.count("hidden_size") >= int(least_hidden):
-            source = chat_draft if tokenizer.has_chat_template else base_draft
+            source = chat_draft if tokenizer.template_source else base_draft
             draft = Checkpoint.find(Model(source, cache_dir=target.cache), offline)
             if relation(tokenizer, draft) is not Relation.DIFFERENT:
                 return [Candidate(source, "of the same family, by config and tokenizer")]

@@ -27,7 +27,7 @@ class Journal:
     @classmethod
     @contextlib.contextmanager
     def open(cls, path: Path) -> Iterator["Journal"]:
-        """Hold the file alone. One in which no job was begun is removed afterwards."""
+        """Hold the file alone. If no row has been answered, it is removed afterwards."""
         begun = True
         try:
             with contextlib.closing(sqlite3.connect(path, timeout=0)) as database:
@@ -45,7 +45,7 @@ class Journal:
                 try:
                     yield journal
                 finally:
-                    begun = bool(journal.facts)
+                    begun = "output" in journal.facts or journal.counts()[0] > 0
         except sqlite3.Error as error:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
                 raise OutriderError(f"Another process is running the job in {path}.") from error
