@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from outrider import Engine, Model, OutriderError, Sampling, Undo
 from outrider.backends.loading import unused_gpu
+from outrider.backends.torch.few_rows import FewRows
 from outrider.backends.torch.rows import DeviceRow
 from outrider.decoding.logits import ArrayRow
 from tests import tiny
@@ -161,6 +162,16 @@ def test_what_torch_cannot_run_is_named(folder, changes, options, message):
     tiny.edit_json(folder / "config.json", **changes)
     with pytest.raises(OutriderError, match=message):
         Engine(Model(folder, backend="torch", **options))
+
+
+@pytest.mark.parametrize("rows", [0, 3, 8])
+def test_the_product_for_few_rows_is_torchs_own(rows, monkeypatch):
+    layer, x = torch.nn.Linear(1024, 1056), torch.randn(1, rows, 1024)
+    expected, calls, bmm = layer(x), [], torch.bmm
+    monkeypatch.setattr(torch, "bmm", lambda *pair: calls.append(pair) or bmm(*pair))
+    with FewRows():
+        torch.testing.assert_close(layer(x), expected, atol=1e-4, rtol=1e-4)
+    assert len(calls) == 1
 
 
 def test_running_out_of_memory_is_named(target):

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Sequence
 
 from outrider.backends.native.pages import PAGE_SLOTS, Budget, Page, PageFormat
 
+_MOST_LEAVES = 32  # after one prefix. Each saves at most a page, and a job leaves one per row.
+
 
 class _Entry:
     def __init__(
@@ -61,6 +63,8 @@ class PrefixCache:
             if entry is None or shared < len(wanted):
                 if entry is not None and shared == len(entry.tokens):
                     entry.evict()  # the new page holds all that this one did, and more
+                if len(leaves := [e for e in level.values() if not e.children]) >= _MOST_LEAVES:
+                    leaves[0].evict()
                 entry = _Entry(self, level, wanted, page)
             path.append(entry)
             level = entry.children

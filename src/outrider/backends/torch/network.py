@@ -1,11 +1,14 @@
 """One forward call of a `transformers` model, whatever it names its arguments."""
 
+import contextlib
 import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from outrider.backends.torch import few_rows
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -24,6 +27,7 @@ class Network:
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
         self.kept: tuple[int, ...] = ()  # the layers whose inputs are returned
+        self._slices = few_rows.pays_for(module)
         self._takes = inspect.signature(module.forward).parameters
         self._cache_name = next((n for n in _CACHE_NAMES if n in self._takes), "past_key_values")
 
@@ -46,8 +50,10 @@ class Network:
         read: list[Tensor] = []
         head = self.module.get_output_embeddings()
         hook = head and head.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0][0]))
+        sliced = self._slices and 1 < len(tokens) <= few_rows.MOST_ROWS
         try:
-            result = self.module(input_ids=self._tensor(tokens)[None], **options)
+            with few_rows.FewRows() if sliced else contextlib.nullcontext():
+                result = self.module(input_ids=self._tensor(tokens)[None], **options)
         finally:
             if hook:
                 hook.remove()
