@@ -88,5 +88,5 @@ def _share(nodes: list[int], recipe: Recipe, engines: int | None, threads: int |
     if os.path.exists(model.name):  # a worker starts in another folder
         model = dataclasses.replace(model, source=os.path.abspath(model.name))
     resources = {"num_cpus": threads, "num_gpus": int((model.device or "").startswith("cuda"))}
-    options = recipe.keywords | {"threads": threads}
+    options: dict[str, Any] = recipe.keywords | {"threads": threads}
     return Share(engines, functools.partial(Engine, model, **options), resources)
