@@ -68,6 +68,13 @@ def test_two_ray_workers_give_the_same_rows_though_one_is_killed(batch):
     assert process.returncode == 0 and batch.same("ray.jsonl")
 
 
+def test_a_workers_error_comes_back_as_one_line(batch):
+    _, said = batch("never.jsonl", "--ray", "local", "--max-context", "99999").communicate()
+    assert (
+        said.splitlines()[-1].startswith("Error: max_context is 99,999") and "Traceback" not in said
+    )
+
+
 def test_two_replicas_answer_as_one_server_and_come_back_after_a_kill(target, plain):
     def ask(topic, *later, **options):
         messages = [{"role": "user", "content": f"{topic} " + "type " * 20}, *later]

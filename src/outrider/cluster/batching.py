@@ -9,6 +9,7 @@ from typing import Any
 
 from outrider.cluster.connection import Recipe, connected
 from outrider.engine.engine import Engine
+from outrider.errors import OutriderError
 from outrider.jobs.batch.answering import Answer, Task, answer_rows
 from outrider.jobs.batch.rows import Row
 
@@ -21,14 +22,16 @@ class _Worker:
 
     @functools.cached_property
     def _engine(self) -> Engine:
-        return self._recipe()  # in a task, whose error Ray hands back whole
+        return self._recipe()
 
     def __call__(self, block: dict[str, Any]) -> dict[str, list[str]]:
         rows = [(number, Row(*row)) for number, row in map(json.loads, block["json"])]
-        answers = answer_rows(
-            self._engine, self._task, rows, self._recipe.keywords["max_sequences"]
-        )
-        return {"json": list(map(json.dumps, answers))}
+        at_once = self._recipe.keywords["max_sequences"]
+        try:
+            answers = answer_rows(self._engine, self._task, rows, at_once)
+            return {"json": list(map(json.dumps, answers))}
+        except OutriderError as error:  # raised, it would come back wrapped in tracebacks
+            return {"error": [str(error)]}
 
 
 def answer_on_ray(
@@ -52,4 +55,6 @@ def answer_on_ray(
             **share.resources,
         )
         for batch in answered.iter_batches(batch_size=None, prefetch_batches=0):
+            if "error" in batch:
+                raise OutriderError(batch["error"][0])
             yield from map(json.loads, batch["json"])

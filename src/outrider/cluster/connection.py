@@ -56,11 +56,8 @@ def connected(address: str, recipe: Recipe, engines: int | None) -> Iterator[Sha
         nodes = [cores for node in alive if (cores := int(node["Resources"].get("CPU", 0)))]
         yield _share(nodes, recipe, engines, threads)
     except ray.exceptions.RayError as error:
-        cause = getattr(error, "cause", None)
-        said = (
-            str(cause) if isinstance(cause, OutriderError) else f"Ray failed: {first_line(error)}."
-        )
-        raise OutriderError(said) from error
+        reason = first_line(getattr(error, "cause", None) or error)
+        raise OutriderError(f"Ray failed: {reason}.") from error
     finally:
         ray.shutdown()
 
