@@ -103,9 +103,9 @@ def test_avx512_gives_the_same_bits(bits, program, tmp_path):
     need("bochs")
     elf, image = program.read_bytes(), bytearray(16 * 16 * 63 * 512)
     for number in range(elf[56]):
-        kind, _, offset, address, _, size = struct.unpack_from("<IIQQQQ", elf, 64 + 56 * number)
+        kind, _, offset, address, _, count = struct.unpack_from("<IIQQQQ", elf, 64 + 56 * number)
         if kind == 1:  # a segment to load
-            image[address - 0x400000 : address - 0x400000 + size] = elf[offset : offset + size]
+            image[address - 0x400000 : address - 0x400000 + count] = elf[offset : offset + count]
     (tmp_path / "image").write_bytes(image)
     (tmp_path / "bochsrc").write_text(BOCHS)
     (tmp_path / "go").write_text("continue\nquit\n")
