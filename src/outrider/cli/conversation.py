@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from outrider.decoding.rewind import shared_length
 from outrider.decoding.sampling import Sampling
 from outrider.engine.engine import Engine
 from outrider.engine.stream import Stream
@@ -29,8 +30,7 @@ class Conversation:
             tokens = self._encode(self.turns[dropped:], question)
 
         # A template may rewrite earlier turns, so go back to where the two readings part.
-        same = [old == new for old, new in zip(self._context.tokens, tokens, strict=False)]
-        kept = [*same, False].index(False)
+        kept = shared_length(self._context.tokens, tokens)
         self._context.rewind(kept)
         self._context.append(tokens[kept:])
         stream = self._context.stream(self._sampling_for(attempt))

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from outrider.decoding.drafter import Text
+from outrider.decoding.rewind import shared_length
 from outrider.errors import OutriderError
 from outrider.models.vocabulary import VocabularyMap
 
@@ -63,7 +64,7 @@ class TextTranscript:
         old = tokens[start:]
         new = self._draft.encode(b"".join(map(self._draft.piece, old)) + self._bytes(target_tokens))
         tokens[start:] = new
-        return start + [*(a == b for a, b in zip(old, new, strict=False)), False].index(False)
+        return start + shared_length(old, new)
 
     def tail(self, path: tuple[int, ...]) -> tuple[int, ...]:
         last = self.tokens[-1:]

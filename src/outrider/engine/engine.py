@@ -281,8 +281,10 @@ class Engine:
         return [drafter for drafter, _ in chosen]
 
     def _choose(self, drafters: Drafters) -> Chosen:
-        listed(drafters)
-        return [] if self.compatibility.undo is Undo.NONE else self._roster.choose(drafters)
+        if self.compatibility.undo is not Undo.NONE:
+            return self._roster.choose(drafters)
+        listed(drafters)  # none is used, but a wrong name is still refused
+        return []
 
     def _lookup(self) -> Lookup:
         for drafter, _ in self._chosen:
