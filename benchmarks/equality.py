@@ -5,6 +5,7 @@ Prompt n gets `draft_tokens=n`, and the drafters and threads rotate. `--all` cro
 
 import itertools
 
+from benchmarks.gguf_files import our_model
 from benchmarks.setting import DRAFT, encoded_prompts, parser
 from outrider import Engine, Sampling
 
@@ -16,16 +17,15 @@ def main() -> None:
     flags.add_argument("--weights", default="q8")
     flags.add_argument("--all", action="store_true")
     args = flags.parse_args()
+    model = our_model(args.model, args.weights)
     equal = runs = accepted = drafted = 0
-    for n, (_, prompt) in enumerate(
-        encoded_prompts(Engine(args.model, weights=args.weights), args)
-    ):
+    for n, (_, prompt) in enumerate(encoded_prompts(Engine(model), args)):
         settings = [(n % 16 + 1, DRAFTERS[n % 3], 2 - n % 2)]
         if args.all:
             settings = itertools.product([None, *range(1, 17)], DRAFTERS, (1, 2))
         for draft_tokens, drafters, threads in settings:
             options = {"drafters": drafters, "draft_tokens": draft_tokens, "threads": threads}
-            engine = Engine(args.model, weights=args.weights, **options)
+            engine = Engine(model, **options)
             for temperature in (0, 0.8):
                 sampling = Sampling(
                     temperature=temperature, seed=n, max_tokens=args.max_tokens, logprobs=1

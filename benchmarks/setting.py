@@ -1,6 +1,7 @@
 """What all the benchmarks share: their models, their common flags, and direct use of a backend."""
 
 import argparse
+import datetime
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -9,25 +10,31 @@ from outrider.backends.native.backend import NativeBackend
 from outrider.backends.native.runtime import Runtime
 from outrider.backends.protocol import Feed, State
 from outrider.jobs.prompt_files import read_prompts
+from outrider.models.chat import pinned
 from outrider.models.checkpoint import Checkpoint
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SECOND_TARGET = "HuggingFaceTB/SmolLM3-3B"
+DATE = datetime.date(2026, 1, 1)  # for templates that write the date
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def parser(description: str | None, prompts: bool = False) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
-    flags.add_argument("--model", default=TARGET)
+    flags.add_argument("--model", default=TARGET, help=f"such as {SECOND_TARGET}")
     flags.add_argument("--threads", type=int, default=2)
     if prompts:
         flags.add_argument("--prompts", type=Path, help="JSONL; by default, Outrider's own set")
         flags.add_argument("--count", type=int, default=16, help="how many prompts to take")
         flags.add_argument("--max-tokens", type=int, default=128)
+        flags.add_argument("--think", action=argparse.BooleanOptionalAction, default=False)
     return flags
 
 
 def encoded_prompts(engine: Engine, args: argparse.Namespace) -> list[tuple[str, list[int]]]:
-    return [(line.task, line.tokens(engine)) for line in read_prompts(args.prompts)[: args.count]]
+    variables = {"enable_thinking": args.think, **pinned(DATE)}
+    lines = read_prompts(args.prompts)[: args.count]
+    return [(line.task, line.tokens(engine, variables=variables)) for line in lines]
 
 
 def real_text() -> str:

@@ -18,7 +18,7 @@ def knee(rows):
 
 
 class ScriptedState:
-    owed = 0
+    owed, longest = 0, 1 << 30
 
     def __init__(self):
         self.tokens, self.nodes = [], []
@@ -53,6 +53,9 @@ class Rig:
 
     def clock(self):
         return self.now
+
+    def is_special(self, token):
+        return False
 
     def bytes_of(self, token):
         return bytes([token])

@@ -1,11 +1,15 @@
 """Checkpoints from the hub, against transformers."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from outrider import Engine, Sampling
+from outrider import Engine, Model, Sampling
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.download
 
@@ -93,3 +97,19 @@ def test_a_real_model_is_served_with_a_schema_and_a_tool():
         tools = [openai.pydantic_function_tool(Place, name="weather")]
         said = parse(**options, tools=tools, tool_choice="required").choices[0].message
         assert "Paris" in said.tool_calls[0].function.parsed_arguments.city
+
+
+def test_smollm3s_template_and_tokens_are_those_of_transformers():
+    """Only its small files are fetched."""
+    model = Model("HuggingFaceTB/SmolLM3-3B", think=False, date="2026-01-01")
+    checkpoint = Checkpoint.find(model, offline=False)
+    ours, chat = (
+        Tokenizer.load(model, checkpoint, False),
+        [*QUESTION, {"role": "assistant", "content": "Red."}, *QUESTION],
+    )
+    reference = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)
+    text = reference.apply_chat_template(
+        chat, add_generation_prompt=True, enable_thinking=False, tokenize=False
+    )
+    expected = re.sub(r"Today Date: .*", "Today Date: 01 January 2026", text)
+    assert ours.encode_guarded(ours.render_guarded(chat)) == reference.encode(expected)

@@ -104,6 +104,7 @@ _QUIRKS = {  # each family with all that sets it apart
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
     "gemma3_text": _GEMMA
     | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "smollm3": {"num_hidden_layers": 4},
     "phi3": {
         "rope_scaling": PHI3_ROPE,
         "partial_rotary_factor": 0.75,

@@ -7,6 +7,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
 from outrider import Engine, Model, OutriderError, Sampling, Undo
 from outrider.backends.loading import unused_gpu
@@ -203,3 +204,54 @@ def test_real_models_give_generates_tokens(name):
     result = engine.generate(prompt, SAMPLING)
     assert result.tokens == generated(model, prompt)
     assert 0 < result.metrics.accepted < result.metrics.drafted
+
+
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [6.0] * 8}
+GROWING_ROPES = {
+    "longrope": {"rope_scaling": LONG_ROPE, "original_max_position_embeddings": 32},
+    "dynamic": {
+        "rope_scaling": {"rope_type": "dynamic", "factor": 8.0},
+        "max_position_embeddings": 84,
+    },
+}
+
+
+@pytest.mark.parametrize("rope", GROWING_ROPES)
+def test_a_rope_that_depends_on_the_length_gives_each_request_its_own_text(target, rope):
+    family = "phi3" if rope == "longrope" else "llama"
+    model = tiny.random_model(family, **GROWING_ROPES[rope])
+    prompts = [list(range(5, 5 + length)) for length in (60, 4, 20)]  # the last outgrows 32
+    answers = [(prompt, generated(model, prompt, use_cache=False)) for prompt in prompts]
+    oracle = Oracle(answers, lambda position: position % 7 == 0)
+    engine = Engine(Model(model, tokenizer=target), drafters=oracle, draft_tokens=5)
+    for _ in range(2):  # the second time, from cached prefixes
+        results = engine.generate_many(prompts, SAMPLING)
+        assert [result.tokens for result in results] == [answer for _, answer in answers]
+    assert 0 < engine.metrics.accepted < engine.metrics.drafted and engine.metrics.cached_tokens
+
+
+PER_CHANNEL = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True}
+FP8_CONFIGS = {
+    "weight_scale_inv": {"quant_method": "fp8", "weight_block_size": [32, 32]},
+    "weight_scale": {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"all": {"targets": ["Linear"], "weights": PER_CHANNEL}},
+        "ignore": ["lm_head"],
+    },
+}
+
+
+@pytest.mark.parametrize("scale_name", FP8_CONFIGS)
+def test_an_fp8_checkpoint_runs_as_its_rounded_weights_do(folder, scale_name):
+    model, tensors = tiny.random_llama(), load_file(folder / "model.safetensors")
+    for name, weight in model.named_parameters():
+        if "_proj" in name:
+            tensors[name] = (weight.data * 256).to(torch.float8_e4m3fn)
+            shape = [n // 32 for n in weight.shape] if "inv" in scale_name else [len(weight), 1]
+            tensors[name.replace("weight", scale_name)] = torch.full(shape, 1 / 256)
+            weight.data = tensors[name].float() / 256
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    tiny.edit_json(folder / "config.json", quantization_config=FP8_CONFIGS[scale_name])
+    assert Engine(folder).generate(PROMPTS[0], SAMPLING).tokens == generated(model, PROMPTS[0])

@@ -1,13 +1,14 @@
 """How `auto` finds a draft model, and `outrider pair`."""
 
+import json
 import logging
 
 import pytest
 
-from outrider import Engine
+from outrider import Engine, Metrics, Model, OutriderError, Sampling
 from outrider.cli import pair
 from outrider.models.checkpoint import Checkpoint
-from outrider.pairing import candidates, table
+from outrider.pairing import candidates, general, table
 from tests import tiny
 from tests.cli.test_commands import invoke
 
@@ -84,3 +85,48 @@ def test_pair_answers_from_the_table_alone_when_the_target_cannot_be_had():
         "Qwen/Qwen3-0.6B",
     ]
     assert "as large" in invoke("pair", "deepseek-ai/DeepSeek-V3", "--offline").stderr
+
+
+@pytest.fixture
+def general_draft(monkeypatch, tmp_path):
+    """A tiny model with another tokenizer stands in for it, and any target is large enough."""
+    other = tiny.save(
+        tiny.random_llama(noise=9), tmp_path / "general", tiny.byte_level_tokenizer("objects")
+    )
+    monkeypatch.setattr(general, "GENERAL_DRAFT", str(other))
+    monkeypatch.setattr(general, "SMALLEST_TARGET", 1)
+    monkeypatch.setattr(general, "_TRIAL_TOKENS", 100)
+    return other
+
+
+def test_a_model_with_no_sibling_gets_the_general_draft_until_that_has_not_paid(
+    folder, general_draft, plain
+):
+    sampling = Sampling(max_tokens=60, min_tokens=60)
+    for _ in range(2):  # the record adds up over runs
+        engine = Engine(folder)
+        assert "a general draft" in engine.drafters[f"model:{general_draft}(weights=q4,via=text)"]
+        assert engine.generate("Hi", sampling).tokens == plain.generate("Hi", sampling).tokens
+    assert Engine(folder).drafters == {"lookup": "the general draft model did not pay for model"}
+    assert "a general draft" in invoke("pair", folder).stdout
+
+
+def test_a_general_draft_that_has_paid_stays(folder, general_draft):
+    answer = Metrics(decoded_tokens=200, steps=100, drafted=150, accepted_by_drafter={"d": 100})
+    answer.plain_seconds, answer.decode_seconds, answer.checking_seconds = 20, 13, 12
+    general.Trial(Checkpoint.find(Model(folder), True), Model(folder)).note(answer, {"d"})
+    assert len(Engine(folder).drafters) == 3
+
+
+def test_the_general_draft_stands_in_for_a_sibling_that_cannot_be_had(tuned, tables, general_draft):
+    tables["pairs.tsv"][0][1] = "nobody/nothing"
+    assert "a general draft" in str(Engine(tuned, offline=True).drafters)
+
+
+def test_export_reads_the_size_of_a_multimodal_models_vocabulary(folder, draft):
+    config = {"model_type": "llava", "text_config": {"vocab_size": 320}}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "vllm serve" in invoke("pair", folder, "--export", "vllm", "--candidate", draft).stdout
+    tiny.edit_json(folder / "config.json", text_config={"vocab_size": 384})
+    with pytest.raises(OutriderError, match="differ by 64 rows"):
+        invoke("pair", folder, "--export", "vllm", "--candidate", draft)

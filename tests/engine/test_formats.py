@@ -1,6 +1,12 @@
+import datetime
+import enum
 import json
+import uuid
+from pathlib import Path
+from typing import Annotated
 
 import jsonschema
+import pydantic
 import pytest
 
 from outrider import Engine, OutriderError, Sampling
@@ -49,3 +55,66 @@ def test_a_sentencepiece_vocabulary_is_held_too(tmp_path):
 def test_a_wrong_format_is_named(plain, format):
     with pytest.raises(OutriderError, match="response_format"):
         plain.generate("the", Sampling(response_format=format))
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "seed": 2, "stop_tokens": [7]}])
+def test_a_complete_answer_ends_before_min_tokens(plain, options):
+    sampling = Sampling(response_format={"type": "boolean"}, min_tokens=8, **options)
+    result = plain.generate("the", sampling)
+    assert (result.text in ("true", "false"), result.finish_reason) == (True, "stop")
+
+
+class Colour(enum.Enum):
+    RED, BLUE = "red", "blue"
+
+
+def keys(**constraints):
+    return dict[Annotated[str, pydantic.StringConstraints(**constraints)], bool]
+
+
+KINDS = [set[Colour], frozenset[bool], Path, bytes, pydantic.UUID4, dict[Colour, bool]]
+KINDS += [keys(pattern="^a[a-z]+$", max_length=4), keys(min_length=2, max_length=3)]
+KINDS += [keys(pattern="^x-", max_length=4), dict[uuid.UUID, bool], dict[datetime.date, bool]]
+ZOD_RECORDS = [
+    {"type": "object", "propertyNames": names, "additionalProperties": {"type": "boolean"}} | more
+    for names, more in [
+        ({"type": "string"}, {}),
+        ({"type": "string", "pattern": "^[0-9]{2}$"}, {}),
+        ({"type": "string", "enum": ["a", "b"]}, {"required": ["a", "b"]}),
+    ]
+]
+
+
+@pytest.mark.parametrize("kind", KINDS + ZOD_RECORDS, ids=str)
+def test_schemas_of_pydantic_and_zod_are_enforced(plain, kind):
+    adapter = None if isinstance(kind, dict) else pydantic.TypeAdapter(kind)
+    schema = adapter.json_schema() if adapter else kind
+    format = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
+    closing = {plain.encode('"')[0]: 5}  # or a random model's strings would never end
+    options = [
+        Sampling(temperature=2, seed=n, response_format=format, logit_bias=closing)
+        for n in range(8)
+    ]
+    texts = [r.text for r in plain.generate_many(["the"] * 8, options) if r.finish_reason == "stop"]
+    for text in texts:
+        jsonschema.validate(json.loads(text), schema)
+        adapter and adapter.validate_json(text)
+    assert set(texts) - {"{}", "[]"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        (
+            {"type": "array", "items": {"type": "integer"}, "maxItems": 2, "uniqueItems": True},
+            "uniqueItems",
+        ),
+        ({"type": "string", "maxLength": 3, "pattern": "^(?!a)"}, "regex"),
+    ],
+)
+def test_what_no_grammar_can_hold_is_refused_only_if_strict(plain, schema, named, caplog):
+    result = plain.generate("the", Sampling(response_format=schema, max_tokens=3))
+    assert result.text[0] in '["' and "cannot be enforced" in caplog.text
+    strict = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
+    with pytest.raises(OutriderError, match=named):
+        plain.generate("the", Sampling(response_format=strict))

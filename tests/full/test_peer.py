@@ -1,13 +1,23 @@
+import json
 import subprocess
 import sys
 
+import gguf
 import pytest
+import tokenizers
 
 from outrider import Engine, Model
 from outrider.jobs.converting.job import write_gguf
+from outrider.jobs.converting.vocabulary import tokenizer_metadata
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.config import Config
+from outrider.models.gguf import vocabulary
+from outrider.models.gguf.pretokenizers import PRE_TOKENIZERS
+from outrider.models.tokenizer import Tokenizer
 from tests import tiny
 from tests.backends.test_native import TOKENS, error
-from tests.models.test_gguf import EXPRESSIBLE
+from tests.models.test_gguf import EXPRESSIBLE, phi3
+from tests.models.test_tokenizer import gemma_tokenizer
 from tests.test_real_models import LARGER, SMALL
 
 pytestmark = [pytest.mark.full, pytest.mark.download]
@@ -59,3 +69,58 @@ def test_llama_cpp_reads_our_files_as_the_same_models(family, tmp_path):
     peer = llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, verbose=False)
     peer.eval(TOKENS)
     assert error(peer.scores[: len(TOKENS)], model) < 0.02
+
+
+AWKWARD = [
+    "He's GOT 1234567 camelCase'LL naïve éé, x=y+`z`;/\n/ \r\n\r\n  a\t\tb 12 (你好、こん 한국。)",
+    "    def f(x):\n\n\n        return x**2  # कि!   \n🙂🙂 Привет, ԱԲ don't 3.14159 $5 ",
+]
+
+
+@pytest.fixture(scope="module")
+def real_vocabulary(tmp_path_factory):
+    """SmolLM3's tokenizer, which is Llama 3's, in a file with no tensors."""
+    model = Model("HuggingFaceTB/SmolLM3-3B")
+    checkpoint = Checkpoint.find(model, False)
+    return tokenizer_metadata(checkpoint, Tokenizer.load(model, checkpoint, False), 128_256)
+
+
+def test_every_pre_tokenizer_gives_llama_cpps_tokens_and_ends(real_vocabulary, tmp_path):
+    import llama_cpp
+
+    distinct = {
+        splitting: name for name, splitting in PRE_TOKENIZERS.items() if splitting.byte_level
+    }
+    for name in distinct.values():
+        values = real_vocabulary | {"tokenizer.ggml.pre": name}
+        writer = gguf.GGUFWriter(path := tmp_path / "vocabulary.gguf", "llama")
+        for key, value in values.items():
+            kind = (
+                gguf.GGUFValueType.UINT32
+                if type(value) is int
+                else gguf.GGUFValueType.get_type(value)
+            )
+            writer.add_key_value(key, value, kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        peer = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+        spec = vocabulary.tokenizer_files(Config(path, values))["tokenizer.json"]
+        ours = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        for text in AWKWARD:
+            assert ours.encode(text).ids == peer.tokenize(text.encode()), name
+    ends = {t for t in range(128_256) if llama_cpp.llama_vocab_is_eog(peer._model.vocab, t)}
+    assert vocabulary.end_tokens(Config(path, values)) == ends
+
+
+def test_llama_cpp_reads_the_tokenizers_of_our_phi3_and_gemma_files_as_the_originals(tmp_path):
+    import llama_cpp
+
+    path, original = phi3(tmp_path)
+    text = "<|user|>\na a<|end|>\n<|assistant|>\n"
+    peer = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+    assert peer.tokenize(text.encode(), special=True) == original.encode(text).ids
+    original = gemma_tokenizer()
+    write_gguf(Model(tiny.save(tiny.random_llama(), tmp_path / "gemma", original)), path)
+    peer = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+    assert peer.detokenize([original.token_to_id("\u2581" * 4)]) == b"    "

@@ -1,5 +1,7 @@
 import codecs
 import csv
+import datetime
+import itertools
 import json
 import resource
 import subprocess
@@ -9,10 +11,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from outrider import OutriderError, Sampling
+from outrider import Engine, Model, OutriderError, Sampling
 from outrider.decoding.sampling import derived_seed
 from outrider.jobs.batch import job
 from outrider.jobs.batch.answering import Task, answer_rows
+from tests import tiny
 
 SAMPLING = Sampling(temperature=1, seed=7, max_tokens=8)
 PROMPTS = {"a": "one, two", "b": 'a "naïve"\ntype', "c": "three; four"}
@@ -177,3 +180,24 @@ def test_a_full_disk_ends_with_a_clear_error_and_keeps_finished_rows(target, pla
     )
     assert first.returncode == 1 and "Finished rows are kept" in first.stderr.splitlines()[-1]
     assert "Going on after" in second.stderr and "150 rows, of which 0 failed" in second.stderr
+
+
+def test_a_job_keeps_its_date_past_midnight(target, tmp_path):
+    engine = Engine(Model(target, chat_template="{{ strftime_now('%j %Y') }}" + tiny.TEMPLATE))
+    (tmp_path / "in.jsonl").write_text(LINES)
+
+    def run(output, date, most=None):
+        def answerer(task, rows):
+            yield from itertools.islice(answer_rows(engine, task, rows, 1), most)
+            if most:
+                raise KeyboardInterrupt
+
+        task = Task(SAMPLING, date=date and datetime.date.fromisoformat(date))
+        job.run(job.Job(tmp_path / "in.jsonl", tmp_path / output, None, task, {}), answerer)
+        return (tmp_path / output).read_text()
+
+    with pytest.raises(KeyboardInterrupt):
+        run("a.jsonl", "2001-02-03", most=1)
+    with pytest.raises(OutriderError, match="another date, 2001-02-03"):
+        run("a.jsonl", "2001-02-04")
+    assert run("a.jsonl", None) == run("b.jsonl", "2001-02-03") != run("c.jsonl", "1999-12-31")

@@ -1,8 +1,10 @@
 import codecs
 import json
+import os
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from outrider import Engine, Model, OutriderError, Sampling
 from tests import tiny
@@ -102,3 +104,44 @@ def test_a_template_that_fails_or_reaches_out_is_an_error(target, template):
 def test_a_gpt2_with_other_arithmetic_is_refused(tmp_path, change):
     with pytest.raises(OutriderError, match=next(iter(change))):
         Engine(tiny.save(tiny.random_gpt2(**change), tmp_path), backend="native")
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_an_option_that_is_switched_off_with_a_negative_number_is_off(folder, backend):
+    off = {"top_k": -1, "repetition_penalty": 0, "max_new_tokens": -1, "min_new_tokens": 2.0}
+    tiny.edit_json(folder / "generation_config.json", do_sample=True, **off)
+    engine = Engine(folder, backend=backend)
+    assert engine.default_sampling == Sampling(temperature=1, top_k=0, min_tokens=2)
+    assert len(engine.generate("Hi", Sampling(max_tokens=2)).tokens) == 2
+
+
+@pytest.mark.parametrize("form", ["whole", "sharded", "before torch 1.6"])
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_pickled_weights_give_the_same_tokens(folder, target, form, backend):
+    tensors = load_file(target / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    files = {n: f"{len(n) % 2}.bin" if form == "sharded" else "pytorch_model.bin" for n in tensors}
+    for file in set(files.values()):
+        own = {name: tensor for name, tensor in tensors.items() if files[name] == file}
+        torch.save(own, folder / file, _use_new_zipfile_serialization="before" not in form)
+    if form == "sharded":
+        index = {"metadata": {}, "weight_map": files}
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    found, expected = (
+        Engine(each, backend=backend).generate("Hi", Sampling(max_tokens=5, logprobs=0))
+        for each in (folder, target)
+    )
+    assert found.logprobs == expected.logprobs
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_code_in_a_pickle_is_not_run(folder, backend):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    (folder / "model.safetensors").unlink()
+    torch.save({"lm_head.weight": Trap()}, folder / "pytorch_model.bin")
+    with pytest.raises(OutriderError):
+        Engine(folder, backend=backend)
+    assert not (folder / "ran").exists()

@@ -1,15 +1,21 @@
+import json
+import shutil
 import struct
 import time
 
 import gguf
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import AddedToken
 
 from outrider import Engine, Model, OutriderError, Sampling
 from outrider.jobs.converting.job import write_gguf
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.gguf.pretokenizers import PRE_TOKENIZERS
+from outrider.models.gguf.vocabulary import tokenizer_files
 from outrider.models.tokenizer import Tokenizer
 from tests import tiny
 from tests.backends.test_native import TOKENS, load, read
@@ -32,7 +38,8 @@ def rewritten(source, path, keys=(), tensors=lambda found: found, **options):
         if not name.startswith(("GGUF.", "general.architecture")) and name not in keys:
             writer.add_key_value(name, field.contents(), field.types[0])
     for name, value in keys.items():
-        writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+        if value is not None:
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
     found = {t.name: (np.array(t.data), t.tensor_type) for t in reader.tensors}
     for name, (data, kind) in tensors(found).items():
         writer.add_tensor(name, data, raw_dtype=kind)
@@ -157,3 +164,102 @@ def test_a_cut_file_is_refused_and_a_changed_byte_is_no_crash(file, kept, at, by
         assert Engine(path, drafters="none").generate([5], Sampling(max_tokens=1)).tokens
     except OutriderError as error:
         assert len(str(error)) < 600
+
+
+def test_a_file_with_no_suffix_or_the_folder_that_holds_it_can_be_named(file, plain, tmp_path):
+    shutil.copy(file, tmp_path / "sha256-0123abcd")
+    expected = plain.generate("Hi", SAMPLING).tokens
+    assert Engine(tmp_path / "sha256-0123abcd").generate("Hi", SAMPLING).tokens == expected
+    shutil.copy(file, tmp_path / "m-Q8_0.gguf")
+    assert Engine(tmp_path).generate("Hi", SAMPLING).tokens == expected
+
+
+@pytest.mark.parametrize("opening", ["", "{{ bos_token }}"])
+def test_a_text_or_a_chat_gets_exactly_one_begin_token(file, tmp_path, opening):
+    keys = {"tokenizer.ggml.add_bos_token": True, "tokenizer.ggml.bos_token_id": 0}
+    keys["tokenizer.chat_template"] = opening + "{{ messages[-1].content }}"
+    engine = Engine(rewritten(file, tmp_path / "m.gguf", keys))
+    for prompt in ("Hi", "<|start|>Hi", [{"role": "user", "content": "Hi"}]):
+        assert engine.encode(prompt) == [0, *Engine(file).encode("Hi")]
+    assert engine.encode([7, 8]) == [7, 8] and engine.encode([0, 0]) == [0, 0]
+
+
+def phi3(folder):
+    tokenizer = tiny.sentencepiece_tokenizer()
+    tokenizer.add_special_tokens(["<unk>", "<s>", "<|endoftext|>"])
+    stripping = ("</s>", "<|user|>", "<|end|>", "<|assistant|>")
+    tokenizer.add_special_tokens([AddedToken(t, rstrip=True, normalized=False) for t in stripping])
+    write_gguf(Model(tiny.save(tiny.RANDOM_MODELS["phi3"](), folder, tokenizer)), folder / "m.gguf")
+    return folder / "m.gguf", tokenizer
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_phi3s_markers_take_in_the_blanks_after_them(tmp_path, ours):
+    path, original = phi3(tmp_path)
+    if not ours:
+        keys = {"general.architecture": "phi3", "tokenizer.outrider.rstrip_token_ids": None}
+        path = rewritten(path, tmp_path / "other.gguf", keys | {"general.name": "Tuned"})
+    text = "<|user|>\nhi<|end|>\n<|assistant|>\n a<|endoftext|>\na"
+    assert Engine(path).encode(text) == original.encode(text).ids
+
+
+@pytest.mark.parametrize(
+    ("spellings", "ending"),
+    [
+        (["<|end_of_text|>"], [True]),
+        (["<|file_sep|>", "<|python_tag|>"], [True, False]),
+        (["<|return|>", "<|call|>"], [True, True]),
+        (["<|tool_response>", "</s>"], [True, False]),
+    ],
+)
+def test_an_answer_ends_wherever_llama_cpp_would_end_it(file, tmp_path, spellings, ending):
+    pieces = gguf.GGUFReader(file).fields["tokenizer.ggml.tokens"].contents()
+    keys = {"tokenizer.ggml.tokens": pieces + spellings, "tokenizer.ggml.token_type": None}
+    path = rewritten(file, tmp_path / "m.gguf", keys)
+    ends = Checkpoint.find(Model(path), True).generation.token_ids("eos_token_id")
+    assert [len(pieces) + n in ends for n in range(len(spellings))] == ending
+
+
+def test_an_end_token_that_no_key_names_stops_the_answer(tmp_path):
+    tokenizer = tiny.byte_level_tokenizer()
+    tokenizer.add_special_tokens(["<|end_of_text|>"])
+    tiny.save(tiny.random_llama(vocab_size=328), tmp_path, tokenizer)
+    write_gguf(Model(tmp_path), tmp_path / "m.gguf")
+    result = Engine(tmp_path / "m.gguf").generate("Hi", Sampling(logit_bias={320: 100}))
+    assert (result.tokens, result.finish_reason, result.text) == ([320], "stop", "")
+
+
+def test_a_files_sampling_settings_are_the_defaults(file, plain, tmp_path):
+    given = {"temp": 1.5, "top_k": 12, "top_p": 0.9, "min_p": 0.01, "penalty_repeat": 1.1}
+    keys = {f"general.sampling.{key}": value for key, value in given.items()}
+    engine = Engine(rewritten(file, tmp_path / "m.gguf", keys))
+    options = {
+        "temperature": 1.5,
+        "top_k": 12,
+        "top_p": 0.9,
+        "min_p": 0.01,
+        "repetition_penalty": 1.1,
+    }
+    assert engine.default_sampling == Sampling(**options)
+    expected = plain.generate("Hi", Sampling(**options, seed=1, max_tokens=20))
+    assert engine.generate("Hi", Sampling(seed=1, max_tokens=20)).tokens == expected.tokens
+
+
+def test_convert_keeps_the_sampling_defaults(folder):
+    tiny.edit_json(folder / "generation_config.json", do_sample=True, temperature=0.6, top_k=20)
+    write_gguf(Model(folder), folder / "m.gguf")
+    assert Engine(folder / "m.gguf").default_sampling == Sampling(temperature=0.6, top_k=20)
+
+
+def test_every_pre_tokenizer_loses_no_text_and_smaug_splits_as_llama_3_does(file, tmp_path):
+    metadata, text = Checkpoint.find(Model(file), True).gguf._metadata, "It's 12345 types;\n\n 漢é"
+    words = {}
+    for name, splitting in PRE_TOKENIZERS.items():
+        metadata.values["tokenizer.ggml.pre"] = name
+        tokenizer = tokenizers.Tokenizer.from_str(
+            json.dumps(tokenizer_files(metadata)["tokenizer.json"])
+        )
+        words[name] = [text[a:b] for _, (a, b) in tokenizer.pre_tokenizer.pre_tokenize_str(text)]
+        assert not splitting.byte_level or tokenizer.decode(tokenizer.encode(text).ids) == text
+    assert words["smaug-bpe"] == ["It", "'s", " ", "123", "45", " types", ";\n\n", " 漢é"]
+    assert Engine(rewritten(file, tmp_path / "m.gguf", {"tokenizer.ggml.pre": "smaug-bpe"}))

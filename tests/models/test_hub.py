@@ -1,108 +1,238 @@
 """The real hub client, against a hub of our own on the loopback interface."""
 
-import hashlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
+from huggingface_hub import constants, hf_api, hf_hub_download
+from safetensors.torch import load_file
 
-from outrider import Model
+from outrider import Engine, Model, OutriderError, Sampling
+from outrider.backends.native import machine
 from outrider.jobs.converting.job import write_gguf
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.file_names import matching_gguf
+from tests import tiny
+from tests.cli.test_commands import HELLO, invoke
+from tests.hub import FAULTS, Hub, running
+from tests.models.test_gguf import rewritten
 
-COMMIT = "c" * 40
+SAMPLING = Sampling(max_tokens=6)
 
 
 @pytest.fixture
-def hub(folder):
+def hub(folder, tmp_path, monkeypatch):
     (folder / "training_args.bin").write_bytes(b"never needed")
-    requests = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            requests.append(self.path)
-            status, headers = 200, {}
-            if "/us/gated" in self.path:
-                status, body, headers = 403, b"", {"X-Error-Code": "GatedRepo"}
-            elif "/us/tiny" not in self.path:
-                status, body, headers = 404, b"", {"X-Error-Code": "RepoNotFound"}
-            elif "/revision/lost" in self.path:
-                status, body, headers = 404, b"", {"X-Error-Code": "RevisionNotFound"}
-            elif self.path.startswith("/api/"):
-                files = [{"rfilename": f.name, "size": f.stat().st_size} for f in folder.iterdir()]
-                body = json.dumps({"id": "us/tiny", "sha": COMMIT, "siblings": files}).encode()
-            else:
-                body = (folder / self.path.rpartition("/")[2]).read_bytes()
-                headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        yield server.server_port, requests
-        server.shutdown()
+    hub = Hub()
+    hub.repositories["us/tiny"] = folder
+    with running(hub) as hub.address:
+        url = hub.address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.address)
+        monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path / "ours"))
+        yield hub
 
 
-def generate(port, home, *arguments):
-    settings = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    settings |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "NO_PROXY": "127.0.0.1"}
-    settings |= {"HF_HOME": str(home / "hf"), "OUTRIDER_CACHE": str(home / "ours")}
-    command = [sys.executable, "-m", "outrider", "generate", *arguments, "Hi", "--max-tokens", "4"]
-    return subprocess.run(command, env=settings, capture_output=True, text=True)
+@pytest.fixture(scope="module")
+def gguf_file(target, tmp_path_factory):
+    write_gguf(Model(target), path := tmp_path_factory.mktemp("gguf") / "tiny.gguf")
+    return path
 
 
-def test_only_needed_files_are_fetched_and_a_second_start_asks_for_nothing(hub, tmp_path):
-    port, requests = hub
-    first = generate(port, tmp_path, "us/tiny")
-    assert first.returncode == 0, first.stderr
-    assert any("model.safetensors" in path for path in requests)
-    assert not any("training_args" in path for path in requests)
-    requests.clear()
-    second = generate(port, tmp_path, "us/tiny")
-    assert (second.stdout, second.returncode, requests) == (first.stdout, 0, [])
+@pytest.fixture
+def ggufs(hub, gguf_file, tmp_path):
+    """As such repositories often do, it has a config.json too."""
+    (folder := tmp_path / "ggufs").mkdir()
+    for name in ("mmproj-Q4_K_M", "tiny-BF16", "tiny-F16", "tiny-Q4_K_M", "tiny-Q8_0"):
+        shutil.copy(gguf_file, folder / f"{name}.gguf")
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    hub.repositories |= {"us/tiny-GGUF": folder, "us/quants": folder}
+    return folder
+
+
+def answer(name, **options):
+    return Engine(name, threads=1, **options).generate(HELLO, SAMPLING).tokens
+
+
+@pytest.mark.parametrize("faults", [[], *([fault] for fault in FAULTS), FAULTS], ids=str)
+def test_a_mirror_needs_to_serve_only_the_files(hub, plain, faults):
+    hub.faults = set(faults) - {"403 for a missing file"} if faults == FAULTS else set(faults)
+    assert answer("us/tiny") == plain.generate(HELLO, SAMPLING).tokens
+    assert "training_args.bin" not in hub.downloads and not hub.descriptions
+    hub.requests.clear()
+    assert answer("us/tiny") == plain.generate(HELLO, SAMPLING).tokens
+    assert not hub.requests
+
+
+def test_weights_come_from_the_commit_that_was_first_used(hub, folder, draft, plain):
+    Checkpoint.find(Model("us/tiny"), offline=False)
+    hub.earlier[hub.commit], hub.commit, hub.repositories["us/tiny"] = folder, "e" * 40, draft
+    hub.faults = {"no files by commit"}
+    with pytest.raises(OutriderError, match="cache remove snapshots"):
+        answer("us/tiny")
+    hub.faults = set()
+    assert answer("us/tiny") == plain.generate(HELLO, SAMPLING).tokens
+
+
+def test_a_model_that_release_0_1_fetched_gets_the_template_that_it_left_out(hub, folder, tmp_path):
+    (folder / "tokenizer_config.json").write_text("{}")
+    assert Engine("us/tiny").chat_template is None
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": tiny.TEMPLATE}))
+    (pointer,) = (tmp_path / "ours/snapshots-v1").iterdir()
+    pointer.write_text(pointer.read_text().replace('"version": 2, ', ""))
+    assert Engine("us/tiny").chat_template == tiny.TEMPLATE
+
+
+def test_what_another_program_downloaded_runs_offline(hub, ggufs, folder):
+    for file in folder.iterdir():
+        hf_hub_download("us/tiny", file.name)
+    hf_hub_download("us/tiny-GGUF", "tiny-Q8_0.gguf")
+    assert answer("us/tiny", offline=True) == answer("us/tiny-GGUF:q8_0", offline=True)
+
+
+def test_a_repository_with_only_a_pickle_runs(hub, folder, plain):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert answer("us/tiny") == plain.generate(HELLO, SAMPLING).tokens
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("name", "options", "message"),
     [
-        (["us/unknown"], "Check the name"),
-        (["us/gated"], "is gated"),
-        (["us/tiny", "--revision", "lost"], "no such revision"),
-        (["us/tiny", "--offline"], "has not been downloaded"),
-        (["./no/such/folder"], "neither a folder nor a hub name"),
+        ("us/unknown", {}, "Check the name"),
+        ("us/unknown:Q8_0", {}, "Check the name"),
+        ("us/gated", {}, "is gated"),
+        (Model("us/tiny", revision="lost"), {}, "no such revision"),
+        ("us/tiny", {"offline": True}, "has not been downloaded"),
+        ("./no/such/folder", {}, "neither a folder nor a hub name"),
+        ("us/tiny-GGUF:Q4_K", {}, "has no Q4_K. Its GGUF files: tiny-BF16.gguf, tiny-F16"),
+        ("us/tiny-GGUF:other.gguf", {}, "has no other.gguf. Its GGUF files"),
+        ("us/tiny:Q8_0", {}, "has no Q8_0. It has: config.json"),
     ],
 )
-def test_a_model_that_cannot_be_had_gets_one_line(hub, tmp_path, arguments, message):
-    run = generate(hub[0], tmp_path, *arguments)
-    assert (run.returncode, run.stderr.count("\n")) == (1, 1)
-    assert message in run.stderr
+def test_a_model_that_cannot_be_had_is_explained(hub, ggufs, name, options, message):
+    with pytest.raises(OutriderError, match=message):
+        Engine(name, **options)
+
+
+@pytest.mark.parametrize("kept", [["config.json", "tokenizer.json"], ["README.md"], []])
+def test_a_repository_with_no_usable_file_lists_what_it_has(hub, folder, kept):
+    (folder / "README.md").touch()
+    for file in folder.iterdir():
+        file.rename(file if file.name in kept else folder / "model.onnx")
+    with pytest.raises(OutriderError, match=r"us/tiny has no .* It has: .*model\.onnx"):
+        Engine("us/tiny")
 
 
 def test_a_hub_that_does_not_answer_gets_one_line(tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        run = generate(deaf.getsockname()[1], tmp_path, "us/tiny")
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
+        settings |= {"NO_PROXY": "127.0.0.1", "HF_HOME": str(tmp_path)}
+        command = [sys.executable, "-m", "outrider", "generate", "us/tiny", "Hi"]
+        run = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert (run.returncode, run.stderr.count("\n")) == (1, 1)
     assert "Cannot reach the hub" in run.stderr
 
 
-def test_one_gguf_file_is_fetched_from_a_repository(hub, folder, tmp_path):
-    port, requests = hub
-    write_gguf(Model(folder), folder / "tiny-Q8_0.gguf")
-    assert "Its GGUF files: tiny-Q8_0.gguf" in generate(port, tmp_path, "us/tiny:other.gguf").stderr
-    assert generate(port, tmp_path, "us/tiny:tiny-Q8_0.gguf").returncode == 0
-    assert {path.rpartition("/")[2] for path in requests if "/resolve/" in path} == {
-        "tiny-Q8_0.gguf"
-    }
+@pytest.mark.parametrize(
+    ("file", "changes", "options", "message"),
+    [
+        ("config.json", {"model_type": "unheard-of"}, {}, "transformers lacks"),
+        ("config.json", {"model_type": "vit"}, {}, "no causal language model"),
+        ("config.json", {"quantization_config": {"quant_method": "hqq"}}, {}, "(?i)hqq"),
+        ("config.json", {"vocab_size": 1 << 24, "hidden_size": 1 << 16}, {}, "GB of memory"),
+        (
+            "config.json",
+            {"vocab_size": 1 << 24, "hidden_size": 1 << 16},
+            {"backend": "torch"},
+            "GB of memory",
+        ),
+        ("config.json", {}, {"max_context": 9999}, "holds 256 tokens"),
+        ("generation_config.json", {"top_p": 7}, {}, "top_p"),
+        ("tokenizer.json", {"model": 3}, {}, "tokenizer.json is damaged"),
+        ("tokenizer.json", {"model": 3}, {"backend": "torch"}, "tokenizer.json is damaged"),
+    ],
+)
+def test_a_model_that_cannot_run_says_why_before_the_download(
+    hub, folder, file, changes, options, message
+):
+    tiny.edit_json(folder / file, **changes)
+    with pytest.raises(OutriderError, match=message):
+        Engine("us/tiny", **options)
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    "command", [["generate", "Hi"], ["chat"], ["bench"], ["serve", "--port", 0]]
+)
+def test_a_template_that_cannot_render_stops_a_command_before_the_download(hub, folder, command):
+    tiny.edit_json(folder / "tokenizer_config.json", chat_template="{% unheard_of %}")
+    with pytest.raises(OutriderError, match=r"chat template failed.*unheard_of"):
+        invoke(command[0], "us/tiny", *command[1:])
+    assert "model.safetensors" not in hub.downloads
+    assert invoke("generate", "us/tiny", "Hi", "--raw", "--max-tokens", 2).stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("us/tiny-GGUF", "tiny-Q4_K_M.gguf"),
+        ("us/quants", "tiny-Q4_K_M.gguf"),
+        ("hf.co/us/tiny-GGUF:latest", "tiny-Q4_K_M.gguf"),
+        ("us/tiny-GGUF:Q8_0", "tiny-Q8_0.gguf"),
+        ("hf.co/us/tiny-GGUF:f16", "tiny-F16.gguf"),
+        ("us/tiny-GGUF:tiny-Q8_0.gguf", "tiny-Q8_0.gguf"),
+        ("us/tiny-GGUF:TINY-q8_0.GGUF", "tiny-Q8_0.gguf"),
+        ("https://huggingface.co/us/quants/blob/main/tiny-BF16.gguf", "tiny-BF16.gguf"),
+    ],
+)
+def test_a_gguf_file_is_named_as_people_type_it(hub, ggufs, plain, name, file, caplog):
+    caplog.set_level("INFO", "outrider.progress")
+    assert answer(name) == plain.generate(HELLO, SAMPLING).tokens
+    assert hub.downloads == {file} and len(hub.descriptions) <= 1 and file in caplog.text
+    hub.requests.clear()
+    answer(name)
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_gguf_file_is_found_on_a_mirror(hub, ggufs, fault):
+    hub.faults = {fault}
+    assert answer("us/tiny-GGUF") and hub.downloads == {"tiny-Q4_K_M.gguf"}
+
+
+def test_a_split_gguf_file_in_a_folder_of_the_repository_is_fetched_whole(hub, ggufs, gguf_file):
+    (ggufs / "Q6_K").mkdir()
+    rewritten(gguf_file, ggufs / "Q6_K/tiny.gguf", split_max_tensors=8)
+    assert answer("us/tiny-GGUF:q6_k") and len(hub.downloads) == 3
+
+
+@pytest.mark.parametrize(
+    ("keys", "memory", "message"),
+    [
+        ({"general.architecture": "rwkv9"}, 1 << 30, "architecture 'rwkv9'"),
+        ({"tokenizer.ggml.pre": "runes"}, 1 << 30, "pre-tokenizer 'runes'"),
+        ({}, 1000, "of memory"),
+    ],
+)
+def test_a_gguf_file_is_checked_by_its_header(
+    hub, ggufs, gguf_file, monkeypatch, keys, memory, message
+):
+    rewritten(gguf_file, ggufs / "tiny-Q4_K_M.gguf", keys)
+    monkeypatch.setattr(machine, "usable_memory", lambda: memory)
+    with pytest.raises(OutriderError, match=message):
+        Engine("us/tiny-GGUF")
+    assert not hub.downloads
+
+
+def test_without_a_tag_the_preferred_types_come_first_and_no_companion_file_is_taken():
+    names = ["m-IQ2_S.gguf", "mtp-m-Q8_0.gguf", "m-UD-Q4_K_M.gguf", "m.q4_k_m.gguf", "m-Q6_K.gguf"]
+    assert matching_gguf(names, None) == [names[n] for n in (3, 2, 4, 0)]

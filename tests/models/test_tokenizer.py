@@ -1,8 +1,11 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import AddedToken, decoders, normalizers
 
+from outrider import Engine, Model
 from outrider.decoding.stops import TextStream
+from outrider.jobs.converting.job import write_gguf
 from outrider.models.tokenizer import Tokenizer
 from tests import tiny
 
@@ -20,3 +23,57 @@ def test_streamed_text_equals_the_tokenizers_own_decoding(make, tmp_path):
         assert "".join(pieces) == reference.decode(tokens)
 
     check()
+
+
+def gemma_tokenizer():
+    tokenizer = tiny.sentencepiece_tokenizer()
+    tokenizer.normalizer = normalizers.Replace(" ", "\u2581")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    tokenizer.add_tokens([AddedToken(t, normalized=False) for t in ("\u2581" * 4, "\n\n", "<b>")])
+    return tokenizer
+
+
+def with_decoder(decoder, *added):
+    tokenizer = tiny.sentencepiece_tokenizer()
+    tokenizer.decoder = decoder
+    tokenizer.add_tokens(list(added))
+    return tokenizer
+
+
+def byte_level_with_added():
+    tokenizer = tiny.byte_level_tokenizer()
+    tokenizer.add_tokens(["\u0120\u0120x", "a b", "na\u00efve \u6f22"])
+    return tokenizer
+
+
+def assert_every_token_decodes_as_in(reference, bytes_of):
+    first = reference.token_to_id("a")
+    for token in range(reference.get_vocab_size()):
+        ours = b"a" + bytes_of(token) + bytes_of(first)
+        assert ours.decode(errors="replace") == reference.decode([first, token, first])
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        gemma_tokenizer(),
+        byte_level_with_added(),
+        with_decoder(decoders.Metaspace(), "\u2581\u2581x"),
+        with_decoder(decoders.WordPiece(cleanup=False), "##ing"),
+        with_decoder(decoders.BPEDecoder(), "cat</w>"),
+    ],
+)
+def test_every_token_has_the_text_that_the_tokenizer_decodes(reference, tmp_path):
+    reference.save(str(tmp_path / "tokenizer.json"))
+    assert_every_token_decodes_as_in(reference, Tokenizer(tmp_path / "tokenizer.json").bytes_of)
+
+
+@pytest.mark.parametrize("make", [gemma_tokenizer, byte_level_with_added])
+def test_every_token_keeps_its_text_through_convert(make, tmp_path):
+    tiny.save(tiny.random_llama(vocab_size=328), tmp_path, reference := make())
+    write_gguf(Model(tmp_path), tmp_path / "m.gguf")
+    engine = Engine(tmp_path / "m.gguf")
+    assert_every_token_decodes_as_in(reference, engine.bytes_of)
+    assert engine.bytes_of(327) == b""  # padding

@@ -117,8 +117,13 @@ def test_every_field_of_the_openai_package_is_read_or_refused_on_purpose():
     assert theirs <= CompletionFields.model_fields.keys()
 
 
-def schema(**values):
-    return {"response_format": {"type": "json_schema", "json_schema": {"schema": values}}}
+def schema(strict=False, **values):
+    return {
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"schema": values, "strict": strict},
+        }
+    }
 
 
 @pytest.mark.parametrize(
@@ -146,7 +151,7 @@ def schema(**values):
         ({"drafters": "lookup(memory=9)"}, 400, "drafters"),
         ({"tool_choice": "required"}, 400, "tool_choice"),
         ({"response_format": {"type": "lark", "grammar": ""}}, 400, "response_format"),
-        (schema(type="array", uniqueItems=True), 400, "response_format"),
+        (schema(strict=True, type="array", uniqueItems=True), 400, "response_format"),
         (schema(**{"$ref": "other.json"}), 400, "response_format"),
     ],
 )

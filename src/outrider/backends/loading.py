@@ -24,12 +24,36 @@ class Loader:
     offline: bool
     max_context: int | None = None
 
-    def load(self, model: Model, checkpoint: Checkpoint | None = None) -> tuple[Backend, Tokenizer]:
-        checkpoint = checkpoint or Checkpoint.find(model, self.offline)
+    def load(self, model: Model) -> tuple[Backend, Tokenizer]:
+        checkpoint = Checkpoint.find(model, self.offline)
+        tokenizer = self.tokenizer(model, checkpoint)
+        return self.backend(model, checkpoint), tokenizer
+
+    def tokenizer(self, model: Model, checkpoint: Checkpoint) -> Tokenizer:
+        on_torch = self._reason_for_torch(model, checkpoint) is not None
+        return Tokenizer.load(model, checkpoint, self.offline, convert=on_torch)
+
+    def backend(self, model: Model, checkpoint: Checkpoint) -> Backend:
+        """Check the config and the fit in memory, and only then download the weights."""
+        if (why := self._reason_for_torch(model, checkpoint)) is None:
+            return NativeBackend(checkpoint, model, self.runtime, self.max_context)
+        import torch
+
+        from outrider.backends.torch.backend import TorchBackend
+        from outrider.backends.torch.loading import load_module
+
+        if why:
+            log.info("%sUsing the torch backend.", why)
+        if self.runtime.chosen_threads:
+            torch.set_num_threads(self.runtime.threads)
+        module = load_module(checkpoint, model, self.runtime, self.offline)
+        return TorchBackend(module, checkpoint.short_name, self.max_context)
+
+    def _reason_for_torch(self, model: Model, checkpoint: Checkpoint) -> str | None:
+        """Return None if the model runs natively, and an empty reason if torch was asked for."""
         obstacle = obstacle_to_native(model, checkpoint)
         if obstacle is None and model.backend != "torch":
-            tokenizer = Tokenizer.load(model, checkpoint, self.offline)
-            return NativeBackend(checkpoint, model, self.runtime, self.max_context), tokenizer
+            return None
         if checkpoint.gguf:
             raise OutriderError(f"{obstacle or ''} GGUF runs only on the native backend.".strip())
         if model.backend == "native":
@@ -39,17 +63,11 @@ class Loader:
 
         why = f"{obstacle} " if model.backend is None else ""
         with needs_extra("torch", f"{why}The torch backend"):
-            import torch
+            import torch  # noqa: F401  (if it is missing, name it and not our module)
 
-            from outrider.backends.torch.backend import TorchBackend
-            from outrider.backends.torch.loading import load_module
-        if why:
-            log.info("%sUsing the torch backend.", why)
-        if self.runtime.chosen_threads:
-            torch.set_num_threads(self.runtime.threads)
-        module = load_module(checkpoint, model, self.runtime, self.offline)
-        tokenizer = Tokenizer.load(model, checkpoint, self.offline, convert=True)
-        return TorchBackend(module, checkpoint.short_name, self.max_context), tokenizer
+            from outrider.backends.torch.loading import check_config
+        check_config(checkpoint, model)
+        return why
 
 
 def obstacle_to_native(model: Model, checkpoint: Checkpoint) -> str | None:

@@ -19,6 +19,10 @@ class State(Protocol):
         """The committed tokens."""
 
     @property
+    def longest(self) -> int:
+        """The most tokens that it can hold. A text that outgrows it must be opened anew."""
+
+    @property
     def owed(self) -> int:
         """Committed tokens that a restored checkpoint lost, and the next pass reads again."""
 

@@ -37,9 +37,8 @@ def batch(
     flags.check_raw(raw, system)
     flags.check_ray(ray, "workers", workers, memory_flags)
     listed(drafters)
-    task = Task(
-        sampling_flags.sampling(), raw, system, read_text(prediction) if prediction else None
-    )
+    target, expected = engine_flags.model(model), read_text(prediction) if prediction else None
+    task = Task(sampling_flags.sampling(), raw, system, expected, target.day)
 
     def here(
         task: Task, rows: Iterator[tuple[int, Row]]
@@ -58,8 +57,12 @@ def batch(
             answer_on_ray, ray, engine_flags.recipe(model, drafters), workers
         )
 
-    checkpoint = Checkpoint.find(engine_flags.model(model), engine_flags.offline)
-    shaping = ("backend", "device", "max_context", "tokenizer", "chat_template")
+    if not raw:
+        engine_flags.check_template(model, system)
+    checkpoint = Checkpoint.find(target, engine_flags.offline)
+    if checkpoint.gguf and not checkpoint.is_downloaded():
+        engine_flags.engine(model, "none")  # its version is known only once it is on the disk
+    shaping = ("backend", "device", "max_context", "tokenizer", "chat_template", "think")
     facts = {name: getattr(engine_flags, name) for name in shaping}
     usual = engine_flags.weights == "q8" and not checkpoint.gguf
     facts |= {"model": (checkpoint.origin(), checkpoint.version())}

@@ -47,6 +47,8 @@ def bench(
     if not os.access(folder := Path(f"{output}.json").parent, os.W_OK):
         raise OutriderError(f"Cannot write to the folder {folder}. Choose another --output.")
 
+    if not raw:
+        engine_flags.check_template(model)
     engine = engine_flags.engine(model, names[-1])
     encoded = [(line.task, line.tokens(engine, raw)) for line in lines]
     Display(engine, show_guesses=False).introduce()

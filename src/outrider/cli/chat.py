@@ -26,6 +26,7 @@ def chat(
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer, and Ctrl-D ends the chat."""
     sampling = sampling_flags.sampling()
+    engine_flags.check_template(model, system)
     engine = engine_flags.engine(model, drafters)
     if not engine.chat_template:
         raise OutriderError(f"{model} has no chat template. Give one with --chat-template.")

@@ -6,7 +6,7 @@ from outrider.decoding.rewind import shared_length
 from outrider.decoding.sampling import Sampling
 from outrider.engine.engine import Engine
 from outrider.engine.stream import Stream
-from outrider.models.chat import Message
+from outrider.models.chat import THINK, THOUGHT, Message
 
 _ANSWER_ROOM = 512  # tokens kept free for an answer, in a context that is large enough
 
@@ -16,7 +16,9 @@ class Conversation:
         self.turns: list[tuple[str, str]] = []  # (question, answer)
         self._engine = engine
         self._context = engine.context()
-        self._sampling = sampling
+        # A template finds an earlier answer's thinking by its tags, so those must be in the text.
+        kept = [*(sampling.keep_special or ()), THINK, THOUGHT]
+        self._sampling = dataclasses.replace(sampling, keep_special=kept)
         self._system: list[Message] = [{"role": "system", "content": system}] if system else []
 
     def ask(self, question: str, attempt: int = 0) -> tuple[Stream, int]:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,17 +14,21 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from outrider.backends.loading import Loader
+from outrider.backends.native.runtime import Runtime
 from outrider.decoding.sampling import Sampling
 from outrider.drafters.registry import known_drafters
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, first_line, optional_number
 from outrider.files import read_text
+from outrider.models.chat import GREETING
+from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 
 _MODEL_OPTIONS = [field.name for field in dataclasses.fields(Model)[1:]]
 
 ModelName = Annotated[
-    str, Argument(metavar="MODEL", help="A hub name, a folder, or a GGUF file or repo:file.")
+    str, Argument(metavar="MODEL", help="A hub name, a folder, or a GGUF file or repo:Q4_K_M.")
 ]
 Drafters = Annotated[
     str,
@@ -47,6 +52,9 @@ class SourceFlags:
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
     tokenizer: Annotated[str | None, Option(help="A tokenizer.json, folder or hub name.")] = None
     chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None
+    think: Annotated[
+        bool | None, Option("--think/--no-think", help="By default, the template decides.")
+    ] = None
     cache_dir: Annotated[str | None, Option(help="Where converted weights are kept.")] = None
     offline: Annotated[bool, Option("--offline", help="Never use the network.")] = False
 
@@ -59,6 +67,9 @@ class SourceFlags:
 class EngineFlags(SourceFlags):
     weights: Annotated[
         str | None, Option(help="q8 (the default), q4 or bf16; on torch, bf16, f16 or f32.")
+    ] = None
+    date: Annotated[
+        str | None, Option(metavar="YYYY-MM-DD", help="The day that the template takes for today.")
     ] = None
     draft_tokens: Annotated[
         int | None, Option(help="Check up to this many guesses a step, whatever they cost.")
@@ -79,6 +90,17 @@ class EngineFlags(SourceFlags):
 
     def engine(self, source: str, drafters: str) -> Engine:
         return self.recipe(source, drafters)(confirm=self.ask)
+
+    def check_template(self, source: str, system: str | None = None) -> None:
+        """Refuse to download a model for chats if its template cannot write one."""
+        if os.path.exists(source):
+            return
+        checkpoint = Checkpoint.find(model := self.model(source), self.offline)
+        if not checkpoint.is_downloaded():
+            template = Loader(Runtime(1), self.offline).tokenizer(model, checkpoint).template
+            opening = [] if system is None else [{"role": "system", "content": system}]
+            if problem := template.problem([*opening, *GREETING]):
+                raise OutriderError(f"{problem} Give another with --chat-template.")
 
     def recipe(self, source: str, drafters: str) -> "functools.partial[Engine]":
         """Return what makes the engine, in this process or in any other."""
@@ -133,6 +155,10 @@ class SamplingFlags:
     logprobs: Annotated[int | None, Option(help="With --json: this many alternatives.")] = None
     response_format: Annotated[
         str | None, Option(help="json_object, a JSON schema, or a file that holds one.")
+    ] = None
+
+    keep_special: Annotated[
+        list[str] | None, Option(metavar="TOKEN", help="Show this special token. Repeatable.")
     ] = None
 
     def sampling(self) -> Sampling:

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from outrider.cli import flags
 from outrider.cli.terminal import Display, gain_line, note
 from outrider.engine.results import Result
+from outrider.engine.roster import listed
 from outrider.errors import OutriderError
 from outrider.files import read_stream, read_text
 from outrider.jobs.prompt_files import as_asked
@@ -39,6 +40,9 @@ def generate(
         raise OutriderError("The prompt is empty. Give it as an argument or on standard input.")
     expected = read_text(prediction) if prediction else None
 
+    listed(drafters)
+    if not raw:
+        engine_flags.check_template(model, system)
     engine = engine_flags.engine(model, drafters)
     memory_flags.load(engine)
     asked = as_asked(engine, text, raw, system)

@@ -18,6 +18,7 @@ from outrider.jobs.prompt_files import PromptLine, read_prompts
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.models.tokenizer import Tokenizer
+from outrider.pairing import general
 from outrider.pairing.automatic import check_download, draft_settings
 from outrider.pairing.candidates import Candidate, candidates, relation
 from outrider.pairing.choices import Choice, store_choice
@@ -72,9 +73,13 @@ def pair(
         note(f"Only the names are known. {error}")
         return print("\n".join(drafts))
     tokenizer = Tokenizer.load(target, checkpoint, offline)
+    if measure:
+        engine_flags.check_template(model)
     note(_verdict(engine_flags, target, checkpoint, probe or measure))
-    named = [os.path.abspath(name) if os.path.isdir(name) else name for name in candidate or []]
+    named = [os.path.abspath(name) if os.path.exists(name) else name for name in candidate or []]
     known = [c for c in candidates(checkpoint, tokenizer, target, offline) if c.source not in named]
+    if not known and general.GENERAL_DRAFT not in named and general.is_large_enough(checkpoint):
+        known = [Candidate(general.GENERAL_DRAFT, "a general draft")]
     found = [*known, *(Candidate(name, "as asked") for name in dict.fromkeys(named))]
     if not found:
         return note(f"No draft model is known for {model}. Try one with --candidate.")
@@ -107,7 +112,7 @@ def _verdict(
     if target.backend != "torch" and obstacle_to_native(target, checkpoint) is None:
         return f"{NativeBackend.compatibility}."
     try:
-        if not may_download and checkpoint.download_size():
+        if not may_download and not checkpoint.is_downloaded():
             return "To see how it can undo guesses, give --probe, which downloads it."
         return f"{engine_flags.engine(target.name, 'none').compatibility}."
     except OutriderError as error:

@@ -42,6 +42,7 @@ def serve(
     whole_number("drain_seconds", drain_seconds, 1)
     flags.check_ray(ray, "replicas", replicas, memory_flags)
     with process.bound_socket(host, whole_number("port", port, 0, 65535)) as listener:
+        engine_flags.check_template(model)
         if ray is not None:
             from outrider.cluster.serving import deployed
 

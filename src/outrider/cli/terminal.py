@@ -42,8 +42,8 @@ class Display:
     def introduce(self) -> None:
         """Say which drafters are active and why. With colours, this is their legend."""
         parts = [
-            f"{self._paint(harmless(name), name)} ({harmless(why)})"
-            for name, why in self._drafters.items()
+            f"{' and '.join(self._paint(harmless(name), name) for name in names)} ({harmless(why)})"
+            for why, names in itertools.groupby(self._drafters, self._drafters.__getitem__)
         ]
         print(f"Drafters: {', '.join(parts) or 'none'}.", file=sys.stderr, flush=True)
 

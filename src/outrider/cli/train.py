@@ -40,6 +40,8 @@ def train(
     with needs_extra("torch", "Training"):
         from outrider.training import corpus, job
 
+    if not raw:
+        engine_flags.check_template(model)
     batch = max(engine_flags.max_sequences, corpus.AT_ONCE)
     engine = dataclasses.replace(engine_flags, max_sequences=batch, draft_tokens=0).engine(
         model, "none"

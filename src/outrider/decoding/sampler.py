@@ -74,7 +74,7 @@ class Sampler:
             counts = np.fromiter(self._written.values(), np.float32)
             costs = counts * (options.frequency_penalty or 0) + (options.presence_penalty or 0)
             row = row.edited(written, row.take(written) - costs)
-        if self._position - self._start < (options.min_tokens or 0):
+        if self._position - self._start < (options.min_tokens or 0) and self._can_go_on():
             row = row.edited(self._end_tokens, np.full(len(self._end_tokens), -np.inf, np.float32))
         if self._grammar:
             row = row.only(self._grammar.allowed(()))
@@ -82,6 +82,13 @@ class Sampler:
             top_p = 1.0 if options.top_p is None else options.top_p
             row = row.cut(options.temperature, options.top_k or 0, top_p, options.min_p or 0.0)
         return row
+
+    def _can_go_on(self) -> bool:
+        """A complete answer ends, however few tokens it has, if its format allows nothing more."""
+        if self._grammar is None:
+            return True
+        allowed = self._grammar.allowed(())
+        return bool(allowed.sum() > allowed[self._end_tokens].sum())
 
 
 def logprob_of(logits: FloatArray | Row, token: int, alternatives: int) -> Logprob:

@@ -55,6 +55,7 @@ class Sampling:
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     response_format: Mapping[str, Any] | None = None
+    keep_special: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -121,13 +122,13 @@ def _checked(name: str, value: object) -> object:
         }
     if name == "stop_tokens" and isinstance(value, Iterable):
         return tuple(whole_number("A token in stop_tokens", token, 0) for token in value)
-    if name == "stop" and isinstance(value, Iterable):
+    if name in ("stop", "keep_special") and isinstance(value, Iterable):
         stops = (value,) if isinstance(value, str) else tuple(value)
         if len(stops) > MOST_STOPS or not all(
             isinstance(stop, str) and 0 < len(stop) <= LONGEST_STOP for stop in stops
         ):
             raise OutriderError(
-                f"stop takes up to {MOST_STOPS} strings of 1 to {LONGEST_STOP:,} characters each."
+                f"{name} takes up to {MOST_STOPS} strings of 1 to {LONGEST_STOP:,} characters each."
             )
         return stops
     kind = "a mapping of token ids to numbers" if name == "logit_bias" else "a list"

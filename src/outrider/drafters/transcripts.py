@@ -77,8 +77,10 @@ class TextTranscript:
 
     def _in_own_template(self, text: Text) -> list[int]:
         tokenizer = self._draft.tokenizer
+        if not text.messages:
+            return []
         try:
-            tokens = tokenizer.encode(tokenizer.render(text.messages)) if text.messages else []
+            tokens = tokenizer.encode_guarded(tokenizer.render_guarded(text.messages))
         except OutriderError:  # it has no template, or one that refuses this conversation
             return []
         return [token for token in tokens if token < len(self._draft.pieces)]

@@ -1,11 +1,13 @@
 """The object that users hold."""
 
 import dataclasses
+import datetime
 import functools
 import logging
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from outrider.backends.loading import Loader, unused_gpu
 from outrider.backends.native.runtime import Runtime
@@ -20,6 +22,7 @@ from outrider.engine.context import Context
 from outrider.engine.intake import Intake
 from outrider.engine.loop import Loop
 from outrider.engine.mailbox import Mailbox
+from outrider.engine.model_defaults import end_tokens, model_defaults
 from outrider.engine.prompts import Encoder, Prompt, is_chat
 from outrider.engine.results import Result, Status
 from outrider.engine.roster import Chosen, Drafters, Roster, listed
@@ -27,7 +30,7 @@ from outrider.engine.scheduler import Scheduler
 from outrider.engine.stream import Stream
 from outrider.engine.worker import Worker
 from outrider.errors import OutriderError, optional_number, whole_number
-from outrider.models.chat import Message, Variables
+from outrider.models.chat import ChatTemplate, Message, Variables
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, PathName, Source
 from outrider.pairing.automatic import Confirm, automatic_draft
@@ -52,6 +55,7 @@ class Engine:
         offline: Never use the network.
         confirm: Is put the question before `auto` downloads a draft model above 3 GB. Without it,
             the answer is no.
+        think, date: For the target's chat template, as in `Model`.
     """
 
     def __init__(
@@ -69,8 +73,10 @@ class Engine:
         prefill_chunk: int = 48,
         offline: bool = False,
         confirm: Confirm | None = None,
+        think: bool | None = None,
+        date: str | datetime.date | None = None,
     ) -> None:
-        model = _target_model(target, weights=weights, backend=backend)
+        model = _target_model(target, weights=weights, backend=backend, think=think, date=date)
         draft_tokens = optional_number("draft_tokens", draft_tokens, 0, MOST_GUESSES)
         max_context = optional_number("max_context", max_context, 2)
         max_sequences = whole_number("max_sequences", max_sequences, 1, 1024)
@@ -81,14 +87,15 @@ class Engine:
         )
 
         checkpoint = Checkpoint.find(model, offline)
-        self._backend, tokenizer = Loader(self._runtime, offline, max_context).load(
-            model, checkpoint
-        )
-        name, vocab_size = checkpoint.short_name, self._backend.vocab_size
-        if max_context and max_context > self.max_context:
-            raise OutriderError(
-                f"max_context is {max_context:,}, but {name} holds {self.max_context:,} tokens."
-            )
+        name, loader = checkpoint.short_name, Loader(self._runtime, offline, max_context)
+        tokenizer = loader.tokenizer(model, checkpoint)
+        defaults, ends = model_defaults(checkpoint.generation), end_tokens(checkpoint, tokenizer)
+        _note_template(model, checkpoint, tokenizer.template)
+        stated = checkpoint.config.text_model().get("max_position_embeddings")
+        _check_context(max_context, name, stated if isinstance(stated, int) else 0)
+        self._backend = loader.backend(model, checkpoint)  # only now is anything large downloaded
+        _check_context(max_context, name, self.max_context)
+        vocab_size = self._backend.vocab_size
         if hint := unused_gpu(model):
             logging.getLogger("outrider.progress").info(hint)
         load_draft = Loader(self._runtime, offline, self.max_context + MOST_GUESSES).load
@@ -103,6 +110,8 @@ class Engine:
             self._target,
             functools.partial(automatic_draft, checkpoint, tokenizer, model, offline, confirm),
         )
+        if draft_tokens is None:
+            self._scheduler.on_solo_answer = self._roster.note_answer
         if self.compatibility.undo is Undo.NONE:
             log.warning("%s cannot take guesses back. %s.", name, self.compatibility)
         self._chosen = self._choose(drafters)
@@ -110,7 +119,7 @@ class Engine:
         log.info("Drafters: %s.", reasons or "none")
 
         self._encoder = Encoder(name, tokenizer, vocab_size, self.max_context)
-        self._intake = Intake(checkpoint, self._encoder, self._backend, clock)
+        self._intake = Intake(defaults, ends, self._encoder, self._backend, clock)
         self._worker = Worker(self._scheduler)
 
     @property
@@ -139,7 +148,7 @@ class Engine:
 
     @property
     def chat_template(self) -> str | None:
-        return self._encoder.tokenizer.template_source
+        return self._encoder.tokenizer.template.source
 
     def status(self) -> Status:
         """Say what the engine holds, as of the end of the running step."""
@@ -152,9 +161,15 @@ class Engine:
         """Return what a token adds to a text: nothing, if it is special."""
         return self._encoder.tokenizer.bytes_of(*self._encoder.token_ids("A token", [token]))
 
-    def encode(self, prompt: Prompt, *, check: bool = False) -> list[int]:
+    def spelling(self, token: int) -> str:
+        """Return a token as the tokenizer writes it, such as "<|im_end|>". Padding has none."""
+        return self._encoder.tokenizer.spelling(*self._encoder.token_ids("A token", [token]))
+
+    def encode(
+        self, prompt: Prompt, *, check: bool = False, chat_template_kwargs: Variables | None = None
+    ) -> list[int]:
         """Return the tokens that the target would read. `check` refuses them if they cannot fit."""
-        tokens = self._encoder.encode(prompt)
+        tokens = self._encoder.encode(prompt, variables=chat_template_kwargs)
         if check:
             self._encoder.check_fits(tokens)
         return tokens
@@ -293,13 +308,26 @@ class Engine:
         raise OutriderError("This engine has no lookup memory. Add lookup to its drafters.")
 
 
-def _target_model(target: Model | Source, weights: str | None, backend: str | None) -> Model:
+def _target_model(target: Model | Source, **options: Any) -> Model:
     model = target if isinstance(target, Model) else Model(target)
-    for name, value in (("weights", weights), ("backend", backend)):
-        if value is not None and getattr(model, name) not in (None, value):
+    given = {name: value for name, value in options.items() if value is not None}
+    merged = dataclasses.replace(model, **given)
+    for name in given:
+        if getattr(model, name) not in (None, getattr(merged, name)):
             raise OutriderError(f"The Model and the Engine differ in {name}. Set it only once.")
-    return dataclasses.replace(
-        model,
-        weights=model.weights if weights is None else weights,
-        backend=model.backend if backend is None else backend,
-    )
+    return merged
+
+
+def _check_context(asked: int | None, name: str, held: int) -> None:
+    if asked and 0 < held < asked:
+        raise OutriderError(f"max_context is {asked:,}, but {name} holds {held:,} tokens.")
+
+
+def _note_template(model: Model, checkpoint: Checkpoint, template: ChatTemplate) -> None:
+    """Plain text needs no template, so a broken one does not keep the model from loading."""
+    if not checkpoint.is_downloaded() and (problem := template.problem()):
+        log.warning("%s Chats with %s will fail.", problem, checkpoint.short_name)
+    elif model.think is not None and not template.can_switch_thinking():
+        log.warning(
+            "%s has no switch for thinking, so think changes nothing.", checkpoint.short_name
+        )

@@ -1,6 +1,8 @@
 """Holding an answer to a `response_format`, through llguidance."""
 
+import functools
 import json
+import logging
 import threading
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,25 +12,25 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from outrider.decoding.rewind import shared_length
+from outrider.engine.schemas import Schema, for_llguidance
 from outrider.errors import OutriderError, first_line
 from outrider.models.tokenizer import Tokenizer
 from outrider.models.vocabulary import Vocabulary
 
-# With one way to space it, all text between two values is forced, and no answer loops on blanks.
-SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+log = logging.getLogger("outrider")
+
 _SPECIAL = b"\xff"  # how llguidance marks a token that is no text
 
 
-def schema_of(format: Mapping[str, Any]) -> dict[str, Any]:
-    return (
-        dict(format["json_schema"]["schema"])
-        if format["type"] == "json_schema"
-        else {"type": "object"}
-    )
-
-
-def spaced(schema: Mapping[str, Any]) -> dict[str, Any]:
-    return {**schema, "x-guidance": SPACING}
+def schema_of(format: Mapping[str, Any]) -> Schema:
+    """Return a JSON format's schema, as llguidance takes it."""
+    if format["type"] != "json_schema":
+        return for_llguidance({"type": "object"}, strict=True)
+    given = format["json_schema"]
+    try:
+        return for_llguidance(given["schema"], strict=bool(given.get("strict")))
+    except RecursionError as error:
+        raise OutriderError("response_format is nested too deeply.") from error
 
 
 class Grammars:
@@ -37,21 +39,34 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
         if not end_tokens:
             raise OutriderError("response_format needs a model with an end-of-text token.")
-        self._vocabulary, self._lock = Vocabulary(tokenizer, size), threading.Lock()
-        spelling = _Spelling(self._vocabulary, size, end_tokens)
-        self._tokenizer = LLTokenizer(TokenizerWrapper(spelling), size, sorted(end_tokens))
+        self._tokenizer, self._size, self._end_tokens = tokenizer, size, end_tokens
+        self._lock = threading.Lock()
+        self._vocabulary = functools.lru_cache(4)(self._make_vocabulary)
 
-    def compile(self, format: Mapping[str, Any]) -> "Matcher":
+    def compile(self, format: Mapping[str, Any], kept: Collection[str] = ()) -> "Matcher":
+        """The special tokens that are `kept` in the text count as their spellings."""
         if format["type"] == "lark":
             source = LLMatcher.grammar_from_lark(format["grammar"])
         else:
-            source = json.dumps({"grammars": [{"json_schema": spaced(schema_of(format))}]})
+            source = json.dumps({"grammars": [{"json_schema": schema_of(format)}]})
+        tokens = map(self._tokenizer.special_token, kept)
+        spelt = frozenset(token for token in tokens if token is not None and token < self._size)
         limits = LLParserLimits(verbose_errors=False)
         with self._lock:
-            matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
-        if problem := matcher.get_error() or "".join(matcher.get_grammar_warnings()):
+            vocabulary, tokenizer = self._vocabulary(spelt)
+            matcher = LLMatcher(tokenizer, source, log_level=0, limits=limits)
+        if problem := matcher.get_error():
             raise OutriderError(f"response_format is not supported: {_reason(problem)}.")
-        return Matcher(matcher, self._vocabulary, self._tokenizer.vocab_size)
+        for warning in matcher.get_grammar_warnings()[:1]:
+            log.warning(
+                "Part of a schema cannot be enforced, and is ignored: %s.", _reason(warning)
+            )
+        return Matcher(matcher, vocabulary, tokenizer.vocab_size)
+
+    def _make_vocabulary(self, spelt: frozenset[int]) -> tuple[Vocabulary, LLTokenizer]:
+        vocabulary = Vocabulary(self._tokenizer, self._size, spelt)
+        spelling = TokenizerWrapper(_Spelling(vocabulary, self._size, self._end_tokens))
+        return vocabulary, LLTokenizer(spelling, self._size, sorted(self._end_tokens))
 
 
 class _Spelling:

@@ -1,8 +1,9 @@
 """From a prompt and options to a request, refusing what is wrong before any work starts."""
 
+import dataclasses
 import functools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, cast
 
 from outrider.backends.protocol import Backend
@@ -15,41 +16,26 @@ from outrider.engine.prompts import Encoder, Prompt, is_chat
 from outrider.engine.request import Request
 from outrider.errors import OutriderError
 from outrider.models.chat import Message, Variables
-from outrider.models.checkpoint import Checkpoint
-from outrider.models.config import Config
 
 if TYPE_CHECKING:
     from outrider.engine.grammar import Grammars
 
-_CONFIG_KEYS = {
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "max_tokens": "max_new_tokens",
-    "min_tokens": "min_new_tokens",
-    "stop": "stop_strings",
-}
-
 
 class Intake:
     def __init__(
-        self, checkpoint: Checkpoint, encoder: Encoder, target: Backend, clock: Clock
+        self,
+        defaults: Sampling,
+        end_tokens: Collection[int],
+        encoder: Encoder,
+        target: Backend,
+        clock: Clock,
     ) -> None:
+        self.defaults = defaults
+        self._end_tokens = {token for token in end_tokens if token < target.vocab_size}
         self._encoder = encoder
         self._target = target
         self._clock = clock
         self._forced = Forced()
-        self.defaults = _model_defaults(checkpoint.generation)
-        ends = [
-            *checkpoint.config.token_ids("eos_token_id"),
-            *checkpoint.generation.token_ids("eos_token_id"),
-            encoder.tokenizer.token_for("eos_token"),
-        ]
-        self._end_tokens = {
-            token for token in ends if token is not None and token < target.vocab_size
-        }
 
     def request(
         self,
@@ -84,7 +70,10 @@ class Intake:
             raise OutriderError(f"cache_salt must be text, not a {type(salt).__name__}.")
         text.salt = salt
         if options.response_format:
-            text.grammar = self._grammars.compile(options.response_format)
+            options = self._keeping_markers(options, options.response_format.get("grammar"))
+            text.grammar = self._grammars.compile(
+                options.response_format or {}, options.keep_special or ()
+            )
             drafters = drafters and [self._forced, *drafters]
         if is_chat(prompt):
             text.messages = [dict(message) for message in cast(Sequence[Message], prompt)]
@@ -97,6 +86,15 @@ class Intake:
             tokenizer=encoder.tokenizer,
             is_answer=is_chat(prompt),
             now=now,
+        )
+
+    def _keeping_markers(self, options: Sampling, lark: object) -> Sampling:
+        """A special token that a grammar quotes is part of the text that it describes."""
+        tokenizer = self._encoder.tokenizer
+        quoted = tokenizer.special_tokens_in(lark) if isinstance(lark, str) else set()
+        spellings = set(map(tokenizer.spelling, quoted - self._end_tokens))
+        return dataclasses.replace(
+            options, keep_special=sorted(spellings.union(options.keep_special or ()))
         )
 
     @functools.cached_property
@@ -115,15 +113,3 @@ class Intake:
                 f"holds {self._target.capacity:,}. Shorten it, or raise kv_memory."
             )
         return needed if max_tokens else min(in_context, in_memory)
-
-
-def _model_defaults(generation: Config) -> Sampling:
-    values = {option: generation.get(key) for option, key in _CONFIG_KEYS.items()}
-    if generation.get("do_sample") is not None:
-        values["temperature"] = (
-            generation.get("temperature", 1) if generation.get("do_sample") else 0
-        )
-    try:
-        return Sampling(**values)
-    except OutriderError as error:
-        raise OutriderError(f"In {generation.path}, {error}") from error

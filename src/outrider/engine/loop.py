@@ -71,6 +71,7 @@ class Loop:
             costs.record_prefill(sum(len(turn.chunk) for turn in turns), now - drafted)
         plain = costs.seconds(len(plans)) if costs.has_timed(len(plans)) else 0.0
         for turn in turns:
+            turn.request.ran_alone &= len(turns) == 1
             if turn.plan and turn.request not in outcomes:
                 outcomes[turn.request] = turn.request.take_chunk(started, drafted, now, plain)
         return outcomes
@@ -101,7 +102,8 @@ class Loop:
             spare -= len(chunk)
             plan = None
             if read + len(chunk) == len(tokens) - 1:
-                room = request.room if request.state.owed < LONGEST_REPLAY else 1
+                room = min(request.room, request.state.longest - len(tokens) + 1)
+                room = room if request.state.owed < LONGEST_REPLAY else 1
                 plan = Plan(request.text, cast(list[Guesser], request.asking), room)
             if chunk or plan:
                 turns.append(_Turn(request, request.state, chunk, plan))

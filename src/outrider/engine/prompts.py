@@ -9,6 +9,7 @@ import numpy as np
 
 from outrider.errors import OutriderError, whole_number
 from outrider.models.chat import Message, Variables
+from outrider.models.markers import unguarded
 from outrider.models.tokenizer import Tokenizer
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -47,13 +48,15 @@ class Encoder:
         given: Any = prompt
         if not is_chat(prompt) and not isinstance(prompt, str):
             return self.token_ids("A prompt", given)
-        text = given if isinstance(given, str) else self._render(given, bool(after), variables)
-        self.check_characters("The prompt", text)
-        opening = isinstance(prompt, str) and bool(text) and not after
-        tokens = self.token_ids("A prompt", self.tokenizer.encode(text, opening=opening))
-        if after and is_chat(prompt) and tokens[:1] == [after[-1]]:
-            return tokens[1:]  # the answer already ended its turn
-        return tokens
+        if isinstance(given, str):
+            self.check_characters("The prompt", given)
+            tokens = self.tokenizer.encode(given, opening=bool(given) and not after)
+            return self.token_ids("A prompt", tokens)
+        text = self._render(given, bool(after), variables)
+        self.check_characters("The prompt", unguarded(text))
+        tokens = self.token_ids("A prompt", self.tokenizer.encode_guarded(text, opening=not after))
+        turn_has_ended = after and tokens[:1] == [after[-1]]
+        return tokens[1:] if turn_has_ended else tokens
 
     def loose_tokens(self, name: str, text: str | Sequence[int]) -> list[int]:
         """Encode text that only drafters read."""
@@ -82,7 +85,7 @@ class Encoder:
         self, messages: Sequence[Message], continuing: bool, variables: Variables | None
     ) -> str:
         if not continuing:
-            return self.tokenizer.render(messages, variables)
+            return self.tokenizer.render_guarded(messages, variables)
         # A template only writes whole conversations. So write one, and keep what follows a mark.
         before = [{"role": "user", "content": "."}, {"role": "assistant", "content": _MARK}]
-        return self.tokenizer.render([*before, *messages]).partition(_MARK)[2]
+        return self.tokenizer.render_guarded([*before, *messages]).partition(_MARK)[2]

@@ -38,6 +38,7 @@ class Request:
         self.mailbox = Mailbox()
         self.metrics = Metrics(requests=1, prompt_tokens=text.prompt_length)
         self.finish_reason: FinishReason | None = None
+        self.ran_alone = True  # whether no other request has shared a pass with it
         self._options = options
         self._limit = limit
         self._end_tokens = end_tokens
@@ -88,7 +89,7 @@ class Request:
         ended, text = token in self._end_tokens, ""
         if not ended:
             may_stop = self.written + 1 >= (self._options.min_tokens or 0)
-            text = self._stream.add(self._tokenizer.bytes_of(token), may_stop)
+            text = self._add_text(token, may_stop)
         if ended or self._stream.stopped:
             self.finish_reason = "stop"
         elif self.room == 1:
@@ -96,6 +97,14 @@ class Request:
         if self.finish_reason:
             text += self._stream.flush()
         self._pieces.append(Piece(token, text, drafter, logprob))
+
+    def _add_text(self, token: int, may_stop: bool) -> str:
+        if not self._tokenizer.is_special(token):
+            return self._stream.add(self._tokenizer.bytes_of(token), may_stop)
+        spelling = self._tokenizer.spelling(token)
+        if spelling in (self._options.keep_special or ()):
+            return self._stream.add(spelling.encode(), may_stop)
+        return self._stream.add(b"", may_stop, special=spelling)
 
     def take_chunk(
         self, started: float, drafted: float, now: float, plain_step_seconds: float

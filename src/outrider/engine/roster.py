@@ -6,12 +6,14 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from outrider.decoding.drafter import Text
+from outrider.decoding.metrics import Metrics
 from outrider.drafters.forms import Form, split_list
 from outrider.drafters.model import DraftModel
 from outrider.drafters.protocol import Drafter, Target
 from outrider.drafters.registry import drafter_class, known_drafters, parse_drafter
 from outrider.errors import OutriderError, first_line
-from outrider.models.model import Model
+from outrider.pairing.automatic import Draft
+from outrider.pairing.general import Trial
 from outrider.pairing.trained import trained_heads
 
 log = logging.getLogger("outrider")
@@ -59,13 +61,14 @@ def _tell(drafters: Sequence[Drafter], call: Callable[[Drafter], None]) -> None:
 
 
 class Roster:
-    def __init__(self, target: Target, find_draft: Callable[[], tuple[Model | None, str]]) -> None:
+    def __init__(self, target: Target, find_draft: Callable[[], Draft]) -> None:
         self._target = target
         self._find_draft = find_draft
         self._by_text: dict[str, Drafter] = {}
         # By id, as a user's class may be unhashable. One that served a single request can go.
         self._loaded: weakref.WeakValueDictionary[int, Drafter] = weakref.WeakValueDictionary()
         self._auto: Chosen = []
+        self._trial: tuple[Trial, set[str]] | None = None  # and the names of the draft's variants
         self._loading = threading.Lock()
 
     @property
@@ -85,13 +88,20 @@ class Roster:
                         )
         return [(way, why) for drafter, why in by_name.values() for way in drafter.variants()]
 
+    def note_answer(self, metrics: Metrics, drafters: Sequence[Drafter]) -> None:
+        """Count an answer that ran alone towards the general draft's trial."""
+        if self._trial and self._trial[1] & {drafter.name for drafter in drafters}:
+            self._trial[0].note(metrics, self._trial[1])
+
     def _automatic(self) -> Chosen:
         if not self._auto:
             lookup = self._load("lookup")
             try:
-                draft, reason = self._find_draft()
+                draft, reason, trial = self._find_draft()
                 chosen = [(lookup, "needs nothing" if draft else reason)]
                 chosen += [(self._load(DraftModel(draft)), reason)] if draft else []
+                if trial:
+                    self._trial = trial, {way.name for way in chosen[1][0].variants()}
             except OutriderError as error:
                 log.warning("Going on without a draft model. %s", error)
                 chosen = [(lookup, "needs nothing")]

@@ -1,11 +1,12 @@
 """Continuous batching: which requests are in the next step, and who waits when memory is short."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from outrider.backends.protocol import Backend, State
 from outrider.decoding.drafter import Text
 from outrider.decoding.metrics import Metrics
+from outrider.drafters.protocol import Drafter
 from outrider.engine.loop import Loop
 from outrider.engine.request import Request
 from outrider.engine.results import Chunk
@@ -18,6 +19,7 @@ class Scheduler:
 
     def __init__(self, target: Backend, loop: Loop, max_sequences: int) -> None:
         self.metrics = Metrics()
+        self.on_solo_answer: Callable[[Metrics, list[Drafter]], None] = lambda *_: None
         self._target = target
         self._loop = loop
         self._max_sequences = max_sequences
@@ -62,6 +64,9 @@ class Scheduler:
     def _find_memory(self) -> None:
         """Make room for every running request's next token, then admit those who fit."""
         for request in list(self._running):
+            if request.state and len(request.text.tokens) > request.state.longest:
+                self._release(request)
+                request.state = self._target.open(request.text.tokens[:-1], request.text.salt)
             # The oldest request always goes on, so every request ends in time.
             while request in self._running and not self._reserve(request):
                 youngest = self._running.pop()
@@ -103,5 +108,7 @@ class Scheduler:
         self._release(request)
         if last:
             remember_answer(request.drafters, request.text)
+            if request.ran_alone:
+                self.on_solo_answer(request.metrics, request.drafters)
         self.metrics += request.metrics
         request.mailbox.end(last, request.result() if last else None, error)

@@ -23,7 +23,7 @@ from outrider.errors import OutriderError, optional_number, whole_number
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, Source
 from outrider.models.tokenizer import Tokenizer
-from outrider.pairing.automatic import automatic_draft
+from outrider.pairing.automatic import Draft, automatic_draft
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -259,11 +259,13 @@ class Speculator:
 def _roster(source: Model | Source | None, loader: Loader) -> tuple[Target, Roster]:
     if source is None:
         target = Target("the host's model", 1 << 24, None, loader.load)
-        return target, Roster(target, lambda: (None, "no target was named to find a draft for"))
+        return target, Roster(
+            target, lambda: Draft(None, "no target was named to find a draft for")
+        )
     model = source if isinstance(source, Model) else Model(source)
     checkpoint = Checkpoint.find(model, loader.offline)
     tokenizer = Tokenizer.load(model, checkpoint, loader.offline)
-    size = max(tokenizer.size, checkpoint.config.count("vocab_size", tokenizer.size))
+    size = max(tokenizer.size, checkpoint.config.text_model().count("vocab_size", tokenizer.size))
     target = Target(checkpoint.short_name, size, tokenizer, loader.load)
     return target, Roster(
         target, lambda: automatic_draft(checkpoint, tokenizer, model, loader.offline, None)

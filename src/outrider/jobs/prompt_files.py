@@ -9,7 +9,7 @@ from outrider.engine.engine import Engine
 from outrider.engine.prompts import Prompt
 from outrider.errors import OutriderError
 from outrider.jobs.records import Record, key_of, read_records
-from outrider.models.chat import Message
+from outrider.models.chat import Message, Variables
 
 OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
@@ -20,9 +20,13 @@ class PromptLine:
     task: str
     prompt: str | list[Message]
 
-    def tokens(self, engine: Engine, raw: bool = False) -> list[int]:
+    def tokens(
+        self, engine: Engine, raw: bool = False, variables: Variables | None = None
+    ) -> list[int]:
         try:
-            return engine.encode(as_asked(engine, self.prompt, raw), check=True)
+            return engine.encode(
+                as_asked(engine, self.prompt, raw), check=True, chat_template_kwargs=variables
+            )
         except OutriderError as error:
             raise OutriderError(f"{self.place}: {error}") from error
 

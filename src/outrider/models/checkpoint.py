@@ -1,27 +1,31 @@
 """A model's files on the disk, whether they came from a folder or from the hub."""
 
+import functools
 import hashlib
 import os
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutriderError, first_line, needs_extra
+from outrider.models import file_names
 from outrider.models.config import Config, damaged
-from outrider.models.hub import Snapshot, find_snapshot
+from outrider.models.file_names import WEIGHT_FILES
 from outrider.models.loaded import saved
 from outrider.models.model import Model, PathName
-from outrider.models.tensors import Shards, Tensors
+from outrider.models.snapshot import HubName, Snapshot, find_snapshot
+from outrider.models.tensors import PickledShards, Shards, Tensors
 
 if TYPE_CHECKING:
     from outrider.models.gguf.file import GgufFile
 
-_SPLIT = re.compile(r"-\d{5}-of-(?!00000)(00\d{3})(?=\.gguf$)")
-
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Finding one reads only small files, or a GGUF header. Weights are fetched on demand."""
+
     name: str
     folder: Path
     config: Config
@@ -31,15 +35,19 @@ class Checkpoint:
 
     @classmethod
     def find(cls, model: Model, offline: bool) -> "Checkpoint":
-        if model.loaded is None and (paths := _gguf_paths(model, offline)):
-            return cls._from_gguf(model, paths)
-        if (loaded := model.loaded) is None:
-            folder, snapshot = locate(model.name, model.revision, model.cache, offline)
-        else:
+        if (loaded := model.loaded) is not None:
             settings = getattr(loaded, "config", None), getattr(loaded, "generation_config", None)
             folder, snapshot = saved(model.name, *settings), None
+        elif paths := _local_gguf(model):
+            return cls._from_gguf(model, paths, None)
+        else:
+            folder, snapshot = locate(model.name, model.revision, model.cache, offline)
+        if snapshot and snapshot.gguf:
+            return cls._from_gguf(model, [folder / part for part in snapshot.gguf], snapshot)
+        if not os.path.lexists(folder / "config.json"):
+            raise _lacks("config.json", folder, snapshot)
         return cls(
-            model.name,
+            snapshot.name if snapshot else model.name,
             folder,
             Config.read(required(folder / "config.json")),
             Config.read(folder / "generation_config.json", optional=True),
@@ -47,14 +55,17 @@ class Checkpoint:
         )
 
     @classmethod
-    def _from_gguf(cls, model: Model, paths: list[Path]) -> "Checkpoint":
+    def _from_gguf(cls, model: Model, paths: list[Path], snapshot: Snapshot | None) -> "Checkpoint":
         from outrider.models.gguf.file import GgufFile  # slow to import
 
-        file = GgufFile(paths)
-        folder = model.cache / "tokenizers-v1" / _digest((str(paths[0]), _stamps(paths)))
-        if model.tokenizer is None:
+        file, tokenizers = GgufFile(paths, snapshot), model.cache / "tokenizers-v1"
+        folder = tokenizers / file.tokenizer_key
+        if model.tokenizer is None and not (folder / "tokenizer.json").exists():
             file.write_tokenizer(folder)
-        return cls(model.name, folder, file.config, file.generation, None, file)
+            if all(path.exists() for path in paths):  # release 0.1 kept a copy under this name
+                outdated = tokenizers / _digest((str(paths[0]), _stamps(paths)))
+                shutil.rmtree(outdated, ignore_errors=True)
+        return cls(model.name, folder, file.config, file.generation, snapshot, file)
 
     @property
     def short_name(self) -> str:
@@ -69,68 +80,98 @@ class Checkpoint:
         return f"{readable[:64]}-{self.origin()}"
 
     def origin(self) -> str:
-        """Tell this model from others: a hub model by its commit, a folder by its path."""
-        if self.snapshot:
-            return _digest((self.name, self.folder.name))
-        return _digest(str(self.gguf.paths[0] if self.gguf else self.folder))
+        """Tell this model from others: a hub checkpoint by its commit, all else by its path."""
+        if self.gguf:
+            return _digest(str(self.gguf.paths[0]))
+        return _digest((self.name, self.folder.name) if self.snapshot else str(self.folder))
 
     def version(self) -> str:
         """Change whenever the weights may have. A commit never changes."""
-        if self.snapshot:
+        if self.snapshot and not self.gguf:
             return self.folder.name
-        return _digest(_stamps([self.config.path, *self.shards()]))
+        shards = self.shards()
+        return _digest(_stamps([self.config.path, *shards]))
 
     def tensors(self) -> Tensors:
-        return self.gguf or Shards(self.shards())
+        if self.gguf:
+            self.shards()
+            return self.gguf
+        if self.shard_names[0].endswith(".safetensors"):
+            return Shards(self.shards())
+        with needs_extra("torch", f"Reading {self.shard_names[0]}"):
+            import torch  # noqa: F401  (if it is missing, say so before the download)
+        return PickledShards(self.shards())
 
     def shards(self) -> list[Path]:
         """Return the weight files, downloading them if need be."""
-        if self.gguf:
-            return self.gguf.paths
-        names = self._shard_names()
         if self.snapshot:
-            self.snapshot.fetch(names)
-        return [required(self.folder / name) for name in names]
+            self.snapshot.fetch(self.shard_names)
+        return list(map(required, self._shard_paths))
 
-    def has_safetensors(self) -> bool:
-        first = self._shard_names()[:1]
-        here = (self.folder / first[0]).exists()
-        return here or bool(self.snapshot and self.snapshot.offered(first))
+    def is_downloaded(self) -> bool:
+        return not self.snapshot or all(path.exists() for path in self._shard_paths)
 
     def download_size(self) -> int:
         """Return the bytes of weights that are not on the disk yet."""
-        return self.snapshot.download_size(self._shard_names()) if self.snapshot else 0
+        return self.snapshot.download_size(self.shard_names) if self.snapshot else 0
 
     def weights_size(self) -> int:
-        paths = (
-            [self.folder / name for name in self._shard_names()] if self.snapshot else self.shards()
-        )
+        paths = self._shard_paths if self.snapshot else self.shards()
         return max(1, self.download_size() + sum(p.stat().st_size for p in paths if p.exists()))
 
-    def _shard_names(self) -> list[str]:
-        index = Config.read(self.folder / "model.safetensors.index.json", optional=True)
+    @functools.cached_property
+    def shard_names(self) -> list[str]:
+        if self.gguf:
+            return list(self.snapshot.gguf) if self.snapshot else [p.name for p in self.gguf.paths]
+        first = next((name for name in WEIGHT_FILES if os.path.lexists(self.folder / name)), None)
+        if first is None and self.snapshot:
+            first = next(filter(self.snapshot.has, WEIGHT_FILES), None)
+        if first is None:
+            raise _lacks("model.safetensors or pytorch_model.bin", self.folder, self.snapshot)
+        if not first.endswith(".json"):
+            return [first]
+        if self.snapshot:
+            self.snapshot.fetch([first])
+        index = Config.read(self.folder / first)
         listed = index.section("weight_map").values.values()
         if any(not isinstance(name, str) or Path(name).name != name for name in listed):
             raise damaged(index.path, "it names a file outside its folder")
-        return sorted(set(listed)) or ["model.safetensors"]
+        return sorted(set(listed)) or [first.removesuffix(".index.json")]
+
+    @property
+    def _shard_paths(self) -> list[Path]:
+        return self.gguf.paths if self.gguf else [self.folder / name for name in self.shard_names]
 
 
-def _gguf_paths(model: Model, offline: bool) -> list[Path]:
-    """Find the parts of a GGUF file, on the disk or as `repo:file`. A folder has none."""
+def _local_gguf(model: Model) -> list[Path]:
+    """Find the parts of a GGUF file on the disk: a file of any name, or the best in a folder."""
     path = os.path.expanduser(model.name)
-    if os.path.isdir(path) or not (os.path.isfile(path) or path.lower().endswith(".gguf")):
-        return []
-    repo, _, file = ("", "", path) if os.path.exists(path) else path.rpartition(":")
-    names = [file]
-    if split := _SPLIT.search(file):
-        names = [_SPLIT.sub(f"-{n + 1:05}-of-{split[1]}", file) for n in range(int(split[1]))]
-    if repo:
-        folder = find_snapshot(repo, model.revision, model.cache, offline, names).folder
-    elif model.revision is not None:
+    if os.path.isdir(path):
+        names = _names_in(Path(path))
+        is_checkpoint = "config.json" in names and set(WEIGHT_FILES) & set(names)
+        if is_checkpoint or not (found := file_names.matching_gguf(names, None)):
+            return []
+        path = os.path.join(path, found[0])
+    elif not os.path.isfile(path):
+        on_hub = ":" in path or path.startswith(("hf.co/", "huggingface.co/"))
+        if on_hub or not file_names.is_gguf(path):
+            return []
+    if model.revision is not None:
         raise OutriderError(f"{path} is a file, which has no revisions. Drop the revision.")
-    else:
-        folder = Path.cwd()
-    return [required(Path(os.path.abspath(folder / name))) for name in names]
+    return [required(Path(os.path.abspath(part))) for part in file_names.parts_of(path)]
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError as error:
+        raise OutriderError(f"Cannot read {folder}: {first_line(error)}.") from error
+
+
+def _lacks(what: str, folder: Path, snapshot: Snapshot | None) -> OutriderError:
+    if snapshot:
+        return OutriderError(f"{snapshot.name} has no {what}. {snapshot.contents()}")
+    return OutriderError(f"{folder} has no {what}. {file_names.described(_names_in(folder))}")
 
 
 def _stamps(paths: list[Path]) -> list[tuple[str, int, int]]:
@@ -148,7 +189,7 @@ def locate(
         return Path(path).resolve(), None
     if os.path.isfile(path):
         raise OutriderError(f"{path} is a file. Name the folder that holds config.json.")
-    snapshot = find_snapshot(os.fspath(source), revision, cache, offline)
+    snapshot = find_snapshot(HubName.parse(os.fspath(source), revision), cache, offline)
     return snapshot.folder, snapshot
 
 

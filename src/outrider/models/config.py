@@ -42,9 +42,14 @@ class Config:
             raise damaged(self.path, f"{key} is not a JSON object")
         return Config(self.path, values)
 
+    def text_model(self) -> "Config":
+        """Return the language model's settings, which a multimodal model keeps in a section."""
+        own = {k: v for k, v in self.section("text_config").values.items() if v is not None}
+        return Config(self.path, self.values | own)
+
     def token_ids(self, key: str) -> list[int]:
         value = self.get(key, [])
-        ids = value if isinstance(value, list) else [value]
+        ids = value if isinstance(value, list) else [] if value == -1 else [value]  # -1 is "none"
         return [whole_number(f"{key} in {self.path}", token, 0) for token in ids]
 
 

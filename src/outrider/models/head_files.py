@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from outrider.errors import OutriderError, first_line, needs_extra
+from outrider.errors import OutriderError, first_line
 from outrider.models.checkpoint import locate, required
 from outrider.models.config import Config, damaged
+from outrider.models.tensors import load_pickle
 
 _FILES = (
     "model.safetensors",
@@ -34,7 +35,7 @@ class HeadFiles:
         config = Config.read(required(folder / "config.json"))
         here = [name for name in _FILES if (folder / name).exists()]
         if not here and snapshot:
-            here = snapshot.offered(_FILES)[:1]
+            here = list(itertools.islice(filter(snapshot.has, _FILES), 1))
             snapshot.fetch(here)
         if not here:
             raise OutriderError(f"{source} has no heads. It needs one of: {', '.join(_FILES)}.")
@@ -85,20 +86,7 @@ def _safetensors(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def _pickled(path: Path) -> dict[str, NDArray[Any]]:
-    import pickle
-
-    with needs_extra("torch", f"Reading {path.name}"):
-        import torch
-    try:
-        loaded = torch.load(path, map_location="cpu", weights_only=True)
-        return {
-            str(name): (tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
-            for name, tensor in loaded.items()
-        }
-    except pickle.UnpicklingError as error:
-        raise OutriderError(
-            f"{path} is a pickle that holds code or is damaged, and was not run. "
-            "Use heads in safetensors."
-        ) from error
-    except Exception as error:  # torch raises many kinds for a damaged file
-        raise damaged(path, first_line(error)) from error
+    return {
+        name: (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+        for name, tensor in load_pickle(path).items()
+    }

@@ -1,157 +1,139 @@
-"""Downloads from the Hugging Face hub, into its usual cache, of only the files that we read."""
+"""Requests to the Hugging Face hub, or to a mirror of it.
+
+Only the files themselves are trusted. A mirror's description of a model may be absent, omit sizes,
+list files that it does not serve, or name another commit. So it is asked for at most once, and only
+when we need the names of files that we cannot guess.
+
+huggingface_hub takes a third of a second to import, so each method imports what it needs.
+"""
 
 import contextlib
 import errno
-import hashlib
-import json
-import logging
-import os
-import re
-import shutil
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from outrider.errors import OutriderError, first_line, size_text
-from outrider.files import write_whole
+from outrider.errors import OutriderError, first_line
 
-log = logging.getLogger("outrider.progress")
-
-SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "model.safetensors.index.json",
-    "README.md",  # for its base_model
-)
-_HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
-_PATIENCE = 30  # seconds for the hub to describe a model
+_TIMEOUT = 30  # seconds, for any answer but a download
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """One commit of a hub model. Its small files are on the disk; its weights may not be yet."""
+class _RemoteFile(NamedTuple):
+    revision: str  # under which the hub serves it
+    size: int  # 0 if the hub does not say
 
-    name: str
-    folder: Path  # named after the commit
-    offline: bool
 
-    def download_size(self, files: Sequence[str]) -> int:
-        """Return the bytes of those files that are not here yet."""
-        missing = self._missing(files)
-        if not missing:
-            return 0
-        if self.offline:
-            raise _not_downloaded(self.name)
+class Repository:
+    """A model on the hub. All its files come from one commit: that of the first file found."""
+
+    def __init__(self, name: str, revision: str | None, commit: str | None = None) -> None:
+        self.name, self.commit = name, commit
+        self._revision = revision or "main"
+        self._files: dict[str, _RemoteFile | None] = {}
+
+    def has(self, file: str) -> bool:
+        if file not in self._files:
+            with _explained(self.name):
+                self._files[file] = self._look_up(file)
+        return self._files[file] is not None
+
+    def size_of(self, file: str) -> int:
+        return self._remote(file).size
+
+    @functools.cached_property
+    def listing(self) -> list[str] | None:
+        """The names of its files, or None if the hub does not list them."""
+        from huggingface_hub import errors, model_info
+
+        revision = None if self._revision == "main" else self._revision
+        with _explained(self.name), contextlib.suppress(errors.HfHubHTTPError):
+            described = model_info(self.name, revision=revision, timeout=_TIMEOUT)
+            return [file.rfilename for file in described.siblings or []] or None
+        return None
+
+    def download(self, file: str) -> None:
+        from huggingface_hub import hf_hub_download
+
         with _explained(self.name):
-            _, sizes = _describe(self.name, self.folder.name)
-        if absent := [file for file in missing if file not in sizes]:
-            raise OutriderError(
-                f"{self.name} has no {absent[0]}. Outrider reads weights in safetensors form."
-            )
-        return sum(sizes[file] for file in missing)
+            hf_hub_download(self.name, file, revision=self._remote(file).revision)
 
-    def offered(self, files: Sequence[str]) -> list[str]:
-        """Return those of the files that the hub has."""
-        if self.offline:
-            raise _not_downloaded(self.name)
-        with _explained(self.name):
-            _, sizes = _describe(self.name, self.folder.name)
-        return [file for file in files if file in sizes]
+    def read(self, file: str, start: int, size: int) -> bytes:
+        """Return part of a file without downloading the rest. It is shorter at the file's end."""
+        from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    def _missing(self, files: Sequence[str]) -> list[str]:
-        return [file for file in files if not (self.folder / file).exists()]
+        url = hf_hub_url(self.name, file, revision=self._remote(file).revision)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}"}
+        with (
+            _explained(self.name),
+            get_session().stream(
+                "GET", url, headers=headers, timeout=_TIMEOUT, follow_redirects=True
+            ) as response,
+        ):
+            hf_raise_for_status(response)
+            unwanted = 0 if response.status_code == 206 else start  # a mirror may ignore Range
+            data = bytearray()
+            for piece in response.iter_bytes():
+                data += piece[unwanted:]
+                unwanted = max(0, unwanted - len(piece))
+                if len(data) >= size:
+                    break
+        return bytes(data[:size])
 
-    def fetch(self, files: Sequence[str]) -> None:
-        if not (missing := self._missing(files)):
-            return
-        size = self.download_size(missing)
-        with _explained(self.name):
-            free = shutil.disk_usage(self.folder).free
-            if size > free:
+    def _remote(self, file: str) -> _RemoteFile:
+        if self.has(file) and (found := self._files[file]):
+            return found
+        raise OutriderError(f"The hub does not serve {file} of {self.name}.")
+
+    def _look_up(self, file: str) -> _RemoteFile | None:
+        """Ask by branch first, as every mirror serves that, and by commit if it has moved on."""
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+        def ask(revision: str) -> tuple[str | None, _RemoteFile | None]:
+            url = hf_hub_url(self.name, file, revision=revision)
+            try:
+                found = get_hf_file_metadata(url, timeout=_TIMEOUT)
+            except errors.HfHubHTTPError as error:
+                # Until one file has been found, a refusal is about the model and not the file.
+                refused = errors.RepositoryNotFoundError, errors.RevisionNotFoundError
+                absent = (403, 404) if self.commit else (404,)
+                first = self.commit is None and isinstance(error, refused)
+                gated = isinstance(error, errors.GatedRepoError)
+                if first or gated or error.response.status_code not in absent:
+                    raise
+                return error.response.headers.get("X-Repo-Commit"), None
+            if not found.commit_hash:
+                raise ValueError("its answer names no commit")
+            return found.commit_hash, _RemoteFile(revision, found.size or 0)
+
+        commit, found = ask(self._revision)
+        if self.commit is None:
+            self.commit = commit if found else None
+        elif commit not in (None, self.commit):
+            newest, (commit, found) = found, ask(self.commit)
+            if newest and commit != self.commit:
                 raise OutriderError(
-                    f"{self.name} needs {size_text(size)} of disk space, but {size_text(free)} is "
-                    "free. Free some, or move downloads with HF_HOME."
+                    f"The hub no longer serves the commit of {self.name} that was first used here. "
+                    "To move to the newest, run `outrider cache remove snapshots`."
                 )
-            log.info("Downloading %s%s.", self.name, f" ({size_text(size)})" if size else "")
-            _download(self.name, self.folder.name, missing)
+        return found
 
 
-def find_snapshot(
-    name: str, revision: str | None, cache: Path, offline: bool, wanted: Sequence[str] = ()
-) -> Snapshot:
-    """Return the commit that this name meant last time, or else ask the hub.
+def snapshot_folder(name: str, revision: str) -> Path:
+    """Return where the hub's cache keeps a commit, or a branch as it was last seen."""
+    from huggingface_hub import constants
 
-    So a cached model starts without the network, and keeps its text when its branch moves on.
-    The `wanted` files are downloaded in place of the small ones.
-    """
-    if not _HUB_NAME.fullmatch(name):
-        raise OutriderError(f"{name!r} is neither a folder nor a hub name such as owner/model.")
-    offline = offline or os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
-    key = hashlib.sha256(ascii((name, revision, *wanted)).encode()).hexdigest()[:24]
-    pointer = cache / "snapshots-v1" / f"{key}.json"
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        known = json.loads(pointer.read_bytes())
-        if known["files"] and all(Path(known["folder"], file).exists() for file in known["files"]):
-            return Snapshot(name, Path(known["folder"]), offline)
-
-    try:
-        if offline:
-            raise _not_downloaded(name)
-        with _explained(name):
-            commit, sizes = _describe(name, revision)
-            if absent := [file for file in wanted if file not in sizes]:
-                others = ", ".join(file for file in sizes if file.endswith(".gguf"))[:600]
-                raise OutriderError(
-                    f"{name} has no {absent[0]}. Its GGUF files: {others or 'none'}."
-                )
-            files = list(wanted) or [file for file in SMALL_FILES if file in sizes]
-            if not files:
-                raise OutriderError(f"{name} has no config.json, so it is not a model that we run.")
-            folder = _download(name, commit, files)
-    except OutriderError:
-        if downloaded := _downloaded_earlier(name, revision, [*wanted, "config.json"][0]):
-            return Snapshot(name, downloaded, offline)
-        raise
-    with write_whole(pointer) as file:
-        file.write(json.dumps({"folder": str(folder), "files": files}).encode())
-    return Snapshot(name, folder, offline)
-
-
-# huggingface_hub takes a third of a second to import, so a cached start goes without it.
-
-
-def _describe(name: str, revision: str | None) -> tuple[str, dict[str, int]]:
-    """Return the commit, and the size of each file."""
-    from huggingface_hub import model_info
-
-    info = model_info(name, revision=revision, files_metadata=True, timeout=_PATIENCE)
-    return str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or []}
-
-
-def _download(name: str, commit: str, files: Sequence[str]) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    paths = [hf_hub_download(name, file, revision=commit) for file in files]
-    return Path(paths[0]).parents[files[0].count("/")].absolute()
-
-
-def _downloaded_earlier(name: str, revision: str | None, file: str) -> Path | None:
-    """Find a copy that another program left in the hub's cache."""
-    from huggingface_hub import try_to_load_from_cache
-
+    root = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").absolute()
     with contextlib.suppress(OSError, ValueError):
-        path = try_to_load_from_cache(name, file, revision=revision)
-        if isinstance(path, str):
-            return Path(path).parents[file.count("/")]
-    return None
+        revision = (root / "refs" / revision).read_text().strip()
+    return root / "snapshots" / revision
 
 
-def _not_downloaded(name: str) -> OutriderError:
+def not_readable(name: str) -> OutriderError:
     return OutriderError(
-        f"{name} is not a folder and has not been downloaded. Run once without offline mode."
+        f"{name} is neither a folder nor a model that the hub lets you read. "
+        "Check the name, or run `hf auth login` if it is private."
     )
 
 
@@ -170,10 +152,7 @@ def _explained(name: str) -> Iterator[None]:
         elif isinstance(error, errors.RevisionNotFoundError):
             message = f"{name} has no such revision. Check the branch, tag or commit."
         elif getattr(response, "status_code", None) in (401, 403, 404):
-            message = (
-                f"{name} is neither a folder nor a model that the hub lets you read. "
-                "Check the name, or run `hf auth login` if it is private."
-            )
+            raise not_readable(name) from error
         elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             message = f"The disk filled up with {name}. Free some space, or move HF_HOME."
         else:

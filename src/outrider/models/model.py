@@ -1,5 +1,6 @@
 """The settings of one model, target or draft."""
 
+import datetime
 import os
 import re
 from dataclasses import KW_ONLY, dataclass
@@ -29,7 +30,7 @@ class Model:
     """Where a model comes from, and how to run it.
 
     Attributes:
-        source: A folder, a hub name, a GGUF file or `repo:file`. What exists on the disk comes
+        source: A folder, a hub name, a GGUF file or `repo:Q4_K_M`. What exists on the disk comes
             first. Or a model that `transformers` has loaded.
         revision: A branch, tag or commit on the hub.
         weights: "q8" (the default), "q4" or "bf16" on the native backend, and "bf16", "f16" or
@@ -38,6 +39,8 @@ class Model:
         device: "cpu", "cuda", "cuda:1" or "mps".
         tokenizer: A tokenizer.json, a folder, a hub name or a loaded tokenizer.
         chat_template: A Jinja template, or a file that holds one.
+        think: Whether the model thinks before it answers. By default, its template decides.
+        date: The day that the template takes for today, such as "2026-01-31".
         cache_dir: Where converted weights are kept, in place of OUTRIDER_CACHE.
         trust_remote_code: Let torch run code that comes with the model.
     """
@@ -50,6 +53,8 @@ class Model:
     device: str | None = None
     tokenizer: Source | None = None
     chat_template: PathName | None = None
+    think: bool | None = None
+    date: str | datetime.date | None = None
     cache_dir: PathName | None = None
     trust_remote_code: bool = False
 
@@ -71,6 +76,20 @@ class Model:
             raise OutriderError(f"device must be cpu, cuda, cuda:N or mps, not {self.device!r}.")
         if not isinstance(self.trust_remote_code, bool):
             raise OutriderError("trust_remote_code must be True or False.")
+        if not isinstance(self.think, bool | None):
+            raise OutriderError(f"think must be True, False or None, not {self.think!r}.")
+        object.__setattr__(self, "date", self.day)
+
+    @property
+    def day(self) -> datetime.date | None:
+        if self.date is None or isinstance(self.date, datetime.date):
+            return self.date
+        try:
+            return datetime.date.fromisoformat(self.date)
+        except (TypeError, ValueError) as error:
+            raise OutriderError(
+                f"date must be written as 2026-01-31, not {self.date!r}."
+            ) from error
 
     @property
     def loaded(self) -> Any:

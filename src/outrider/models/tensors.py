@@ -1,14 +1,16 @@
 """A checkpoint's tensors, a few rows at a time."""
 
-from collections.abc import Sequence
+import pickle
+import zipfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutriderError, first_line, needs_extra
 from outrider.models.config import damaged
 
 
@@ -30,19 +32,26 @@ def finite(name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 class Shards:
+    """Weights in safetensors files."""
+
     def __init__(self, shards: Sequence[Path]) -> None:
+        self._folder = shards[0].parent
+        self._found = {
+            name: (shard, shape, dtype)
+            for shard in shards
+            for name, shape, dtype in self._list(shard)
+        }
+
+    def _list(self, shard: Path) -> Iterator[tuple[str, tuple[int, ...], str]]:
         import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 
-        self._folder = shards[0].parent
-        self._found: dict[str, tuple[Path, tuple[int, ...], str]] = {}
-        for shard in shards:
-            try:
-                with safe_open(shard, "np") as file:
-                    for name in file.keys():  # noqa: SIM118  (not a dict)
-                        tensor = file.get_slice(name)
-                        self._found[name] = (shard, tuple(tensor.get_shape()), tensor.get_dtype())
-            except (SafetensorError, OSError) as error:
-                raise damaged(shard, first_line(error)) from error
+        try:
+            with safe_open(shard, "np") as file:
+                for name in file.keys():  # noqa: SIM118  (not a dict)
+                    tensor = file.get_slice(name)
+                    yield name, tuple(tensor.get_shape()), tensor.get_dtype()
+        except (SafetensorError, OSError) as error:
+            raise damaged(shard, first_line(error)) from error
 
     def check(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> None:
         shape = shape[::-1] if transposed else shape
@@ -73,3 +82,40 @@ class Shards:
             if candidate in self._found:
                 return candidate
         raise OutriderError(f"The weights in {self._folder} lack {name}. Fetch them again.")
+
+
+class PickledShards(Shards):
+    """Weights in pytorch_model.bin, or in its shards."""
+
+    def __init__(self, shards: Sequence[Path]) -> None:
+        self._tensors = {shard: load_pickle(shard) for shard in shards}
+        super().__init__(shards)
+
+    def _list(self, shard: Path) -> Iterator[tuple[str, tuple[int, ...], str]]:
+        for name, tensor in self._tensors[shard].items():
+            dtype = str(tensor.dtype).removeprefix("torch.").replace("float", "f").upper()
+            yield name, tuple(tensor.shape), dtype
+
+    def read(
+        self, name: str, start: int, stop: int, transposed: bool = False
+    ) -> NDArray[np.float32]:
+        name = self._stored_name(name)
+        tensor = self._tensors[self._found[name][0]][name]
+        rows = tensor[:, start:stop].T if transposed else tensor[start:stop]
+        return np.array(rows.float().numpy(), np.float32, order="C")
+
+
+def load_pickle(path: Path) -> dict[str, Any]:
+    """Read torch's tensors by name, without running any code that the file holds."""
+    with needs_extra("torch", f"Reading {path.name}"):
+        import torch
+    try:
+        # Only the zip format, which torch has written since 1.6, can be mapped.
+        loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {str(name): tensor.detach() for name, tensor in loaded.items()}
+    except pickle.UnpicklingError as error:
+        raise OutriderError(
+            f"{path} is a pickle that holds code or is damaged, and was not run. Use safetensors."
+        ) from error
+    except Exception as error:  # torch raises many kinds for a damaged file
+        raise damaged(path, first_line(error)) from error

@@ -1,23 +1,25 @@
 """Text to tokens, and each token back to the bytes that it stands for."""
 
+import contextlib
 import filecmp
 import functools
 import hashlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import tokenizers
 
 from outrider.errors import OutriderError, first_line
 from outrider.files import read_text
-from outrider.models.chat import ChatTemplate, Message, Variables
+from outrider.models.chat import GREETING, ChatTemplate, Message, Variables, template_sources
 from outrider.models.checkpoint import Checkpoint, locate, required
 from outrider.models.config import Config, damaged
 from outrider.models.loaded import converted_tokenizer, name_of, saved
-from outrider.models.model import Model, PathName
+from outrider.models.markers import Markers, unguarded
+from outrider.models.model import Model
 
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 and up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -28,8 +30,9 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
-    def __init__(self, path: Path, chat_template: PathName | None = None) -> None:
-        self.path = required(path)
+    def __init__(self, path: Path, model: Model | None = None, gguf: bool = False) -> None:
+        """`model` has the user's choices for the template. `gguf` opens texts as llama.cpp does."""
+        self.path, self._gguf = required(path), gguf
         try:
             self._inner = _parsed(read_text(path))
         except OutriderError:
@@ -37,35 +40,46 @@ class Tokenizer:
         except Exception as error:  # tokenizers raises nothing narrower
             raise damaged(path, first_line(error)) from error
         self._added = self._inner.get_added_tokens_decoder()
-        decoder = self._inner.decoder
-        steps = decoder.__getstate__().decode() if decoder else ""
-        self._byte_level = '"ByteLevel"' in steps
+        self._decoder = self._inner.decoder
+        steps = self._decoder.__getstate__().decode() if self._decoder else ""
+        self._byte_level, self._byte_fallback = '"ByteLevel"' in steps, '"ByteFallback"' in steps
         # SentencePiece puts a space before a text's first word, and its decoder takes it off.
-        self.pads_first_word = bool(re.search(r'"Strip"|"prepend_scheme":"(always|first)"', steps))
+        self.pads_first_word = not self._byte_level and any(
+            self._text_of(word) == " a" != self._decoded(word) for word in ("\u2581a", "a")
+        )
 
         config = Config.read(path.with_name("tokenizer_config.json"), optional=True)
-        self._roles = _special_tokens(config)
-        source = self.template_source = _template_source(chat_template, config)
-        self._template = ChatTemplate(source, self._roles) if source else None
+        older = Config.read(path.with_name("special_tokens_map.json"), optional=True)
+        self._roles = _special_tokens(older) | _special_tokens(config)
+        self._own_texts = config.section("outrider_token_texts").values  # by id, from a GGUF file
+        model = model or Model(path)
+        sources = template_sources(model.chat_template, config)
+        self.template = ChatTemplate(sources, self._roles, model.think, model.day)
 
     @classmethod
     def load(
         cls, model: Model, checkpoint: Checkpoint, offline: bool, convert: bool = False
     ) -> "Tokenizer":
         """`convert` lets `transformers` stand in if the checkpoint has no tokenizer.json."""
-        chosen = model.tokenizer
+        chosen, file = model.tokenizer, "tokenizer.json"
         if chosen is None:
             folder, snapshot = checkpoint.folder, checkpoint.snapshot
-            if (convert or model.loaded) and not (folder / "tokenizer.json").exists():
+            if (convert or model.loaded) and not (folder / file).exists():
+                name = snapshot.name if snapshot else model.name
                 revision = snapshot.folder.name if snapshot else None
-                folder = converted_tokenizer(model.name, revision, model.trust_remote_code, offline)
+                folder = converted_tokenizer(name, revision, model.trust_remote_code, offline)
+            elif snapshot and not (folder / file).exists():
+                raise OutriderError(
+                    f"{snapshot.name} has no {file}. Name one with tokenizer, or use "
+                    f"backend=torch. {snapshot.contents()}"
+                )
         elif not isinstance(chosen, str | os.PathLike):
             folder = saved(name_of(chosen), chosen)
         elif os.path.isfile(chosen):
-            return cls(Path(chosen), model.chat_template)
+            folder, file = Path(chosen).parent, Path(chosen).name
         else:
             folder = locate(chosen, None, model.cache, offline)[0]
-        return cls(folder / "tokenizer.json", model.chat_template)
+        return cls(folder / file, model, gguf=checkpoint.gguf is not None)
 
     @property
     def size(self) -> int:
@@ -74,7 +88,7 @@ class Tokenizer:
     @property
     def opening_tokens(self) -> list[int]:
         """What the model expects before any text: a begin-of-text token, or nothing."""
-        return self.encode("", opening=True)[:1]
+        return list(self._inner.encode("").ids[:1])
 
     def token_for(self, role: str) -> int | None:
         """Return the token with a role, such as "eos_token"."""
@@ -90,7 +104,7 @@ class Tokenizer:
 
     def is_fallback(self, token: int) -> bool:
         """Tell whether a token is a lone byte, written only where no ordinary piece fits."""
-        return not self._byte_level and bool(_FALLBACK_BYTE.fullmatch(self.spelling(token)))
+        return self._byte_fallback and bool(_FALLBACK_BYTE.fullmatch(self.spelling(token)))
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -104,35 +118,99 @@ class Tokenizer:
 
     def encode(self, text: str, *, opening: bool = False) -> list[int]:
         """Encode text. The opening of a sequence gets the model's begin-of-text token, if any."""
-        try:
-            text.encode()
-            return list(self._inner.encode(text, add_special_tokens=opening).ids)
-        except UnicodeEncodeError as error:
-            raise OutriderError(
-                f"The text is not valid Unicode at character {error.start + 1:,}."
-            ) from error
-        except Exception as error:
-            raise OutriderError(f"The text cannot be encoded: {first_line(error)}.") from error
+        with _encoding(text):
+            tokens = list(
+                self._inner.encode(text, add_special_tokens=opening and not self._gguf).ids
+            )
+        return self._opened(tokens) if opening else tokens
 
     def render(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
-        if self._template is None:
-            raise OutriderError(
-                "The model has no chat template. Give the prompt as plain text, "
-                "or supply a chat_template."
-            )
-        return self._template.render(messages, variables or {})
+        return unguarded(self.render_guarded(messages, variables))
+
+    def render_guarded(
+        self, messages: Sequence[Message], variables: Variables | None = None
+    ) -> str:
+        """Render a conversation for `encode_guarded`, so that what users wrote stays text."""
+        try:
+            return self._markers.guarded(self.template.render, messages, variables or {})
+        except RecursionError as error:
+            raise OutriderError("The messages are nested too deeply.") from error
+
+    def encode_guarded(self, text: str, *, opening: bool = True) -> list[int]:
+        with _encoding(unguarded(text)):
+            tokens = self._markers.encode(text)
+        return self._opened(tokens) if opening else tokens
+
+    def special_token(self, spelling: str) -> int | None:
+        token: int | None = self._inner.token_to_id(spelling)
+        return token if token is not None and self.is_special(token) else None
+
+    def special_tokens_in(self, text: str) -> set[int]:
+        return {
+            token for token, added in self._added.items() if added.special and added.content in text
+        }
+
+    def is_special(self, token: int) -> bool:
+        return token in self._added and bool(self._added[token].special)
 
     def bytes_of(self, token: int) -> bytes:
         """Return what a token adds to the text: nothing, if it is special or padding."""
-        if added := self._added.get(token):
-            return b"" if added.special else str(added.content).encode()
-        piece = self.spelling(token)
+        if self.is_special(token) or not (piece := self.spelling(token)):
+            return b""
+        if self._own_texts and str(token) in self._own_texts:
+            return str(self._own_texts[str(token)]).encode()
         if self._byte_level:
             known = all(letter in _BYTE_OF for letter in piece)
             return bytes(_BYTE_OF[letter] for letter in piece) if known else piece.encode()
-        if byte := _FALLBACK_BYTE.fullmatch(piece):
+        if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(piece)):
             return bytes.fromhex(byte[1])
-        return piece.replace("\u2581", " ").encode()
+        return self._text_of(piece).encode()
+
+    def _text_of(self, piece: str) -> str:
+        """Decode a piece between two others, as decoders treat a text's ends differently."""
+        before, after = self._margins
+        return self._decoded("a", piece, "a")[before:-after]
+
+    @functools.cached_property
+    def _margins(self) -> tuple[int, int]:
+        first = len(self._decoded("a"))
+        return first, len(self._decoded("a", "a")) - first
+
+    def _decoded(self, *pieces: str) -> str:
+        return str(self._decoder.decode(list(pieces))) if self._decoder else " ".join(pieces)
+
+    def _opened(self, tokens: list[int]) -> list[int]:
+        """A GGUF file says whether a text begins with a token, whatever its template writes."""
+        first = self.opening_tokens if self._gguf else []
+        return tokens if tokens[:1] == first else first + tokens
+
+    @functools.cached_property
+    def _markers(self) -> Markers:
+        """The special tokens, and any others that part a plain chat's turns, as DeepSeek's do."""
+        chat = ""
+        with contextlib.suppress(OutriderError):
+            chat = self.template.render(
+                [*GREETING, {"role": "assistant", "content": "."}, *GREETING]
+            )
+
+        def parts_turns(spelling: str) -> bool:
+            return spelling in chat and spelling[0] in "<[" and "think" not in spelling.lower()
+
+        added = self._added.items()
+        return Markers(self._inner, [t for t, a in added if a.special or parts_turns(a.content)])
+
+
+@contextlib.contextmanager
+def _encoding(text: str) -> Iterator[None]:
+    try:
+        text.encode()
+        yield
+    except UnicodeEncodeError as error:
+        raise OutriderError(
+            f"The text is not valid Unicode at character {error.start + 1:,}."
+        ) from error
+    except Exception as error:
+        raise OutriderError(f"The text cannot be encoded: {first_line(error)}.") from error
 
 
 @functools.lru_cache(maxsize=1)  # a target and its draft often have the same file
@@ -145,21 +223,10 @@ def _parsed(text: str) -> tokenizers.Tokenizer:
 
 def _special_tokens(config: Config) -> dict[str, str]:
     """Return the tokens with a role, such as {"eos_token": "</s>"}."""
+    extra = config.get("extra_special_tokens")
     texts = {
         role: value.get("content") if isinstance(value, dict) else value
-        for role, value in config.values.items()
+        for role, value in (config.values | (extra if isinstance(extra, dict) else {})).items()
         if role.endswith("_token")
     }
     return {role: text for role, text in texts.items() if isinstance(text, str)}
-
-
-def _template_source(chosen: PathName | None, config: Config) -> str | None:
-    if chosen is not None:
-        is_template = isinstance(chosen, str) and ("{{" in chosen or "{%" in chosen)
-        return str(chosen) if is_template else read_text(Path(chosen))
-    file = config.path.with_name("chat_template.jinja")
-    source = read_text(file) if file.exists() else config.get("chat_template")
-    if isinstance(source, list):
-        named = (entry for entry in source if isinstance(entry, dict))
-        source = next((e.get("template") for e in named if e.get("name") == "default"), None)
-    return source if isinstance(source, str) else None

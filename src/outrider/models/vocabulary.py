@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections.abc import Collection
 
 import numpy as np
 
@@ -12,10 +13,15 @@ _RAW_BYTES = re.compile("([\udc80-\udcff]+)")  # what `surrogateescape` makes of
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        """`size` is the model's own: a token without a row there is left out."""
+    def __init__(self, tokenizer: Tokenizer, size: int, spelt: Collection[int] = ()) -> None:
+        """`size` is the model's own: a token without a row there is left out.
+
+        The special tokens in `spelt` stand for their spellings, and the others for nothing.
+        """
         self.tokenizer = tokenizer
         self.pieces = [tokenizer.bytes_of(token) for token in range(min(size, tokenizer.size))]
+        for token in spelt:
+            self.pieces[token] = tokenizer.spelling(token).encode()
         # Of two tokens with the same bytes, the one that the tokenizer itself would write wins.
         order = sorted(range(len(self.pieces)), key=lambda t: (not tokenizer.is_fallback(t), -t))
         self.token_of = {self.pieces[token]: token for token in order if self.pieces[token]}

@@ -1,20 +1,32 @@
 """The draft model that `auto` uses, and why."""
 
 import dataclasses
+import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 from outrider.backends.loading import obstacle_to_native
 from outrider.errors import OutriderError, size_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.models.tokenizer import Tokenizer
+from outrider.pairing import general
 from outrider.pairing.candidates import candidates
 from outrider.pairing.choices import stored_choice
+from outrider.pairing.general import Trial, is_large_enough
+
+log = logging.getLogger("outrider")
 
 Confirm = Callable[[str], bool]
 
 _DRAFT_WEIGHTS = "q4"  # guesses a little worse than q8, and is as much faster, in less memory
 LARGEST_UNASKED = 3e9  # bytes
+
+
+class Draft(NamedTuple):
+    model: Model | None
+    reason: str  # why it was chosen, or why none was
+    trial: Trial | None = None  # if it has yet to show that it pays
 
 
 def automatic_draft(
@@ -23,13 +35,31 @@ def automatic_draft(
     target: Model,
     offline: bool,
     confirm: Confirm | None,
-) -> tuple[Model | None, str]:
-    source, reason = chosen_source(checkpoint, tokenizer, target, offline)
-    if source is None:
-        return None, reason
-    draft, files = draft_settings(source, target, offline)
-    check_download(files, confirm)
-    return draft, reason
+) -> Draft:
+    """Take the measured choice or a sibling; or else the general draft, unless that has failed."""
+
+    def prepared(source: str) -> Model:
+        draft, files = draft_settings(source, target, offline)
+        check_download(files, confirm)
+        return draft
+
+    name, measured = checkpoint.short_name, stored_choice(checkpoint, target)
+    try:
+        source, reason = chosen_source(checkpoint, tokenizer, target, offline)
+        if source is not None:
+            return Draft(prepared(source), reason)
+    except OutriderError as error:
+        if not is_large_enough(checkpoint):
+            raise
+        log.warning("The draft model that suits %s cannot be used. %s", name, error)
+    else:
+        if measured or not is_large_enough(checkpoint):
+            return Draft(None, reason)
+    if (trial := Trial(checkpoint, target)).failed:
+        return Draft(None, f"the general draft model did not pay for {name}")
+    return Draft(
+        prepared(general.GENERAL_DRAFT), f"a general draft, as {name} has no sibling at hand", trial
+    )
 
 
 def chosen_source(

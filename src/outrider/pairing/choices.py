@@ -19,17 +19,17 @@ class Choice:
 
 
 def store_choice(checkpoint: Checkpoint, target: Model, choice: Choice) -> None:
-    with write_whole(_path(checkpoint, target)) as file:
+    with write_whole(choice_path(checkpoint, target)) as file:
         file.write(json.dumps({"version": _VERSION} | asdict(choice)).encode())
 
 
 def stored_choice(checkpoint: Checkpoint, target: Model) -> Choice | None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then there is none
-        stored = json.loads(_path(checkpoint, target).read_bytes())
+        stored = json.loads(choice_path(checkpoint, target).read_bytes())
         if stored["version"] == _VERSION and isinstance(stored["draft"], str | None):
             return Choice(stored["draft"], float(stored["speedup"]))
     return None
 
 
-def _path(checkpoint: Checkpoint, target: Model) -> Path:
+def choice_path(checkpoint: Checkpoint, target: Model) -> Path:
     return target.cache / "pairs" / f"{checkpoint.label}-{target.weights or 'q8'}.json"

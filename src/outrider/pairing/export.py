@@ -4,6 +4,7 @@ import enum
 import json
 import shlex
 
+from outrider.backends.native.architectures import architecture_of
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
@@ -29,8 +30,9 @@ def exported(peer: Peer, model: Model, source: str | None, offline: bool) -> str
             raise OutriderError(f"There is no pair to export: {reason}. Name one with --candidate.")
     draft_model = Model(source, cache_dir=model.cache)
     draft = Checkpoint.find(draft_model, offline)
-    same = _same_ids(tokenizer, Tokenizer.load(draft_model, draft, offline))
-    padding = abs(target.config.count("vocab_size", 1) - draft.config.count("vocab_size", 1))
+    draft_tokenizer = Tokenizer.load(draft_model, draft, offline)
+    same = _same_ids(tokenizer, draft_tokenizer)
+    padding = abs(_rows(target, tokenizer) - _rows(draft, draft_tokenizer))
     if obstacle := _obstacle(peer, same, padding, bool(target.gguf or draft.gguf)):
         raise OutriderError(f"{peer} cannot use {draft.name} for {target.name}: {obstacle}.")
     if peer is Peer.LLAMA_CPP:
@@ -49,6 +51,14 @@ def exported(peer: Peer, model: Model, source: str | None, offline: bool) -> str
         f"--speculative-num-steps {_GUESSES} --speculative-eagle-topk 1 "
         f"--speculative-num-draft-tokens {_GUESSES + 1}"
     )
+
+
+def _rows(checkpoint: Checkpoint, tokenizer: Tokenizer) -> int:
+    """Count the embedding's rows. A config may leave that to its family's default."""
+    try:
+        return architecture_of(checkpoint).vocab_size
+    except OutriderError:
+        return checkpoint.config.text_model().count("vocab_size", tokenizer.size)
 
 
 def _same_ids(one: Tokenizer, other: Tokenizer) -> bool:

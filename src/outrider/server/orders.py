@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import logging
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,10 +15,14 @@ from outrider.engine.engine import Engine
 from outrider.engine.grammar import schema_of
 from outrider.engine.prompts import Prompt
 from outrider.engine.stream import Stream
+from outrider.errors import OutriderError
+from outrider.models.chat import GREETING, THINK
 from outrider.server import fields as f
 from outrider.server.errors import ApiError, blamed
-from outrider.server.splitting import THINK, Splitter
+from outrider.server.splitting import Splitter
 from outrider.server.tools import CallForm, call_form, call_grammar, written_out
+
+log = logging.getLogger("outrider")
 
 _LOAD_NOTHING = ("auto", "none", "lookup", "recycle", "lookahead")
 _SAME_NAME = {"top_p", "min_p", "min_tokens", "response_format"}
@@ -75,6 +80,14 @@ class Desk:
     def __init__(self, engine: Engine, names: Sequence[str]) -> None:
         self._engine, self._names = engine, names
         self._form = call_form(engine)
+        # A model that thinks has the tag in its template, or a token of its own for it.
+        self._thinks = THINK in (engine.chat_template or "") or THINK in map(
+            engine.spelling, engine.encode(THINK)
+        )
+        try:
+            engine.render(GREETING)
+        except OutriderError as error:
+            log.warning("Only /v1/completions will work, and no chat. %s", error)
 
     def check_model(self, name: str) -> None:
         if name not in self._names:
@@ -127,19 +140,20 @@ class Desk:
             splitter.several = fields.parallel_tool_calls and not named
             required = fields.tool_choice != "auto"
             if required or format or any(each.strict for each in functions):
-                answer = schema_of(format) if format else None
-                lark = call_grammar(self._form, functions, required, splitter.several, answer)
                 with blamed("tools", response_format="tools"):
+                    answer = schema_of(format) if format else None
+                    lark = call_grammar(self._form, functions, required, splitter.several, answer)
                     format = {"type": "lark", "grammar": lark}
                     sampling = dataclasses.replace(sampling, response_format=format)
 
         # An answer that must begin with its JSON has no room to think.
         held = (fields.response_format or {}).get("type", "text") != "text"
         held |= bool(functions) and fields.tool_choice != "auto"
-        if THINK in (self._engine.chat_template or "") and not held:
+        if self._thinks and not held:
             with blamed("messages"):
                 opening = self._engine.render(messages, variables)
             splitter.may_think, splitter.thinking = True, opening.rstrip().endswith(THINK)
+        sampling = dataclasses.replace(sampling, keep_special=splitter.tags)
         drafters = self._drafters(fields.drafters)
         return Order(fields, [messages], sampling, drafters, splitter, variables)
 

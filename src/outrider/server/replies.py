@@ -1,22 +1,16 @@
 """Answers in OpenAI's shapes. A whole answer is made as one long chunk, so the two agree."""
 
-import itertools
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from outrider.decoding.metrics import DrafterMetrics, Metrics, SourceMetrics
-from outrider.decoding.sampler import Logprob
 from outrider.drafters.lookup import PREDICTION
 from outrider.engine.engine import Engine
 from outrider.engine.results import Chunk
 from outrider.server.fields import ChatFields
+from outrider.server.logprobs import Json, Logprobs
 from outrider.server.orders import Choice, Order
-
-Json = dict[str, Any]
-
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Reply:
@@ -24,7 +18,7 @@ class Reply:
         self._engine, self._order, self._choices = engine, order, choices
         self._chat = isinstance(order.fields, ChatFields)
         self._began = time.perf_counter()
-        self._offsets = [0] * len(choices)  # characters, for a completion's logprobs
+        self._logprobs = [Logprobs(engine, order.sampling.keep_special or ()) for _ in choices]
         self._head = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -79,8 +73,9 @@ class Reply:
     def _choice(self, index: int, chunk: Chunk) -> Json:
         choice: Json = {"index": index, "finish_reason": chunk.finish_reason, "logprobs": None}
         if self._order.sampling.logprobs is not None:
-            shown = [each for each in chunk.logprobs or () if self._engine.bytes_of(each.token)]
-            choice["logprobs"] = self._logprobs(index, shown)
+            writer = self._logprobs[index]
+            write = writer.for_chat if self._chat else writer.for_completion
+            choice["logprobs"] = write(chunk.logprobs or ())
         if not self._chat:
             return choice | {"text": chunk.text}
         splitter = self._choices[index].splitter
@@ -102,32 +97,6 @@ class Reply:
         if splitter.called and chunk.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
         return choice | {"delta": {name: value for name, value in delta.items() if value}}
-
-    def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
-        entries = [
-            self._entry(each) | {"top_logprobs": list(map(self._entry, each.top))}
-            for each in logprobs
-        ]
-        if self._chat:
-            return {"content": entries, "refusal": None}
-        lengths = (len(entry["token"]) for entry in entries)
-        *offsets, self._offsets[index] = itertools.accumulate(lengths, initial=self._offsets[index])
-        return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {top["token"]: top["logprob"] for top in [*entry["top_logprobs"], entry]}
-                for entry in entries
-            ],
-            "text_offset": offsets,
-        }
-
-    def _entry(self, each: Logprob) -> Json:
-        return {
-            "token": self._text(each.token),
-            "bytes": list(self._engine.bytes_of(each.token)),
-            "logprob": max(_LOWEST_LOGPROB, each.logprob),
-        }
 
     def _text(self, token: int) -> str:
         return self._engine.bytes_of(token).decode(errors="replace")

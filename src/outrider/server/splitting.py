@@ -5,9 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from outrider.models.chat import THINK, THOUGHT
 from outrider.server.tools import CLOSE, OPEN, CallForm
-
-THINK, THOUGHT = "<think>", "</think>"
 
 
 class Call(NamedTuple):
@@ -33,6 +32,12 @@ class Splitter:
     _held: str = ""
     _trim: bool = False  # whether blanks now only follow a tag
     _spoke: bool = False
+
+    @property
+    def tags(self) -> list[str]:
+        """What it looks for. A model may have special tokens for these."""
+        has_tags = self.form not in (None, CallForm.LLAMA3)
+        return [THINK, THOUGHT] * self.may_think + [OPEN, CLOSE] * has_tags
 
     def add(self, text: str, last: bool) -> Split:
         split, self._held = Split(), self._held + text

@@ -6,16 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from outrider.engine.engine import Engine
-from outrider.engine.grammar import spaced
+from outrider.engine.schemas import for_llguidance
 from outrider.errors import OutriderError
+from outrider.models.markers import as_marker
 from outrider.server.fields import Function
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
+_OPEN, _CLOSE = as_marker(OPEN), as_marker(CLOSE)
+_RESPONSE = f"{as_marker('<tool_response>')}\n%s\n{as_marker('</tool_response>')}"
 _INSTRUCTIONS = f"""You can call functions. These are the tools:
-<tools>%s</tools>
+{as_marker("<tools>")}%s{as_marker("</tools>")}
 
 To call any, reply with a list in exactly this form, and nothing else:
-{OPEN}[{{"name": "a function's name", "arguments": {{"a parameter": "its value"}}}}]{CLOSE}
+{_OPEN}[{{"name": "a function's name", "arguments": {{"a parameter": "its value"}}}}]{_CLOSE}
 If no function is needed, answer in words."""
 
 
@@ -52,7 +55,7 @@ def written_out(
     plain: list[dict[str, Any]] = []
     for before, message in zip([{}, *messages], messages, strict=False):
         if message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
+            result = _RESPONSE % message["content"]
             earlier = plain.pop()["content"] + "\n" if before.get("role") == "tool" else ""
             plain.append({"role": "user", "content": earlier + result})
         elif calls := [call["function"] for call in message.get("tool_calls", ())]:
@@ -79,7 +82,9 @@ def call_grammar(
     for n, function in enumerate(functions):
         head = json.dumps(f'{{"name": {json.dumps(function.name)}, "{key}": ')
         empty = {"properties": {}, "additionalProperties": False}
-        schema = spaced({"type": "object", **(function.parameters or empty)})
+        schema = for_llguidance(
+            {"type": "object", **(function.parameters or empty)}, function.strict
+        )
         rules += [f'call{n}: {head} arguments{n} "}}"', f"arguments{n}: %json {json.dumps(schema)}"]
     rules.append("call: " + " | ".join(f"call{n}" for n in range(len(functions))))
     if form is CallForm.LLAMA3:
@@ -93,7 +98,7 @@ def call_grammar(
         rules += [f"inside: {inside[form]}", "TEXT: /(?s:.*)/", f'lead[lazy]: TEXT "{OPEN}"']
         calls, words = f'"{OPEN}" inside', "TEXT | lead inside"
     if answer is not None:
-        rules.append(f"answer: %json {json.dumps(spaced(answer))}")
+        rules.append(f"answer: %json {json.dumps(answer)}")
         start = calls if required else f"{calls} | answer"
     else:
         start = calls if required else words if form is not CallForm.LLAMA3 else f"call | {words}"

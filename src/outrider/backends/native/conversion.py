@@ -40,13 +40,13 @@ def convert(checkpoint: Checkpoint, layout: Layout, path: Path, threads: int) ->
         if path.exists():
             log.info("The cached weights of %s are stale or damaged.", checkpoint.short_name)
             path.unlink()
-        tensors = checkpoint.tensors()
-        check_shapes(tensors, (place.weight for place in layout))
         if layout.size > (free := shutil.disk_usage(path.parent).free):
             raise OutriderError(
                 f"{checkpoint.short_name} needs {size_text(layout.size)} of disk space in "
                 f"{path.parent}, but {size_text(free)} is free. Free some, or set OUTRIDER_CACHE."
             )
+        tensors = checkpoint.tensors()
+        check_shapes(tensors, (place.weight for place in layout))
         log.info("Converting %s, once (%s).", checkpoint.short_name, size_text(layout.size))
         with write_whole(path) as file:
             _write(tensors, layout, file, min(threads, _MOST_THREADS))

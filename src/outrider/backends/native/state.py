@@ -1,5 +1,6 @@
 """One sequence's pages. Committed tokens fill the first slots, and nodes take the slots after."""
 
+import sys
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ class Slot:
 
 class PagedState:
     owed = 0
+    longest = sys.maxsize
 
     def __init__(self, tokens: Sequence[int], salt: Hashable, cache: PrefixCache) -> None:
         self._salt = salt

@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -43,7 +43,10 @@ class TorchBackend:
     def open(self, tokens: Sequence[int], salt: Hashable = None) -> TorchState:
         state = self._kind(self._network)
         state.salt, state.on_close = salt, self._closed.append
-        alike = [old for old in self._closed if (old.salt, old.kept) == (salt, state.kept)]
+        if len(tokens) < (self._network.original_context or 0):  # one more token follows these
+            state.longest = cast(int, self._network.original_context)
+        kind = (salt, state.kept, state.longest)
+        alike = [old for old in self._closed if (old.salt, old.kept, old.longest) == kind]
         best = max(alike, key=lambda old: old.reusable(tokens), default=None)
         if best and (length := best.reusable(tokens)):
             with memory_errors(self._name):
@@ -56,8 +59,15 @@ class TorchBackend:
         self._closed.clear()
 
     def score(self, feeds: Sequence[Feed]) -> list[Logits]:
-        with memory_errors(self._name):
-            scores = self._kind.score(self._network, feeds)
+        by_feed: dict[int, torch.Tensor] = {}
+        for longest in {feed.state.longest for feed in feeds}:  # a pass for each kind of RoPE
+            alike = {n: feed for n, feed in enumerate(feeds) if feed.state.longest == longest}
+            self._network.long = longest != self._network.original_context
+            with memory_errors(self._name):
+                by_feed |= zip(
+                    alike, self._kind.score(self._network, [*alike.values()]), strict=True
+                )
+        scores = [by_feed[n] for n in range(len(feeds))]
         if self._head_tokens is not None:
             scores = [rows[:, self._head_tokens] if len(rows) else rows for rows in scores]
         if self._network.device.type == "cpu":

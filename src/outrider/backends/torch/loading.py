@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from outrider.backends.native.runtime import Runtime
 from outrider.errors import OutriderError, first_line
@@ -14,46 +15,74 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 
 _TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
-_STORED_BYTES = {"float32": 4}  # otherwise 2
+_FLOAT_WEIGHTS = ("fp8", "compressed-tensors", "mxfp4")  # which a CPU expands to floats
 
 
-def load_module(checkpoint: Checkpoint, model: Model, runtime: Runtime, offline: bool) -> Any:
-    name = checkpoint.short_name
+def check_config(checkpoint: Checkpoint, model: Model) -> None:
+    name, family = checkpoint.short_name, checkpoint.config.get("model_type")
     if model.weights not in (None, *_TYPES):
         raise OutriderError(
             f"The torch backend has no weights={model.weights}. Choose bf16, f16 or f32, or none."
         )
-    dtype, device = _TYPES.get(model.weights or ""), _device(model.device)
     if checkpoint.config.get("is_encoder_decoder"):
         raise OutriderError(f"{name} is an encoder-decoder model. Choose a causal language model.")
-    if model.loaded is not None:
-        return _as_loaded(model.loaded, name, dtype, device)
-
-    family = checkpoint.config.get("model_type")
     known = isinstance(family, str) and family in transformers.CONFIG_MAPPING
-    if not known and checkpoint.config.get("auto_map") and not model.trust_remote_code:
+    if known or model.trust_remote_code or model.loaded is not None:
+        return
+    if checkpoint.config.get("auto_map"):
         raise OutriderError(
             f"{name} comes with code of its own. If you trust it, set trust_remote_code."
         )
-    if not known and not model.trust_remote_code:
-        raise OutriderError(f"{name} has the architecture {family!r}, which transformers lacks.")
+    raise OutriderError(f"{name} has the architecture {family!r}, which transformers lacks.")
+
+
+def _size_in_memory(checkpoint: Checkpoint, dtype: torch.dtype | None) -> int:
+    """Build the model without its weights, which also shows whether `transformers` can run it."""
+    config: Any = transformers.AutoConfig.from_pretrained(checkpoint.folder)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise OutriderError(f"{checkpoint.short_name} is no causal language model.")
+    quantisation = checkpoint.config.section("quantization_config").values
+    quantisers: Any = AutoHfQuantizer
+    if quantisation and quantisers.supports_quant_method(quantisation):
+        quantisers.from_config(dict(quantisation)).validate_environment(device_map=None)
+    if quantisation and quantisation.get("quant_method") not in _FLOAT_WEIGHTS:
+        return checkpoint.weights_size()
+    with torch.device("meta"):
+        empty = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    return int(empty.num_parameters() * (dtype or config.dtype or torch.float32).itemsize)
+
+
+def load_module(checkpoint: Checkpoint, model: Model, runtime: Runtime, offline: bool) -> Any:
+    name, dtype, device = (
+        checkpoint.short_name,
+        _TYPES.get(model.weights or ""),
+        _device(model.device),
+    )
+    if model.loaded is not None:
+        return _as_loaded(model.loaded, name, dtype, device)
+
+    with _explained(name):
+        size = (
+            checkpoint.weights_size()
+            if model.trust_remote_code
+            else _size_in_memory(checkpoint, dtype)
+        )
+    if device is None or device.type == "cpu":
+        runtime.check_room(name, size, model.weights or "its own precision")
+        runtime.add_weights(size)
+    checkpoint.shards()
     source, options = str(checkpoint.folder), dict[str, Any]()
-    if checkpoint.snapshot and (model.trust_remote_code or not checkpoint.has_safetensors()):
+    if checkpoint.snapshot and model.trust_remote_code:  # its code has yet to be downloaded
         source = checkpoint.name
         options = {"revision": checkpoint.folder.name, "local_files_only": offline}
-    elif checkpoint.has_safetensors():
-        stored = checkpoint.config.get("dtype", checkpoint.config.get("torch_dtype", "float32"))
-        growth = dtype.itemsize / _STORED_BYTES.get(str(stored), 2) if dtype else 1
-        if device is None or device.type == "cpu":
-            size = int(checkpoint.weights_size() * growth)
-            runtime.check_room(name, size, model.weights or str(stored))
-            runtime.add_weights(size)
-        checkpoint.shards()
     with _explained(name), memory_errors(name):
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        library: Any = transformers
+        loaded = library.AutoModelForCausalLM.from_pretrained(
             source,
             dtype=dtype or "auto",
             trust_remote_code=model.trust_remote_code,
+            weights_only=True,
+            generation_config=library.GenerationConfig(),  # the file is ours to read
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they can be named
             **options,

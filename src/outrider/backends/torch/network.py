@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from outrider.backends.torch import few_rows
+from outrider.backends.torch import few_rows, long_rope
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -27,6 +27,8 @@ class Network:
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
         self.kept: tuple[int, ...] = ()  # the layers whose inputs are returned
+        self.original_context = long_rope.original_context(self.config)
+        self.long = False  # whether the next pass takes LongRoPE's long factors
         self._slices = few_rows.pays_for(module)
         self._takes = inspect.signature(module.forward).parameters
         self._cache_name = next((n for n in _CACHE_NAMES if n in self._takes), "past_key_values")
@@ -49,14 +51,15 @@ class Network:
             options["attention_mask"] = mask
         read: list[Tensor] = []
         head = self.module.get_output_embeddings()
-        hook = head and head.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0][0]))
-        sliced = self._slices and 1 < len(tokens) <= few_rows.MOST_ROWS
-        try:
-            with few_rows.FewRows() if sliced else contextlib.nullcontext():
-                result = self.module(input_ids=self._tensor(tokens)[None], **options)
-        finally:
-            if hook:
-                hook.remove()
+        with contextlib.ExitStack() as changes:
+            if head:
+                hook = head.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0][0]))
+                changes.enter_context(hook)
+            if self._slices and 1 < len(tokens) <= few_rows.MOST_ROWS:
+                changes.enter_context(few_rows.FewRows())
+            if self.long and self.original_context:
+                changes.enter_context(long_rope.long_factors(self.module, self.original_context))
+            result = self.module(input_ids=self._tensor(tokens)[None], **options)
         rows = slice(len(outputs)) if "logits_to_keep" in options else wanted[: len(outputs)]
         return Output(
             result.logits[0][rows].float(),

@@ -1,6 +1,7 @@
 """What every torch sequence keeps, whichever way its cache is run."""
 
 import abc
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Self
 
@@ -18,6 +19,7 @@ class TorchState(abc.ABC):
         self.tokens: list[int] = []
         self.salt: Hashable = None
         self.kept = network.kept
+        self.longest = sys.maxsize
         self.on_close: Callable[[TorchState], None] = lambda _: None
         self._network = network
         self._node_tokens: list[int] = []

@@ -1,6 +1,7 @@
 """Answering rows on one engine, through continuous batching."""
 
 import dataclasses
+import datetime
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from outrider.engine.stream import Stream
 from outrider.errors import OutriderError
 from outrider.jobs.batch.rows import Row
 from outrider.jobs.prompt_files import as_asked
+from outrider.models.chat import pinned
 
 Answer = dict[str, Any]  # by the output's columns
 
@@ -27,6 +29,7 @@ class Task:
     raw: bool = False
     system: str | None = None
     prediction: str | None = None
+    date: datetime.date | None = None  # that the chat template takes for today
 
     def start(self, engine: Engine, row: Row) -> Stream:
         if row.error:
@@ -40,6 +43,7 @@ class Task:
             as_asked(engine, prompt, self.raw or row.raw, None if row.raw else self.system),
             dataclasses.replace(self.sampling, **own),
             prediction=self.prediction,
+            chat_template_kwargs=pinned(self.date) if self.date else None,
         )
 
 

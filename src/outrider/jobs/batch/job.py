@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 import glob
 import hashlib
 import json
@@ -49,6 +50,7 @@ def run(job: Job, answerer: Answerer) -> dict[str, Any]:
         if not journal.facts and not job.output.exists():
             drawn = secrets.randbits(48) if identity["seed"] is None else identity["seed"]
             journal.begin(read_rows(job.input, job.column), {"job": identity, "seed": drawn})
+        _check_date(job.task.date, journal.facts, path)
         if _is_finished(job, identity, journal.facts, path):
             log.info("%s is already whole.", job.output)
         else:
@@ -56,6 +58,13 @@ def run(job: Job, answerer: Answerer) -> dict[str, Any]:
             _write(job, journal)
         journal.drop_rows()
         return journal.facts
+
+
+def _check_date(asked: datetime.date | None, facts: dict[str, Any], path: Path) -> None:
+    if asked and facts.get("date", str(asked)) != str(asked):
+        raise OutriderError(
+            f"{path} belongs to a job with another date, {facts['date']}. Drop the date to go on."
+        )
 
 
 def _is_finished(job: Job, identity: dict[str, Any], facts: dict[str, Any], path: Path) -> bool:
@@ -82,7 +91,11 @@ def _answer(job: Job, journal: Journal, answerer: Answerer) -> None:
     if done == total:
         return
     sampling = dataclasses.replace(job.task.sampling, seed=journal.facts["seed"])
-    answers = answerer(dataclasses.replace(job.task, sampling=sampling), journal.pending())
+    if "date" not in journal.facts:  # so that a job's prompts stay the same past midnight
+        journal.note({"date": str(job.task.date or datetime.date.today())})
+    date = datetime.date.fromisoformat(journal.facts["date"])
+    task = dataclasses.replace(job.task, sampling=sampling, date=date)
+    answers = answerer(task, journal.pending())
     with contextlib.closing(answers), progress_bar("Answering") as show:
         for count, (number, answer) in enumerate(answers, done + 1):
             journal.record(number, answer)

@@ -24,7 +24,8 @@ from outrider.decoding.logits import FloatArray
 from outrider.errors import OutriderError, size_text
 from outrider.files import write_whole
 from outrider.jobs.converting.calibration import MOST_TOKENS, measure_importance, weighted_q4
-from outrider.jobs.converting.metadata import model_metadata, tokenizer_metadata
+from outrider.jobs.converting.metadata import model_metadata, sampling_metadata
+from outrider.jobs.converting.vocabulary import tokenizer_metadata
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf.names import Naming
 from outrider.models.model import Model
@@ -73,6 +74,7 @@ def write_gguf(
     )
     metadata, factors = model_metadata(checkpoint, architecture)
     metadata |= tokenizer_metadata(checkpoint, tokenizer, architecture.vocab_size)
+    metadata |= sampling_metadata(checkpoint)
     shape, family = architecture.attention, metadata.pop("general.architecture")
     naming, format = Naming(family, shape.layers, shape.head_size), model.weights or "q8"
     planned = _plan(architecture, naming, format, patterns)
@@ -87,7 +89,6 @@ def write_gguf(
             raise OutriderError(f"{output} needs {size_text(size)}, but {size_text(free)} is free.")
         importance = {} if text is None else _calibrate(checkpoint, model, runtime, tokenizer, text)
         writer = gguf.GGUFWriter(file.name, family)
-        writer.add_name(checkpoint.short_name)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_file_type(
             gguf.LlamaFileType[f"MOSTLY_{TYPES[format]}".replace("MOSTLY_F32", "ALL_F32")]

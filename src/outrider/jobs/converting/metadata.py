@@ -1,4 +1,4 @@
-"""An architecture and a tokenizer, as GGUF's metadata."""
+"""An architecture and its sampling defaults, as GGUF's metadata."""
 
 from typing import Any
 
@@ -8,11 +8,11 @@ from outrider.backends.native.architectures import ARCHITECTURES
 from outrider.backends.native.architectures.llama import Llama
 from outrider.backends.native.architectures.protocol import Architecture
 from outrider.backends.native.architectures.rope import rope_of
+from outrider.engine.model_defaults import model_defaults
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import Config
-from outrider.models.gguf import settings, vocabulary
-from outrider.models.tokenizer import Tokenizer
+from outrider.models.gguf import generation, settings
 
 Factors = dict[str, list[float]]  # RoPE's divisors, which GGUF stores as tensors
 
@@ -97,14 +97,7 @@ def _check_reads_back(
         raise OutriderError(f"GGUF cannot express the {what} of {checkpoint.short_name}.")
 
 
-def tokenizer_metadata(checkpoint: Checkpoint, tokenizer: Tokenizer, size: int) -> dict[str, Any]:
-    own = vocabulary.metadata_of(tokenizer.path, size, tokenizer.pads_first_word)
-    own["add_bos_token"] = bool(opening := tokenizer.opening_tokens)
-    ends = [tokenizer.token_for("eos_token"), *checkpoint.generation.token_ids("eos_token_id")]
-    end_ids = dict.fromkeys(token for token in ends if token is not None)
-    own |= zip(("eos_token_id", "eot_token_id", "eom_token_id"), end_ids, strict=False)
-    own["bos_token_id"] = opening[0] if opening else tokenizer.token_for("bos_token")
-    own["unknown_token_id"] = tokenizer.token_for("unk_token")
-    metadata = {vocabulary.PREFIX + key: value for key, value in own.items()}
-    metadata["tokenizer.chat_template"] = tokenizer.template_source
-    return {key: value for key, value in metadata.items() if value is not None}
+def sampling_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
+    defaults = vars(model_defaults(checkpoint.generation))
+    values = {generation.PREFIX + key: defaults[name] for key, name in generation.KEYS.items()}
+    return {key: value for key, value in values.items() if value is not None}

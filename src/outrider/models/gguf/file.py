@@ -1,7 +1,9 @@
 """A GGUF file, or the parts of a split one, read by the names of the original checkpoint."""
 
+import functools
 import json
 import os
+import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -12,40 +14,47 @@ from numpy.typing import NDArray
 from outrider.errors import OutriderError, first_line
 from outrider.files import write_whole
 from outrider.models.config import Config, damaged
-from outrider.models.gguf import settings, vocabulary
+from outrider.models.gguf import generation, settings, vocabulary
 from outrider.models.gguf.header import Stored, read_header
 from outrider.models.gguf.names import Naming
+from outrider.models.snapshot import Snapshot
 
 _KEPT = {"Q8_0": "q8", "Q4_0": "q4", "Q4_K": "q4k", "Q5_K": "q5k", "Q6_K": "q6k", "BF16": "bf16"}
 
 
+_TOKENIZER_VERSION = 2  # changes whenever `vocabulary` would write other files
+_VISION = ("v.", "mm.")  # tensors of an image encoder, which Ollama keeps in the same file
+
+
 class GgufFile:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.paths = list(paths)
-        metadata, self._stored = read_header(paths[0])
-        for path in paths[1:]:
-            self._stored |= read_header(path)[1]
-        self._metadata = Config(paths[0], metadata)
+    """With a snapshot, parts that are not downloaded yet are read from the hub, piece by piece."""
+
+    def __init__(self, paths: Sequence[Path], snapshot: Snapshot | None = None) -> None:
+        self.paths, self._snapshot = list(paths), snapshot
+        headers = [read_header(p, self._size(p), functools.partial(self._read, p)) for p in paths]
+        self._stored = {name: t for header in headers for name, t in header.tensors.items()}
+        self._metadata = Config(paths[0], metadata := headers[0].metadata)
+        self.tokenizer_key = f"{headers[0].digest}-{_TOKENIZER_VERSION}"
         if (parts := self._metadata.get("split.count", 1)) not in (0, len(paths)):
             raise OutriderError(
                 f"{paths[0]} is one of {parts} parts. Keep their names, as in -00001-of-00002.gguf."
             )
         self.config = settings.config_of(self._metadata, self._stored, self._vector)
-        self.generation = Config(paths[0], {"eos_token_id": vocabulary.end_tokens(self._metadata)})
+        self.generation = generation.config_of(self._metadata)
         architecture = metadata["general.architecture"]
         layers = self._metadata.count(f"{architecture}.block_count", most=1024)
         self._naming = Naming(architecture, layers, self.config.get("head_dim"))
 
     def write_tokenizer(self, folder: Path) -> None:
-        if not (folder / "tokenizer.json").exists():
-            for name, content in vocabulary.tokenizer_files(self._metadata).items():
-                with write_whole(folder / name) as file:
-                    file.write(json.dumps(content).encode())
+        for name, content in vocabulary.tokenizer_files(self._metadata).items():
+            with write_whole(folder / name) as file:
+                file.write(json.dumps(content).encode())
 
     def check_all_read(self, names: Collection[str]) -> None:
         """A tensor that nothing reads would have changed the arithmetic."""
         read = {self._naming.place(name)[0] for name in names}
-        if unread := sorted(self._stored.keys() - read - set(settings.ROPE_TENSORS)):
+        others = self._stored.keys() - read - set(settings.ROPE_TENSORS)
+        if unread := sorted(name for name in others if not name.startswith(_VISION)):
             raise OutriderError(f"{self.paths[0]} has the tensor {unread[0]}, which is not run.")
 
     def check(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> None:
@@ -68,7 +77,9 @@ class GgufFile:
         """Return rows of a matrix as they are stored: (rows, bytes)."""
         (tensor, expert), rows = self._find(name), self._naming.rows(name, start, stop)
         first = int(rows.min())
-        span = _rows(tensor, (expert or 0) * tensor.shape[-2] + first, int(rows.max()) + 1 - first)
+        span = self._rows(
+            tensor, (expert or 0) * tensor.shape[-2] + first, int(rows.max()) + 1 - first
+        )
         return span[rows - first]
 
     def read(
@@ -77,14 +88,14 @@ class GgufFile:
         tensor = self._find(name)[0]
         if len(tensor.shape) > 1:
             return _floats(tensor, self.blocks(name, start, stop))
-        values = _floats(tensor, _rows(tensor, 0, 1))[0, self._naming.rows(name, start, stop)]
+        values = _floats(tensor, self._rows(tensor, 0, 1))[0, self._naming.rows(name, start, stop)]
         return np.asarray(values - self._naming.offset(name), np.float32)
 
     def _vector(self, name: str) -> list[float]:
         tensor = self._stored[name]
         if len(tensor.shape) != 1 or tensor.shape[0] > 1024:
             raise damaged(tensor.path, f"{name} has the shape {tensor.shape}")
-        return list(map(float, _floats(tensor, _rows(tensor, 0, 1))[0]))
+        return list(map(float, _floats(tensor, self._rows(tensor, 0, 1))[0]))
 
     def _find(self, name: str) -> tuple[Stored, int | None]:
         stored, expert = self._naming.place(name)
@@ -92,17 +103,27 @@ class GgufFile:
             raise OutriderError(f"{self.paths[0]} lacks the tensor {stored}. Fetch it again.")
         return self._stored[stored], expert
 
+    def _rows(self, tensor: Stored, first: int, count: int) -> NDArray[np.uint8]:
+        size = count * tensor.row_bytes
+        data = self._read(tensor.path, tensor.start + first * tensor.row_bytes, size)
+        if len(data) < size:
+            raise damaged(tensor.path, "a tensor lies past its end")
+        return np.frombuffer(data, np.uint8).reshape(count, -1)
 
-def _rows(tensor: Stored, first: int, count: int) -> NDArray[np.uint8]:
-    size = count * tensor.row_bytes
-    try:
-        with tensor.path.open("rb") as file:
-            data = os.pread(file.fileno(), size, tensor.start + first * tensor.row_bytes)
-    except OSError as error:
-        raise OutriderError(f"Cannot read {tensor.path}: {first_line(error)}.") from error
-    if len(data) < size:
-        raise damaged(tensor.path, "a tensor lies past its end")
-    return np.frombuffer(data, np.uint8).reshape(count, -1)
+    def _read(self, path: Path, start: int, size: int) -> bytes:
+        if self._snapshot and not path.exists():
+            return self._snapshot.read(self._snapshot.gguf[self.paths.index(path)], start, size)
+        try:
+            with path.open("rb") as file:
+                return os.pread(file.fileno(), size, start)
+        except OSError as error:
+            raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
+
+    def _size(self, path: Path) -> int:
+        if self._snapshot and not path.exists():
+            part = self._snapshot.gguf[self.paths.index(path)]
+            return self._snapshot.download_size([part]) or sys.maxsize  # if the hub does not say
+        return path.stat().st_size
 
 
 def _floats(tensor: Stored, blocks: NDArray[np.uint8]) -> NDArray[np.float32]:

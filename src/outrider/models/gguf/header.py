@@ -5,21 +5,23 @@ each count against the bytes that are left before it allocates anything.
 """
 
 import math
-import mmap
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
+import xxhash
 
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutriderError
 from outrider.models.config import damaged
 
 LONGEST_HEADER = 256 << 20  # bytes
 MOST_ENTRIES = 1 << 16  # keys, or tensors
 LONGEST_ARRAY = 1 << 22
 
+_FIRST_READ = 1 << 16  # bytes. Each later read is four times what is held.
 _STRING, _ARRAY = 8, 9
 _CODES = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # for `struct`, by value type
 
@@ -39,31 +41,37 @@ class Stored:
         return self.shape[-1] // values * size
 
 
-def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
-    try:
-        with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise OutriderError(
-                    f"{path} is not a GGUF file. Name one, or the folder that holds config.json."
-                )
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Reader(path, data).header()
-    except OSError as error:
-        raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
+class Header(NamedTuple):
+    metadata: dict[str, Any]
+    tensors: dict[str, Stored]
+    digest: str  # of the metadata
+
+
+Read = Callable[[int, int], bytes]  # from a start and a size; shorter at the file's end
+
+
+def read_header(path: Path, size: int, read: Read) -> Header:
+    """`size` is the whole file's."""
+    return _Reader(path, size, read).header()
 
 
 class _Reader:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data = path, data
-        self._at, self._end = 4, min(len(data), LONGEST_HEADER)
+    def __init__(self, path: Path, size: int, read: Read) -> None:
+        self._path, self._size, self._read = path, size, read
+        self._data, self._at = read(0, _FIRST_READ), 4
 
-    def header(self) -> tuple[dict[str, Any], dict[str, Stored]]:
+    def header(self) -> Header:
+        if not self._data.startswith(b"GGUF"):
+            raise OutriderError(
+                f"{self._path} is not a GGUF file. Name one, or the folder that holds config.json."
+            )
         if (version := self._number("I")) not in (2, 3):
             raise OutriderError(
                 f"{self._path} has GGUF version {version}. Only 2 and 3, little-endian, are read."
             )
         tensors, keys = self._count("tensors", MOST_ENTRIES), self._count("keys", MOST_ENTRIES)
         metadata = {self._string(): self._value(self._number("I")) for _ in range(keys)}
+        digest = xxhash.xxh3_64_hexdigest(self._data[: self._at])
         entries = [self._entry() for _ in range(tensors)]
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
@@ -73,9 +81,9 @@ class _Reader:
             tensor = stored[name] = Stored(self._path, first + offset, shape, kind)
             if not all(shape) or shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] or offset % alignment:
                 raise damaged(self._path, f"{name[:80]} has an impossible shape or offset")
-            if tensor.start + math.prod(shape[:-1]) * tensor.row_bytes > len(self._data):
+            if tensor.start + math.prod(shape[:-1]) * tensor.row_bytes > self._size:
                 raise damaged(self._path, f"{name[:80]} lies past its end")
-        return metadata, stored
+        return Header(metadata, stored, digest)
 
     def _entry(self) -> tuple[str, tuple[int, ...], gguf.GGMLQuantizationType, int]:
         name, dimensions = self._string(), self._number("I")
@@ -115,7 +123,14 @@ class _Reader:
         return struct.unpack(f"<{count}{code}", self._take(count * struct.calcsize(f"<{code}")))
 
     def _take(self, size: int) -> bytes:
-        if size > self._end - self._at:
+        start, self._at = self._at, self._at + size
+        if self._at > len(self._data):
+            self._read_on()
+        return self._data[start : self._at]
+
+    def _read_on(self) -> None:
+        held, end = len(self._data), min(self._size, LONGEST_HEADER)
+        if self._at <= end:
+            self._data += self._read(held, min(end, max(self._at, 4 * held)) - held)
+        if self._at > len(self._data):
             raise damaged(self._path, "its header runs past its end")
-        self._at += size
-        return self._data[self._at - size : self._at]

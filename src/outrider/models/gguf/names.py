@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _EXPERT = re.compile(r"model\.layers\.(\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight")
+_PERMUTED = ("llama", "smollm3")  # architectures whose query and key rows GGUF reorders
 _PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}
 
 
@@ -26,7 +27,7 @@ class Naming:
     def rows(self, name: str, start: int, stop: int) -> NDArray[np.intp]:
         """Return where these rows of a checkpoint's tensor are in the file's."""
         rows = np.arange(start, stop)
-        if self._architecture != "llama" or not re.search(r"\.[qk]_proj\.", name):
+        if self._architecture not in _PERMUTED or not re.search(r"\.[qk]_proj\.", name):
             return rows
         # There RoPE turns neighbours, where a checkpoint's turns dimensions i and i + half.
         within, half = rows % self._head_size, self._head_size // 2

@@ -17,6 +17,7 @@ FAMILIES = {  # GGUF's architecture for each model_type; in the other direction,
     "gemma3_text": "gemma3",
     "gemma3": "gemma3",
     "phi3": "phi3",
+    "smollm3": "smollm3",
     "gpt2": "gpt2",
 }
 KEYS = {
@@ -67,7 +68,7 @@ def config_of(
     items = metadata.values.items()
     own = Config(path, {k.removeprefix(prefix): v for k, v in items if k.startswith(prefix)})
     for key in sorted(own.values.keys() - KEYS.keys() - keys.keys() - _READ_APART):
-        if own.get(key):
+        if own.get(key) and not key.startswith(("vision.", "mm.")):
             raise OutriderError(f"{path} sets {prefix}{key[:80]}, which is not run.")
 
     width = own.count("embedding_length") // own.count("attention.head_count")

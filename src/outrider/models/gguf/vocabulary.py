@@ -1,176 +1,192 @@
-"""From GGUF's tokenizer to a tokenizer.json, and back."""
+"""From a GGUF file's tokenizer to a tokenizer.json, as llama.cpp would read it."""
 
-import json
-from pathlib import Path
+import logging
+import re
 from typing import Any
 
 from gguf import TokenType
 
 from outrider.errors import OutriderError
 from outrider.models.config import Config, damaged
+from outrider.models.gguf.pretokenizers import PRE_TOKENIZERS, PreTokenizer
+
+log = logging.getLogger("outrider")
 
 PREFIX = "tokenizer.ggml."
-_SPACE = "\u2581"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n%s]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED = f"{_LEAD}{_UPPER}*{_LOWER}+%s|{_LEAD}{_UPPER}+{_LOWER}*%s"
-_LLAMA3 = _CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}" + _REST % ""
-_QWEN2 = _LLAMA3.replace("{1,3}", "")
-_DIGITS = "digits"
+STRIP_KEY = "tokenizer.outrider.{}_token_ids"  # ours: the tokens that have lstrip, or rstrip
+SPACE = "\u2581"
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
-# A file only names its pre-tokenizer. Each is a pattern, or GPT-2's own after nothing or digits.
-_SPLITS = {
-    "gpt-2": None,
-    "smollm": _DIGITS,
-    "llama-bpe": _LLAMA3,
-    "llama3": _LLAMA3,
-    "llama-v3": _LLAMA3,
-    "dbrx": _LLAMA3,
-    "qwen2": _QWEN2,
-    "deepseek-r1-qwen": _QWEN2,
-    "tekken": _CASED % ("", "") + r"|\p{N}" + _REST % "/",
-    "gpt-4o": _CASED % ((_CONTRACTION + "?",) * 2) + r"|\p{N}{1,3}" + _REST % "/",
-}
-_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken")  # which also open with a token
-_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>")
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token"}
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file names none
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
+_ENDS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|ifm|im_end|>", "<|end|>"),
+    *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOT>", "_<EOT>", "[EOT]"),
+    *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "[e~["),
+    *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
+    f"<\uff5cend{SPACE}of{SPACE}sentence\uff5c>",
+}
+_FILL_IN_ENDS = {  # by the key that names the token; without it, these spellings count
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>", "<|plamo:file_separator|>"),
+}
 
 
-def end_tokens(metadata: Config) -> list[int]:
-    keys = (f"{PREFIX}{role}_token_id" for role in ("eos", "eot", "eom"))
-    named = [token for key in keys for token in metadata.token_ids(key)]
-    return named + [t for t, piece in enumerate(_list(metadata, "tokens", str)) if piece in _ENDS]
+def end_tokens(metadata: Config) -> set[int]:
+    """Return the tokens at which llama.cpp ends an answer."""
+    pieces = _list(metadata, "tokens", str)
+    named = (_role_token(metadata, role) for role in ("eos", "eot", "eom", *_FILL_IN_ENDS))
+    return _spelt_as_ends(metadata, pieces) | {token for token in named if token is not None}
+
+
+def _spelt_as_ends(metadata: Config, pieces: list[str]) -> set[int]:
+    spellings = set(_ENDS)
+    for role, usual in _FILL_IN_ENDS.items():
+        spellings.update(usual if _role_token(metadata, role) is None else ())
+    ends = {piece: token for token, piece in enumerate(pieces) if piece in spellings}
+    if ends.keys() & {"<|call|>", "<|calls|>"} and ends.keys() & {"<|return|>", "<|flush|>"}:
+        ends.pop("<|end|>", None)  # in gpt-oss's format, it ends one message of an answer
+    if "<|tool_response>" in ends:
+        ends.pop("</s>", None)  # in Gemma 4, it is an HTML tag
+    return set(ends.values())
+
+
+def _role_token(metadata: Config, role: str) -> int | None:
+    usual = _SENTENCEPIECE_IDS.get(role) if metadata.get(f"{PREFIX}model") == "llama" else None
+    return next(iter(metadata.token_ids(f"{PREFIX}{role}_token_id")), usual)
 
 
 def tokenizer_files(metadata: Config) -> dict[str, dict[str, Any]]:
     """Return the content of each file, with tokenizer.json last."""
     pieces, kind = _list(metadata, "tokens", str), metadata.get(f"{PREFIX}model")
     types = _list(metadata, "token_type", int, len(pieces)) or [TokenType.NORMAL] * len(pieces)
+    for token in _spelt_as_ends(metadata, pieces):
+        types[token] = TokenType.CONTROL
     ids: dict[str, int] = {}
     for token, piece in enumerate(pieces):
         ids[f"[same as {ids[piece]}: {token}]" if piece in ids else piece] = token
     roles = {
-        role: pieces[token]
+        role: pieces[named]
         for key, role in _ROLES.items()
-        for token in metadata.token_ids(f"{PREFIX}{key}_token_id")
-        if token < len(pieces)
+        if (named := _role_token(metadata, key)) is not None and named < len(pieces)
     }
-    if kind not in ("gpt2", "llama"):
+    if kind == "llama":
+        spec, adds_bos = _sentencepiece(metadata, ids, types), True
+    elif kind in ("gpt2", "gemma4"):
+        splitting = _pre_tokenizer(metadata)
+        spec, adds_bos = _bpe(metadata, splitting), splitting.adds_bos
+    else:
         raise OutriderError(
             f"{metadata.path} has a tokenizer of the kind {str(kind)[:40]!r}, which is not read. "
             "Name a tokenizer.json with tokenizer."
         )
-    spec = _byte_level(metadata) if kind == "gpt2" else _sentencepiece(metadata, ids, len(pieces))
     spec["model"] |= {"type": "BPE", "vocab": ids}
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    spec["added_tokens"] = [
-        {"id": token, "content": piece, "special": types[token] in _SPECIAL, **plain}
-        for piece, token in ids.items()
-        if types[token] in (*_SPECIAL, TokenType.USER_DEFINED)
-    ]
-    usual = kind == "llama" or metadata.get(f"{PREFIX}pre") in _WHOLE_WORDS
-    if metadata.get(f"{PREFIX}add_bos_token", usual) and (first := roles.get("bos_token")):
-        steps = [{"SpecialToken": {"id": first, "type_id": 0}}]
-        steps += [{"Sequence": {"id": "A", "type_id": 0}}]
-        spec["post_processor"] = {
-            "type": "TemplateProcessing",
-            "single": steps,
-            "pair": steps,
-            "special_tokens": {first: {"id": first, "ids": [ids[first]], "tokens": [first]}},
-        }
-    config = roles | {"chat_template": metadata.get("tokenizer.chat_template")}
+    spec["added_tokens"] = _added_tokens(metadata, ids, types)
+    if metadata.get(f"{PREFIX}add_bos_token", adds_bos) and (first := roles.get("bos_token")):
+        spec["post_processor"] = _opening_with(first, ids[first])
+
+    # A user-defined token is stored as its own text, and an unused one has none.
+    texts = {t: pieces[t] for t, each in enumerate(types) if each == TokenType.USER_DEFINED}
+    texts = {token: text for token, text in texts.items() if SPACE not in text or kind == "gpt2"}
+    texts |= {token: "" for token, each in enumerate(types) if each == TokenType.UNUSED}
+    config = roles | {"chat_template": _templates(metadata), "outrider_token_texts": texts}
     return {"tokenizer_config.json": config, "tokenizer.json": spec}
 
 
-def _byte_level(metadata: Config) -> dict[str, Any]:
-    if (name := str(metadata.get(f"{PREFIX}pre"))) not in _SPLITS:
+def _templates(metadata: Config) -> list[dict[str, Any]]:
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    return [{"name": name, "template": metadata.get(key)} for name, key in keys.items()]
+
+
+def _added_tokens(metadata: Config, ids: dict[str, int], types: list[int]) -> list[dict[str, Any]]:
+    added = {p: t for p, t in ids.items() if types[t] in (*_SPECIAL, TokenType.USER_DEFINED)}
+    lstrip, rstrip = (set(metadata.token_ids(STRIP_KEY.format(k))) for k in ("lstrip", "rstrip"))
+    if not rstrip and _is_phi3(metadata):  # its markers take in the blanks after them
+        rstrip = {token for piece, token in added.items() if piece not in PHI3_UNSTRIPPED}
+    return [
+        {"id": token, "content": piece, "special": types[token] in _SPECIAL}
+        | {"lstrip": token in lstrip, "rstrip": token in rstrip}
+        | {"single_word": False, "normalized": False}
+        for piece, token in added.items()
+    ]
+
+
+def _is_phi3(metadata: Config) -> bool:
+    """llama.cpp goes by the name. Phi-4 has the same architecture, but another tokenizer."""
+    by_name = re.search(r"phi-?3", str(metadata.get("general.name")), re.IGNORECASE)
+    kind = metadata.get("general.architecture"), metadata.get(f"{PREFIX}model")
+    return bool(by_name) or kind == ("phi3", "llama")
+
+
+def _opening_with(piece: str, token: int) -> dict[str, Any]:
+    steps = [{"SpecialToken": {"id": piece, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    return {
+        "type": "TemplateProcessing",
+        "single": steps,
+        "pair": steps,
+        "special_tokens": {piece: {"id": piece, "ids": [token], "tokens": [piece]}},
+    }
+
+
+def _pre_tokenizer(metadata: Config) -> PreTokenizer:
+    name = "gemma4" if metadata.get(f"{PREFIX}model") == "gemma4" else metadata.get(f"{PREFIX}pre")
+    if not name:
+        log.warning("%s names no pre-tokenizer, so its tokens may be off.", metadata.path.name)
+    if (name := str(name or "default")) not in PRE_TOKENIZERS:
         raise OutriderError(
             f"{metadata.path} has the unknown pre-tokenizer {name[:40]!r}. "
             "Name the model's tokenizer.json with tokenizer."
         )
-    split = _SPLITS[name]
-    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    steps: list[dict[str, Any]] = [to_bytes | {"use_regex": split in (None, _DIGITS)}]
-    if split == _DIGITS:
-        steps.insert(0, {"type": "Digits", "individual_digits": True})
-    elif split:
-        isolated = {"type": "Split", "behavior": "Isolated", "invert": False}
-        steps.insert(0, isolated | {"pattern": {"Regex": split}})
+    return PRE_TOKENIZERS[name]
+
+
+def _bpe(metadata: Config, splitting: PreTokenizer) -> dict[str, Any]:
+    steps: list[dict[str, Any]] = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in splitting.patterns
+    ]
     merges = [merge.split(" ", 1) for merge in _list(metadata, "merges", str)]
-    return {
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "decoder": to_bytes,
-        "model": {"merges": merges, "ignore_merges": name in _WHOLE_WORDS},
-    }
+    model = {"merges": merges, "ignore_merges": splitting.whole_words}
+    spec: dict[str, Any] = {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+    if not splitting.byte_level:
+        return spec | _with_sign_for_space(model, pads_first_word=False)
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    steps.append(to_bytes | {"use_regex": False})
+    normalizer = {"type": "NFC"} if metadata.get(f"{PREFIX}normalizer.nfc") else None
+    return spec | {"normalizer": normalizer, "decoder": to_bytes, "model": model}
 
 
-def _sentencepiece(metadata: Config, ids: dict[str, int], size: int) -> dict[str, Any]:
+def _sentencepiece(metadata: Config, ids: dict[str, int], types: list[int]) -> dict[str, Any]:
     """SentencePiece joins the neighbours that make the best piece, so any split is a merge."""
-    scores = _list(metadata, "scores", float, size) or [0.0] * size
+    scores = _list(metadata, "scores", float | int, len(types)) or [0.0] * len(types)
     merges = [
         (piece[:cut], piece[cut:])
         for piece in sorted(ids, key=lambda piece: -scores[ids[piece]])
         for cut in range(1, min(len(piece), 256))
         if piece[:cut] in ids and piece[cut:] in ids
     ]
-    normalizers: list[object] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
-    decoders: list[object] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
+    return _with_sign_for_space({"merges": merges}, metadata.get(f"{PREFIX}add_space_prefix", True))
+
+
+def _with_sign_for_space(model: dict[str, Any], pads_first_word: bool) -> dict[str, Any]:
+    normalizers: list[object] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
+    decoders: list[object] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
     decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    if metadata.get(f"{PREFIX}add_space_prefix", True):
-        normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+    if pads_first_word:
+        normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "decoder": {"type": "Sequence", "decoders": decoders},
-        "model": {"merges": merges, "byte_fallback": True},
+        "model": model | {"byte_fallback": True},
     }
 
 
-def _list(metadata: Config, key: str, kind: type, length: int | None = None) -> list[Any]:
+def _list(metadata: Config, key: str, kind: Any, length: int | None = None) -> list[Any]:
     items = metadata.get(PREFIX + key, [])
     fits = isinstance(items, list) and all(isinstance(item, kind) for item in items)
     if not fits or (items and length not in (None, len(items))):
         raise damaged(metadata.path, f"{PREFIX}{key} has the wrong type or length")
     return list(items)
-
-
-def metadata_of(path: Path, size: int, pads_first_word: bool) -> dict[str, Any]:
-    """Describe a tokenizer.json for a model with `size` rows, by the keys after PREFIX."""
-    spec = Config.read(path)
-    model, added = spec.section("model"), spec.get("added_tokens", [])
-    byte_level = "ByteLevel" in json.dumps(spec.get("decoder"))
-    if model.get("type", "BPE") != "BPE" or not (byte_level or model.get("byte_fallback")):
-        raise OutriderError(
-            f"{path} is not byte-level or SentencePiece BPE, so GGUF cannot hold it."
-        )
-    pieces, types = [f"[PAD{token}]" for token in range(size)], [TokenType.UNUSED] * size
-    entries = [(token, piece, TokenType.NORMAL) for piece, token in model.get("vocab").items()]
-    for each in added:
-        kind = TokenType.CONTROL if each["special"] else TokenType.USER_DEFINED
-        entries.append((each["id"], each["content"], kind))
-    for token, piece, kind in entries:
-        if token < size:
-            lone_byte = not byte_level and len(piece) == 6 and piece.startswith("<0x")
-            pieces[token], types[token] = piece, TokenType.BYTE if lone_byte else kind
-    merges = [m.split(" ", 1) if isinstance(m, str) else m for m in model.get("merges")]
-    values: dict[str, Any] = {"tokens": pieces, "token_type": list(map(int, types))}
-    if byte_level:
-        name = _split_name(spec, bool(model.get("ignore_merges")))
-        return values | {"model": "gpt2", "pre": name, "merges": list(map(" ".join, merges))}
-    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
-    scores = [-float(ranks.get(piece, len(merges))) for piece in pieces]
-    return values | {"model": "llama", "scores": scores, "add_space_prefix": pads_first_word}
-
-
-def _split_name(spec: Config, whole_words: bool) -> str:
-    first = spec.section("pre_tokenizer").values
-    first = (first.get("pretokenizers") or [first])[0]
-    kind, pattern = first.get("type"), first.get("pattern", {}).get("Regex", "")
-    split = None if kind == "ByteLevel" else _DIGITS if kind == "Digits" else pattern
-    names = [name for name, known in _SPLITS.items() if known == split]
-    if not names:
-        raise OutriderError(f"{spec.path} has a pre-tokenizer that we know no GGUF name for.")
-    return min(names, key=lambda name: (name in _WHOLE_WORDS) != whole_words)

@@ -14,6 +14,7 @@ from outrider.backends.native.architectures.protocol import Architecture
 from outrider.backends.native.architectures.qwen2 import Qwen2
 from outrider.backends.native.architectures.qwen3 import Qwen3
 from outrider.backends.native.architectures.qwen3_moe import Qwen3Moe
+from outrider.backends.native.architectures.smollm3 import SmolLm3
 from outrider.errors import NotNative, OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import Config
@@ -30,6 +31,7 @@ ARCHITECTURES: dict[str, Callable[[Config, int | None], Architecture]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "smollm3": SmolLm3,
 }
 
 

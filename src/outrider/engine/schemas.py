@@ -1,0 +1,163 @@
+"""Rewriting a JSON schema, as libraries such as pydantic and Zod write it, for llguidance.
+
+The rewritten schema allows no answer that the original forbids, unless it is not strict and has a
+keyword that no grammar can hold.
+"""
+
+import functools
+import itertools
+import json
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import LLMatcher
+
+log = logging.getLogger("outrider")
+
+Schema = dict[str, Any]
+
+# With one way to space it, all text between two values is forced, and no answer loops on blanks.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+_HOLDS_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_HOLDS_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties"}
+_HOLDS_SCHEMAS |= {"anyOf", "oneOf", "allOf"}
+_ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "type"}
+
+_UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+_BASE64 = "^([@]{4})*([@]{2}==|[@]{3}=)?$"
+_FORMAT_PATTERNS = {  # for formats that llguidance lacks, or cannot apply to an object's keys
+    **{f"uuid{version}": _UUID % version for version in range(1, 9)},
+    "uuid": _UUID % "[1-8]",
+    "date": r"^[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
+    r"|(0[13578]|1[02])-31)$",
+    "base64": _BASE64.replace("@", "A-Za-z0-9+/"),
+    "base64url": _BASE64.replace("@", "A-Za-z0-9_-"),
+}
+_MOST_IN_ANY_ORDER, _MOST_IN_ONE_ORDER = 5, 10  # values of a set: 326 and 1,024 arrays
+_CHARACTER_CLASS = r"((?:\[[^\]]+\]|\\[dws]|\.))"
+
+
+def for_llguidance(schema: Mapping[str, Any], strict: bool) -> Schema:
+    rewritten = _Rewriter(schema, strict).rewrite(dict(schema))
+    return {**rewritten, "x-guidance": _SPACING | {"lenient": not strict}}
+
+
+class _Rewriter:
+    def __init__(self, root: Mapping[str, Any], strict: bool) -> None:
+        self._root, self._strict = root, strict
+
+    def rewrite(self, schema: Any) -> Any:
+        if isinstance(schema, list):
+            return list(map(self.rewrite, schema))
+        if not isinstance(schema, dict):
+            return schema
+        schema = dict(schema)
+        for key in schema.keys() & _HOLDS_SCHEMAS:
+            schema[key] = self.rewrite(schema[key])
+        for key in schema.keys() & _HOLDS_SCHEMAS_BY_NAME:
+            if isinstance(schema[key], dict):
+                schema[key] = {name: self.rewrite(each) for name, each in schema[key].items()}
+        self._rewrite_format(schema)
+        self._rewrite_set(schema)
+        self._rewrite_keys(schema)
+        if not self._strict and "pattern" in schema and not _holds(pattern=schema["pattern"]):
+            log.warning("A pattern in a schema cannot be enforced, and is ignored.")
+            del schema["pattern"]
+        return schema
+
+    def _rewrite_format(self, schema: Schema) -> None:
+        """A format that a validator does not know, such as "path", only describes the value."""
+        if isinstance(format := schema.get("format"), str) and not _holds(format=format):
+            del schema["format"]
+            if format in _FORMAT_PATTERNS:
+                schema.setdefault("pattern", _FORMAT_PATTERNS[format])
+
+    def _rewrite_set(self, schema: Schema) -> None:
+        """A grammar keeps items distinct by listing every array, which needs few values."""
+        if "uniqueItems" not in schema:
+            return
+        values = None if "prefixItems" in schema else self._finite_values(schema.get("items"))
+        if not schema["uniqueItems"] or schema.get("maxItems") in (0, 1):
+            del schema["uniqueItems"]
+        elif values is not None and len(values) <= _MOST_IN_ONE_ORDER and "enum" not in schema:
+            any_order = len(values) <= _MOST_IN_ANY_ORDER
+            arrange = itertools.permutations if any_order else itertools.combinations
+            sizes = range(len(values) + 1)
+            schema["enum"] = [list(items) for size in sizes for items in arrange(values, size)]
+            del schema["uniqueItems"]
+
+    def _rewrite_keys(self, schema: Schema) -> None:
+        """Say what `propertyNames` says with `properties` or `patternProperties`."""
+        names = self._resolved(schema.get("propertyNames"))
+        named, patterns = schema.get("properties", {}), schema.get("patternProperties", {})
+        if not all(isinstance(each, dict) for each in (names, named, patterns)):
+            return
+        rules = {key: value for key, value in names.items() if key not in _ANNOTATIONS}
+        others = schema.get("additionalProperties", True)
+        if not rules:
+            del schema["propertyNames"]
+        elif (keys := self._finite_values(names)) is not None and not patterns:
+            schema["properties"] = {str(key): named.get(str(key), others) for key in keys}
+            schema["additionalProperties"] = False
+            del schema["propertyNames"]
+        elif not named and len(patterns) <= 1 and (pattern := _key_pattern(rules, *patterns)):
+            schema["patternProperties"] = {pattern: next(iter(patterns.values()), others)}
+            schema["additionalProperties"] = False
+            del schema["propertyNames"]
+
+    def _finite_values(self, schema: Any) -> list[Any] | None:
+        match self._resolved(schema):
+            case {"enum": list(values)}:
+                return list({json.dumps(value): value for value in values}.values())
+            case {"const": value}:
+                return [value]
+            case {"type": "boolean"}:
+                return [True, False]
+            case {"anyOf": list(choices)} if all("$ref" not in str(each) for each in choices):
+                found = list(map(self._finite_values, choices))
+                if None not in found:
+                    return self._finite_values({"enum": [v for each in found for v in each or ()]})
+        return None
+
+    def _resolved(self, schema: Any) -> Any:
+        """Follow a reference within the schema, as pydantic writes for an Enum."""
+        match schema:
+            case {"$ref": str(reference)} if reference.startswith("#/"):
+                found: Any = self._root
+                for step in reference.split("/")[1:]:
+                    found = found.get(step) if isinstance(found, Mapping) else None
+                return found
+        return schema
+
+
+def _key_pattern(rules: Schema, other: str | None = None) -> str | None:
+    """Return one regular expression for keys that meet these rules and the `other` expression."""
+    least, most = rules.get("minLength", 0), rules.get("maxLength", "")
+    patterns = {other, rules.get("pattern") and str(rules["pattern"])} - {None, ""}
+    if not patterns and str(rules.get("format")) in _FORMAT_PATTERNS:
+        patterns = {_FORMAT_PATTERNS[rules["format"]]}
+    if len(patterns) > 1 or rules.keys() - {"minLength", "maxLength", "pattern", "format"}:
+        return None
+    pattern = patterns.pop() if patterns else "^.*$"
+    if (least, most) == (0, ""):
+        return pattern if _holds(pattern=pattern) else None
+    # Expressions cannot be intersected. But a fixed start and one repeated class can take a length.
+    simple = re.fullmatch(rf"\^([\w-]*)(?:{_CHARACTER_CLASS}([*+])\$)?", str(pattern))
+    if not simple or not isinstance(least, int) or not isinstance(most or 0, int):
+        return None
+    start, repeated = simple[1], simple[2] or "."
+    least = max(least - len(start), simple[3] == "+")
+    return f"^{start}{repeated}{{{least:d},{'' if most == '' else most - len(start)}}}$"
+
+
+def _holds(**keywords: Any) -> bool:
+    """Tell whether llguidance can hold a string to these keywords."""
+    return _compiles(json.dumps({"type": "string", **keywords}))
+
+
+@functools.lru_cache(256)
+def _compiles(schema: str) -> bool:
+    return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))

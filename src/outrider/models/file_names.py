@@ -1,0 +1,80 @@
+"""The files that a model may have, and which of several GGUF files is meant."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import PurePosixPath
+
+WEIGHT_FILES = (  # the first that is there is used
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+)
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    TOOL_TEMPLATE_FILE,
+    "README.md",  # for its base_model
+)
+
+# As in llama.cpp, Q4_K_M and then Q8_0. Then come the other types that run at their own size.
+PREFERRED_TAGS = ("Q4_K_M", "Q8_0", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q4_0", "Q6_K", "BF16", "F16")
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix|^(mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
+_PART = re.compile(r"-\d{5}-of-(?!00000)(00\d{3})(?=\.gguf$)")
+_LONGEST_LISTING = 600  # characters
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def parts_of(name: str) -> list[str]:
+    """Given any part of a split GGUF file, name them all. Any other file is its only part."""
+    if (split := _PART.search(name)) is None:
+        return [name]
+    return [_PART.sub(f"-{n + 1:05}-of-{split[1]}", name) for n in range(int(split[1]))]
+
+
+def gguf_models(names: Iterable[str]) -> list[str]:
+    """Keep the GGUF files that hold a language model, each by its first part."""
+    files = (name for name in names if is_gguf(name) and name == parts_of(name)[0])
+    return sorted(name for name in files if not _NOT_A_MODEL.search(PurePosixPath(name).name))
+
+
+def matching_gguf(names: Iterable[str], tag: str | None) -> list[str]:
+    """Return the files that a tag such as Q4_K_M, or a file's name, may mean: the best first."""
+    if tag and is_gguf(tag):
+        wanted = parts_of(tag.lower())[0]
+        return [name for name in names if f"/{name.lower()}".endswith(f"/{wanted}")]
+    models = sorted(gguf_models(names), key=len)  # Q4_K_M before UD-Q4_K_M
+    patterns = [rf"(^|[-._/]){re.escape(each)}[-./]" for each in ([tag] if tag else PREFERRED_TAGS)]
+    tagged = [name for p in patterns for name in models if re.search(p, name, re.IGNORECASE)]
+    return list(dict.fromkeys(tagged if tag else tagged + models))
+
+
+def usual_gguf_names(repository: str, tag: str | None) -> list[str]:
+    """Guess at the names in a repository that cannot be listed."""
+    stem = re.sub(r"[-_.]gguf$", "", repository.rpartition("/")[2], flags=re.IGNORECASE)
+    tags = [tag.upper()] if tag else PREFERRED_TAGS[:2]
+    names = [f"{stem}{mark}{each}.gguf" for each in tags for mark in "-."]
+    return [form for name in names for form in (name, name.lower())]
+
+
+def described(names: Sequence[str]) -> str:
+    """Return a sentence that lists files, for an error."""
+    visible = sorted(name for name in names if not name.startswith("."))
+    return f"It has: {shortened(visible)}." if visible else "It is empty."
+
+
+def shortened(names: Sequence[str]) -> str:
+    text = ", ".join(names)
+    if len(text) <= _LONGEST_LISTING:
+        return text
+    shown = text[:_LONGEST_LISTING].rpartition(", ")[0]
+    return f"{shown} and {len(names) - shown.count(', ') - 1:,} more"
