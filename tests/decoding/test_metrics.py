@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from benchmarks.simulator.rig import Rig
 from outrider import Drafter, Guess
-from tests.scripted import Rig
 
 
 class Scripted(Drafter):

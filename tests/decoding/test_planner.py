@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
+from benchmarks.simulator.rig import Rig, knee, prose
 from outrider import Guess
 from outrider.decoding.chances import Chances
 from outrider.decoding.costs import CostCurve, smoothed_steps
 from outrider.decoding.tree import Tree
 from tests.guessers import Oracle
-from tests.scripted import Rig, knee, prose
 
 
 class Costly(Oracle):

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.simulator.rig import Rig
 from outrider.decoding.stops import TextStream
 from tests.guessers import Oracle
-from tests.scripted import Rig
 
 
 def speculate(script, draft_tokens=8, errs=lambda position: False, **options):

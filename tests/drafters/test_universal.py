@@ -9,6 +9,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.simulator.rig import Rig, prose
 from outrider import Engine, OutriderError, Sampling
 from outrider.backends.protocol import Feed
 from outrider.drafters import Ask, DraftModel, Text
@@ -17,7 +18,6 @@ from outrider.models.tokenizer import Tokenizer
 from outrider.models.vocabulary import Relation, Vocabulary, VocabularyMap
 from tests import tiny
 from tests.guessers import Oracle
-from tests.scripted import Rig, prose
 
 TEXTS = st.text() | st.text("a the\n é漢😀\ufffd\u2581")
 KINDS = {

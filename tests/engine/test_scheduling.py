@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks.simulator.rig import Rig, prose
 from outrider import Drafter, Engine, OutriderError, Sampling
 from tests.engine.test_same_output import PAGE_BYTES
 from tests.guessers import Dice, Oracle
-from tests.scripted import Rig, prose
 
 
 def exactly(count, **options):

@@ -1,0 +1,107 @@
+"""Replaying a trace: through the planner, with fixed settings, and with knowledge of the future."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.simulator.rig import Rig, prose
+from benchmarks.simulator.texts import Trace
+from outrider import Drafter, Guess
+
+Curve = Callable[[int], float]  # the cost of a pass by its rows; one row costs 1
+
+CURVES: dict[str, Curve] = {
+    "flat": lambda rows: 1 + 0.005 * (rows - 1),
+    "knee at 8": lambda rows: max(1 + 0.017 * (rows - 1), 0.125 * rows),
+    "knee at 3": lambda rows: max(1 + 0.08 * (rows - 1), 0.3 * rows + 0.2),
+    "stairs": lambda rows: 1 if rows == 1 else 0.4 + 1.1 * -(-rows // 8),
+    "steep": lambda rows: 0.4 + 0.6 * rows,
+    "linear": lambda rows: rows,
+}
+CALLS: dict[str, Curve] = {  # the cost of a drafter's call, by its asks
+    "lookup": lambda asks: 0.0005 * asks,
+    "model": lambda asks: 0.06 + 0.01 * asks,
+}
+FIXED_COUNTS = (1, 2, 3, 4, 7, 11, 15, 31)
+ANSWER = 200  # tokens; a trace is cut into requests of this length
+
+_NOISE, _SPIKES, _SPIKE = (
+    0.05,
+    0.01,
+    5,
+)  # of each timing: its spread; how often it is 5 times longer
+
+
+class Replayed(Drafter):
+    def __init__(self, name: str, trace: Trace, rig: Rig, charge: Callable[[str, int], None]):
+        self.name, self.outcomes, self.rig, self.charge = name, trace[name], rig, charge
+        self.offset = 1 + 8 * list(trace).index(name)  # so that wrong guesses do not agree
+        self.start = 0  # where the running request is in the trace
+
+    def guess_many(self, asks):
+        self.charge(self.name, len(asks))
+        return [self._guesses(len(text.tokens) + len(path)) for text, path in asks]
+
+    def _guesses(self, position: int) -> list[Guess]:
+        confidences, right = self.outcomes[self.start + position - 1]
+        truth = self.rig.script[position]
+        return [
+            Guess(truth if n == right else (truth + self.offset + n) % 256, confidence)
+            for n, confidence in enumerate(confidences)
+        ]
+
+
+class Work(NamedTuple):
+    """What a run did. Its cost leaves out the noise that the planner saw."""
+
+    tokens: int
+    passes: Counter[int]  # by rows
+    drafting: float
+
+    def speedup(self, curve: Curve) -> float:
+        verifying = sum(count * curve(rows) for rows, count in self.passes.items())
+        return self.tokens / (verifying + self.drafting)
+
+
+def replay(trace: Trace, curve: Curve, names=None, draft_tokens=None, seed: int = 0) -> Work:
+    """One engine answers all the requests, starting with nothing learned."""
+    random, calls = np.random.default_rng(seed), []
+
+    def noisy(cost: float) -> float:
+        return cost * random.lognormal(0, _NOISE) * (_SPIKE if random.random() < _SPIKES else 1)
+
+    def charge(name: str, asks: int) -> None:
+        calls.append(CALLS[name](asks))
+        rig.now += noisy(calls[-1])
+
+    rig = Rig(prose(1 + ANSWER), lambda rows: noisy(curve(rows)), draft_tokens)
+    drafters, tokens = [Replayed(name, trace, rig, charge) for name in names or trace], 0
+    for start in range(0, len(trace["model"]) - ANSWER + 1, ANSWER):
+        for drafter in drafters:
+            drafter.start = start
+        tokens += len(rig.run(drafters).tokens)
+    return Work(tokens, Counter(rig.passes), sum(calls))
+
+
+def fixed_settings(trace: Trace) -> list[Work]:
+    """Run every choice of drafters with every `draft_tokens`. No cost changes what these do."""
+    choices = itertools.product([["lookup"], ["model"], None], FIXED_COUNTS)
+    plain = Work(1, Counter([1]), 0)
+    return [plain, *(replay(trace, CURVES["flat"], names, count) for names, count in choices)]
+
+
+def clairvoyant(trace: Trace, curve: Curve) -> float:
+    """Return the speed-up of a planner that drafts only right guesses, from the cheapest drafter."""
+    length = len(trace["model"])
+    prices = [
+        min((CALLS[name](1) for name in trace if trace[name][at].right >= 0), default=np.inf)
+        for at in range(length)
+    ]
+    rest = [0.0] * (length + 1)  # the least cost from each position to the end
+    for at in reversed(range(length)):
+        drafting = itertools.accumulate(prices[at : min(at + 63, length - 1)], initial=0)
+        rest[at] = min(cost + curve(n + 1) + rest[at + n + 1] for n, cost in enumerate(drafting))
+    return length / rest[0]
