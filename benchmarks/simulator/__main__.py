@@ -1,4 +1,4 @@
-"""The planner against plain decoding, the best fixed setting, and a planner that knows the future."""
+"""The planner against plain decoding, the best fixed setting, and one that knows the future."""
 
 import argparse
 from pathlib import Path

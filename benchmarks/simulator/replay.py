@@ -94,7 +94,7 @@ def fixed_settings(trace: Trace) -> list[Work]:
 
 
 def clairvoyant(trace: Trace, curve: Curve) -> float:
-    """Return the speed-up of a planner that drafts only right guesses, from the cheapest drafter."""
+    """Return the speed-up from drafting only right guesses, each by the cheapest drafter."""
     length = len(trace["model"])
     prices = [
         min((CALLS[name](1) for name in trace if trace[name][at].right >= 0), default=np.inf)

@@ -232,8 +232,9 @@ def test_a_rope_that_depends_on_the_length_gives_each_request_its_own_text(targe
 
 PER_CHANNEL = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True}
 FP8_CONFIGS = {
-    "weight_scale_inv": {"quant_method": "fp8", "weight_block_size": [32, 32]},
-    "weight_scale": {
+    "blocks": {"quant_method": "fp8", "weight_block_size": [32, 32]},
+    "tensors": {"quant_method": "fp8", "activation_scheme": "dynamic"},
+    "channels": {
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
         "quantization_status": "compressed",
@@ -243,15 +244,16 @@ FP8_CONFIGS = {
 }
 
 
-@pytest.mark.parametrize("scale_name", FP8_CONFIGS)
-def test_an_fp8_checkpoint_runs_as_its_rounded_weights_do(folder, scale_name):
+@pytest.mark.parametrize("scales", FP8_CONFIGS)
+def test_an_fp8_checkpoint_runs_as_its_rounded_weights_do(folder, scales):
     model, tensors = tiny.random_llama(), load_file(folder / "model.safetensors")
     for name, weight in model.named_parameters():
         if "_proj" in name:
             tensors[name] = (weight.data * 256).to(torch.float8_e4m3fn)
-            shape = [n // 32 for n in weight.shape] if "inv" in scale_name else [len(weight), 1]
-            tensors[name.replace("weight", scale_name)] = torch.full(shape, 1 / 256)
+            shapes = {"blocks": [n // 32 for n in weight.shape], "channels": [len(weight), 1]}
+            suffix = "_scale_inv" if scales == "blocks" else "_scale"
+            tensors[name + suffix] = torch.full(shapes.get(scales, []), 1 / 256)
             weight.data = tensors[name].float() / 256
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    tiny.edit_json(folder / "config.json", quantization_config=FP8_CONFIGS[scale_name])
+    tiny.edit_json(folder / "config.json", quantization_config=FP8_CONFIGS[scales])
     assert Engine(folder).generate(PROMPTS[0], SAMPLING).tokens == generated(model, PROMPTS[0])

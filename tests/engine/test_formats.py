@@ -75,6 +75,8 @@ def keys(**constraints):
 KINDS = [set[Colour], frozenset[bool], Path, bytes, pydantic.UUID4, dict[Colour, bool]]
 KINDS += [keys(pattern="^a[a-z]+$", max_length=4), keys(min_length=2, max_length=3)]
 KINDS += [keys(pattern="^x-", max_length=4), dict[uuid.UUID, bool], dict[datetime.date, bool]]
+KINDS += [keys(pattern="^k[0-9]$"), keys(pattern="^[a-z]{2,5}$", min_length=3), set[Colour | None]]
+KINDS += [dict[datetime.datetime, bool], set[Annotated[int, pydantic.Field(ge=1, le=3)]]]
 ZOD_RECORDS = [
     {"type": "object", "propertyNames": names, "additionalProperties": {"type": "boolean"}} | more
     for names, more in [
@@ -109,12 +111,13 @@ def test_schemas_of_pydantic_and_zod_are_enforced(plain, kind):
             {"type": "array", "items": {"type": "integer"}, "maxItems": 2, "uniqueItems": True},
             "uniqueItems",
         ),
-        ({"type": "string", "maxLength": 3, "pattern": "^(?!a)"}, "regex"),
+        ({"type": "string", "maxLength": 3, "pattern": "^(?!a)"}, "look-around"),
+        ({"type": "object", "patternProperties": {"^a": {}, "b$": {}}}, "not disjoint"),
     ],
 )
 def test_what_no_grammar_can_hold_is_refused_only_if_strict(plain, schema, named, caplog):
     result = plain.generate("the", Sampling(response_format=schema, max_tokens=3))
-    assert result.text[0] in '["' and "cannot be enforced" in caplog.text
+    assert result.text[0] in '[{"' and "cannot be enforced" in caplog.text
     strict = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
     with pytest.raises(OutriderError, match=named):
         plain.generate("the", Sampling(response_format=strict))

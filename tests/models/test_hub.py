@@ -63,7 +63,7 @@ def answer(name, **options):
 
 @pytest.mark.parametrize("faults", [[], *([fault] for fault in FAULTS), FAULTS], ids=str)
 def test_a_mirror_needs_to_serve_only_the_files(hub, plain, faults):
-    hub.faults = set(faults) - {"403 for a missing file"} if faults == FAULTS else set(faults)
+    hub.faults = set(faults)
     assert answer("us/tiny") == plain.generate(HELLO, SAMPLING).tokens
     assert "training_args.bin" not in hub.downloads and not hub.descriptions
     hub.requests.clear()
@@ -186,6 +186,8 @@ def test_a_template_that_cannot_render_stops_a_command_before_the_download(hub, 
     [
         ("us/tiny-GGUF", "tiny-Q4_K_M.gguf"),
         ("us/quants", "tiny-Q4_K_M.gguf"),
+        ("https://huggingface.co/us/quants/tree/main", "tiny-Q4_K_M.gguf"),
+        ("us/quants/tiny-Q8_0.gguf", "tiny-Q8_0.gguf"),
         ("hf.co/us/tiny-GGUF:latest", "tiny-Q4_K_M.gguf"),
         ("us/tiny-GGUF:Q8_0", "tiny-Q8_0.gguf"),
         ("hf.co/us/tiny-GGUF:f16", "tiny-F16.gguf"),
@@ -206,6 +208,7 @@ def test_a_gguf_file_is_named_as_people_type_it(hub, ggufs, plain, name, file, c
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_gguf_file_is_found_on_a_mirror(hub, ggufs, fault):
     hub.faults = {fault}
+    (ggufs / "config.json").unlink()
     assert answer("us/tiny-GGUF") and hub.downloads == {"tiny-Q4_K_M.gguf"}
 
 

@@ -77,3 +77,15 @@ def test_every_token_keeps_its_text_through_convert(make, tmp_path):
     engine = Engine(tmp_path / "m.gguf")
     assert_every_token_decodes_as_in(reference, engine.bytes_of)
     assert engine.bytes_of(327) == b""  # padding
+
+
+@pytest.mark.parametrize(
+    ("make", "piece"), [(gemma_tokenizer, "<a\u2581b>"), (byte_level_with_added, "café")]
+)
+def test_an_added_token_is_still_found_in_a_text_after_convert(make, piece, tmp_path):
+    (reference := make()).add_tokens([AddedToken(piece, normalized=False)])
+    write_gguf(
+        Model(tiny.save(tiny.random_llama(vocab_size=328), tmp_path, reference)),
+        tmp_path / "m.gguf",
+    )
+    assert Engine(tmp_path / "m.gguf").encode(piece) == [reference.token_to_id(piece)]

@@ -130,4 +130,5 @@ class Matcher:
 
 
 def _reason(problem: str) -> str:
-    return first_line(ValueError(problem))
+    lines = problem.strip().splitlines() or [""]  # a regex's error names its cause last
+    return first_line(ValueError(f"{lines[0]} {lines[-1]}" if lines[0].endswith(":") else lines[0]))

@@ -27,17 +27,25 @@ _HOLDS_SCHEMAS |= {"anyOf", "oneOf", "allOf"}
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "type"}
 
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+_DATE = (
+    "[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
+    "|(0[13578]|1[02])-31)"
+)
 _BASE64 = "^([@]{4})*([@]{2}==|[@]{3}=)?$"
 _FORMAT_PATTERNS = {  # for formats that llguidance lacks, or cannot apply to an object's keys
     **{f"uuid{version}": _UUID % version for version in range(1, 9)},
     "uuid": _UUID % "[1-8]",
-    "date": r"^[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
-    r"|(0[13578]|1[02])-31)$",
+    "date": f"^{_DATE}$",
+    "date-time": f"^{_DATE}T([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9]Z$",
     "base64": _BASE64.replace("@", "A-Za-z0-9+/"),
     "base64url": _BASE64.replace("@", "A-Za-z0-9_-"),
 }
 _MOST_IN_ANY_ORDER, _MOST_IN_ONE_ORDER = 5, 10  # values of a set: 326 and 1,024 arrays
-_CHARACTER_CLASS = r"((?:\[[^\]]+\]|\\[dws]|\.))"
+_ANY_LENGTH = 1 << 20
+_START_AND_REPEAT = re.compile(  # such as ^x- or ^x-[a-z]+$
+    r"\^(?P<start>[\w-]*)(?:\.\*|(?P<repeated>\[[^\]]+\]|\\[dws]|\.)"
+    r"(?:\*|(?P<plus>\+)|\{(?P<least>\d{1,6}),(?P<most>\d{0,6})\})\$)?"
+)
 
 
 def for_llguidance(schema: Mapping[str, Any], strict: bool) -> Schema:
@@ -63,9 +71,8 @@ class _Rewriter:
         self._rewrite_format(schema)
         self._rewrite_set(schema)
         self._rewrite_keys(schema)
-        if not self._strict and "pattern" in schema and not _holds(pattern=schema["pattern"]):
-            log.warning("A pattern in a schema cannot be enforced, and is ignored.")
-            del schema["pattern"]
+        if not self._strict:
+            _drop_unreadable_patterns(schema)
         return schema
 
     def _rewrite_format(self, schema: Schema) -> None:
@@ -91,15 +98,18 @@ class _Rewriter:
 
     def _rewrite_keys(self, schema: Schema) -> None:
         """Say what `propertyNames` says with `properties` or `patternProperties`."""
-        names = self._resolved(schema.get("propertyNames"))
+        names = self._resolved(schema.get("propertyNames", True))
         named, patterns = schema.get("properties", {}), schema.get("patternProperties", {})
+        names = {} if names is True else names
         if not all(isinstance(each, dict) for each in (names, named, patterns)):
             return
         rules = {key: value for key, value in names.items() if key not in _ANNOTATIONS}
         others = schema.get("additionalProperties", True)
         if not rules:
-            del schema["propertyNames"]
-        elif (keys := self._finite_values(names)) is not None and not patterns:
+            schema.pop("propertyNames", None)
+            if patterns and not named and "required" not in schema:  # pydantic allows no other key
+                schema.setdefault("additionalProperties", False)
+        elif len(rules) == 1 and (keys := self._finite_values(names)) is not None and not patterns:
             schema["properties"] = {str(key): named.get(str(key), others) for key in keys}
             schema["additionalProperties"] = False
             del schema["propertyNames"]
@@ -108,16 +118,20 @@ class _Rewriter:
             schema["additionalProperties"] = False
             del schema["propertyNames"]
 
-    def _finite_values(self, schema: Any) -> list[Any] | None:
+    def _finite_values(self, schema: Any, in_union: bool = False) -> list[Any] | None:
         match self._resolved(schema):
             case {"enum": list(values)}:
                 return list({json.dumps(value): value for value in values}.values())
             case {"const": value}:
                 return [value]
+            case {"type": "null"}:
+                return [None]
             case {"type": "boolean"}:
                 return [True, False]
-            case {"anyOf": list(choices)} if all("$ref" not in str(each) for each in choices):
-                found = list(map(self._finite_values, choices))
+            case {"type": "integer", "minimum": int(low), "maximum": int(high)}:
+                return list(range(low, high + 1)) if high - low < _MOST_IN_ONE_ORDER else None
+            case {"anyOf": list(choices)} if not in_union:  # or a reference could lead back here
+                found = [self._finite_values(choice, in_union=True) for choice in choices]
                 if None not in found:
                     return self._finite_values({"enum": [v for each in found for v in each or ()]})
         return None
@@ -133,28 +147,42 @@ class _Rewriter:
         return schema
 
 
+def _drop_unreadable_patterns(schema: Schema) -> None:
+    """llguidance can pass over a keyword that it lacks, but not over such a regular expression."""
+    for key, kind in (("pattern", "string"), ("patternProperties", "object")):
+        value = schema.get(key)
+        value = dict.fromkeys(value, True) if isinstance(value, dict) else value
+        if key in schema and not _holds(type=kind, **{key: value}):
+            log.warning("A schema's %s cannot be enforced, and is ignored.", key)
+            del schema[key]
+            if kind == "object":
+                schema.pop("additionalProperties", None)
+
+
 def _key_pattern(rules: Schema, other: str | None = None) -> str | None:
     """Return one regular expression for keys that meet these rules and the `other` expression."""
-    least, most = rules.get("minLength", 0), rules.get("maxLength", "")
-    patterns = {other, rules.get("pattern") and str(rules["pattern"])} - {None, ""}
-    if not patterns and str(rules.get("format")) in _FORMAT_PATTERNS:
-        patterns = {_FORMAT_PATTERNS[rules["format"]]}
+    least, most = rules.get("minLength", 0), rules.get("maxLength", _ANY_LENGTH)
+    format = str(rules.get("format"))
+    patterns = {other, str(rules.get("pattern", "")), _FORMAT_PATTERNS.get(format)} - {None, ""}
     if len(patterns) > 1 or rules.keys() - {"minLength", "maxLength", "pattern", "format"}:
         return None
-    pattern = patterns.pop() if patterns else "^.*$"
-    if (least, most) == (0, ""):
+    if not patterns and _holds(format=format):  # it restricts the keys, but we have no expression
+        return None
+    pattern = str(patterns.pop()) if patterns else "^.*$"
+    if (least, most) == (0, _ANY_LENGTH):
         return pattern if _holds(pattern=pattern) else None
     # Expressions cannot be intersected. But a fixed start and one repeated class can take a length.
-    simple = re.fullmatch(rf"\^([\w-]*)(?:{_CHARACTER_CLASS}([*+])\$)?", str(pattern))
-    if not simple or not isinstance(least, int) or not isinstance(most or 0, int):
+    simple = _START_AND_REPEAT.fullmatch(pattern)
+    if not simple or not isinstance(least, int) or not isinstance(most, int):
         return None
-    start, repeated = simple[1], simple[2] or "."
-    least = max(least - len(start), simple[3] == "+")
-    return f"^{start}{repeated}{{{least:d},{'' if most == '' else most - len(start)}}}$"
+    start = simple["start"]
+    least = max(least - len(start), int(simple["least"] or bool(simple["plus"])))
+    most = min(most - len(start), int(simple["most"] or _ANY_LENGTH))
+    return f"^{start}{simple['repeated'] or '.'}{{{least},{most}}}$"
 
 
 def _holds(**keywords: Any) -> bool:
-    """Tell whether llguidance can hold a string to these keywords."""
+    """Tell whether llguidance can hold a value to these keywords: by default, a string."""
     return _compiles(json.dumps({"type": "string", **keywords}))
 
 

@@ -153,7 +153,8 @@ def _local_gguf(model: Model) -> list[Path]:
             return []
         path = os.path.join(path, found[0])
     elif not os.path.isfile(path):
-        on_hub = ":" in path or path.startswith(("hf.co/", "huggingface.co/"))
+        top = path.partition("/")[0]  # as in owner/repo/file.gguf
+        on_hub = ":" in path or (path.count("/") > 1 and top and not os.path.exists(top))
         if on_hub or not file_names.is_gguf(path):
             return []
     if model.revision is not None:

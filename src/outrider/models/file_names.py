@@ -24,7 +24,7 @@ SMALL_FILES = (
 )
 
 # As in llama.cpp, Q4_K_M and then Q8_0. Then come the other types that run at their own size.
-PREFERRED_TAGS = ("Q4_K_M", "Q8_0", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q4_0", "Q6_K", "BF16", "F16")
+PREFERRED_TAGS = ("Q4_K_M", "Q8_0", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q4_0", "Q6_K")
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|^(mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
 _PART = re.compile(r"-\d{5}-of-(?!00000)(00\d{3})(?=\.gguf$)")
 _LONGEST_LISTING = 600  # characters
@@ -53,6 +53,9 @@ def matching_gguf(names: Iterable[str], tag: str | None) -> list[str]:
         wanted = parts_of(tag.lower())[0]
         return [name for name in names if f"/{name.lower()}".endswith(f"/{wanted}")]
     models = sorted(gguf_models(names), key=len)  # Q4_K_M before UD-Q4_K_M
+    models.sort(
+        key=lambda name: bool(re.search(r"[-._]b?f(16|32)[-.]", name.lower()))
+    )  # the largest
     patterns = [rf"(^|[-._/]){re.escape(each)}[-./]" for each in ([tag] if tag else PREFERRED_TAGS)]
     tagged = [name for p in patterns for name in models if re.search(p, name, re.IGNORECASE)]
     return list(dict.fromkeys(tagged if tag else tagged + models))

@@ -95,12 +95,10 @@ class Repository:
             try:
                 found = get_hf_file_metadata(url, timeout=_TIMEOUT)
             except errors.HfHubHTTPError as error:
-                # Until one file has been found, a refusal is about the model and not the file.
-                refused = errors.RepositoryNotFoundError, errors.RevisionNotFoundError
-                absent = (403, 404) if self.commit else (404,)
-                first = self.commit is None and isinstance(error, refused)
+                unknown = errors.RepositoryNotFoundError, errors.RevisionNotFoundError
+                no_model = self.commit is None and isinstance(error, unknown)
                 gated = isinstance(error, errors.GatedRepoError)
-                if first or gated or error.response.status_code not in absent:
+                if no_model or gated or error.response.status_code not in (403, 404):
                     raise
                 return error.response.headers.get("X-Repo-Commit"), None
             if not found.commit_hash:

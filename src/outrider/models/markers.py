@@ -19,8 +19,15 @@ from outrider.models.chat import Message, Variables
 
 Render = Callable[[Sequence[Message], Variables], str]
 
-# Digits pass unchanged through a template's filters, and nobody's text holds these by chance.
-_GUARD, _OURS, _ALIAS = (str(10**30 + secrets.randbelow(10**30)) for _ in range(3))
+
+def _random_digits() -> str:
+    """Digits pass unchanged through a template's filters, and nobody's text holds these."""
+    return str(10**30 + secrets.randbelow(10**30))
+
+
+_GUARD = _random_digits()  # stands before a character that must not begin a marker
+_OURS = _random_digits()  # stands before a marker that we wrote, which gets no guard
+_ALIAS = _random_digits()  # begins the stand-in for a real marker, while the rest is read as text
 
 
 def as_marker(text: str) -> str:

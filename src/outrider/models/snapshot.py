@@ -21,10 +21,12 @@ from outrider.models.hub import Repository, not_readable, snapshot_folder
 
 log = logging.getLogger("outrider.progress")
 
-_VERSION = 2  # of a stored pointer. Version 1 has no number, and lacks some of the small files.
+# A pointer is a small file in our cache, which says what commit and files a name has meant.
+_VERSION = 2  # of a pointer. Version 1 has no number, and lacks some of the small files.
 _HUB_NAME = re.compile(
     r"((https://)?(hf|huggingface)\.co/)?(?P<repository>(\w[\w.-]{0,95}/)?\w[\w.-]{0,95})"
-    r"(/|:(?P<tag>.+)|/(blob|resolve)/(?P<revision>[\w.-]+)/(?P<file>[^?]+\.gguf)(\?.*)?)?",
+    r"(:(?P<tag>[^/].*)|(/(tree|blob|resolve)/(?P<revision>[\w.-]+))?"
+    r"(/((?P<file>[^?]+\.gguf)(\?.*)?)?)?)",
     re.ASCII | re.IGNORECASE,
 )
 
@@ -181,8 +183,8 @@ def _download_small_files(repository: Repository) -> list[str]:
         if repository.listing is None:
             raise not_readable(repository.name)
         raise OutriderError(
-            f"{repository.name} has no config.json and no GGUF file, so it is not a model that we "
-            f"run. {file_names.described(repository.listing)}"
+            f"{repository.name} has no config.json, and no GGUF file that is named like a "
+            f"model. {file_names.described(repository.listing)}"
         )
     weights = next(filter(repository.has, WEIGHT_FILES), "")
     wanted = [*SMALL_FILES, weights] if weights.endswith(".json") else SMALL_FILES

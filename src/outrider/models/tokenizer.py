@@ -27,6 +27,16 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
+_SAMPLE_CHATS: list[list[Message]] = [
+    [*GREETING, {"role": "assistant", "content": "."}, *GREETING],
+    [{"role": "system", "content": "."}, *GREETING],
+    [
+        *GREETING,
+        {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+        {"role": "tool", "content": ".", "tool_call_id": "123456789", "name": "f"},
+    ],
+]
 
 
 class Tokenizer:
@@ -186,12 +196,11 @@ class Tokenizer:
 
     @functools.cached_property
     def _markers(self) -> Markers:
-        """The special tokens, and any others that part a plain chat's turns, as DeepSeek's do."""
-        chat = ""
-        with contextlib.suppress(OutriderError):
-            chat = self.template.render(
-                [*GREETING, {"role": "assistant", "content": "."}, *GREETING]
-            )
+        """The special tokens, and any others that part a chat's turns, as DeepSeek's do."""
+        chat = "<tool_call></tool_call><tool_response></tool_response>"
+        for messages in _SAMPLE_CHATS:
+            with contextlib.suppress(OutriderError):
+                chat += self.template.render(messages)
 
         def parts_turns(spelling: str) -> bool:
             return spelling in chat and spelling[0] in "<[" and "think" not in spelling.lower()

@@ -75,6 +75,8 @@ def load_module(checkpoint: Checkpoint, model: Model, runtime: Runtime, offline:
     if checkpoint.snapshot and model.trust_remote_code:  # its code has yet to be downloaded
         source = checkpoint.name
         options = {"revision": checkpoint.folder.name, "local_files_only": offline}
+    if checkpoint.config.section("quantization_config").get("quant_method") == "fp8":
+        options["key_mapping"] = {r"\.weight_scale$": ".weight_scale_inv"}  # vLLM's name for it
     with _explained(name), memory_errors(name):
         library: Any = transformers
         loaded = library.AutoModelForCausalLM.from_pretrained(
@@ -96,6 +98,10 @@ def load_module(checkpoint: Checkpoint, model: Model, runtime: Runtime, offline:
             )
         if missing := sorted(report["missing_keys"]):  # or they would be filled in at random
             raise OutriderError(f"The weights of {name} lack {missing[0]}. Fetch them again.")
+        if unread := sorted(key for key in report["unexpected_keys"] if "weight_scale" in key):
+            raise OutriderError(
+                f"{name} is quantised in a form that is not read: it has {unread[0]}."
+            )
         return module.to(device or "cpu").eval()
 
 

@@ -56,21 +56,26 @@ def _vocabulary(spec: Config, tokenizer: Tokenizer, size: int) -> dict[str, Any]
         raise OutriderError(
             f"{spec.path} is not byte-level or SentencePiece BPE, so GGUF cannot hold it."
         )
+    merges = [m.split(" ", 1) if isinstance(m, str) else m for m in model.get("merges")]
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     entries = {token: (piece, TokenType.NORMAL) for piece, token in model.get("vocab").items()}
     for added in spec.get("added_tokens", []):
         token, piece = added["id"], added["content"]
+        stands_for_spaces = ("\u0120" if byte_level else SPACE) in piece
         if added["special"]:
             entries[token] = piece, TokenType.CONTROL
-        elif SPACE in piece and not byte_level and not added.get("normalized"):
-            entries[token] = (
-                piece,
-                TokenType.NORMAL,
-            )  # spaces reach it by merges, as in the original
-        else:  # llama.cpp matches and prints such a token just as it is stored
+        elif stands_for_spaces and piece in ranks:  # spaces reach it by merges, as in the original
+            entries[token] = piece, TokenType.NORMAL
+        elif stands_for_spaces and (
+            byte_level or added.get("normalized") or not piece.strip(SPACE)
+        ):
+            # llama.cpp matches and prints a user-defined token just as it is stored.
             entries[token] = (
                 tokenizer.bytes_of(token).decode(errors="replace"),
                 TokenType.USER_DEFINED,
             )
+        else:
+            entries[token] = piece, TokenType.USER_DEFINED
     for token, (piece, _) in entries.items():
         if not byte_level and len(piece) == 6 and piece.startswith("<0x"):
             entries[token] = piece, TokenType.BYTE
@@ -78,12 +83,10 @@ def _vocabulary(spec: Config, tokenizer: Tokenizer, size: int) -> dict[str, Any]
     pieces = [piece for piece, _ in rows]
     values: dict[str, Any] = {"tokens": pieces, "token_type": [int(kind) for _, kind in rows]}
 
-    merges = [m.split(" ", 1) if isinstance(m, str) else m for m in model.get("merges")]
     if byte_level:
         values["pre"] = _pre_tokenizer_name(spec, bool(model.get("ignore_merges")))
         values["normalizer.nfc"] = '"NFC"' in json.dumps(spec.get("normalizer")) or None
         return values | {"model": "gpt2", "merges": list(map(" ".join, merges))}
-    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     values["scores"] = [-float(ranks.get(piece, len(merges))) for piece in pieces]
     return values | {"model": "llama", "add_space_prefix": tokenizer.pads_first_word}
 

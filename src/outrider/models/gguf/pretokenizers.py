@@ -1,7 +1,10 @@
 """How text is cut into words before BPE. A GGUF file holds only a name for that.
 
 Each name stands for some patterns, which are applied in turn: every match becomes a piece of its
-own. The names are llama.cpp's, and the patterns are those of the models' own tokenizers.
+own. The names are llama.cpp's, and the patterns are those of the models' own tokenizers. (llama.cpp
+approximates some, so it can differ on capitals outside ASCII.) Names that serve only architectures
+that we lack, or models that write no text, are left out: afmoe, chameleon, kimi-k2, mmbert, soprano
+and whitespace.
 """
 
 from typing import NamedTuple

@@ -43,6 +43,8 @@ def end_tokens(metadata: Config) -> set[int]:
 
 def _spelt_as_ends(metadata: Config, pieces: list[str]) -> set[int]:
     spellings = set(_ENDS)
+    if metadata.get(f"{PREFIX}pre") == "flint":
+        spellings |= {"<|user|>", "<|observation|>"}
     for role, usual in _FILL_IN_ENDS.items():
         spellings.update(usual if _role_token(metadata, role) is None else ())
     ends = {piece: token for token, piece in enumerate(pieces) if piece in spellings}
