@@ -11,20 +11,21 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_core NOMINSIZE
-  csrc/attention.cpp
-  csrc/batch.cpp
+  csrc/ops/attention.cpp
+  csrc/executor/batch.cpp
   csrc/bindings.cpp
-  csrc/experts.cpp
-  csrc/kernels.cpp
-  csrc/kernels_portable.cpp
-  csrc/pages.cpp
-  csrc/pool.cpp
-  csrc/product.cpp
-  csrc/program.cpp
-  csrc/ranking.cpp
+  csrc/ops/experts.cpp
+  csrc/kernels/kernels.cpp
+  csrc/kernels/portable.cpp
+  csrc/executor/pages.cpp
+  csrc/executor/pool.cpp
+  csrc/ops/product.cpp
+  csrc/executor/program.cpp
+  csrc/ops/ranking.cpp
   csrc/scalar.cpp
-  csrc/weights.cpp
+  csrc/formats/matrix.cpp
 )
+target_include_directories(_core PRIVATE csrc)
 target_link_libraries(_core PRIVATE Threads::Threads)
 
 # The same bits everywhere: a multiplication and an addition fuse only where the code says so.
@@ -32,8 +33,8 @@ target_compile_options(_core PRIVATE -ffp-contract=off -fno-math-errno -Wall -We
 
 # Only a kernel set's own file is compiled for its instructions. One is chosen at run time.
 function(add_kernel_set name)
-  target_sources(_core PRIVATE csrc/kernels_${name}.cpp)
-  set_source_files_properties(csrc/kernels_${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  target_sources(_core PRIVATE csrc/kernels/${name}.cpp)
+  set_source_files_properties(csrc/kernels/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 
 set(processor ${CMAKE_SYSTEM_PROCESSOR})

@@ -4,8 +4,9 @@ PROMPT ?= Write a Python function that checks whether a number is prime, and exp
 
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
-CXX_FILES := $(wildcard csrc/* tests/*/*.cpp)
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+CORE := $(wildcard csrc/*.* csrc/*/*)
+CXX_FILES := $(CORE) $(wildcard tests/*/*.cpp)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(CORE)
 
 .PHONY: run test test-full test-sanitized lint format race
 
@@ -27,7 +28,7 @@ test-sanitized: .venv/with-test
 		-Cbuild-dir=build/sanitized-objects -Ccmake.define.OUTRIDER_SANITIZE=ON .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized:$$(echo .venv/lib/*/site-packages) \
-		$(BIN)/python -S -m pytest --numprocesses=0 --capture=sys tests/core tests/backends/test_native.py \
+		$(BIN)/python -S -m pytest --numprocesses=0 --capture=sys tests/core tests/runners/test_cpu.py \
 		tests/engine/test_same_output.py -k "not leave_the_text_unchanged"
 
 lint: .venv/with-lint .venv/with-test

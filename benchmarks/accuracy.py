@@ -7,7 +7,7 @@ import transformers
 
 from benchmarks.gguf_files import gguf_file, our_model
 from benchmarks.setting import load_backend, parser, real_text
-from outrider.backends.protocol import Feed
+from outrider.runners.protocol import Feed
 
 WINDOW = 256  # tokens; the text is cut into windows that each start afresh
 
@@ -17,7 +17,7 @@ def our_logits(model: str, weights: str, threads: int, windows: list[list[int]])
     for window in windows:
         state = backend.open([])
         state.reserve(len(window))
-        yield backend.score([Feed.chain(state, window, outputs=len(window))])[0]
+        yield backend.forward([Feed.chain(state, window, outputs=len(window))])[0]
         state.close()
 
 

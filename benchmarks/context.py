@@ -7,7 +7,7 @@ import llama_cpp
 
 from benchmarks.gguf_files import gguf_file, our_model
 from benchmarks.setting import load_backend, parser, prefilled
-from outrider.backends.protocol import Feed
+from outrider.runners.protocol import Feed
 
 LONG, SHORT = 1000, 100
 
@@ -30,7 +30,7 @@ def measure(args, weights: str) -> None:
     _, theirs = timed(peer.eval, range(LONG))
 
     def plain_pass(state) -> None:
-        backend.score([Feed.chain(state, [1], outputs=1)])
+        backend.forward([Feed.chain(state, [1], outputs=1)])
         state.commit([])
 
     ratios = [timed(plain_pass, long)[1] / timed(plain_pass, short)[1] for _ in range(30)]

@@ -5,7 +5,7 @@ import heapq
 from pathlib import Path
 
 from outrider import Model
-from outrider.jobs.converting.job import write_gguf
+from outrider.convert.job import write_gguf
 from outrider.models.checkpoint import Checkpoint
 
 CALIBRATION = heapq.__about__ + difflib.SequenceMatcher.__doc__  # not the text that is scored

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.passes import measure, print_curves
 from benchmarks.setting import parser
 from outrider import Model
-from outrider.backends.native.architectures.llama import Llama
+from outrider.architectures.llama import Llama
 from outrider.models.config import Config
 from outrider.models.gguf.names import Naming
 from outrider.models.gguf.settings import KEYS

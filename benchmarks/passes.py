@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.gguf_files import our_model
 from benchmarks.setting import load_backend, parser, prefilled
 from outrider import Model, _core
-from outrider.backends.protocol import Feed
+from outrider.runners.protocol import Feed
 
 
 def measure(model: Model, threads: int, context: int, sizes: list[int], rounds: int):
@@ -21,7 +21,7 @@ def measure(model: Model, threads: int, context: int, sizes: list[int], rounds: 
             time.sleep(0.005)  # until the other pool's threads have stopped spinning
             start = time.perf_counter()
             if size:
-                backend.score([Feed.chain(state, range(size), outputs=size)])
+                backend.forward([Feed.chain(state, range(size), outputs=size)])
                 state.commit([])
             else:
                 _core.read_through(readers, backend.weights.bytes)

@@ -1,10 +1,10 @@
-"""The other engines, each with its modes, behind the interface of `outrider.jobs.comparison`."""
+"""The other engines, each with its modes, behind the interface of `outrider.bench.comparison`."""
 
 import time
 
 import numpy as np
 
-from outrider.jobs.comparison import Answer, Mode
+from outrider.bench.comparison import Answer, Mode
 
 
 def llama_cpp_modes(

@@ -5,30 +5,30 @@ from collections import Counter
 
 from benchmarks.setting import encoded_prompts, parser
 from outrider import Engine, Metrics, Sampling
-from outrider.backends.native.backend import NativeBackend
+from outrider.runners.cpu.runner import CpuRunner
 
 
 def profile(args, weights: str) -> None:
-    engine, run = Engine(args.model, weights=weights, threads=args.threads), NativeBackend._run
+    engine, run = Engine(args.model, weights=weights, threads=args.threads), CpuRunner._run
     seconds, calls, rows, total = Counter(), Counter(), Counter(), Metrics()
 
     def timed(backend, work, *others):
         start, results = time.perf_counter(), run(backend, work, *others)
         count = sum(len(slots) for _, slots in work)
         part = "draft passes" if len(results[-1]) else "the draft reading the prompt"
-        part = "target passes" if backend is engine._backend else part
+        part = "target passes" if backend is engine._runner else part
         if part != "target passes" or len(work[0][0].tokens) >= len(prompt):
             seconds[part] += time.perf_counter() - start
             calls[part], rows[part] = calls[part] + 1, rows[part] + count
         return results
 
     for _, prompt in encoded_prompts(engine, args):
-        NativeBackend._run = timed
+        CpuRunner._run = timed
         engine.forget()
         total += engine.generate(
             prompt, Sampling(temperature=0, max_tokens=args.max_tokens)
         ).metrics
-        NativeBackend._run = run
+        CpuRunner._run = run
     print(f"{weights}: {total.tokens_per_step:.2f} tokens per step, {total.estimated_speedup:.2f}x")
     for part, spent in seconds.items():
         print(

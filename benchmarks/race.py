@@ -9,8 +9,8 @@ from benchmarks.peers import llama_cpp_modes, transformers_modes
 from benchmarks.setting import DRAFT, encoded_prompts, parser
 from outrider import Engine, Sampling, Speculator
 from outrider.adapters.llama_cpp import LlamaDraft
-from outrider.jobs.comparison import Comparison, engine_mode, interleave, markdown
-from outrider.jobs.plot import save_plot
+from outrider.bench.comparison import Comparison, engine_mode, interleave, markdown
+from outrider.bench.plot import save_plot
 
 AUTO, NONE = "Outrider auto", "Outrider none"
 

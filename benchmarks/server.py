@@ -4,7 +4,7 @@ import time
 
 from benchmarks.setting import encoded_prompts, parser
 from outrider import Engine, Sampling
-from outrider.jobs.comparison import Answer, Comparison, engine_mode, interleave, markdown
+from outrider.bench.comparison import Answer, Comparison, engine_mode, interleave, markdown
 from tests.serving import serving
 
 NOTES = [

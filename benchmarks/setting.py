@@ -6,12 +6,12 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from outrider import Engine, Model
-from outrider.backends.native.backend import NativeBackend
-from outrider.backends.native.runtime import Runtime
-from outrider.backends.protocol import Feed, State
-from outrider.jobs.prompt_files import read_prompts
-from outrider.models.chat import pinned
+from outrider.bench.prompt_files import read_prompts
+from outrider.chat.template import pinned
 from outrider.models.checkpoint import Checkpoint
+from outrider.runners.cpu.runner import CpuRunner
+from outrider.runners.cpu.runtime import Runtime
+from outrider.runners.protocol import Feed, State
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SECOND_TARGET = "HuggingFaceTB/SmolLM3-3B"
@@ -42,15 +42,15 @@ def real_text() -> str:
     return "\n".join(topics[name] for name in ("execmodel", "objects", "exceptions", "types"))
 
 
-def load_backend(model: Model, threads: int) -> NativeBackend:
-    return NativeBackend(Checkpoint.find(model, offline=False), model, Runtime(threads))
+def load_backend(model: Model, threads: int) -> CpuRunner:
+    return CpuRunner(Checkpoint.find(model, offline=False), model, Runtime(threads))
 
 
-def prefilled(backend: NativeBackend, length: int) -> State:
+def prefilled(backend: CpuRunner, length: int) -> State:
     state = backend.open([])
     state.reserve(length + 64)
     for start in range(0, length, 48):
         chunk = range(start, min(start + 48, length))
-        backend.score([Feed.chain(state, chunk)])
+        backend.forward([Feed.chain(state, chunk)])
         state.commit(range(len(chunk)))
     return state

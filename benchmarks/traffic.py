@@ -9,9 +9,9 @@ import numpy as np
 
 from benchmarks.setting import encoded_prompts, parser, real_text
 from outrider import Engine, Sampling
-from outrider.decoding.sampler import Sampler
 from outrider.drafters import Lookup, Text
 from outrider.engine import mailbox
+from outrider.sampling.sampler import Sampler
 
 SIZES = (2, 4, 8, 16)
 
@@ -56,7 +56,7 @@ def batches(engine: Engine, args) -> None:
 def rewrite(engine: Engine, args) -> None:
     """A small change to a file of about 60 lines, which is also given as the prediction."""
     source = inspect.getsource(mailbox)
-    task = "Rename `_wake` to `_waker`. Reply with the whole file."
+    task = "Rename `_wake` to `_waker`. ResponseWriter with the whole file."
     prompt = user(f"```python\n{source}```\n\n{task}")
     sampling, results = Sampling(temperature=0, max_tokens=len(engine.encode(source))), []
     for drafters in ("auto", "none", "auto"):  # auto on both sides, as the machine's speed drifts

@@ -11,7 +11,7 @@ import transformers
 from benchmarks.setting import DRAFT, encoded_prompts, parser, real_text
 from outrider import Engine, Sampling
 from outrider.drafters import DraftModel, Text
-from outrider.drafters.transcripts import TextTranscript
+from outrider.drafters.model.retokenising import RetokenisedText
 from tests import tiny
 
 GPT2 = "openai-community/gpt2"
@@ -70,7 +70,9 @@ def translation(args) -> None:
     tokens, times = Engine(args.model, drafters=drafter).encode(real_text()), {400: [], 4000: []}
     for _ in range(9):
         for context in times:  # both go on with the same text
-            transcript = TextTranscript(Text(tokens[4000 - context : 4000], context), drafter._map)
+            transcript = RetokenisedText(
+                Text(tokens[4000 - context : 4000], context), drafter._map, drafter._tokenizer
+            )
             start = time.perf_counter()
             for at in range(4000, 4200, 2):
                 transcript.extend(tokens[at : at + 2])

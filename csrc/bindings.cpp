@@ -11,8 +11,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "program.h"
-#include "ranking.h"
+#include "executor/program.h"
+#include "ops/ranking.h"
 #include "require.h"
 #include "scalar.h"
 

@@ -1,7 +1,7 @@
 // Scalar routines that give the same bits on every machine, which those of libm do not.
 #pragma once
 
-#include "blocks.h"
+#include "formats/blocks.h"
 
 namespace outrider {
 

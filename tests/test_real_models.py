@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from outrider import Engine, Model, Sampling
+from outrider.chat.tokenizer import ChatTokenizer
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.download
 
@@ -104,7 +104,7 @@ def test_smollm3s_template_and_tokens_are_those_of_transformers():
     model = Model("HuggingFaceTB/SmolLM3-3B", think=False, date="2026-01-01")
     checkpoint = Checkpoint.find(model, offline=False)
     ours, chat = (
-        Tokenizer.load(model, checkpoint, False),
+        ChatTokenizer.load(model, checkpoint, False),
         [*QUESTION, {"role": "assistant", "content": "Red."}, *QUESTION],
     )
     reference = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)

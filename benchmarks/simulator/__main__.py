@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.simulator.replay import CURVES, clairvoyant, fixed_settings, replay
 from benchmarks.simulator.texts import TEXTS, made_up, recorded
-from outrider.jobs.comparison import markdown
+from outrider.bench.comparison import markdown
 
 
 def main() -> None:

@@ -3,11 +3,11 @@
 import numpy as np
 
 from outrider import Sampling
-from outrider.decoding.drafter import Text
-from outrider.decoding.planner import Planner
 from outrider.engine.loop import Loop
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
+from outrider.speculation.drafter import Text
+from outrider.speculation.planner.planner import Planner
 
 END = 0
 
@@ -64,7 +64,7 @@ class Rig:
         self.states.append(ScriptedState())
         return self.states[-1]
 
-    def score(self, feeds):
+    def forward(self, feeds):
         self.passes.append(sum(len(feed.tokens) for feed in feeds))
         self.now += self.cost(self.passes[-1])
         return [self._logits(feed) for feed in feeds]

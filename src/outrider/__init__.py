@@ -1,8 +1,5 @@
 """Speculative decoding: the same output, never slower, nothing to tune."""
 
-from outrider.decoding.metrics import DrafterMetrics, Metrics
-from outrider.decoding.sampling import Sampling
-from outrider.decoding.undo import Compatibility, Undo
 from outrider.drafters import Drafter, Guess
 from outrider.engine.context import Context
 from outrider.engine.engine import Engine
@@ -12,6 +9,9 @@ from outrider.engine.stream import Stream
 from outrider.errors import OutriderError
 from outrider.models.model import Model
 from outrider.pairing.table import pick_draft_model
+from outrider.sampling.options import Sampling
+from outrider.speculation.metrics import DrafterMetrics, Metrics
+from outrider.speculation.undo import Compatibility, Undo
 
 __all__ = [
     "Callbacks",

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from outrider import _core
-from outrider.backends.native.repacking import REPACKED, repack
+from outrider.runners.cpu.repacking import REPACKED, repack
 
 SHAPE = _core.PageShape(1, 1, 8)
 PEER_TYPE = {"q8": gguf.GGMLQuantizationType.Q8_0, "q4": gguf.GGMLQuantizationType.Q4_0}

@@ -89,13 +89,13 @@ def test_observed_text_feeds_lookaheads_pool(deep):
 
 def test_an_early_exits_layers_are_not_run_again(deep, monkeypatch):
     engine, rows = Engine(deep, drafters="self(exits=4,confidence=0)", draft_tokens=1), []
-    run = engine._backend._run
+    run = engine._runner._run
 
     def counted(work, stages, *others):
         rows.extend(slot for _, slots in work for slot in slots if 1 in stages)
         return run(work, stages, *others)
 
-    monkeypatch.setattr(engine._backend, "_run", counted)
+    monkeypatch.setattr(engine._runner, "_run", counted)
     metrics = engine.generate([7], Sampling(max_tokens=40, min_tokens=40)).metrics
     assert len(rows) == 1 + metrics.steps + metrics.drafted
     assert metrics.drafters["self(exits=4,confidence=0.0)"].hit_rate_by_source == {"layer 4": 1}

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from outrider import Engine, OutriderError, Sampling
 from outrider.drafters import Lookup, Text
-from outrider.drafters.ngrams import NgramIndex
+from outrider.drafters.lookup.ngrams import NgramIndex
 from tests import tiny
 
 SAMPLING = Sampling(max_tokens=80, min_tokens=80, temperature=1, seed=4)

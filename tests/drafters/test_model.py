@@ -14,15 +14,15 @@ def test_a_draft_equal_to_the_target_shares_its_noise_and_never_loses_its_place(
         def guess_many(self, asks):
             answers = super().guess_many(asks)
             for (text, path), guesses in zip(asks, answers, strict=True):
-                favourites[(*text.tokens, *path)] = guesses[0].token
+                top_guesses[(*text.tokens, *path)] = guesses[0].token
             return answers
 
-    favourites, sampling = {}, Sampling(max_tokens=120, temperature=1, seed=1)
+    top_guesses, sampling = {}, Sampling(max_tokens=120, temperature=1, seed=1)
     engine = Engine(target, drafters=[Watched(target), *others], draft_tokens=6)
     result = engine.generate([5] * 40, sampling)
     whole = (*[5] * 40, *result.tokens)
-    checked = [n for n in range(len(whole)) if whole[:n] in favourites]
-    assert [favourites[whole[:n]] for n in checked] == [whole[n] for n in checked]
+    checked = [n for n in range(len(whole)) if whole[:n] in top_guesses]
+    assert [top_guesses[whole[:n]] for n in checked] == [whole[n] for n in checked]
     assert len(checked) > 0.6 * len(result.tokens) > 20
     assert 0 < result.metrics.accepted < result.metrics.drafted
 
@@ -55,4 +55,4 @@ def test_only_the_ends_of_a_long_prompt_are_read(target, plain):
     assert result.tokens == plain.generate(prompt, sampling).tokens
     assert 0 < result.metrics.accepted < result.metrics.drafted
     ends = prompt[:48] + prompt[-48:]
-    assert drafter._backend.open(ends).tokens == ends
+    assert drafter._runner.open(ends).tokens == ends

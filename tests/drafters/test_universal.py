@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from benchmarks.simulator.rig import Rig, prose
 from outrider import Engine, OutriderError, Sampling
-from outrider.backends.protocol import Feed
+from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters import Ask, DraftModel, Text
-from outrider.drafters.transcripts import TextTranscript, TokenTranscript
-from outrider.models.tokenizer import Tokenizer
+from outrider.drafters.model.retokenising import RetokenisedText, SameTokens
 from outrider.models.vocabulary import Relation, Vocabulary, VocabularyMap
+from outrider.runners.protocol import Feed
 from tests import tiny
 from tests.guessers import Oracle
 
@@ -38,7 +38,7 @@ def stranger(request, tmp_path_factory):
 
 
 def mapping(*folders):
-    return VocabularyMap(*(Vocabulary(Tokenizer(f / "tokenizer.json"), 400) for f in folders))
+    return VocabularyMap(*(Vocabulary(ChatTokenizer(f / "tokenizer.json"), 400) for f in folders))
 
 
 def test_any_bytes_survive_encoding_with_nothing_added(target, stranger):
@@ -66,13 +66,13 @@ def test_a_transcript_follows_the_text_wherever_the_steps_cut_it(target, strange
     @given(TEXTS, st.integers(1, 5))
     def check(text, step):
         tokens = pair.target.encode(f"a{text}".encode())
-        transcript = TextTranscript(Text(tokens[:1], 1), pair)
+        draft_tokens = RetokenisedText(Text(tokens[:1], 1), pair, pair.draft.tokenizer)
         for start in range(1, len(tokens), step):
-            before = list(transcript.tokens)
-            kept = transcript.extend(tokens[start : start + step])
-            assert transcript.tokens[:kept] == before[:kept]
+            before = list(draft_tokens.tokens)
+            kept = draft_tokens.extend(tokens[start : start + step])
+            assert draft_tokens.tokens[:kept] == before[:kept]
             assert kept >= len(before) - 4
-        assert b"".join(map(pair.draft.piece, transcript.tokens)) == f"a{text}".encode()
+        assert b"".join(map(pair.draft.piece, draft_tokens.tokens)) == f"a{text}".encode()
 
     check()
 
@@ -82,21 +82,23 @@ def test_the_draft_rolls_back_to_what_a_fresh_reading_would_hold(target, strange
     Engine(target, drafters=drafter)
     data = b"the debugger is a command that a user can enter at a breakpoint"
     letters = [drafter._map.target.token_of[bytes([byte])] for byte in data]
-    text, backend = Text(letters[:2], 2), drafter._backend
+    text, backend = Text(letters[:2], 2), drafter._runner
     for letter in letters[2:]:
         drafter.guess_many([Ask(text, ())])
         reading, fresh = drafter._readings[text], backend.open([])
-        tokens = reading.transcript.tokens
+        tokens = reading.draft_tokens.tokens
         assert fresh.reserve(len(tokens))
-        expected = backend.score([Feed.chain(fresh, tokens, outputs=1)])[0][0]
+        expected = backend.forward([Feed.chain(fresh, tokens, outputs=1)])[0][0]
         np.testing.assert_array_equal(reading.logits[(tokens[-1],)], expected)
         text.tokens.append(letter)
 
 
 def test_a_draft_reads_a_conversation_in_its_own_template(target, stranger):
     pair = mapping(target, stranger)
-    transcript = TextTranscript(Text([5], 1, messages=[{"role": "user", "content": "a"}]), pair)
-    assert transcript.tokens == pair.draft.tokenizer.encode("Q: a A:")
+    draft_tokens = RetokenisedText(
+        Text([5], 1, messages=[{"role": "user", "content": "a"}]), pair, pair.draft.tokenizer
+    )
+    assert draft_tokens.tokens == pair.draft.tokenizer.encode("Q: a A:")
 
 
 @pytest.mark.parametrize("via", ["(via=text)", "(via=shared)", ""])
@@ -136,8 +138,8 @@ def test_an_added_token_that_the_draft_lacks_is_read_as_text(target, folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     pair = mapping(folder, target)
     assert pair.relation is Relation.NEARLY
-    transcript = TokenTranscript(Text([0, 320, 321, 1], 4), tiny.VOCAB, pair)
-    assert transcript.tokens == [0, *pair.draft.encode(b"<think>"), 1]
+    draft_tokens = SameTokens(Text([0, 320, 321, 1], 4), tiny.VOCAB, pair)
+    assert draft_tokens.tokens == [0, *pair.draft.encode(b"<think>"), 1]
 
 
 def test_text_that_the_draft_would_normalise_is_read_as_it_is(target, folder):

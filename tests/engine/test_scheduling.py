@@ -99,8 +99,8 @@ def test_a_batch_with_more_rows_than_the_core_takes_at_once_still_runs(target, p
 
 def test_no_more_than_max_sequences_share_a_pass(target):
     engine, sizes = Engine(target, drafters="none", max_sequences=3), []
-    score = engine._backend.score
-    engine._backend.score = lambda feeds: sizes.append(len(feeds)) or score(feeds)
+    score = engine._runner.forward
+    engine._runner.forward = lambda feeds: sizes.append(len(feeds)) or score(feeds)
     engine.generate_many(["a"] * 7, exactly(5))
     assert sizes == [3] * 10 + [1] * 5
 
@@ -147,7 +147,7 @@ def test_a_second_turn_reads_only_what_is_new(target, draft, plain):
     assert result.metrics.cached_tokens == 78 + 20
     assert result.logprobs == plain.generate(second, exactly(20, logprobs=1)).logprobs
     assert 0 < result.metrics.accepted < result.metrics.drafted
-    draft_state = engine._chosen[0][0]._backend.open(second)
+    draft_state = engine._chosen[0][0]._runner.open(second)
     assert len(draft_state.tokens) >= len(second) - 1
 
 
@@ -217,7 +217,7 @@ def test_an_engine_that_is_dropped_is_freed(target):
     for thread in threading.enumerate():
         if thread.name == "outrider":
             thread.join()
-    backend = weakref.ref(engine._backend)
+    backend = weakref.ref(engine._runner)
     del engine
     gc.collect()
     assert backend() is None

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "program.h"
+#include "executor/program.h"
 
 using namespace outrider;
 

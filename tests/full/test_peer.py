@@ -7,17 +7,17 @@ import pytest
 import tokenizers
 
 from outrider import Engine, Model
-from outrider.jobs.converting.job import write_gguf
-from outrider.jobs.converting.vocabulary import tokenizer_metadata
+from outrider.chat.tokenizer import ChatTokenizer
+from outrider.convert.job import write_gguf
+from outrider.convert.vocabulary import tokenizer_metadata
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import Config
 from outrider.models.gguf import vocabulary
 from outrider.models.gguf.pretokenizers import PRE_TOKENIZERS
-from outrider.models.tokenizer import Tokenizer
 from tests import tiny
-from tests.backends.test_native import TOKENS, error
 from tests.models.test_gguf import EXPRESSIBLE, phi3
 from tests.models.test_tokenizer import gemma_tokenizer
+from tests.runners.test_cpu import TOKENS, error
 from tests.test_real_models import LARGER, SMALL
 
 pytestmark = [pytest.mark.full, pytest.mark.download]
@@ -82,7 +82,7 @@ def real_vocabulary(tmp_path_factory):
     """SmolLM3's tokenizer, which is Llama 3's, in a file with no tensors."""
     model = Model("HuggingFaceTB/SmolLM3-3B")
     checkpoint = Checkpoint.find(model, False)
-    return tokenizer_metadata(checkpoint, Tokenizer.load(model, checkpoint, False), 128_256)
+    return tokenizer_metadata(checkpoint, ChatTokenizer.load(model, checkpoint, False), 128_256)
 
 
 def test_every_pre_tokenizer_gives_llama_cpps_tokens_and_ends(real_vocabulary, tmp_path):

@@ -51,9 +51,10 @@ def build(compiler, family, folder):
     ]
     for name, flags in SETS[family].items():
         subprocess.run(
-            [*common, *flags.split(), "-c", CSRC / f"kernels_{name}.cpp"], cwd=folder, check=True
+            [*common, *flags.split(), "-c", CSRC / f"kernels/{name}.cpp"], cwd=folder, check=True
         )
-    plain = [f for f in CSRC.glob("*.cpp") if not re.match("bindings|kernels_(?!portable)", f.name)]
+    apart = {"bindings", *SETS["X86"], *SETS["ARM"]}
+    plain = [file for file in CSRC.rglob("*.cpp") if file.stem not in apart]
     # The rest is read as one file, which takes a third of the time.
     files = [Path(__file__).with_name("digest.cpp"), *plain]
     (folder / "all.cpp").write_text("".join(f'#include "{file}"\n' for file in files))

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from outrider import Engine, Model, OutriderError, Sampling
-from outrider.jobs.converting.job import write_gguf
+from outrider.chat.tokenizer import ChatTokenizer
+from outrider.convert.job import write_gguf
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf.pretokenizers import PRE_TOKENIZERS
 from outrider.models.gguf.vocabulary import tokenizer_files
-from outrider.models.tokenizer import Tokenizer
 from tests import tiny
-from tests.backends.test_native import TOKENS, load, read
+from tests.runners.test_cpu import TOKENS, load, read
 
 SAMPLING = Sampling(max_tokens=30, min_tokens=30, logprobs=1)
 EXPRESSIBLE = {"qwen2": {"use_sliding_window": False}, "qwen3_moe": {"norm_topk_prob": True}}
@@ -112,7 +112,7 @@ def test_a_sentencepiece_tokenizer_comes_back(tmp_path):
     original = tiny.sentencepiece_tokenizer()
     write_gguf(Model(tiny.save(tiny.random_llama(), tmp_path, original)), tmp_path / "m.gguf")
     model = Model(tmp_path / "m.gguf")
-    tokenizer = Tokenizer.load(model, Checkpoint.find(model, True), True)
+    tokenizer = ChatTokenizer.load(model, Checkpoint.find(model, True), True)
     assert tokenizer.encode("a ba é") == original.encode("a ba é").ids
 
 

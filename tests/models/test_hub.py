@@ -13,10 +13,10 @@ from huggingface_hub import constants, hf_api, hf_hub_download
 from safetensors.torch import load_file
 
 from outrider import Engine, Model, OutriderError, Sampling
-from outrider.backends.native import machine
-from outrider.jobs.converting.job import write_gguf
+from outrider.convert.job import write_gguf
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.file_names import matching_gguf
+from outrider.runners.cpu import machine
 from tests import tiny
 from tests.cli.test_commands import HELLO, invoke
 from tests.hub import FAULTS, Hub, running

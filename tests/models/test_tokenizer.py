@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, normalizers
 
 from outrider import Engine, Model
-from outrider.decoding.stops import TextStream
-from outrider.jobs.converting.job import write_gguf
-from outrider.models.tokenizer import Tokenizer
+from outrider.chat.tokenizer import ChatTokenizer
+from outrider.convert.job import write_gguf
+from outrider.sampling.stops import TextStream
 from tests import tiny
 
 
@@ -14,7 +14,7 @@ from tests import tiny
 def test_streamed_text_equals_the_tokenizers_own_decoding(make, tmp_path):
     reference = make()
     reference.save(str(tmp_path / "tokenizer.json"))
-    tokenizer = Tokenizer(tmp_path / "tokenizer.json")
+    tokenizer = ChatTokenizer(tmp_path / "tokenizer.json")
 
     @given(st.text() | st.text("a é漢😀\ufffd\n"))
     def check(text):
@@ -67,7 +67,7 @@ def assert_every_token_decodes_as_in(reference, bytes_of):
 )
 def test_every_token_has_the_text_that_the_tokenizer_decodes(reference, tmp_path):
     reference.save(str(tmp_path / "tokenizer.json"))
-    assert_every_token_decodes_as_in(reference, Tokenizer(tmp_path / "tokenizer.json").bytes_of)
+    assert_every_token_decodes_as_in(reference, ChatTokenizer(tmp_path / "tokenizer.json").bytes_of)
 
 
 @pytest.mark.parametrize("make", [gemma_tokenizer, byte_level_with_added])

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from outrider import Engine, Model, Sampling
-from outrider.decoding import sampler
+from outrider.sampling import sampler
 from outrider.server.fields import CompletionFields
-from outrider.server.orders import Desk
-from outrider.server.replies import Reply
+from outrider.server.requests import RequestParser
+from outrider.server.responses import ResponseWriter
 from outrider.server.tools import CallForm
 from tests import tiny
 from tests.server.test_tools import TEMPLATES, TOOL, answer
@@ -82,9 +82,11 @@ def test_a_stop_string_sees_special_tokens_which_stay_out_of_the_text(
 def test_each_byte_of_a_character_has_its_own_entry_and_alternatives(engine, writes):
     writes("a你b")
     fields = CompletionFields(model="m", prompt="a", logprobs=20)
-    order = Desk(engine, ["m"]).order(fields)
-    choices = order.start(engine)
-    found = Reply(engine, order, choices).whole([list(choices[0].stream)])["choices"][0]["logprobs"]
+    api_request = RequestParser(engine, ["m"]).parse(fields)
+    choices = api_request.start(engine)
+    found = ResponseWriter(engine, api_request, choices).whole([list(choices[0].stream)])[
+        "choices"
+    ][0]["logprobs"]
     assert found["tokens"] == ["a", r"bytes:\xe4", r"bytes:\xbd", r"bytes:\xa0", "b"]
     assert found["text_offset"] == [0, 1, 1, 1, 2]
     for token, logprob, top in zip(
@@ -102,5 +104,5 @@ def test_a_chats_alternatives_are_all_different(engine, writes):
 
 
 def test_a_server_whose_template_cannot_render_says_so_when_it_starts(target, caplog):
-    Desk(Engine(Model(target, chat_template="{% unheard_of %}")), ["m"])
+    RequestParser(Engine(Model(target, chat_template="{% unheard_of %}")), ["m"])
     assert "no chat. The chat template failed" in caplog.text

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from outrider import Engine, Model
 from outrider.server.fields import ChatFields
-from outrider.server.orders import Desk
-from outrider.server.replies import Reply
+from outrider.server.requests import RequestParser
+from outrider.server.responses import ResponseWriter
 from outrider.server.splitting import Call, Splitter
 from outrider.server.tools import CallForm, call_form
 from tests import tiny
@@ -44,9 +44,11 @@ TOOL = {"type": "function", "function": {"name": "f", "parameters": SCHEMA, "str
 
 def answer(engine, **fields):
     given = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "seed": 0} | fields
-    order = Desk(engine, ["m"]).order(ChatFields.model_validate(given))
-    choices = order.start(engine)
-    return Reply(engine, order, choices).whole([list(choice.stream) for choice in choices])
+    api_request = RequestParser(engine, ["m"]).parse(ChatFields.model_validate(given))
+    choices = api_request.start(engine)
+    return ResponseWriter(engine, api_request, choices).whole(
+        [list(choice.stream) for choice in choices]
+    )
 
 
 @pytest.mark.parametrize(("form", "text", "reasoning", "content", "calls"), ANSWERS)

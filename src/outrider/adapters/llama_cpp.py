@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.decoding.rewind import shared_length
 from outrider.engine.speculator import Speculator
+from outrider.tokens import shared_length
 
 
 class LlamaDraft:

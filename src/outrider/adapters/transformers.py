@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from outrider.backends.torch.chains import OwnCache
-from outrider.backends.torch.network import Network
-from outrider.backends.torch.probe import probe
-from outrider.decoding.undo import Undo
 from outrider.engine.speculator import Callbacks, Speculator
 from outrider.errors import OutriderError
+from outrider.runners.transformers.chains import OwnCache
+from outrider.runners.transformers.network import Network
+from outrider.runners.transformers.probe import probe
+from outrider.speculation.undo import Undo
 
 _UNDO: weakref.WeakKeyDictionary[Any, Undo] = weakref.WeakKeyDictionary()  # probed once per model
 _EXTRA_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")

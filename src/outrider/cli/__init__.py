@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from outrider.backends.native.machine import kernel_set, usable_cores
 from outrider.cli import batch, bench, cache, chat, convert, generate, pair, serve, train
 from outrider.cli.flags import with_flag_groups
 from outrider.cli.terminal import note, show_progress
 from outrider.errors import OutriderError, first_line
+from outrider.runners.cpu.machine import kernel_set, usable_cores
 
 app = typer.Typer(
     help="Run a language model faster, without changing what it writes.",

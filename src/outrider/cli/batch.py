@@ -7,13 +7,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from outrider.batch import job
+from outrider.batch.answering import Answer, Task, answer_rows
+from outrider.batch.rows import InputRow
 from outrider.cli import flags
 from outrider.cli.terminal import Display, note
-from outrider.engine.roster import listed
-from outrider.files import read_text
-from outrider.jobs.batch import job
-from outrider.jobs.batch.answering import Answer, Task, answer_rows
-from outrider.jobs.batch.rows import Row
+from outrider.engine.active_drafters import listed
+from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint
 
 
@@ -41,7 +41,7 @@ def batch(
     task = Task(sampling_flags.sampling(), raw, system, expected, target.day)
 
     def here(
-        task: Task, rows: Iterator[tuple[int, Row]]
+        task: Task, rows: Iterator[tuple[int, InputRow]]
     ) -> Generator[tuple[int, Answer], None, None]:
         engine = engine_flags.engine(model, drafters)
         memory_flags.load(engine)

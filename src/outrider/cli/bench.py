@@ -8,13 +8,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from outrider.bench.comparison import Comparison, engine_mode, interleave, markdown
+from outrider.bench.prompt_files import read_prompts
 from outrider.cli import flags
 from outrider.cli.terminal import Display, harmless, note
-from outrider.engine.roster import listed
+from outrider.engine.active_drafters import listed
 from outrider.errors import OutriderError, whole_number
-from outrider.files import write_whole
-from outrider.jobs.comparison import Comparison, engine_mode, interleave, markdown
-from outrider.jobs.prompt_files import read_prompts
+from outrider.files.writing import write_whole
 
 
 def bench(
@@ -71,7 +71,7 @@ def bench(
 
 
 def _save(comparison: Comparison, model: str, same_tokens: bool, output: str) -> None:
-    from outrider.jobs.plot import save_plot  # matplotlib is slow to import
+    from outrider.bench.plot import save_plot  # matplotlib is slow to import
 
     report = {"model": model, "same_tokens": same_tokens} | comparison.as_dict()
     with write_whole(Path(f"{output}.json")) as file:

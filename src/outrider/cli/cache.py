@@ -8,11 +8,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from outrider.backends.native.weights import FOLDER
+from outrider.bench.comparison import markdown
 from outrider.cli.terminal import harmless, note
 from outrider.errors import OutriderError, size_text
-from outrider.jobs.comparison import markdown
 from outrider.models.model import cache_folder
+from outrider.runners.cpu.weights import FOLDER
 
 _KINDS = {
     "weights": FOLDER,

@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from outrider.decoding.rewind import shared_length
-from outrider.decoding.sampling import Sampling
+from outrider.chat.template import THINK, THOUGHT, Message
 from outrider.engine.engine import Engine
 from outrider.engine.stream import Stream
-from outrider.models.chat import THINK, THOUGHT, Message
+from outrider.sampling.options import Sampling
+from outrider.tokens import shared_length
 
 _ANSWER_ROOM = 512  # tokens kept free for an answer, in a context that is large enough
 

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from outrider.cli import flags
 from outrider.cli.terminal import note
 from outrider.errors import OutriderError, optional_number, size_text
-from outrider.files import read_text
+from outrider.files.text import read_text
 
 
 def convert(
@@ -28,7 +28,7 @@ def convert(
     source_flags: flags.SourceFlags,
 ) -> None:
     """Write a model as a GGUF file, which llama.cpp opens too."""
-    from outrider.jobs.converting.job import TYPES, write_gguf
+    from outrider.convert.job import TYPES, write_gguf
 
     patterns = [(glob, format) for glob, _, format in (t.rpartition("=") for t in tensor or [])]
     for glob, format in patterns:

@@ -14,16 +14,16 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from outrider.backends.loading import Loader
-from outrider.backends.native.runtime import Runtime
-from outrider.decoding.sampling import Sampling
+from outrider.chat.template import GREETING
 from outrider.drafters.registry import known_drafters
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, first_line, optional_number
-from outrider.files import read_text
-from outrider.models.chat import GREETING
+from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
+from outrider.runners.cpu.runtime import Runtime
+from outrider.runners.loading import Loader
+from outrider.sampling.options import Sampling
 
 _MODEL_OPTIONS = [field.name for field in dataclasses.fields(Model)[1:]]
 

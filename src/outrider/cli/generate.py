@@ -7,13 +7,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from outrider.bench.prompt_files import as_asked
 from outrider.cli import flags
 from outrider.cli.terminal import Display, gain_line, note
+from outrider.engine.active_drafters import listed
 from outrider.engine.results import Result
-from outrider.engine.roster import listed
 from outrider.errors import OutriderError
-from outrider.files import read_stream, read_text
-from outrider.jobs.prompt_files import as_asked
+from outrider.files.text import read_stream, read_text
 
 
 def generate(

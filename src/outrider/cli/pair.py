@@ -6,24 +6,24 @@ from typing import Annotated
 
 from typer import Option
 
-from outrider.backends.loading import obstacle_to_native
-from outrider.backends.native.backend import NativeBackend
+from outrider.bench.comparison import Comparison, engine_mode, interleave, markdown
+from outrider.bench.prompt_files import PromptLine, read_prompts
+from outrider.chat.tokenizer import ChatTokenizer
 from outrider.cli import flags
 from outrider.cli.terminal import harmless, note
-from outrider.decoding.sampling import Sampling
 from outrider.drafters import DraftModel
 from outrider.errors import OutriderError, size_text, whole_number
-from outrider.jobs.comparison import Comparison, engine_mode, interleave, markdown
-from outrider.jobs.prompt_files import PromptLine, read_prompts
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.models.tokenizer import Tokenizer
 from outrider.pairing import general
 from outrider.pairing.automatic import check_download, draft_settings
 from outrider.pairing.candidates import Candidate, candidates, relation
 from outrider.pairing.choices import Choice, store_choice
 from outrider.pairing.export import Peer, exported
 from outrider.pairing.table import drafts_for, why_unpaired
+from outrider.runners.cpu.runner import CpuRunner
+from outrider.runners.loading import obstacle_to_native
+from outrider.sampling.options import Sampling
 
 _CLEAR_GAIN = 1.05  # over lookup alone; less than that is within the noise
 
@@ -72,7 +72,7 @@ def pair(
             raise
         note(f"Only the names are known. {error}")
         return print("\n".join(drafts))
-    tokenizer = Tokenizer.load(target, checkpoint, offline)
+    tokenizer = ChatTokenizer.load(target, checkpoint, offline)
     if measure:
         engine_flags.check_template(model)
     note(_verdict(engine_flags, target, checkpoint, probe or measure))
@@ -110,7 +110,7 @@ def _verdict(
     engine_flags: flags.EngineFlags, target: Model, checkpoint: Checkpoint, may_download: bool
 ) -> str:
     if target.backend != "torch" and obstacle_to_native(target, checkpoint) is None:
-        return f"{NativeBackend.compatibility}."
+        return f"{CpuRunner.compatibility}."
     try:
         if not may_download and not checkpoint.is_downloaded():
             return "To see how it can undo guesses, give --probe, which downloads it."

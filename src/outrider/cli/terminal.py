@@ -6,9 +6,9 @@ import re
 import sys
 from collections.abc import Iterable
 
-from outrider.decoding.metrics import Metrics
 from outrider.engine.engine import Engine
 from outrider.engine.results import Chunk
+from outrider.speculation.metrics import Metrics
 
 _COLOURS = (32, 36, 35, 33, 34, 31)  # ANSI green, cyan, magenta, yellow, blue and red
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -7,11 +7,11 @@ import logging
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from outrider.batch.answering import Answer, Task, answer_rows
+from outrider.batch.rows import InputRow
 from outrider.cluster.connection import Recipe, connected
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError
-from outrider.jobs.batch.answering import Answer, Task, answer_rows
-from outrider.jobs.batch.rows import Row
 
 _BATCHES_IN_A_BLOCK = 2  # a block is what a dead worker loses, and what the last one waits for
 
@@ -25,7 +25,7 @@ class _Worker:
         return self._recipe()
 
     def __call__(self, block: dict[str, Any]) -> dict[str, list[str]]:
-        rows = [(number, Row(*row)) for number, row in map(json.loads, block["json"])]
+        rows = [(number, InputRow(*row)) for number, row in map(json.loads, block["json"])]
         at_once = self._recipe.keywords["max_sequences"]
         try:
             answers = answer_rows(self._engine, self._task, rows, at_once)
@@ -35,7 +35,11 @@ class _Worker:
 
 
 def answer_on_ray(
-    address: str, recipe: Recipe, workers: int | None, task: Task, rows: Iterator[tuple[int, Row]]
+    address: str,
+    recipe: Recipe,
+    workers: int | None,
+    task: Task,
+    rows: Iterator[tuple[int, InputRow]],
 ) -> Generator[tuple[int, Answer], None, None]:
     with connected(address, recipe, workers) as share:
         import pyarrow

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from unittest import mock
 from urllib.parse import urlsplit
 
-from outrider.backends.native.machine import usable_cores
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, first_line, needs_extra, optional_number
+from outrider.runners.cpu.machine import usable_cores
 
 log = logging.getLogger("outrider")
 

@@ -16,8 +16,8 @@ from outrider.cluster.connection import Recipe, connected
 from outrider.errors import OutriderError
 from outrider.server.app import Settings, make_app
 from outrider.server.bodies import PATIENCE, read_body
-from outrider.server.delivery import hang_up
 from outrider.server.errors import ApiError
+from outrider.server.streaming import hang_up
 
 _ROUTER: Any = "ray.serve.experimental.consistent_hash_router:ConsistentHashRouter"
 _SCOPE = ("type", "http_version", "method", "scheme", "path", "query_string", "headers")

@@ -1,7 +1,7 @@
 """`grammar`: text that a request's format leaves no choice about, such as the keys of a schema."""
 
-from outrider.decoding.drafter import Guess, Text
 from outrider.drafters.protocol import Drafter
+from outrider.speculation.drafter import Guess, Text
 
 
 class Forced(Drafter):

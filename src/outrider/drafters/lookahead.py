@@ -9,10 +9,10 @@ import random
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from outrider.decoding.drafter import ExtraRows, Guess, Review, Text
 from outrider.drafters.protocol import Drafter
 from outrider.drafters.salted import Salted
 from outrider.errors import whole_number
+from outrider.speculation.drafter import ExtraRows, Guess, Review, Text
 
 _WINDOW, _OBSERVED = "window", "observed"
 _FOLLOWERS = 3  # kept for each context

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from outrider.backends.native.runtime import Runtime
-from outrider.backends.protocol import Backend, State
-from outrider.decoding.drafter import Ask, ExtraRows, Guess, Review, Text
+from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.forms import Form, parameters_of, typed
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.models.tokenizer import Tokenizer
+from outrider.runners.cpu.runtime import Runtime
+from outrider.runners.protocol import ModelRunner, State
+from outrider.speculation.drafter import Ask, ExtraRows, Guess, Review, Text
 
 
 @dataclass(frozen=True)
-class Host:
+class RunningTarget:
     """The running target, for drafters that read its hidden states or run its layers."""
 
-    backend: Backend
+    runner: ModelRunner
     state_of: Callable[[Text], State]
     runtime: Runtime
     checkpoint: Checkpoint
@@ -33,17 +33,19 @@ class Target:
 
     name: str
     vocab_size: int
-    tokenizer: Tokenizer | None  # None only in a Speculator that was given no target
-    load_model: Callable[[Model], tuple[Backend, Tokenizer]]  # on the engine's threads and budget
-    host: Host | None = None  # None where another engine runs the target
+    tokenizer: ChatTokenizer | None  # None only in a Speculator that was given no target
+    load_model: Callable[
+        [Model], tuple[ModelRunner, ChatTokenizer]
+    ]  # on the engine's threads and budget
+    host: RunningTarget | None = None  # None where another engine runs the target
 
     @property
-    def known_tokenizer(self) -> Tokenizer:
+    def known_tokenizer(self) -> ChatTokenizer:
         if self.tokenizer is None:
             raise OutriderError("A draft model needs the target's tokenizer. Name the target.")
         return self.tokenizer
 
-    def host_for(self, drafter: "Drafter") -> Host:
+    def host_for(self, drafter: "Drafter") -> RunningTarget:
         if self.host is None:
             raise OutriderError(
                 f"{drafter.name} needs the inside of the target, which only an Engine has. "

@@ -6,10 +6,10 @@ it. The rest is kept here (Luo et al., arXiv 2408.08696).
 
 import math
 
-from outrider.decoding.drafter import Guess, Review, Text
 from outrider.drafters.protocol import Drafter
 from outrider.drafters.salted import Salted
 from outrider.errors import whole_number
+from outrider.speculation.drafter import Guess, Review, Text
 
 _KEPT = 0.5  # the weight of what was known of a token, when the target reads it again
 _DOUBT = 0.6  # one token is little context, and one sighting little evidence

@@ -4,15 +4,15 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from outrider.drafters.eagle import Eagle
 from outrider.drafters.forms import Form
+from outrider.drafters.learned.eagle import Eagle
+from outrider.drafters.learned.medusa import Medusa
 from outrider.drafters.lookahead import Lookahead
 from outrider.drafters.lookup import Lookup
-from outrider.drafters.medusa import Medusa
 from outrider.drafters.model import DraftModel
+from outrider.drafters.model.self_draft import SelfDraft
 from outrider.drafters.protocol import Drafter
 from outrider.drafters.recycle import Recycle
-from outrider.drafters.self_draft import SelfDraft
 from outrider.errors import OutriderError, first_line
 
 if TYPE_CHECKING:

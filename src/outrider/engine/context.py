@@ -7,13 +7,13 @@ nothing that a fresh run would not compute, no series of operations can change a
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from outrider.decoding.sampling import Sampling
+from outrider.engine.active_drafters import Drafters
 from outrider.engine.mailbox import Mailbox
 from outrider.engine.prompts import Encoder, Prompt
 from outrider.engine.results import Chunk, Result
-from outrider.engine.roster import Drafters
 from outrider.engine.stream import Stream
 from outrider.errors import OutriderError, whole_number
+from outrider.sampling.options import Sampling
 
 Start = Callable[[Prompt, Sampling | None, str | Sequence[int] | None, Drafters | None], Mailbox]
 

@@ -9,31 +9,31 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from outrider.backends.loading import Loader, unused_gpu
-from outrider.backends.native.runtime import Runtime
-from outrider.decoding.metrics import Metrics
-from outrider.decoding.planner import MOST_GUESSES, Planner
-from outrider.decoding.sampling import Sampling
-from outrider.decoding.undo import Compatibility, Undo
+from outrider.chat.template import ChatTemplate, Message, Variables
 from outrider.drafters.forms import split_list
 from outrider.drafters.lookup import Lookup
-from outrider.drafters.protocol import Drafter, Host, Target
+from outrider.drafters.protocol import Drafter, RunningTarget, Target
+from outrider.engine.active_drafters import ActiveDrafters, Chosen, Drafters, listed
+from outrider.engine.admission import Admission
 from outrider.engine.context import Context
-from outrider.engine.intake import Intake
 from outrider.engine.loop import Loop
 from outrider.engine.mailbox import Mailbox
 from outrider.engine.model_defaults import end_tokens, model_defaults
 from outrider.engine.prompts import Encoder, Prompt, is_chat
 from outrider.engine.results import Result, Status
-from outrider.engine.roster import Chosen, Drafters, Roster, listed
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.stream import Stream
 from outrider.engine.worker import Worker
 from outrider.errors import OutriderError, optional_number, whole_number
-from outrider.models.chat import ChatTemplate, Message, Variables
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, PathName, Source
 from outrider.pairing.automatic import Confirm, automatic_draft
+from outrider.runners.cpu.runtime import Runtime
+from outrider.runners.loading import Loader, unused_gpu
+from outrider.sampling.options import Sampling
+from outrider.speculation.metrics import Metrics
+from outrider.speculation.planner.planner import MOST_GUESSES, Planner
+from outrider.speculation.undo import Compatibility, Undo
 
 log = logging.getLogger("outrider")
 
@@ -93,25 +93,27 @@ class Engine:
         _note_template(model, checkpoint, tokenizer.template)
         stated = checkpoint.config.text_model().get("max_position_embeddings")
         _check_context(max_context, name, stated if isinstance(stated, int) else 0)
-        self._backend = loader.backend(model, checkpoint)  # only now is anything large downloaded
+        self._runner = loader.runner(model, checkpoint)  # only now is anything large downloaded
         _check_context(max_context, name, self.max_context)
-        vocab_size = self._backend.vocab_size
+        vocab_size = self._runner.vocab_size
         if hint := unused_gpu(model):
             logging.getLogger("outrider.progress").info(hint)
         load_draft = Loader(self._runtime, offline, self.max_context + MOST_GUESSES).load
         clock = time.perf_counter
         planner = Planner(vocab_size, clock, draft_tokens, self.compatibility.trees)
-        loop = Loop(self._backend, planner, clock, prefill_chunk)
-        self._scheduler = Scheduler(self._backend, loop, max_sequences)
+        loop = Loop(self._runner, planner, clock, prefill_chunk)
+        self._scheduler = Scheduler(self._runner, loop, max_sequences)
         state_of = self._scheduler.state_of
-        host = Host(self._backend, state_of, self._runtime, checkpoint, model.cache, offline)
+        host = RunningTarget(
+            self._runner, state_of, self._runtime, checkpoint, model.cache, offline
+        )
         self._target = Target(name, vocab_size, tokenizer, load_draft, host)
-        self._roster = Roster(
+        self._active = ActiveDrafters(
             self._target,
             functools.partial(automatic_draft, checkpoint, tokenizer, model, offline, confirm),
         )
         if draft_tokens is None:
-            self._scheduler.on_solo_answer = self._roster.note_answer
+            self._scheduler.on_solo_answer = self._active.note_answer
         if self.compatibility.undo is Undo.NONE:
             log.warning("%s cannot take guesses back. %s.", name, self.compatibility)
         self._chosen = self._choose(drafters)
@@ -119,7 +121,7 @@ class Engine:
         log.info("Drafters: %s.", reasons or "none")
 
         self._encoder = Encoder(name, tokenizer, vocab_size, self.max_context)
-        self._intake = Intake(defaults, ends, self._encoder, self._backend, clock)
+        self._admission = Admission(defaults, ends, self._encoder, self._runner, clock)
         self._worker = Worker(self._scheduler)
 
     @property
@@ -130,11 +132,11 @@ class Engine:
     @property
     def compatibility(self) -> Compatibility:
         """How the target can undo wrong guesses, whether it scores trees, and how that is known."""
-        return self._backend.compatibility
+        return self._runner.compatibility
 
     @property
     def max_context(self) -> int:
-        return self._backend.max_context
+        return self._runner.max_context
 
     @property
     def metrics(self) -> Metrics:
@@ -144,7 +146,7 @@ class Engine:
     @property
     def default_sampling(self) -> Sampling:
         """What the model's generation_config.json says."""
-        return self._intake.defaults
+        return self._admission.defaults
 
     @property
     def chat_template(self) -> str | None:
@@ -230,7 +232,7 @@ class Engine:
         chosen, requests = self._drafters(drafters), []
         for number, (prompt, each) in enumerate(zip(prompts, options, strict=True), 1):
             try:
-                requests.append(self._intake.request(prompt, each, None, chosen))
+                requests.append(self._admission.request(prompt, each, None, chosen))
             except OutriderError as error:
                 raise OutriderError(f"Prompt {number}: {error}") from error
         self._worker.submit(functools.partial(self._scheduler.add, requests))
@@ -250,26 +252,26 @@ class Engine:
     def observe(self, text_or_tokens: str | Sequence[int]) -> None:
         """Show the drafters text that later answers may repeat."""
         tokens = self._encoder.loose_tokens("What is observed", text_or_tokens)
-        for drafter in self._roster.loaded:
+        for drafter in self._active.loaded:
             self._worker.submit(functools.partial(drafter.observe, tokens)).result()
 
     def forget(self, *, prefixes: bool = True) -> None:
         """Drop what is kept of earlier text: the drafters' memory, and the target's `prefixes`."""
-        for drafter in self._roster.loaded:
+        for drafter in self._active.loaded:
             self._worker.submit(drafter.forget).result()
         if prefixes:
-            self._worker.submit(self._backend.forget).result()
+            self._worker.submit(self._runner.forget).result()
 
     def save_memory(self, path: PathName) -> None:
         """Write lookup's memory to a file."""
-        from outrider.drafters.memory_file import save_memory
+        from outrider.drafters.lookup.memory_file import save_memory
 
         tokens = self._worker.submit(self._lookup().remembered).result()
         save_memory(Path(path), tokens, self._target)
 
     def load_memory(self, path: PathName) -> None:
         """Add what `save_memory` wrote to lookup's memory."""
-        from outrider.drafters.memory_file import load_memory
+        from outrider.drafters.lookup.memory_file import load_memory
 
         lookup, tokens = self._lookup(), load_memory(Path(path), self._target)
         self._worker.submit(lambda: lookup.observe(tokens)).result()
@@ -284,7 +286,7 @@ class Engine:
         variables: Variables | None = None,
     ) -> Mailbox:
         chosen = self._drafters(drafters)
-        request = self._intake.request(prompt, sampling, prediction, chosen, salt, variables)
+        request = self._admission.request(prompt, sampling, prediction, chosen, salt, variables)
         self._worker.submit(functools.partial(self._scheduler.add, [request]))
         return request.mailbox
 
@@ -297,7 +299,7 @@ class Engine:
 
     def _choose(self, drafters: Drafters) -> Chosen:
         if self.compatibility.undo is not Undo.NONE:
-            return self._roster.choose(drafters)
+            return self._active.choose(drafters)
         listed(drafters)  # none is used, but a wrong name is still refused
         return []
 

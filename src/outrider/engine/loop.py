@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
-from outrider.backends.protocol import Backend, Feed, State
-from outrider.decoding.asking import Clock
-from outrider.decoding.drafter import Guesser
-from outrider.decoding.logits import Logits
-from outrider.decoding.plan import Plan
-from outrider.decoding.planner import Planner, Timing
-from outrider.decoding.tally import count_undo
-from outrider.decoding.undo import LONGEST_REPLAY, UndoCost
 from outrider.engine.request import Request
 from outrider.engine.results import Chunk
 from outrider.errors import OutriderError
+from outrider.runners.protocol import Feed, ModelRunner, State
+from outrider.sampling.logits import Logits
+from outrider.speculation.batch import Plan
+from outrider.speculation.counting import count_undo
+from outrider.speculation.drafter import Guesser
+from outrider.speculation.planner.expansion import Clock
+from outrider.speculation.planner.planner import Planner, Timing
+from outrider.speculation.undo import LONGEST_REPLAY, UndoCost
 
 
 class _Turn(NamedTuple):
@@ -32,7 +32,9 @@ class _Turn(NamedTuple):
 
 
 class Loop:
-    def __init__(self, target: Backend, planner: Planner, clock: Clock, prefill_chunk: int) -> None:
+    def __init__(
+        self, target: ModelRunner, planner: Planner, clock: Clock, prefill_chunk: int
+    ) -> None:
         self._target = target
         self._planner = planner
         self._clock = clock
@@ -54,7 +56,7 @@ class Loop:
         drafted = self._clock()
         outcomes: dict[Request, Chunk | OutriderError] = {}
         tokens, undo = 0, UndoCost()
-        scores = self._target.score([turn.feed() for turn in turns])
+        scores = self._target.forward([turn.feed() for turn in turns])
         for turn, logits in zip(turns, scores, strict=True):
             try:
                 tokens += self._commit(turn, logits, undo)

@@ -1,10 +1,10 @@
 """What a model's own files say about sampling and stopping."""
 
-from outrider.decoding.sampling import Sampling
+from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import Config
-from outrider.models.tokenizer import Tokenizer
+from outrider.sampling.options import Sampling
 
 _KEYS = {
     "temperature": "temperature",
@@ -41,7 +41,7 @@ def _read(option: str, value: object) -> object:
     return int(value) if option in _WHOLE and float(value).is_integer() else value
 
 
-def end_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> set[int]:
+def end_tokens(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> set[int]:
     """Return every token that any of the model's files names as the end of a text."""
     configs = (checkpoint.config, checkpoint.config.section("text_config"), checkpoint.generation)
     tokens = {token for config in configs for token in config.token_ids("eos_token_id")}

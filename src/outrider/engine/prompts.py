@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from outrider.chat.markers import unguarded
+from outrider.chat.template import Message, Variables
+from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError, whole_number
-from outrider.models.chat import Message, Variables
-from outrider.models.markers import unguarded
-from outrider.models.tokenizer import Tokenizer
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
@@ -37,7 +37,7 @@ def token_ids(name: str, tokens: Iterable[int], model_name: str, vocab_size: int
 @dataclass(frozen=True)
 class Encoder:
     model_name: str
-    tokenizer: Tokenizer
+    tokenizer: ChatTokenizer
     vocab_size: int
     max_context: int
 

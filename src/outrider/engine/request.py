@@ -2,20 +2,20 @@
 
 from collections.abc import Collection
 
-from outrider.backends.protocol import State
-from outrider.decoding.drafter import Text
-from outrider.decoding.logits import Logits
-from outrider.decoding.metrics import Metrics
-from outrider.decoding.plan import Plan
-from outrider.decoding.sampler import Logprob, Sampler, logprob_of
-from outrider.decoding.sampling import Sampling
-from outrider.decoding.stops import TextStream
-from outrider.decoding.tally import count_step
-from outrider.decoding.tree import Node, walk
 from outrider.drafters.protocol import Drafter
 from outrider.engine.mailbox import Mailbox
 from outrider.engine.results import Checked, Chunk, FinishReason, Piece, Result
 from outrider.models.tokenizer import Tokenizer
+from outrider.runners.protocol import State
+from outrider.sampling.logits import Logits
+from outrider.sampling.options import Sampling
+from outrider.sampling.sampler import Logprob, Sampler, logprob_of
+from outrider.sampling.stops import TextStream
+from outrider.speculation.batch import Plan
+from outrider.speculation.counting import count_step
+from outrider.speculation.drafter import Text
+from outrider.speculation.metrics import Metrics
+from outrider.speculation.tree import Node, walk
 
 
 class Request:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from outrider.decoding.metrics import Metrics
-from outrider.decoding.sampler import Logprob
+from outrider.sampling.sampler import Logprob
+from outrider.speculation.metrics import Metrics
 
 FinishReason = Literal["stop", "length"]
 

@@ -3,21 +3,21 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from outrider.backends.protocol import Backend, State
-from outrider.decoding.drafter import Text
-from outrider.decoding.metrics import Metrics
 from outrider.drafters.protocol import Drafter
+from outrider.engine.active_drafters import release_text, remember_answer
 from outrider.engine.loop import Loop
 from outrider.engine.request import Request
 from outrider.engine.results import Chunk
-from outrider.engine.roster import release_text, remember_answer
 from outrider.errors import OutriderError
+from outrider.runners.protocol import ModelRunner, State
+from outrider.speculation.drafter import Text
+from outrider.speculation.metrics import Metrics
 
 
 class Scheduler:
     """Serves requests in order of arrival. Only the worker's thread calls it."""
 
-    def __init__(self, target: Backend, loop: Loop, max_sequences: int) -> None:
+    def __init__(self, target: ModelRunner, loop: Loop, max_sequences: int) -> None:
         self.metrics = Metrics()
         self.on_solo_answer: Callable[[Metrics, list[Drafter]], None] = lambda *_: None
         self._target = target

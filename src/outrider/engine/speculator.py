@@ -5,25 +5,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
-from outrider.backends.loading import Loader
-from outrider.backends.native.runtime import Runtime
-from outrider.decoding.asking import Clock
-from outrider.decoding.drafter import Guesser, Text
-from outrider.decoding.metrics import Metrics
-from outrider.decoding.plan import Plan
-from outrider.decoding.planner import MOST_GUESSES, Planner, Timing
-from outrider.decoding.rewind import Memory, Rewinder
-from outrider.decoding.tally import count_step, count_undo
-from outrider.decoding.tree import walk
-from outrider.decoding.undo import LONGEST_REPLAY, Undo, UndoCost
+from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.protocol import Target
+from outrider.engine.active_drafters import ActiveDrafters, Drafters, release_text, remember_answer
 from outrider.engine.prompts import token_ids
-from outrider.engine.roster import Drafters, Roster, release_text, remember_answer
 from outrider.errors import OutriderError, optional_number, whole_number
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, Source
-from outrider.models.tokenizer import Tokenizer
 from outrider.pairing.automatic import Draft, automatic_draft
+from outrider.runners.cpu.runtime import Runtime
+from outrider.runners.loading import Loader
+from outrider.runners.rewind import Memory, Rewinder
+from outrider.speculation.batch import Plan
+from outrider.speculation.counting import count_step, count_undo
+from outrider.speculation.drafter import Guesser, Text
+from outrider.speculation.metrics import Metrics
+from outrider.speculation.planner.expansion import Clock
+from outrider.speculation.planner.planner import MOST_GUESSES, Planner, Timing
+from outrider.speculation.tree import walk
+from outrider.speculation.undo import LONGEST_REPLAY, Undo, UndoCost
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,8 +98,8 @@ class Speculator:
     ) -> None:
         self._fixed = optional_number("draft_tokens", draft_tokens, 0, MOST_GUESSES)
         loader = Loader(Runtime(optional_number("threads", threads, 1, 1024)), offline)
-        self._target, roster = _roster(target, loader)
-        self._chosen = roster.choose(drafters)
+        self._target, active = _active(target, loader)
+        self._chosen = active.choose(drafters)
         self._drafters = [drafter for drafter, _ in self._chosen]
         self._clock = clock
         self._text: Text | None = None
@@ -256,17 +256,17 @@ class Speculator:
         return token_ids(name, tokens, self._target.name, self._target.vocab_size)
 
 
-def _roster(source: Model | Source | None, loader: Loader) -> tuple[Target, Roster]:
+def _active(source: Model | Source | None, loader: Loader) -> tuple[Target, ActiveDrafters]:
     if source is None:
         target = Target("the host's model", 1 << 24, None, loader.load)
-        return target, Roster(
+        return target, ActiveDrafters(
             target, lambda: Draft(None, "no target was named to find a draft for")
         )
     model = source if isinstance(source, Model) else Model(source)
     checkpoint = Checkpoint.find(model, loader.offline)
-    tokenizer = Tokenizer.load(model, checkpoint, loader.offline)
+    tokenizer = ChatTokenizer.load(model, checkpoint, loader.offline)
     size = max(tokenizer.size, checkpoint.config.text_model().count("vocab_size", tokenizer.size))
     target = Target(checkpoint.short_name, size, tokenizer, loader.load)
-    return target, Roster(
+    return target, ActiveDrafters(
         target, lambda: automatic_draft(checkpoint, tokenizer, model, loader.offline, None)
     )

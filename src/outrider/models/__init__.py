@@ -1,1 +1,1 @@
-"""Finding and reading checkpoints, tokenizers and chat templates."""
+"""Finding and reading checkpoints and tokenizers."""

@@ -13,9 +13,9 @@ from outrider.errors import OutriderError, first_line, needs_extra
 from outrider.models import file_names
 from outrider.models.config import Config, damaged
 from outrider.models.file_names import WEIGHT_FILES
+from outrider.models.hub_cache import HubCommit, HubName, find_commit
 from outrider.models.loaded import saved
 from outrider.models.model import Model, PathName
-from outrider.models.snapshot import HubName, Snapshot, find_snapshot
 from outrider.models.tensors import PickledShards, Shards, Tensors
 
 if TYPE_CHECKING:
@@ -30,48 +30,48 @@ class Checkpoint:
     folder: Path
     config: Config
     generation: Config
-    snapshot: Snapshot | None
+    hub: HubCommit | None
     gguf: "GgufFile | None" = None  # then the folder is in the cache, and holds only its tokenizer
 
     @classmethod
     def find(cls, model: Model, offline: bool) -> "Checkpoint":
         if (loaded := model.loaded) is not None:
             settings = getattr(loaded, "config", None), getattr(loaded, "generation_config", None)
-            folder, snapshot = saved(model.name, *settings), None
+            folder, hub = saved(model.name, *settings), None
         elif paths := _local_gguf(model):
             return cls._from_gguf(model, paths, None)
         else:
-            folder, snapshot = locate(model.name, model.revision, model.cache, offline)
-        if snapshot and snapshot.gguf:
-            return cls._from_gguf(model, [folder / part for part in snapshot.gguf], snapshot)
+            folder, hub = locate(model.name, model.revision, model.cache, offline)
+        if hub and hub.gguf:
+            return cls._from_gguf(model, [folder / part for part in hub.gguf], hub)
         if not os.path.lexists(folder / "config.json"):
-            raise _lacks("config.json", folder, snapshot)
+            raise _lacks("config.json", folder, hub)
         return cls(
-            snapshot.name if snapshot else model.name,
+            hub.name if hub else model.name,
             folder,
             Config.read(required(folder / "config.json")),
             Config.read(folder / "generation_config.json", optional=True),
-            snapshot,
+            hub,
         )
 
     @classmethod
-    def _from_gguf(cls, model: Model, paths: list[Path], snapshot: Snapshot | None) -> "Checkpoint":
+    def _from_gguf(cls, model: Model, paths: list[Path], hub: HubCommit | None) -> "Checkpoint":
         from outrider.models.gguf.file import GgufFile  # slow to import
 
-        file, tokenizers = GgufFile(paths, snapshot), model.cache / "tokenizers-v1"
+        file, tokenizers = GgufFile(paths, hub), model.cache / "tokenizers-v1"
         folder = tokenizers / file.tokenizer_key
         if model.tokenizer is None and not (folder / "tokenizer.json").exists():
             file.write_tokenizer(folder)
             if all(path.exists() for path in paths):  # release 0.1 kept a copy under this name
                 outdated = tokenizers / _digest((str(paths[0]), _stamps(paths)))
                 shutil.rmtree(outdated, ignore_errors=True)
-        return cls(model.name, folder, file.config, file.generation, snapshot, file)
+        return cls(model.name, folder, file.config, file.generation, hub, file)
 
     @property
     def short_name(self) -> str:
         if self.gguf:
             return self.gguf.paths[0].stem
-        return self.name.rpartition("/")[2] if self.snapshot else self.folder.name
+        return self.name.rpartition("/")[2] if self.hub else self.folder.name
 
     @property
     def label(self) -> str:
@@ -83,11 +83,11 @@ class Checkpoint:
         """Tell this model from others: a hub checkpoint by its commit, all else by its path."""
         if self.gguf:
             return _digest(str(self.gguf.paths[0]))
-        return _digest((self.name, self.folder.name) if self.snapshot else str(self.folder))
+        return _digest((self.name, self.folder.name) if self.hub else str(self.folder))
 
     def version(self) -> str:
         """Change whenever the weights may have. A commit never changes."""
-        if self.snapshot and not self.gguf:
+        if self.hub and not self.gguf:
             return self.folder.name
         shards = self.shards()
         return _digest(_stamps([self.config.path, *shards]))
@@ -104,34 +104,34 @@ class Checkpoint:
 
     def shards(self) -> list[Path]:
         """Return the weight files, downloading them if need be."""
-        if self.snapshot:
-            self.snapshot.fetch(self.shard_names)
+        if self.hub:
+            self.hub.fetch(self.shard_names)
         return list(map(required, self._shard_paths))
 
     def is_downloaded(self) -> bool:
-        return not self.snapshot or all(path.exists() for path in self._shard_paths)
+        return not self.hub or all(path.exists() for path in self._shard_paths)
 
     def download_size(self) -> int:
         """Return the bytes of weights that are not on the disk yet."""
-        return self.snapshot.download_size(self.shard_names) if self.snapshot else 0
+        return self.hub.download_size(self.shard_names) if self.hub else 0
 
     def weights_size(self) -> int:
-        paths = self._shard_paths if self.snapshot else self.shards()
+        paths = self._shard_paths if self.hub else self.shards()
         return max(1, self.download_size() + sum(p.stat().st_size for p in paths if p.exists()))
 
     @functools.cached_property
     def shard_names(self) -> list[str]:
         if self.gguf:
-            return list(self.snapshot.gguf) if self.snapshot else [p.name for p in self.gguf.paths]
+            return list(self.hub.gguf) if self.hub else [p.name for p in self.gguf.paths]
         first = next((name for name in WEIGHT_FILES if os.path.lexists(self.folder / name)), None)
-        if first is None and self.snapshot:
-            first = next(filter(self.snapshot.has, WEIGHT_FILES), None)
+        if first is None and self.hub:
+            first = next(filter(self.hub.has, WEIGHT_FILES), None)
         if first is None:
-            raise _lacks("model.safetensors or pytorch_model.bin", self.folder, self.snapshot)
+            raise _lacks("model.safetensors or pytorch_model.bin", self.folder, self.hub)
         if not first.endswith(".json"):
             return [first]
-        if self.snapshot:
-            self.snapshot.fetch([first])
+        if self.hub:
+            self.hub.fetch([first])
         index = Config.read(self.folder / first)
         listed = index.section("weight_map").values.values()
         if any(not isinstance(name, str) or Path(name).name != name for name in listed):
@@ -169,9 +169,9 @@ def _names_in(folder: Path) -> list[str]:
         raise OutriderError(f"Cannot read {folder}: {first_line(error)}.") from error
 
 
-def _lacks(what: str, folder: Path, snapshot: Snapshot | None) -> OutriderError:
-    if snapshot:
-        return OutriderError(f"{snapshot.name} has no {what}. {snapshot.contents()}")
+def _lacks(what: str, folder: Path, hub: HubCommit | None) -> OutriderError:
+    if hub:
+        return OutriderError(f"{hub.name} has no {what}. {hub.contents()}")
     return OutriderError(f"{folder} has no {what}. {file_names.described(_names_in(folder))}")
 
 
@@ -182,7 +182,7 @@ def _stamps(paths: list[Path]) -> list[tuple[str, int, int]]:
 
 def locate(
     source: PathName, revision: str | None, cache: Path, offline: bool
-) -> tuple[Path, Snapshot | None]:
+) -> tuple[Path, HubCommit | None]:
     path = os.path.expanduser(source)
     if os.path.isdir(path):
         if revision is not None:
@@ -190,8 +190,8 @@ def locate(
         return Path(path).resolve(), None
     if os.path.isfile(path):
         raise OutriderError(f"{path} is a file. Name the folder that holds config.json.")
-    snapshot = find_snapshot(HubName.parse(os.fspath(source), revision), cache, offline)
-    return snapshot.folder, snapshot
+    hub = find_commit(HubName.parse(os.fspath(source), revision), cache, offline)
+    return hub.folder, hub
 
 
 def required(path: Path) -> Path:

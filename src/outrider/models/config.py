@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.errors import OutriderError, first_line, real_number, whole_number
-from outrider.files import read_text
+from outrider.files.text import read_text
 
 
 @dataclass(frozen=True)

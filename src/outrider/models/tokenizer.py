@@ -7,18 +7,16 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import tokenizers
 
 from outrider.errors import OutriderError, first_line
-from outrider.files import read_text
-from outrider.models.chat import GREETING, ChatTemplate, Message, Variables, template_sources
+from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint, locate, required
 from outrider.models.config import Config, damaged
 from outrider.models.loaded import converted_tokenizer, name_of, saved
-from outrider.models.markers import Markers, unguarded
 from outrider.models.model import Model
 
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 and up.
@@ -27,21 +25,11 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
-_SAMPLE_CHATS: list[list[Message]] = [
-    [*GREETING, {"role": "assistant", "content": "."}, *GREETING],
-    [{"role": "system", "content": "."}, *GREETING],
-    [
-        *GREETING,
-        {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-        {"role": "tool", "content": ".", "tool_call_id": "123456789", "name": "f"},
-    ],
-]
 
 
 class Tokenizer:
-    def __init__(self, path: Path, model: Model | None = None, gguf: bool = False) -> None:
-        """`model` has the user's choices for the template. `gguf` opens texts as llama.cpp does."""
+    def __init__(self, path: Path, gguf: bool = False) -> None:
+        """With `gguf`, a text opens as it does in llama.cpp."""
         self.path, self._gguf = required(path), gguf
         try:
             self._inner = _parsed(read_text(path))
@@ -58,38 +46,10 @@ class Tokenizer:
             self._text_of(word) == " a" != self._decoded(word) for word in ("\u2581a", "a")
         )
 
-        config = Config.read(path.with_name("tokenizer_config.json"), optional=True)
+        config = self._config = Config.read(path.with_name("tokenizer_config.json"), optional=True)
         older = Config.read(path.with_name("special_tokens_map.json"), optional=True)
         self._roles = _special_tokens(older) | _special_tokens(config)
         self._own_texts = config.section("outrider_token_texts").values  # by id, from a GGUF file
-        model = model or Model(path)
-        sources = template_sources(model.chat_template, config)
-        self.template = ChatTemplate(sources, self._roles, model.think, model.day)
-
-    @classmethod
-    def load(
-        cls, model: Model, checkpoint: Checkpoint, offline: bool, convert: bool = False
-    ) -> "Tokenizer":
-        """`convert` lets `transformers` stand in if the checkpoint has no tokenizer.json."""
-        chosen, file = model.tokenizer, "tokenizer.json"
-        if chosen is None:
-            folder, snapshot = checkpoint.folder, checkpoint.snapshot
-            if (convert or model.loaded) and not (folder / file).exists():
-                name = snapshot.name if snapshot else model.name
-                revision = snapshot.folder.name if snapshot else None
-                folder = converted_tokenizer(name, revision, model.trust_remote_code, offline)
-            elif snapshot and not (folder / file).exists():
-                raise OutriderError(
-                    f"{snapshot.name} has no {file}. Name one with tokenizer, or use "
-                    f"backend=torch. {snapshot.contents()}"
-                )
-        elif not isinstance(chosen, str | os.PathLike):
-            folder = saved(name_of(chosen), chosen)
-        elif os.path.isfile(chosen):
-            folder, file = Path(chosen).parent, Path(chosen).name
-        else:
-            folder = locate(chosen, None, model.cache, offline)[0]
-        return cls(folder / file, model, gguf=checkpoint.gguf is not None)
 
     @property
     def size(self) -> int:
@@ -128,27 +88,10 @@ class Tokenizer:
 
     def encode(self, text: str, *, opening: bool = False) -> list[int]:
         """Encode text. The opening of a sequence gets the model's begin-of-text token, if any."""
-        with _encoding(text):
+        with encoding_errors(text):
             tokens = list(
                 self._inner.encode(text, add_special_tokens=opening and not self._gguf).ids
             )
-        return self._opened(tokens) if opening else tokens
-
-    def render(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
-        return unguarded(self.render_guarded(messages, variables))
-
-    def render_guarded(
-        self, messages: Sequence[Message], variables: Variables | None = None
-    ) -> str:
-        """Render a conversation for `encode_guarded`, so that what users wrote stays text."""
-        try:
-            return self._markers.guarded(self.template.render, messages, variables or {})
-        except RecursionError as error:
-            raise OutriderError("The messages are nested too deeply.") from error
-
-    def encode_guarded(self, text: str, *, opening: bool = True) -> list[int]:
-        with _encoding(unguarded(text)):
-            tokens = self._markers.encode(text)
         return self._opened(tokens) if opening else tokens
 
     def special_token(self, spelling: str) -> int | None:
@@ -194,23 +137,32 @@ class Tokenizer:
         first = self.opening_tokens if self._gguf else []
         return tokens if tokens[:1] == first else first + tokens
 
-    @functools.cached_property
-    def _markers(self) -> Markers:
-        """The special tokens, and any others that part a chat's turns, as DeepSeek's do."""
-        chat = "<tool_call></tool_call><tool_response></tool_response>"
-        for messages in _SAMPLE_CHATS:
-            with contextlib.suppress(OutriderError):
-                chat += self.template.render(messages)
 
-        def parts_turns(spelling: str) -> bool:
-            return spelling in chat and spelling[0] in "<[" and "think" not in spelling.lower()
-
-        added = self._added.items()
-        return Markers(self._inner, [t for t, a in added if a.special or parts_turns(a.content)])
+def find_tokenizer(model: Model, checkpoint: Checkpoint, offline: bool, convert: bool) -> Path:
+    """`convert` lets `transformers` stand in if the checkpoint has no tokenizer.json."""
+    chosen, file = model.tokenizer, "tokenizer.json"
+    if chosen is None:
+        folder, hub = checkpoint.folder, checkpoint.hub
+        if (convert or model.loaded) and not (folder / file).exists():
+            name = hub.name if hub else model.name
+            revision = hub.folder.name if hub else None
+            folder = converted_tokenizer(name, revision, model.trust_remote_code, offline)
+        elif hub and not (folder / file).exists():
+            raise OutriderError(
+                f"{hub.name} has no {file}. Name one with tokenizer, or use "
+                f"backend=torch. {hub.contents()}"
+            )
+    elif not isinstance(chosen, str | os.PathLike):
+        folder = saved(name_of(chosen), chosen)
+    elif os.path.isfile(chosen):
+        folder, file = Path(chosen).parent, Path(chosen).name
+    else:
+        folder = locate(chosen, None, model.cache, offline)[0]
+    return folder / file
 
 
 @contextlib.contextmanager
-def _encoding(text: str) -> Iterator[None]:
+def encoding_errors(text: str) -> Iterator[None]:
     try:
         text.encode()
         yield

@@ -5,15 +5,15 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
-from outrider.backends.loading import obstacle_to_native
+from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError, size_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.models.tokenizer import Tokenizer
 from outrider.pairing import general
 from outrider.pairing.candidates import candidates
 from outrider.pairing.choices import stored_choice
 from outrider.pairing.general import Trial, is_large_enough
+from outrider.runners.loading import obstacle_to_native
 
 log = logging.getLogger("outrider")
 
@@ -31,7 +31,7 @@ class Draft(NamedTuple):
 
 def automatic_draft(
     checkpoint: Checkpoint,
-    tokenizer: Tokenizer,
+    tokenizer: ChatTokenizer,
     target: Model,
     offline: bool,
     confirm: Confirm | None,
@@ -63,7 +63,7 @@ def automatic_draft(
 
 
 def chosen_source(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, target: Model, offline: bool
+    checkpoint: Checkpoint, tokenizer: ChatTokenizer, target: Model, offline: bool
 ) -> tuple[str | None, str]:
     if choice := stored_choice(checkpoint, target):
         if choice.draft is None:

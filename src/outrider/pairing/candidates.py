@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError
-from outrider.files import read_text
+from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.models.tokenizer import Tokenizer
 from outrider.models.vocabulary import Relation, Vocabulary, VocabularyMap
 from outrider.pairing.table import drafts_for, rows
 
@@ -20,7 +20,7 @@ class Candidate:
 
 
 def candidates(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, target: Model, offline: bool
+    checkpoint: Checkpoint, tokenizer: ChatTokenizer, target: Model, offline: bool
 ) -> list[Candidate]:
     """Know the target by its name, or else by the model that it came from, or else by its shape."""
     if drafts := drafts_for(checkpoint.name):
@@ -42,8 +42,8 @@ def candidates(
     return []
 
 
-def relation(target: Tokenizer, draft: Checkpoint) -> Relation:
-    tokenizer = Tokenizer(draft.folder / "tokenizer.json")
+def relation(target: ChatTokenizer, draft: Checkpoint) -> Relation:
+    tokenizer = ChatTokenizer(draft.folder / "tokenizer.json")
     if tokenizer.has_vocabulary_of(target):
         return Relation.SAME
     return VocabularyMap(*(Vocabulary(side, side.size) for side in (target, tokenizer))).relation

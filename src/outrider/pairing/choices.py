@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from outrider.files import write_whole
+from outrider.files.writing import write_whole
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 

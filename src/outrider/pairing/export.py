@@ -4,11 +4,11 @@ import enum
 import json
 import shlex
 
-from outrider.backends.native.architectures import architecture_of
+from outrider.architectures import architecture_of
+from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.models.tokenizer import Tokenizer
 from outrider.pairing.automatic import chosen_source
 
 _GUESSES = 4  # a start; unlike Outrider, these engines do not find the number themselves
@@ -23,14 +23,14 @@ class Peer(enum.StrEnum):
 
 def exported(peer: Peer, model: Model, source: str | None, offline: bool) -> str:
     target = Checkpoint.find(model, offline)
-    tokenizer = Tokenizer.load(model, target, offline)
+    tokenizer = ChatTokenizer.load(model, target, offline)
     if source is None:
         source, reason = chosen_source(target, tokenizer, model, offline)
         if source is None:
             raise OutriderError(f"There is no pair to export: {reason}. Name one with --candidate.")
     draft_model = Model(source, cache_dir=model.cache)
     draft = Checkpoint.find(draft_model, offline)
-    draft_tokenizer = Tokenizer.load(draft_model, draft, offline)
+    draft_tokenizer = ChatTokenizer.load(draft_model, draft, offline)
     same = _same_ids(tokenizer, draft_tokenizer)
     padding = abs(_rows(target, tokenizer) - _rows(draft, draft_tokenizer))
     if obstacle := _obstacle(peer, same, padding, bool(target.gguf or draft.gguf)):
@@ -53,7 +53,7 @@ def exported(peer: Peer, model: Model, source: str | None, offline: bool) -> str
     )
 
 
-def _rows(checkpoint: Checkpoint, tokenizer: Tokenizer) -> int:
+def _rows(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> int:
     """Count the embedding's rows. A config may leave that to its family's default."""
     try:
         return architecture_of(checkpoint).vocab_size
@@ -61,7 +61,7 @@ def _rows(checkpoint: Checkpoint, tokenizer: Tokenizer) -> int:
         return checkpoint.config.text_model().count("vocab_size", tokenizer.size)
 
 
-def _same_ids(one: Tokenizer, other: Tokenizer) -> bool:
+def _same_ids(one: ChatTokenizer, other: ChatTokenizer) -> bool:
     return all(one.spelling(t) == other.spelling(t) for t in range(min(one.size, other.size)))
 
 

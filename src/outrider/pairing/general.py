@@ -9,13 +9,13 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from outrider.backends.native.architectures import architecture_of
-from outrider.decoding.metrics import Metrics
+from outrider.architectures import architecture_of
 from outrider.errors import OutriderError
-from outrider.files import write_whole
+from outrider.files.writing import write_whole
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.pairing.choices import choice_path
+from outrider.speculation.metrics import Metrics
 
 GENERAL_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALLEST_TARGET = 1e9  # parameters; for a smaller target, the draft's passes cost too much

@@ -4,7 +4,7 @@ import contextlib
 import json
 from pathlib import Path
 
-from outrider.files import write_whole
+from outrider.files.writing import write_whole
 from outrider.models.checkpoint import Checkpoint
 
 _VERSION = 1

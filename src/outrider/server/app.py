@@ -15,12 +15,12 @@ from starlette.requests import ClientDisconnect
 
 from outrider.engine.engine import Engine
 from outrider.server.bodies import parse, read_body
-from outrider.server.delivery import HUNG_UP, Delivery
 from outrider.server.errors import ApiError, json_response
 from outrider.server.fields import ChatFields, CompletionFields
 from outrider.server.monitoring import Monitor
-from outrider.server.orders import Choice, Desk
-from outrider.server.replies import Reply
+from outrider.server.requests import Choice, RequestParser
+from outrider.server.responses import ResponseWriter
+from outrider.server.streaming import HUNG_UP, StreamedResponse
 
 _PLAYGROUND = Path(__file__).with_name("playground")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -41,7 +41,7 @@ class Settings:
 class _Service:
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self._engine, self._settings = engine, settings
-        self._desk, self._monitor = Desk(engine, settings.names), Monitor(engine)
+        self._parser, self._monitor = RequestParser(engine, settings.names), Monitor(engine)
         self._started = int(time.time())
         self._sequences = 0
 
@@ -62,7 +62,7 @@ class _Service:
         return json_response({"object": "list", "data": [self._card()]})
 
     async def model(self, name: str) -> Response:
-        self._desk.check_model(name)
+        self._parser.check_model(name)
         return json_response(self._card())
 
     def metrics(self) -> Response:
@@ -93,15 +93,20 @@ class _Service:
         try:
             body = await read_body(request)
             hold(1)
-            order = await run_in_threadpool(lambda: self._desk.order(parse(body, kind)))
-            if order.size > (most := self._settings.most_sequences):
+            api_request = await run_in_threadpool(lambda: self._parser.parse(parse(body, kind)))
+            if api_request.size > (most := self._settings.most_sequences):
                 raise ApiError(f"This server holds at most {most} sequences. Lower n.", "n")
-            hold(order.size)
-            choices = await run_in_threadpool(order.start, self._engine)
+            hold(api_request.size)
+            choices = await run_in_threadpool(api_request.start, self._engine)
         except BaseException as error:
             done(getattr(error, "status", 500 if type(error) is not ClientDisconnect else HUNG_UP))
             raise
-        return Delivery(Reply(self._engine, order, choices), choices, order.fields.stream, done)
+        return StreamedResponse(
+            ResponseWriter(self._engine, api_request, choices),
+            choices,
+            api_request.fields.stream,
+            done,
+        )
 
 
 def make_app(engine: Engine, settings: Settings) -> FastAPI:

@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from outrider.decoding.sampler import Logprob
 from outrider.engine.engine import Engine
+from outrider.sampling.sampler import Logprob
 
 Json = dict[str, Any]
 

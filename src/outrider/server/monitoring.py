@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from outrider.decoding.metrics import Metrics
 from outrider.engine.engine import Engine
+from outrider.speculation.metrics import Metrics
 
 log = logging.getLogger("outrider.progress")
 

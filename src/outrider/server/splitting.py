@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from outrider.models.chat import THINK, THOUGHT
+from outrider.chat.template import THINK, THOUGHT
 from outrider.server.tools import CLOSE, OPEN, CallForm
 
 

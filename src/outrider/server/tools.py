@@ -5,10 +5,10 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from outrider.chat.markers import as_marker
 from outrider.engine.engine import Engine
-from outrider.engine.schemas import for_llguidance
 from outrider.errors import OutriderError
-from outrider.models.markers import as_marker
+from outrider.sampling.schemas import for_llguidance
 from outrider.server.fields import Function
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"

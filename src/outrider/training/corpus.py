@@ -14,9 +14,9 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from outrider.decoding.sampling import Sampling
 from outrider.engine.engine import Engine
-from outrider.files import write_whole
+from outrider.files.writing import write_whole
+from outrider.sampling.options import Sampling
 from outrider.training.prompts import made_up_prompt
 from outrider.training.recorder import Example, Recorder
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from outrider.errors import OutriderError
-from outrider.files import write_whole
+from outrider.files.writing import write_whole
 from outrider.training.corpus import Corpus
 from outrider.training.student import Lesson, Student, Teacher, likeliest_tokens
 

@@ -14,10 +14,10 @@ import filelock
 import torch
 from safetensors.torch import save
 
-from outrider.drafters.protocol import Host
+from outrider.drafters.protocol import RunningTarget
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, first_line, size_text
-from outrider.files import write_whole
+from outrider.files.writing import write_whole
 from outrider.pairing.trained import default_folder, note_heads
 from outrider.progress import progress_bar
 from outrider.training.corpus import AT_ONCE, LONGEST_ANSWER, Corpus
@@ -60,9 +60,9 @@ def train(engine: Engine, job: Job) -> tuple[Path, float]:
         if not resume_file.exists():
             _gather(engine, recorder, corpus, job, share * job.seconds)
         log.info("Training on %s answer tokens, on %s.", f"{corpus.answer_tokens:,}", device.type)
-        teacher_for = functools.partial(Teacher.of, host.backend, recorder.layers, device=device)
+        teacher_for = functools.partial(Teacher.of, host.runner, recorder.layers, device=device)
         fitting = Fitting(
-            STUDENTS[job.kind], teacher_for, host.backend.vocab_size, corpus, resume_file
+            STUDENTS[job.kind], teacher_for, host.runner.vocab_size, corpus, resume_file
         )
         with progress_bar("Training") as show:
             # Answers from the cache count against the time too, but leave some of it.
@@ -120,9 +120,9 @@ def _check_output(output: Path, force: bool) -> None:
     )
 
 
-def _check_disk(host: Host, job: Job, corpus: Corpus, folder: Path, output: Path) -> None:
-    hidden = host.backend.hidden_size
-    heads = 2 * hidden * (16 * hidden + host.backend.vocab_size)  # more than either kind takes
+def _check_disk(host: RunningTarget, job: Job, corpus: Corpus, folder: Path, output: Path) -> None:
+    hidden = host.runner.hidden_size
+    heads = 2 * hidden * (16 * hidden + host.runner.vocab_size)  # more than either kind takes
     states = job.most_bytes + AT_ONCE * 2 * 8 * hidden * 2 * LONGEST_ANSWER
     if job.prompts:
         states = min(states, 8 * hidden * sum(len(p) + LONGEST_ANSWER for p in job.prompts))

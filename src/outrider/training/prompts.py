@@ -6,8 +6,8 @@ question (Xu et al., arXiv 2406.08464). An opening word or two widens the range.
 
 import random
 
-from outrider.decoding.sampling import Sampling
 from outrider.engine.engine import Engine
+from outrider.sampling.options import Sampling
 
 _MARK = "\x00question\x00"
 _LONGEST = 96  # tokens

@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.decoding.drafter import Guess, Review, Text
-from outrider.drafters.eagle import default_layers
+from outrider.drafters.learned.eagle import default_layers
 from outrider.drafters.protocol import Drafter, Target
+from outrider.speculation.drafter import Guess, Review, Text
 
 
 class Example(NamedTuple):
@@ -37,8 +37,8 @@ class Recorder(Drafter):
 
     def load(self, target: Target) -> None:
         self.host = target.host_for(self)
-        self.layers = default_layers(self.host.backend.layers)
-        self.host.backend.keep_states(self.layers)
+        self.layers = default_layers(self.host.runner.layers)
+        self.host.runner.keep_states(self.layers)
 
     def guess(self, text: Text, path: tuple[int, ...]) -> list[Guess]:
         return []

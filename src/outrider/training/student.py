@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from outrider.backends.protocol import Backend
+from outrider.runners.protocol import ModelRunner
 from outrider.training.recorder import Example
 
 _DRAFT_VOCABULARY = 8192  # or a sixth of the target's, if that is more
@@ -34,13 +34,15 @@ class Lesson(NamedTuple):
 class Teacher:
     """The target's side: the tokens that heads may guess, and its own output head for those."""
 
-    target: Backend
+    target: ModelRunner
     layers: list[int]
     ids: Tensor  # (draft vocabulary,), ascending
     head: Tensor  # (draft vocabulary, hidden)
 
     @classmethod
-    def of(cls, target: Backend, layers: list[int], ids: Tensor, device: torch.device) -> "Teacher":
+    def of(
+        cls, target: ModelRunner, layers: list[int], ids: Tensor, device: torch.device
+    ) -> "Teacher":
         whole = target.output_head()
         head = torch.from_numpy(np.stack([whole.row(token) for token in ids.tolist()]))
         return cls(target, layers, ids.to(device), head.to(device))

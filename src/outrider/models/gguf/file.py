@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.errors import OutriderError, first_line
-from outrider.files import write_whole
+from outrider.files.writing import write_whole
 from outrider.models.config import Config, damaged
 from outrider.models.gguf import generation, settings, vocabulary
 from outrider.models.gguf.header import Stored, read_header
 from outrider.models.gguf.names import Naming
-from outrider.models.snapshot import Snapshot
+from outrider.models.hub_cache import HubCommit
 
 _KEPT = {"Q8_0": "q8", "Q4_0": "q4", "Q4_K": "q4k", "Q5_K": "q5k", "Q6_K": "q6k", "BF16": "bf16"}
 
@@ -27,10 +27,10 @@ _VISION = ("v.", "mm.")  # tensors of an image encoder, which Ollama keeps in th
 
 
 class GgufFile:
-    """With a snapshot, parts that are not downloaded yet are read from the hub, piece by piece."""
+    """With `hub`, parts that are not downloaded yet are read from the hub, piece by piece."""
 
-    def __init__(self, paths: Sequence[Path], snapshot: Snapshot | None = None) -> None:
-        self.paths, self._snapshot = list(paths), snapshot
+    def __init__(self, paths: Sequence[Path], hub: HubCommit | None = None) -> None:
+        self.paths, self._hub = list(paths), hub
         headers = [read_header(p, self._size(p), functools.partial(self._read, p)) for p in paths]
         self._stored = {name: t for header in headers for name, t in header.tensors.items()}
         self._metadata = Config(paths[0], metadata := headers[0].metadata)
@@ -111,8 +111,8 @@ class GgufFile:
         return np.frombuffer(data, np.uint8).reshape(count, -1)
 
     def _read(self, path: Path, start: int, size: int) -> bytes:
-        if self._snapshot and not path.exists():
-            return self._snapshot.read(self._snapshot.gguf[self.paths.index(path)], start, size)
+        if self._hub and not path.exists():
+            return self._hub.read(self._hub.gguf[self.paths.index(path)], start, size)
         try:
             with path.open("rb") as file:
                 return os.pread(file.fileno(), size, start)
@@ -120,9 +120,9 @@ class GgufFile:
             raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
 
     def _size(self, path: Path) -> int:
-        if self._snapshot and not path.exists():
-            part = self._snapshot.gguf[self.paths.index(path)]
-            return self._snapshot.download_size([part]) or sys.maxsize  # if the hub does not say
+        if self._hub and not path.exists():
+            part = self._hub.gguf[self.paths.index(path)]
+            return self._hub.download_size([part]) or sys.maxsize  # if the hub does not say
         return path.stat().st_size
 
 

@@ -1,0 +1,53 @@
+#include "executor/batch.h"
+
+#include <algorithm>
+
+#include "require.h"
+
+namespace outrider {
+namespace {
+
+void check(const Segment& s, const PageShape& shape) {
+  require(!s.tokens.empty() && s.tokens.size() == s.nodes.size(), "every token needs a node");
+  for (int node : s.nodes) require(node >= 0 && size_t(node) < s.parents.size(), "no such node");
+  require(s.outputs >= 0 && size_t(s.outputs) <= s.tokens.size(), "more outputs than rows");
+  require(s.pages.size() <= kMostSlots / kPageSlots, "too many pages");
+  require(s.committed >= 0 && s.committed + s.parents.size() <= s.pages.size() * kPageSlots,
+          "the pages are too few for the nodes");
+  for (const auto& page : s.pages) {
+    require(page && page->shape() == shape, "a page belongs to another model");
+  }
+  for (int node = 0; node < int(s.parents.size()); ++node) {
+    require(s.parents[node] >= -1 && s.parents[node] < node, "a parent comes before its child");
+  }
+}
+
+}  // namespace
+
+Batch::Batch(const std::vector<Segment>& segments, const PageShape& shape) {
+  require(!segments.empty(), "a pass needs rows");
+  for (const Segment& s : segments) {
+    check(s, shape);
+    require(rows.size() + s.tokens.size() <= kMostRows, "a pass has at most 4096 rows");
+    const int nodes = int(s.parents.size()), count = int(s.tokens.size());
+    int chain = 0;  // leading nodes whose slots are their positions, as in a prompt
+    while (chain < nodes && s.parents[chain] == chain - 1) ++chain;
+
+    for (int i = 0; i < count; ++i) {
+      Row row{s.tokens[i], int(pages.size()), s.committed + s.nodes[i], 0, {}};
+      int ancestor = s.nodes[i];
+      for (; ancestor >= chain; ancestor = s.parents[ancestor]) {
+        row.branch.push_back(s.committed + ancestor);
+      }
+      std::reverse(row.branch.begin(), row.branch.end());
+      row.trunk = s.committed + ancestor + 1;
+      if (i >= count - s.outputs) output_rows.push_back(int(rows.size()));
+      rows.push_back(std::move(row));
+    }
+    pages.emplace_back();
+    for (const auto& page : s.pages) pages.back().push_back(page->data());
+    most_slots = std::max(most_slots, int(s.pages.size()) * kPageSlots);
+  }
+}
+
+}  // namespace outrider

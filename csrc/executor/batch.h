@@ -1,0 +1,40 @@
+// The rows of one pass: the trees of several sequences, checked and laid out for attention.
+#pragma once
+
+#include <vector>
+
+#include "executor/pages.h"
+
+namespace outrider {
+
+constexpr int kMostRows = 4096;
+constexpr int kMostSlots = 1 << 24;
+
+// One sequence's part of a pass. Its first `committed` slots hold one token per position. Node i of
+// its tree is stored in slot `committed + i`, whatever its position.
+struct Segment {
+  PageTable pages;
+  int committed;
+  std::vector<int> parents;  // per node: an earlier node, or -1 to follow the committed tokens
+  std::vector<int> nodes;    // one per row; the other nodes were stored by earlier passes
+  std::vector<int> tokens;   // one per row
+  int outputs;               // how many of the last rows return a result
+};
+
+struct Row {
+  int token, segment, slot;
+  int trunk;                // it sees slots [0, trunk)...
+  std::vector<int> branch;  // ...and then these, of which its own is the last
+  int position() const { return trunk + int(branch.size()) - 1; }
+};
+
+struct Batch {
+  Batch(const std::vector<Segment>& segments, const PageShape& shape);
+
+  std::vector<Row> rows;
+  std::vector<int> output_rows;           // ascending
+  std::vector<std::vector<Half*>> pages;  // per segment
+  int most_slots = 0;                     // in any segment's pages
+};
+
+}  // namespace outrider

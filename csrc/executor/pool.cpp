@@ -1,0 +1,92 @@
+#include "executor/pool.h"
+
+#include <chrono>
+
+#include "require.h"
+
+namespace outrider {
+namespace {
+
+// Long enough to bridge the Python between two passes: waking a thread costs more than an
+// operation.
+constexpr auto kPatience = std::chrono::milliseconds(2);
+
+// Spins until `ready`, and returns false if patience runs out first.
+template <class Ready>
+bool spin_until(Ready ready) {
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  do {
+    for (int i = 0; i < 256; ++i) {
+      if (ready()) return true;
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#elif defined(__aarch64__)
+      asm volatile("yield");
+#endif
+    }
+    std::this_thread::yield();  // the thread that we wait for may need this core
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
+
+int checked(int threads) {
+  require(threads >= 1 && threads <= 1024, "a pool has from 1 to 1024 threads");
+  return threads;
+}
+
+}  // namespace
+
+Pool::Pool(int threads) : shares_(checked(threads)) {
+  try {
+    for (int thread = 1; thread < threads; ++thread) {
+      workers_.emplace_back([this, thread] { serve(thread); });
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() { stop(); }
+
+void Pool::stop() {
+  stopping_ = true;
+  round_ += 2;
+  round_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void Pool::run(int tasks, const Work& work) {
+  if (tasks == 1) return work(0, 0);
+  std::lock_guard lock(running_);
+  for (int thread = 0; thread < size(); ++thread) {
+    shares_[thread].next.store(int(int64_t(tasks) * thread / size()), std::memory_order_relaxed);
+    shares_[thread].end = int(int64_t(tasks) * (thread + 1) / size());
+  }
+  work_ = &work;
+  ++round_;
+  round_.notify_all();
+  take_tasks(0);
+  ++round_;
+  while (!spin_until([&] { return helpers_ == 0; })) continue;
+}
+
+void Pool::take_tasks(int thread) {
+  for (int i = 0; i < size(); ++i) {
+    Share& share = shares_[(thread + i) % size()];
+    for (int task; (task = share.next++) < share.end;) (*work_)(task, thread);
+  }
+}
+
+void Pool::serve(int thread) {
+  for (uint32_t seen = 0; !stopping_;) {
+    if (!spin_until([&] { return round_ != seen; })) round_.wait(seen);
+    seen = round_;
+    if (seen % 2 == 0) continue;
+    ++helpers_;
+    if (round_ == seen) take_tasks(thread);  // still open, and now `run` will wait for us
+    --helpers_;
+  }
+}
+
+}  // namespace outrider

@@ -1,0 +1,64 @@
+"""Gemma 2: a norm on both sides of each block, soft caps, and a window in every other layer."""
+
+import math
+
+from outrider.architectures.listing import Listing
+from outrider.architectures.llama import Llama, defaults
+from outrider.architectures.protocol import Rule, Weight
+from outrider.errors import NotNative
+
+
+class Gemma2(Llama):
+    DEFAULTS = defaults(
+        head_dim=256,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        max_position_embeddings=8192,
+        tie_word_embeddings=True,
+        sliding_window=4096,
+        attn_logit_softcapping=50,
+        final_logit_softcapping=30,
+    )
+    ACTIVATION = ("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
+
+    def rule(self, layer: int) -> Rule:
+        if self.config.get("use_bidirectional_attention"):
+            raise NotNative(
+                f"{self.config.path} has use_bidirectional_attention, which is not run."
+            )
+        return (
+            super()
+            .rule(layer)
+            ._replace(
+                scale=1 / math.sqrt(self.config.number("query_pre_attn_scalar", 256, 1e-3, 1e9)),
+                cap=self.config.number("attn_logit_softcapping", 0, 0, 1e9),
+            )
+        )
+
+    def window(self, layer: int) -> int:
+        return self.window_if(layer, layer % 2 == 0)
+
+    def layer_weights(self, layer: int) -> dict[str, Weight]:
+        return super().layer_weights(layer) | {
+            "out.norm": Weight({"post_attention_layernorm": self.hidden_size}),
+            "mlp_norm": Weight({"pre_feedforward_layernorm": self.hidden_size}),
+            "down.norm": Weight({"post_feedforward_layernorm": self.hidden_size}),
+        }
+
+    def embed(self, p: Listing) -> None:
+        super().embed(p)
+        p.program.scale(p.residual, math.sqrt(self.hidden_size))
+
+    def norm(self, p: Listing, name: str, x: int, out: int) -> None:
+        p.program.rms_norm(x, [1 + gain for gain in p.weights.vector(name)], self.epsilon, out)
+
+    def add_to_residual(self, p: Listing, x: int, name: str) -> None:
+        p.linear(x, name, result := p.buffer("result", self.hidden_size))
+        self.norm(p, f"{name}.norm", result, result)
+        p.program.add(result, p.residual)
+
+    def logits(self, p: Listing) -> int:
+        logits = super().logits(p)
+        if cap := self.config.number("final_logit_softcapping", 0, 0, 1e9):
+            p.program.soft_cap(logits, cap)
+        return logits

@@ -1,0 +1,43 @@
+"""Gemma 3's text model: five layers in six slide, with a RoPE of their own."""
+
+from outrider.architectures.gemma2 import Gemma2
+from outrider.architectures.listing import Listing
+from outrider.architectures.llama import FULL, SLIDING, defaults
+from outrider.architectures.protocol import Weight
+from outrider.architectures.qwen3 import head_gains, head_norms
+from outrider.architectures.rope import rope_settings
+from outrider.errors import NotNative
+from outrider.models.config import Config
+
+
+class Gemma3(Gemma2):
+    DEFAULTS = defaults(
+        **{key: value for key, value in Gemma2.DEFAULTS.items() if "softcapping" not in key}
+        | {"vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6}
+    )
+
+    def __init__(self, config: Config, max_context: int | None = None) -> None:
+        text = config.section("text_config")  # of a model that also sees images
+        super().__init__(text if text.values else config, max_context)
+        if self.config.get("attn_logit_softcapping"):
+            raise NotNative(f"{config.path} has attn_logit_softcapping, which Gemma 3 lacks.")
+
+    def rope(self, layer: int) -> Config:
+        config, window = self.config, self.window(layer)
+        own = config.section("rope_parameters").section(SLIDING if window else FULL)
+        values = config.values | {"rope_parameters": own.values}
+        if window:
+            values |= {"rope_theta": config.get("rope_local_base_freq"), "rope_scaling": None}
+        return rope_settings(Config(config.path, values))
+
+    def window(self, layer: int) -> int:
+        period = self.config.count("sliding_window_pattern", 6)
+        return self.window_if(layer, (layer + 1) % period != 0)
+
+    def layer_weights(self, layer: int) -> dict[str, Weight]:
+        return super().layer_weights(layer) | head_norms(self.attention)
+
+    def project(self, p: Listing, layer: int) -> None:
+        super().project(p, layer)
+        gains = [1 + gain for gain in head_gains(p, layer, self.attention)]
+        p.program.rms_norm_heads(p.qkv, gains, self.epsilon)

@@ -1,0 +1,103 @@
+"""GPT-2: learned positions, layer norms, and a bias after everything."""
+
+import math
+
+from outrider import _core
+from outrider.architectures.protocol import (
+    AttentionShape,
+    Ports,
+    Rule,
+    Weight,
+    Weights,
+)
+from outrider.errors import NotNative
+from outrider.models.config import Config
+
+_ARITHMETIC = {  # the values that we implement, the default first
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+}
+
+
+class Gpt2:
+    def __init__(self, config: Config, max_context: int | None = None) -> None:
+        self.vocab_size = config.count("vocab_size")
+        self.max_context = config.count("n_positions", 1024)
+        self.hidden_size = config.count("n_embd", most=1 << 20)
+        self.inner = config.count("n_inner", 4 * self.hidden_size)
+        self.epsilon = config.number("layer_norm_epsilon", 1e-5, 0, 1)
+        self._tied = bool(config.get("tie_word_embeddings", True))
+        self.embedding, self.head = "wte", "wte" if self._tied else "head"
+        layers, heads = config.count("n_layer", most=1024), config.count("n_head", most=1024)
+        size = self.hidden_size // heads
+        self.attention = AttentionShape(layers, heads, heads, size)
+        self.rules = [Rule((), 1, 1 / math.sqrt(size or 1))] * layers
+        for key, known in _ARITHMETIC.items():
+            if (value := config.get(key, known[0])) not in known:
+                raise NotNative(f"{config.path} has {key} {value!r}; only {known[0]} is run.")
+        if self.hidden_size % (8 * heads) or size > 1024 or self.inner % 8:
+            raise NotNative(
+                f"In {config.path}, n_inner and n_embd / n_head must be multiples of 8, "
+                "the latter at most 1,024."
+            )
+
+    def weights(self) -> dict[str, Weight]:
+        hidden, inner = self.hidden_size, self.inner
+        modules: dict[str, tuple[int, int | None]] = {}  # outputs, and inputs unless it is a norm
+        for i in range(self.attention.layers):
+            modules |= {
+                f"h.{i}.ln_1": (hidden, None),
+                f"h.{i}.attn.c_attn": (3 * hidden, hidden),
+                f"h.{i}.attn.c_proj": (hidden, hidden),
+                f"h.{i}.ln_2": (hidden, None),
+                f"h.{i}.mlp.c_fc": (inner, hidden),
+                f"h.{i}.mlp.c_proj": (hidden, inner),
+            }
+        modules["ln_f"] = (hidden, None)
+        weights = {
+            "wte": Weight({"transformer.wte.weight": self.vocab_size}, hidden, self._tied),
+            "wpe": Weight({"transformer.wpe.weight": self.max_context}, hidden, sensitive=True),
+        }
+        for name, (outputs, inputs) in modules.items():
+            weights[name] = Weight(
+                {f"transformer.{name}.weight": outputs}, inputs, transposed=bool(inputs)
+            )
+            weights[f"{name}.bias"] = Weight({f"transformer.{name}.bias": outputs})
+        if not self._tied:
+            weights["head"] = Weight({"lm_head.weight": self.vocab_size}, hidden, sensitive=True)
+        return weights
+
+    def build(self, program: _core.Program, weights: Weights) -> Ports:
+        residual, normed, attended = (program.buffer(self.hidden_size) for _ in range(3))
+        qkv, inner = program.buffer(3 * self.hidden_size), program.buffer(self.inner)
+        head = weights.head(self.head)
+        logits = program.buffer(head.outputs)
+
+        def norm(name: str) -> None:
+            program.layer_norm(residual, weights.vector(name), self.epsilon, normed)
+            program.add_bias(weights.vector(f"{name}.bias"), normed)
+
+        def linear(x: int, name: str, out: int) -> None:
+            program.multiply(x, weights.stack(name), out, accumulate=out == residual)
+            program.add_bias(weights.vector(f"{name}.bias"), out)
+
+        program.embed(weights.matrix("wte"), residual)
+        program.add_positions(weights.matrix("wpe"), residual)
+        for layer in range(self.attention.layers):
+            program.stage()
+            norm(f"h.{layer}.ln_1")
+            linear(normed, f"h.{layer}.attn.c_attn", qkv)
+            program.attend(qkv, layer, _core.AttentionRule(*self.rules[layer]), attended)
+            if layer == self.attention.layers - 1:
+                program.keep_output_rows([residual, attended])
+            linear(attended, f"h.{layer}.attn.c_proj", residual)
+            norm(f"h.{layer}.ln_2")
+            linear(normed, f"h.{layer}.mlp.c_fc", inner)
+            program.gelu(inner)
+            linear(inner, f"h.{layer}.mlp.c_proj", residual)
+        program.stage()
+        program.keep_output_rows([residual])
+        norm("ln_f")
+        program.multiply(normed, [head], logits)
+        return Ports(residual, normed, logits)

@@ -1,0 +1,30 @@
+"""SmolLM3: Llama, except that every fourth layer has no RoPE."""
+
+from outrider.architectures.llama import Llama, defaults
+from outrider.architectures.protocol import Rule
+from outrider.errors import OutriderError
+
+
+class SmolLm3(Llama):
+    DEFAULTS = defaults(
+        rope_theta=2e6,
+        num_key_value_heads=4,
+        max_position_embeddings=32768,
+        tie_word_embeddings=True,
+    )
+
+    def rule(self, layer: int) -> Rule:
+        rule = super().rule(layer)
+        return rule if self._has_rope(layer) else rule._replace(frequencies=(), magnitude=1.0)
+
+    def window(self, layer: int) -> int:
+        if not self.config.get("use_sliding_window"):
+            return 0
+        return self.window_if(layer, not self._has_rope(layer))
+
+    def _has_rope(self, layer: int) -> bool:
+        if not (flags := self.config.token_ids("no_rope_layers")):
+            return (layer + 1) % self.config.count("no_rope_layer_interval", 4) != 0
+        if len(flags) < self.attention.layers:
+            raise OutriderError(f"no_rope_layers in {self.config.path} needs a number per layer.")
+        return bool(flags[layer])  # despite the key's name, 1 means that the layer has RoPE

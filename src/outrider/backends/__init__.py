@@ -1,1 +1,0 @@
-"""A backend scores trees and keeps each sequence's state."""

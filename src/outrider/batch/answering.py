@@ -1,0 +1,100 @@
+"""Answering rows on one engine, through continuous batching."""
+
+import dataclasses
+import datetime
+from collections.abc import Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any
+
+from outrider.batch.rows import InputRow
+from outrider.bench.prompt_files import as_asked
+from outrider.chat.template import pinned
+from outrider.engine.engine import Engine
+from outrider.engine.results import Result
+from outrider.engine.stream import Stream
+from outrider.errors import OutriderError
+from outrider.sampling.options import Sampling, derived_seed
+
+Answer = dict[str, Any]  # by the output's columns
+
+COLUMNS = ("id", "text", "finish_reason", "prompt_tokens", "completion_tokens", "error")
+
+
+@dataclass(frozen=True)
+class Task:
+    """What is asked of every row."""
+
+    sampling: Sampling
+    raw: bool = False
+    system: str | None = None
+    prediction: str | None = None
+    date: datetime.date | None = None  # that the chat template takes for today
+
+    def start(self, engine: Engine, row: InputRow) -> Stream:
+        if row.error:
+            raise OutriderError(row.error)
+        own: dict[str, Any] = {"seed": derived_seed(self.sampling.seed or 0, row.id)}
+        own |= row.options or {}
+        if isinstance(bias := own.get("logit_bias"), dict):  # JSON has made text of the ids
+            own["logit_bias"] = {int(t) if t.isdecimal() else t: b for t, b in bias.items()}
+        prompt = row.prompt if isinstance(row.prompt, str) else list(map(_as_text, row.prompt))
+        return engine.stream(
+            as_asked(engine, prompt, self.raw or row.raw, None if row.raw else self.system),
+            dataclasses.replace(self.sampling, **own),
+            prediction=self.prediction,
+            chat_template_kwargs=pinned(self.date) if self.date else None,
+        )
+
+
+def _as_text(message: Any) -> Any:
+    """Read OpenAI's developer role, and content that comes in parts of text."""
+    match message:
+        case {"role": "developer"}:
+            return _as_text(message | {"role": "system"})
+        case {"content": list(parts)} if all(isinstance(p, dict) and "text" in p for p in parts):
+            return message | {"content": "".join(str(part["text"]) for part in parts)}
+    return message
+
+
+def answer_rows(
+    engine: Engine, task: Task, rows: Iterable[tuple[int, InputRow]], at_once: int
+) -> Iterator[tuple[int, Answer]]:
+    """Yield each row's number and answer, as they end."""
+    # An option that this model cannot take is the job's fault, and not each row's.
+    engine.stream([0], task.sampling, prediction=task.prediction).cancel()
+    waiting, running = iter(rows), dict[Future[Result], tuple[int, InputRow, Stream]]()
+    with ThreadPoolExecutor(at_once) as pool:
+        try:
+            while True:
+                while len(running) < at_once and (following := next(waiting, None)):
+                    try:
+                        stream = task.start(engine, following[1])
+                        running[pool.submit(stream.result)] = (*following, stream)
+                    except OutriderError as error:
+                        yield following[0], _failure(following[1], error)
+                if not running:
+                    return
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    number, row, _ = running.pop(future)
+                    try:
+                        yield number, _success(row, future.result())
+                    except OutriderError as error:
+                        yield number, _failure(row, error)
+        finally:
+            for _, _, stream in running.values():
+                stream.cancel()
+
+
+def _success(row: InputRow, result: Result) -> Answer:
+    counts = (result.metrics.prompt_tokens, len(result.tokens))
+    values = (row.id, result.text, result.finish_reason, *counts, None)
+    logprobs = (
+        {"logprobs": list(map(dataclasses.asdict, result.logprobs))} if result.logprobs else {}
+    )
+    return dict(zip(COLUMNS, values, strict=True)) | logprobs
+
+
+def _failure(row: InputRow, error: OutriderError) -> Answer:
+    message = str(error).encode(errors="replace").decode()
+    return dict(zip(COLUMNS, (row.id, "", "error", 0, 0, message), strict=True))

@@ -1,0 +1,108 @@
+"""A job's rows and answers while it runs, in SQLite, which survives being killed at any moment."""
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from outrider.batch.answering import Answer
+from outrider.batch.rows import InputRow
+from outrider.errors import OutriderError, first_line
+
+VERSION = 1
+_TABLES = """
+    CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value TEXT);
+    CREATE TABLE IF NOT EXISTS rows (
+        number INTEGER PRIMARY KEY, id TEXT UNIQUE, place TEXT, row TEXT, answer TEXT
+    );
+"""
+
+
+class Journal:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, path: Path) -> Iterator["Journal"]:
+        """Hold the file alone. If no row has been answered, it is removed afterwards."""
+        begun = True
+        try:
+            with contextlib.closing(sqlite3.connect(path, timeout=0)) as database:
+                database.execute("PRAGMA locking_mode = EXCLUSIVE")
+                (version,) = database.execute("PRAGMA user_version").fetchone()
+                if version > VERSION:
+                    raise OutriderError(f"{path} has format version {version}. Upgrade Outrider.")
+                if not version and database.execute("SELECT 1 FROM sqlite_master").fetchone():
+                    raise OutriderError(f"{path} is not a job's journal. Choose another output.")
+                database.executescript(
+                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+                    f"BEGIN; PRAGMA user_version = {VERSION}; {_TABLES} COMMIT;"
+                )
+                journal = cls(database)
+                try:
+                    yield journal
+                finally:
+                    begun = "output" in journal.facts or journal.counts()[0] > 0
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+                raise OutriderError(f"Another process is running the job in {path}.") from error
+            raise OutriderError(
+                f"Cannot keep the job's progress in {path}: {first_line(error)}. "
+                "Finished rows are kept: put that right, and run the job again."
+            ) from error
+        finally:
+            if not begun:
+                path.unlink(missing_ok=True)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {n: json.loads(value) for n, value in self._database.execute("SELECT * FROM facts")}
+
+    def note(self, facts: dict[str, Any]) -> None:
+        with self._database:
+            values = [(name, json.dumps(value)) for name, value in facts.items()]
+            self._database.executemany("REPLACE INTO facts VALUES (?, ?)", values)
+
+    def begin(self, rows: Iterable[tuple[str, InputRow]], facts: dict[str, Any]) -> None:
+        with self._database as database:
+            for place, row in rows:
+                values = (str(row.id), ascii(place)[1:-1], json.dumps(row, default=str))
+                try:
+                    database.execute("INSERT INTO rows (id, place, row) VALUES (?, ?, ?)", values)
+                except sqlite3.IntegrityError as error:
+                    found = database.execute("SELECT place FROM rows WHERE id = ?", values[:1])
+                    raise OutriderError(
+                        f"The id {values[0][:80]!r} stands twice: in {found.fetchone()[0]} and in "
+                        f"{place}. Give each row its own."
+                    ) from error
+            self.note(facts)
+
+    def counts(self) -> tuple[int, int]:
+        """Count the answered rows, and all rows."""
+        done, total = self._database.execute("SELECT count(answer), count(*) FROM rows").fetchone()
+        return done, total
+
+    def pending(self) -> Iterator[tuple[int, InputRow]]:
+        query = (
+            "SELECT number, row FROM rows WHERE answer IS NULL AND number > ? ORDER BY 1 LIMIT 64"
+        )
+        number = 0
+        while found := self._database.execute(query, (number,)).fetchall():
+            for number, row in found:
+                yield number, InputRow(*json.loads(row))
+
+    def record(self, number: int, answer: Answer) -> None:
+        with self._database as database:
+            database.execute(
+                "UPDATE rows SET answer = ? WHERE number = ?", (json.dumps(answer), number)
+            )
+
+    def answers(self) -> Iterator[Answer]:
+        for (answer,) in self._database.execute("SELECT answer FROM rows ORDER BY number"):
+            yield json.loads(answer)
+
+    def drop_rows(self) -> None:
+        self._database.executescript("DELETE FROM rows; VACUUM;")

@@ -1,0 +1,1 @@
+"""Timing ways of decoding against each other."""

@@ -1,0 +1,1 @@
+"""What models have computed for a text, kept within one memory budget."""

@@ -1,0 +1,1 @@
+"""Chat templates, and encoding a conversation."""

@@ -1,0 +1,146 @@
+"""Keeping the text of users and tools from being read as markers, such as `<|im_end|>`.
+
+A template returns one string, which no longer shows who wrote what. So before rendering, we put a
+guard in front of each character of their text that could begin a marker. A marker that follows a
+guard is then encoded as ordinary text, and the guards are dropped.
+"""
+
+import functools
+import itertools
+import re
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import tokenizers
+
+from outrider.chat.template import Message, Variables
+from outrider.errors import OutriderError
+
+Render = Callable[[Sequence[Message], Variables], str]
+
+
+def _random_digits() -> str:
+    """Digits pass unchanged through a template's filters, and nobody's text holds these."""
+    return str(10**30 + secrets.randbelow(10**30))
+
+
+_GUARD = _random_digits()  # stands before a character that must not begin a marker
+_OURS = _random_digits()  # stands before a marker that we wrote, which gets no guard
+_ALIAS = _random_digits()  # begins the stand-in for a real marker, while the rest is read as text
+
+
+def as_marker(text: str) -> str:
+    """Flag a marker that we write into a user's or system's message, so that it stays a token."""
+    return _OURS + text
+
+
+def unguarded(text: str) -> str:
+    return text.replace(_GUARD, "").replace(_OURS, "")
+
+
+class Markers:
+    def __init__(self, tokenizer: tokenizers.Tokenizer, tokens: Iterable[int]) -> None:
+        self._tokenizer, added = tokenizer, tokenizer.get_added_tokens_decoder()
+        self._markers = {token: added[token] for token in tokens}
+
+    def guarded(self, render: Render, messages: Sequence[Message], variables: Variables) -> str:
+        """Render a conversation, with guards in all text but the assistant's and the template's."""
+        plain = render(*_edited(messages, variables, unguarded))
+        # A template may look for tags in a message, and guards could hide them from it. If the
+        # text comes out differently, only whole markers get a guard.
+        for pattern in self._beginnings:
+            guard = functools.partial(_guard, pattern)
+            try:
+                text = render(*_edited(messages, variables, guard))
+            except OutriderError as error:
+                if pattern is self._beginnings[-1]:
+                    raise OutriderError(unguarded(str(error))) from error
+            else:
+                if unguarded(text) == plain:
+                    break
+        return text
+
+    def encode(self, guarded: str) -> list[int]:
+        parts = guarded.split(_GUARD)
+        text, guards = "".join(parts), set(itertools.accumulate(map(len, parts[:-1])))
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        found = [
+            (token, text.find(self._markers[token].content, *span))  # -1 if it was normalised
+            for token, span in zip(encoding.ids, encoding.offsets, strict=True)
+            if token in self._markers
+        ]
+        genuine = [(token, start) for token, start in found if start >= 0 and start not in guards]
+        return list(encoding.ids) if genuine == found else self._encode_with_only(text, genuine)
+
+    def _encode_with_only(self, text: str, markers: list[tuple[int, int]]) -> list[int]:
+        """Encode text in which only these (token, start) are markers."""
+        pieces, end = [], 0
+        for token, start in markers:
+            pieces += [text[end:start], _alias(token)]
+            end = start + len(self._markers[token].content)
+        text = "".join(pieces) + text[end:]
+        tokenizer, originals = self._with_aliases
+        encoding, tokens = tokenizer.encode(text, add_special_tokens=False), list[int]()
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if (
+                token in self._markers
+                and (spelling := self._markers[token].content) in text[start:end]
+            ):
+                # The marker is an ordinary piece of the vocabulary too, and merges have built it.
+                tokens += [each.id for char in spelling for each in tokenizer.model.tokenize(char)]
+            else:
+                tokens.append(originals.get(token, token))
+        return tokens
+
+    @functools.cached_property
+    def _with_aliases(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
+        """A copy of the tokenizer that knows each marker only by an alias, and the aliases' ids."""
+        twin, aliases = tokenizers.Tokenizer.from_str(self._tokenizer.to_str()), []
+        for token, marker in self._markers.items():
+            flags = {name: getattr(marker, name) for name in ("lstrip", "rstrip", "normalized")}
+            aliases.append(tokenizers.AddedToken(_alias(token), **flags))
+        twin.add_special_tokens([m.content for m in self._markers.values() if not m.special])
+        twin.add_tokens(aliases)
+        twin.encode_special_tokens = True  # as text
+        return twin, {twin.token_to_id(_alias(token)): token for token in self._markers}
+
+    @functools.cached_property
+    def _beginnings(self) -> list[re.Pattern[str]]:
+        """Match before the first character of any marker; and only before a whole one."""
+        spellings = {marker.content for marker in self._markers.values()}
+        choices = ({spelling[0] for spelling in spellings}, spellings)
+        alternatives = ("|".join(map(re.escape, each)) or "(?!)" for each in choices)
+        return [re.compile(f"(?=(?:{each}))(?<!{_OURS})") for each in alternatives]
+
+
+def _alias(token: int) -> str:
+    return f"{_ALIAS}{token:08}"
+
+
+def _guard(pattern: re.Pattern[str], text: str) -> str:
+    return pattern.sub(_GUARD, text).replace(_OURS, "")
+
+
+def _edited(
+    messages: Sequence[Message], variables: Variables, edit: Callable[[str], str]
+) -> tuple[list[Message], Variables]:
+    """Edit every string that a template is given, but the assistant's and the model's tokens."""
+
+    def is_assistants(message: object) -> bool:
+        return isinstance(message, Mapping) and message.get("role") == "assistant"
+
+    return (
+        [_mapped(unguarded if is_assistants(m) else edit, m) for m in messages],
+        {k: v if str(k).endswith("_token") else _mapped(edit, v) for k, v in variables.items()},
+    )
+
+
+def _mapped(edit: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_mapped(edit, key): _mapped(edit, each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_mapped(edit, each) for each in value]
+    if isinstance(value, tuple):
+        return tuple(_mapped(edit, each) for each in value)
+    return edit(value) if isinstance(value, str) else value

@@ -1,0 +1,153 @@
+"""Chat templates, found and rendered as `transformers` does it."""
+
+import datetime
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from outrider.errors import OutriderError, first_line
+from outrider.files.text import read_text
+from outrider.models.config import Config
+from outrider.models.file_names import TOOL_TEMPLATE_FILE
+from outrider.models.model import PathName
+
+Message = Mapping[str, Any]
+Variables = Mapping[str, Any]  # for a template, such as `tools` or `enable_thinking`
+
+THINK, THOUGHT = "<think>", "</think>"
+GREETING: list[Message] = [{"role": "user", "content": "Good morning"}]  # to try a template on
+
+_SWITCHES = ("enable_thinking", "thinking")  # Qwen's and SmolLM3's; DeepSeek's and Granite's
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+def pinned(date: datetime.date) -> Variables:
+    """Return the variable that makes a template take this date for today."""
+    return {"strftime_now": date.strftime}
+
+
+class ChatTemplate:
+    """A model's template for chats, and maybe another for chats with tools."""
+
+    def __init__(
+        self,
+        sources: Mapping[str, str],
+        special_tokens: Mapping[str, str],
+        think: bool | None = None,
+        date: datetime.date | None = None,
+    ) -> None:
+        self._sources, self._think = sources, think
+        self._defaults: dict[str, Any] = {"tools": None, "documents": None, **special_tokens}
+        self._defaults |= {"add_generation_prompt": True, **(pinned(date) if date else {})}
+
+    @property
+    def source(self) -> str | None:
+        return self._sources.get("default") or self._sources.get("tool_use")
+
+    def standalone_sources(self) -> dict[str, str]:
+        """Return each template by name, with the choice of thinking written into it."""
+        if self._think is None:
+            return dict(self._sources)
+        unset = " and ".join(f"{name} is undefined" for name in _SWITCHES)
+        settings = "".join(f"{{% set {name} = {self._think} %}}" for name in _SWITCHES)
+        opening = f"{{% if {unset} %}}{settings}{{% endif %}}\n"  # Jinja drops this line end
+        return {name: opening + source for name, source in self._sources.items()}
+
+    def render(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
+        """Write the conversation, up to where the assistant's answer begins."""
+        given = dict(variables or {})
+        think = next((given[name] for name in _SWITCHES if name in given), self._think)
+        given = self._defaults | ({} if think is None else dict.fromkeys(_SWITCHES, think)) | given
+        source = self._source_for(given["tools"])
+        conversation = [_normalised(message, number) for number, message in enumerate(messages, 1)]
+        if _needs_parts(source):
+            conversation = list(map(_in_parts, conversation))
+        text = _rendered(source, given | {"messages": conversation})
+        if think is False and text.rstrip().endswith(THINK):  # a template with no switch
+            return f"{text}\n{THOUGHT}\n\n"
+        return text
+
+    def problem(self, messages: Sequence[Message] = GREETING) -> str | None:
+        """Say why a chat cannot be rendered, if there is a template and it cannot."""
+        try:
+            if self.source:
+                self.render(messages)
+        except OutriderError as error:
+            return str(error)
+        return None
+
+    def can_switch_thinking(self) -> bool:
+        if not self.source or self.problem():
+            return False
+        on, off = (self.render(GREETING, {_SWITCHES[0]: think}) for think in (True, False))
+        return on != off
+
+    def _source_for(self, tools: object) -> str:
+        source = self._sources.get("tool_use") if tools is not None else None
+        if not (source := source or self.source):
+            raise OutriderError(
+                "The model has no chat template. Give the prompt as plain text, "
+                "or supply a chat_template."
+            )
+        return source
+
+
+def _normalised(message: Message, number: int) -> Message:
+    fields = dict(message) if isinstance(message, Mapping) else {}
+    fields = {key: value for key, value in fields.items() if value is not None}
+    content = fields.get("content", "" if fields.get("tool_calls") else None)
+    if not isinstance(fields.get("role"), str) or not isinstance(content, str):
+        raise OutriderError(f'Message {number} needs a "role" and a "content", as text.')
+    if reasoning := [fields[key] for key in _REASONING_KEYS if key in fields]:
+        fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
+    return fields
+
+
+def _in_parts(message: Message) -> Message:
+    return {**message, "content": [{"type": "text", "text": message.get("content", "")}]}
+
+
+@functools.lru_cache(16)
+def _needs_parts(source: str) -> bool:
+    """Some multimodal models' templates read only a list of parts, and drop plain text."""
+
+    def shows(message: Message) -> bool:
+        try:
+            text = _rendered(source, {"messages": [message], "bos_token": "", "eos_token": ""})
+        except OutriderError:
+            return False
+        return GREETING[0]["content"] in text
+
+    return not shows(GREETING[0]) and shows(_in_parts(GREETING[0]))
+
+
+def _rendered(source: str, variables: Variables) -> str:
+    from outrider.chat.jinja import compiled  # slow to import
+
+    try:
+        return compiled(source).render(variables)
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise OutriderError(f"The chat template failed: {first_line(error)}.") from error
+
+
+def template_sources(chosen: PathName | None, config: Config) -> dict[str, str]:
+    """Return the templates by name: the user's choice, or those beside a tokenizer's `config`."""
+    if chosen is not None:
+        is_template = isinstance(chosen, str) and ("{{" in chosen or "{%" in chosen)
+        return {"default": str(chosen) if is_template else read_text(Path(chosen))}
+    folder = config.path.parent
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / TOOL_TEMPLATE_FILE}
+    own_files = {name: read_text(file) for name, file in files.items() if file.exists()}
+    if "default" in own_files:
+        return own_files
+    listed = _listed(config) or _listed(Config.read(folder / "chat_template.json", optional=True))
+    return listed | own_files
+
+
+def _listed(config: Config) -> dict[str, str]:
+    found = config.get("chat_template")
+    if isinstance(found, list):
+        found = {str(e.get("name")): e.get("template") for e in found if isinstance(e, dict)}
+    named = found if isinstance(found, dict) else {"default": found}
+    return {n: s for n, s in named.items() if n in ("default", "tool_use") and isinstance(s, str)}

@@ -1,0 +1,72 @@
+"""A tokenizer with its chat template: from a conversation to tokens."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from outrider.chat.markers import Markers, unguarded
+from outrider.chat.template import GREETING, ChatTemplate, Message, Variables, template_sources
+from outrider.errors import OutriderError
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.model import Model
+from outrider.models.tokenizer import Tokenizer, encoding_errors, find_tokenizer
+
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
+_SAMPLE_CHATS: list[list[Message]] = [
+    [*GREETING, {"role": "assistant", "content": "."}, *GREETING],
+    [{"role": "system", "content": "."}, *GREETING],
+    [
+        *GREETING,
+        {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+        {"role": "tool", "content": ".", "tool_call_id": "123456789", "name": "f"},
+    ],
+]
+
+
+class ChatTokenizer(Tokenizer):
+    def __init__(self, path: Path, model: Model | None = None, gguf: bool = False) -> None:
+        """`model` has the user's choices for the template."""
+        super().__init__(path, gguf)
+        model = model or Model(path)
+        sources = template_sources(model.chat_template, self._config)
+        self.template = ChatTemplate(sources, self._roles, model.think, model.day)
+
+    @classmethod
+    def load(
+        cls, model: Model, checkpoint: Checkpoint, offline: bool, convert: bool = False
+    ) -> Self:
+        path = find_tokenizer(model, checkpoint, offline, convert)
+        return cls(path, model, gguf=checkpoint.gguf is not None)
+
+    def render(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
+        return unguarded(self.render_guarded(messages, variables))
+
+    def render_guarded(
+        self, messages: Sequence[Message], variables: Variables | None = None
+    ) -> str:
+        """Render a conversation for `encode_guarded`, so that what users wrote stays text."""
+        try:
+            return self._markers.guarded(self.template.render, messages, variables or {})
+        except RecursionError as error:
+            raise OutriderError("The messages are nested too deeply.") from error
+
+    def encode_guarded(self, text: str, *, opening: bool = True) -> list[int]:
+        with encoding_errors(unguarded(text)):
+            tokens = self._markers.encode(text)
+        return self._opened(tokens) if opening else tokens
+
+    @functools.cached_property
+    def _markers(self) -> Markers:
+        """The special tokens, and any others that part a chat's turns, as DeepSeek's do."""
+        chat = "<tool_call></tool_call><tool_response></tool_response>"
+        for messages in _SAMPLE_CHATS:
+            with contextlib.suppress(OutriderError):
+                chat += self.template.render(messages)
+
+        def parts_turns(spelling: str) -> bool:
+            return spelling in chat and spelling[0] in "<[" and "think" not in spelling.lower()
+
+        added = self._added.items()
+        return Markers(self._inner, [t for t, a in added if a.special or parts_turns(a.content)])

@@ -1,0 +1,103 @@
+"""An architecture and its sampling defaults, as GGUF's metadata."""
+
+from typing import Any
+
+import numpy as np
+
+from outrider.architectures import ARCHITECTURES
+from outrider.architectures.llama import Llama
+from outrider.architectures.protocol import Architecture
+from outrider.architectures.rope import rope_of
+from outrider.engine.model_defaults import model_defaults
+from outrider.errors import OutriderError
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.config import Config
+from outrider.models.gguf import generation, settings
+
+Factors = dict[str, list[float]]  # RoPE's divisors, which GGUF stores as tensors
+
+
+def model_metadata(checkpoint: Checkpoint, model: Architecture) -> tuple[dict[str, Any], Factors]:
+    shape, name = model.attention, settings.FAMILIES[checkpoint.config.get("model_type")]
+    own: dict[str, Any] = {
+        "block_count": shape.layers,
+        "context_length": model.max_context,
+        "embedding_length": model.hidden_size,
+        "feed_forward_length": model.inner,
+        "attention.head_count": shape.heads,
+    }
+    factors: Factors = {}
+    if isinstance(model, Llama):
+        own |= _llama(model) | _rope(model, factors)
+    else:
+        own["attention.layer_norm_epsilon"] = model.epsilon
+    metadata = {f"{name}.{key}": value for key, value in own.items() if value}
+    metadata |= {"general.architecture": name, f"{name}.vocab_size": model.vocab_size}
+    _check_reads_back(checkpoint, model, metadata, factors)
+    return metadata, factors
+
+
+def _llama(model: Llama) -> dict[str, Any]:
+    shape, config = model.attention, model.config
+    own = {
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": shape.head_size,
+        "attention.value_length": shape.head_size,
+        "attention.layer_norm_rms_epsilon": model.epsilon,
+        "attention.sliding_window": max(rule.window for rule in model.rules),
+        "attn_logit_softcapping": model.rules[0].cap,
+        "final_logit_softcapping": config.number("final_logit_softcapping", 0, 0, 1e9),
+    }
+    if experts := getattr(model, "experts", None):
+        own["expert_count"], own["expert_used_count"] = experts.count, experts.chosen
+        own["expert_feed_forward_length"] = experts.inner
+    return own
+
+
+def _rope(model: Llama, factors: Factors) -> dict[str, Any]:
+    windows = [rule.window for rule in model.rules]
+    layer = windows.index(min(windows))
+    rope, rule = model.rope(layer), model.rules[layer]
+    theta, kind = float(rope.get("rope_theta", 10_000)), rope.get("rope_type")
+    own = {"rope.freq_base": theta, "rope.dimension_count": 2 * len(rule.frequencies)}
+    if str(model.config.get("model_type")).startswith("gemma3"):
+        own["rope.freq_base_swa"] = float(model.rope(0).get("rope_theta", 10_000))
+        own["attention.sliding_window_pattern"] = 0 if all(windows) else layer + 1
+    if kind == "linear":
+        return own | {"rope.scaling.type": kind, "rope.scaling.factor": float(rope.get("factor"))}
+    always, short, long = settings.ROPE_TENSORS
+    if kind == "llama3":
+        unscaled = Config(rope.path, rope.values | {"rope_type": "default"})
+        plain = rope_of(unscaled, model.attention.head_size, 1).frequencies
+        factors[always] = np.divide(plain, rule.frequencies).tolist()
+    elif kind != "default":
+        factors |= {short: rope.get("short_factor"), long: rope.get("long_factor")}
+        own["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+        own["rope.scaling.attn_factor"] = rule.magnitude
+    return own
+
+
+def _check_reads_back(
+    checkpoint: Checkpoint, model: Architecture, metadata: dict[str, Any], factors: Factors
+) -> None:
+    """GGUF has no key for some of a config's choices, and would silently give another model."""
+    described = Config(checkpoint.config.path, metadata)
+    config = settings.config_of(described, factors, factors.__getitem__)
+    again = ARCHITECTURES[config.get("model_type")](config, None)
+    ours, theirs = (
+        np.concatenate([np.hstack(rule) for rule in each.rules]) for each in (model, again)
+    )
+    same_rules = len(ours) == len(theirs) and np.allclose(ours, theirs, atol=0)
+    ours_routed, theirs_routed = (
+        (getattr(each, "experts", None), [name for name in each.weights() if "router" in name])
+        for each in (model, again)
+    )
+    if not same_rules or ours_routed != theirs_routed:
+        what = "routing" if same_rules else "windows, RoPE or scale of attention"
+        raise OutriderError(f"GGUF cannot express the {what} of {checkpoint.short_name}.")
+
+
+def sampling_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
+    defaults = vars(model_defaults(checkpoint.generation))
+    values = {generation.PREFIX + key: defaults[name] for key, name in generation.KEYS.items()}
+    return {key: value for key, value in values.items() if value is not None}

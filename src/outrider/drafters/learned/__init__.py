@@ -1,0 +1,1 @@
+"""Guesses from heads that were trained on the target's hidden states."""

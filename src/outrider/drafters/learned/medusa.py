@@ -1,0 +1,107 @@
+"""`medusa:PATH`: extra heads on the target's last hidden state (Cai et al., arXiv 2401.10774).
+
+The state that chose the root also holds hints of what comes later. Head 0 guesses the root's
+children from it, head 1 their children, and so on, whatever path leads there.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outrider import _core
+from outrider.drafters.learned.heads import Heads
+from outrider.drafters.protocol import RunningTarget
+from outrider.drafters.top_k import top_guesses
+from outrider.models.head_files import HeadFiles
+from outrider.sampling.logits import FloatArray
+from outrider.speculation.drafter import Ask, Guess, Text
+
+
+@dataclass(frozen=True)
+class _Head:
+    blocks: list[tuple[_core.Matrix, FloatArray | float]]  # weights and bias
+    output: _core.Matrix
+
+
+class Medusa(Heads):
+    """Reads the original checkpoint format, its shared-head version, and vLLM's."""
+
+    name = "medusa"
+
+    def _read(self, files: HeadFiles, host: RunningTarget) -> None:
+        files.drop_prefixes("medusa_heads.", "medusa_head.")
+        vllm = any(name.startswith("blocks.") for name in files.names)
+        block = "blocks.{}.layers.{}" if vllm else "{}.{}.linear"
+        hidden = files.shape(f"{block.format(0, 0)}.weight")[0]
+        self._check_fits("hidden size", hidden, host.runner.hidden_size)
+        if vllm and files.config.get("vocab_size"):
+            self._check_fits(
+                "vocabulary", files.config.count("vocab_size"), self._target.vocab_size
+            )
+        self._ids: NDArray[np.int32] | None = None
+        if "token_map" in files.names:
+            self._ids = self._token_ids("token_map", files.integers("token_map"))
+
+        # Configs can be wrong about these counts.
+        heads = files.count(lambda i: f"{block.format(i, 0)}.weight")
+        depth = files.count(lambda j: f"{block.format(0, j)}.weight")
+        outputs = [f"lm_heads.{i}.weight" if vllm else f"{i}.{depth}.weight" for i in range(heads)]
+        if vllm and files.config.get("original_lm_head"):
+            outputs = ["lm_head.weight" if "lm_head.weight" in files.names else outputs[0]] * heads
+        if not vllm and not files.names & set(outputs):
+            self._ids, matrices = None, dict.fromkeys(outputs, host.runner.output_head())
+        else:
+            matrices = {name: self._output(files, name, hidden) for name in set(outputs)}
+
+        biased = not vllm or files.config.get("medusa_fc_bias")
+        self._heads = [_Head([], matrices[name]) for name in outputs]
+        for i, j in itertools.product(range(heads), range(depth)):
+            stem = block.format(i, j)
+            weights = self._matrix(files.floats(f"{stem}.weight", hidden, hidden))
+            bias = files.floats(f"{stem}.bias", hidden) if biased else 0.0
+            self._heads[i].blocks.append((weights, bias))
+        self._logits: dict[Text, tuple[int, dict[int, FloatArray]]] = {}  # at one length, by head
+
+    def _output(self, files: HeadFiles, name: str, hidden: int) -> _core.Matrix:
+        values = files.floats(name, files.shape(name)[0], hidden)
+        if self._ids is None or len(values) != len(self._ids):
+            self._check_fits("vocabulary", len(values), self._target.vocab_size)
+            values = values if self._ids is None else values[self._ids]
+        return self._matrix(values)
+
+    def guess_many(self, asks: Sequence[Ask]) -> list[list[Guess]]:
+        return [
+            top_guesses(logits, ask, self._ids, f"head {len(ask.path)}")
+            for ask, logits in zip(asks, self.logits(asks), strict=True)
+        ]
+
+    def logits(self, asks: Sequence[Ask]) -> list[FloatArray | None]:
+        due: dict[_core.Matrix, dict[Text, FloatArray]] = {}
+        for text, path in asks:
+            if self._logits.get(text, (0,))[0] != len(text.tokens):
+                self._logits[text] = (len(text.tokens), {})
+            state = self._host.state_of(text).final_state
+            unknown = len(path) < len(self._heads) and len(path) not in self._logits[text][1]
+            if unknown and state is not None:
+                due.setdefault(self._heads[len(path)].output, {})[text] = state
+        for output, states in due.items():
+            # Heads that share an output matrix are run together, so that it is read once.
+            numbers = [i for i, head in enumerate(self._heads) if head.output is output]
+            x = np.stack(list(states.values()))  # (texts, hidden)
+            inner = np.concatenate([self._blocks(self._heads[i], x) for i in numbers])
+            rows = self._host.runtime.multiply(inner, output)
+            for (i, text), row in zip(itertools.product(numbers, states), rows, strict=True):
+                self._logits[text][1][i] = row
+        return [self._logits[text][1].get(len(path)) for text, path in asks]
+
+    def release(self, text: Text) -> None:
+        self._logits.pop(text, None)
+
+    def _blocks(self, head: _Head, x: FloatArray) -> FloatArray:
+        for weights, bias in head.blocks:
+            y = self._host.runtime.multiply(x, weights) + bias
+            x = x + y * (1 + np.tanh(y / 2)) / 2  # SiLU, in a form that cannot overflow
+        return x

@@ -1,0 +1,121 @@
+"""`model:ID`: a small model guesses for the large one, whatever its tokenizer."""
+
+import copy
+from collections.abc import Sequence
+from typing import Self
+
+from outrider.drafters.forms import Form, parameters_of, typed
+from outrider.drafters.model.cross_vocabulary import ThroughSharedTokens, ThroughText, Translation
+from outrider.drafters.model.retokenising import DraftTokens, RetokenisedText, SameTokens
+from outrider.drafters.model.state import DraftState
+from outrider.drafters.protocol import Drafter, Target
+from outrider.errors import OutriderError
+from outrider.models.model import Model, Source
+from outrider.models.vocabulary import Relation, Vocabulary, VocabularyMap
+from outrider.speculation.drafter import Ask, Guess, Text
+
+
+class DraftModel(Drafter):
+    """Guesses with a smaller model, which adds the request's own noise when it is sampled.
+
+    Args:
+        model: A hub name, a folder or a `Model`.
+        via: "text" or "shared". By default, if the vocabularies differ, the planner tries both.
+    """
+
+    name = "model"
+
+    def __init__(self, model: Model | Source, *, via: str | None = None) -> None:
+        if via not in (None, "text", "shared"):
+            raise OutriderError(f"via must be text or shared, not {via!r}.")
+        self.model = model if isinstance(model, Model) else Model(model)
+        self.via = via
+        self.name = self._named(via)
+        self._readings: dict[Text, DraftState] = {}
+        self._variants: list[Drafter] = []
+        self._translation: Translation | None = None
+
+    @classmethod
+    def from_form(cls, form: Form) -> Self:
+        options = typed(form, parameters_of(Model)[1] | parameters_of(cls)[1])
+        if not form.argument:
+            raise OutriderError("The model drafter needs a hub name or a folder. Write model:ID.")
+        via = options.pop("via", None)
+        return cls(Model(form.argument, **options), via=via)
+
+    @classmethod
+    def usage(cls) -> str:
+        return "model:ID(via=, and every option of Model)"
+
+    def __str__(self) -> str:
+        options = {name: getattr(self.model, name) for name in parameters_of(Model)[1]}
+        return self._written(options | {"via": self.via})
+
+    def load(self, target: Target) -> None:
+        if self._translation:
+            raise OutriderError(f"This {self.name} serves another engine. Make a new one.")
+        self._runner, tokenizer = target.load_model(self.model)
+        self._tokenizer = tokenizer
+        self._vocab_size = min(tokenizer.size, self._runner.vocab_size, target.vocab_size)
+        self._map: VocabularyMap | None = None
+        self._as_text = self.via == "text"
+        if self._as_text or not tokenizer.has_vocabulary_of(target.known_tokenizer):
+            draft = Vocabulary(tokenizer, self._runner.vocab_size)
+            self._map = VocabularyMap(Vocabulary(target.known_tokenizer, target.vocab_size), draft)
+            if not self._map.in_common:
+                raise OutriderError(
+                    f"{self.model.name} has no token in common with {target.name}, so it cannot "
+                    "draft for it. Choose another draft model."
+                )
+            self._as_text |= self._map.relation is Relation.DIFFERENT
+        if self._map and self.via == "text":
+            self._translation = ThroughText(self._runner, self._map)
+        else:
+            self._translation = ThroughSharedTokens(self._runner, self._vocab_size, self._map)
+        if self._map and self._as_text and self.via is None:
+            ways = {"shared": self._translation, "text": ThroughText(self._runner, self._map)}
+            self._variants = [self._variant(via, way) for via, way in ways.items()]
+
+    def variants(self) -> list[Drafter]:
+        return self._variants or [self]
+
+    def backlog(self, text: Text) -> int:
+        return self._reading(text).backlog()
+
+    def catch_up(self, text: Text) -> None:
+        self._reading(text).catch_up()
+
+    def guess_many(self, asks: Sequence[Ask]) -> list[list[Guess]]:
+        assert self._translation is not None
+        return self._translation.guesses([(self._reading(ask.text), ask) for ask in asks])
+
+    def release(self, text: Text) -> None:
+        if draft := self._readings.pop(text, None):
+            draft.close()
+
+    def forget(self) -> None:
+        self._runner.forget()
+
+    def _reading(self, text: Text) -> DraftState:
+        if text not in self._readings:
+            draft_tokens: DraftTokens
+            if self._map and self._as_text:
+                draft_tokens = RetokenisedText(text, self._map, self._tokenizer)
+            else:
+                draft_tokens = SameTokens(text, self._vocab_size, self._map)
+            self._readings[text] = DraftState(self._runner, text, draft_tokens)
+        self._readings[text].follow()
+        return self._readings[text]
+
+    def _variant(self, via: str, way: Translation) -> Drafter:
+        twin = copy.copy(self)  # shares the model and what it has read
+        twin.via, twin.name, twin._translation = via, self._named(via), way
+        twin.family = id(self._readings)
+        return twin
+
+    def _named(self, via: str | None) -> str:
+        return self._written({"weights": self.model.weights, "via": via})
+
+    def _written(self, options: dict[str, object]) -> str:
+        chosen = {name: value for name, value in options.items() if value}
+        return str(Form("model", self.model.name, chosen))

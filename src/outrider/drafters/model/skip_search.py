@@ -1,0 +1,84 @@
+"""Which layers the target can best do without: a short search, whose result is stored.
+
+Layers are ranked by how little they turn the residual (Men et al., arXiv 2403.03853). The first few
+of that ranking are then left out on a sample, and judged by how often the top token stays.
+"""
+
+import contextlib
+import json
+import logging
+
+import numpy as np
+
+from outrider.drafters.protocol import RunningTarget, Target
+from outrider.errors import OutriderError
+from outrider.files.writing import write_whole
+from outrider.runners.cpu.runner import CpuRunner
+from outrider.runners.cpu.state import PagedState, Slot
+from outrider.sampling.logits import FloatArray
+
+log = logging.getLogger("outrider.progress")
+
+_VERSION = 1
+_SHARES = (0.15, 0.25, 0.35, 0.5)  # of the layers, to try leaving out
+_SWAPS = 3
+_SAMPLE = (
+    "A river begins as rain that falls on high ground. The water runs downhill, and small streams "
+    "join to form larger ones until they reach the sea.\n\nTo add up a list in Python:\n\n"
+    "def total(numbers):\n    result = 0\n    for number in numbers:\n        result += number\n"
+    "    return result\n\nFor the numbers 2, 3 and 4, the function returns 9."
+)
+
+
+def layers_to_skip(model: CpuRunner, target: Target, host: RunningTarget) -> tuple[int, ...]:
+    path = host.cache / "skips" / f"{host.checkpoint.label}-{model.format}.json"
+    known = {"version": _VERSION, "weights": host.checkpoint.version()}
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        stored = json.loads(path.read_bytes())
+        if known.items() <= stored.items() and set(stored["skip"]) < set(range(model.layers)):
+            return tuple(map(int, stored["skip"]))
+    if model.layers < 2:
+        raise OutriderError(f"{target.name} has one layer, so self can skip none.")
+    log.info("Searching for the layers of %s to skip, once.", target.name)
+    tokens = target.known_tokenizer.encode(_SAMPLE, opening=True)[: min(96, model.max_context)]
+    skip = _search(model, [token for token in tokens if token < model.vocab_size])
+    with write_whole(path) as file:
+        file.write(json.dumps(known | {"skip": skip}).encode())
+    return skip
+
+
+def _search(model: CpuRunner, tokens: list[int]) -> tuple[int, ...]:
+    state, chain = model.open_apart(), list[Slot]()
+    state.reserve(len(tokens))
+    for token in tokens:
+        chain.append(state.sketch(token, chain[-1] if chain else None))
+    ranking = _least_influence_first(model, state, chain)
+    truth = model.exit_logits([(state, chain[1:])]).argmax(axis=1)
+
+    def merit(skip: tuple[int, ...]) -> float:
+        """Tokens per unit of work with one guess a step, each drafted after the true text."""
+        state.reserve(len(tokens))
+        slots = [
+            state.sketch(t, parent, skip) for t, parent in zip(tokens[1:], chain, strict=False)
+        ]
+        model.advance([(state, slots)], model.layers, skip)
+        agreement = (model.exit_logits([(state, slots)]).argmax(axis=1) == truth).mean()
+        return float(1 + agreement) / (2 - len(skip) / model.layers)
+
+    counts = {max(1, round(share * model.layers)) for share in _SHARES}
+    merits = {skip: merit(skip) for skip in (tuple(ranking[:count]) for count in sorted(counts))}
+    best = max(merits, key=merits.__getitem__)
+    for newcomer in ranking[len(best) :][:_SWAPS]:  # in place of the most doubtful layer
+        rival = (newcomer, *best[:-1])
+        merits[rival] = merit(rival)
+        best = max(best, rival, key=merits.__getitem__)
+    return tuple(sorted(best))
+
+
+def _least_influence_first(model: CpuRunner, state: PagedState, chain: list[Slot]) -> list[int]:
+    directions: list[FloatArray] = []  # (tokens, hidden) before each layer, and after the last
+    for layers in range(model.layers + 1):
+        model.advance([(state, chain)], layers)
+        vectors = np.stack([np.asarray(slot.vector) for slot in chain])
+        directions.append(vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-20))
+    return sorted(range(model.layers), key=lambda n: -(directions[n] * directions[n + 1]).sum())

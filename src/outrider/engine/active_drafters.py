@@ -1,0 +1,130 @@
+"""An engine's drafters: what `auto` means, and loading each of them once."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+
+from outrider.drafters.forms import Form, split_list
+from outrider.drafters.model import DraftModel
+from outrider.drafters.protocol import Drafter, Target
+from outrider.drafters.registry import drafter_class, known_drafters, parse_drafter
+from outrider.errors import OutriderError, first_line
+from outrider.pairing.automatic import Draft
+from outrider.pairing.general import Trial
+from outrider.pairing.trained import trained_heads
+from outrider.speculation.drafter import Text
+from outrider.speculation.metrics import Metrics
+
+log = logging.getLogger("outrider")
+
+_LEAD_IN = 8  # tokens of the prompt that are remembered with an answer, so that its start is found
+
+Drafters = str | Drafter | Sequence[str | Drafter]
+
+Chosen = list[tuple[Drafter, str]]  # each with the reason that it is there
+
+
+def listed(drafters: Drafters) -> list[str | Drafter]:
+    """Flatten and check a choice of drafters, without loading any."""
+    items: list[str | Drafter] = []
+    for item in drafters if isinstance(drafters, list | tuple) else [drafters]:
+        if not isinstance(item, str | Drafter):
+            known = ", ".join(known_drafters())
+            raise OutriderError(f"A drafter is a Drafter object or one of {known}; not {item!r}.")
+        items += split_list(item) if isinstance(item, str) else [item]
+    for item in items:
+        if isinstance(item, str) and item not in ("auto", "none"):
+            parse_drafter(item)
+    if "none" in items and len(items) > 1:
+        raise OutriderError("none means no drafter at all, so it cannot be listed with others.")
+    return [] if items == ["none"] else items
+
+
+def release_text(drafters: Sequence[Drafter], text: Text) -> None:
+    _tell(drafters, lambda drafter: drafter.release(text))
+
+
+def remember_answer(drafters: Sequence[Drafter], text: Text) -> None:
+    answer, salt = text.tokens[max(0, text.prompt_length - _LEAD_IN) :], text.salt
+    _tell(
+        drafters, lambda d: d.observe(answer) if salt is None else d.observe_privately(answer, salt)
+    )
+
+
+def _tell(drafters: Sequence[Drafter], call: Callable[[Drafter], None]) -> None:
+    for drafter in drafters:
+        try:
+            call(drafter)
+        except Exception as error:  # a drafter may cost time, but never a request
+            log.warning("The drafter %s failed: %s.", drafter.name, first_line(error))
+
+
+class ActiveDrafters:
+    def __init__(self, target: Target, find_draft: Callable[[], Draft]) -> None:
+        self._target = target
+        self._find_draft = find_draft
+        self._by_text: dict[str, Drafter] = {}
+        # By id, as a user's class may be unhashable. One that served a single request can go.
+        self._loaded: weakref.WeakValueDictionary[int, Drafter] = weakref.WeakValueDictionary()
+        self._auto: Chosen = []
+        self._trial: tuple[Trial, set[str]] | None = None  # and the names of the draft's variants
+        self._loading = threading.Lock()
+
+    @property
+    def loaded(self) -> list[Drafter]:
+        with self._loading:
+            return list(self._loaded.values())
+
+    def choose(self, drafters: Drafters) -> Chosen:
+        by_name: dict[str, tuple[Drafter, str]] = {}
+        with self._loading:
+            for item in listed(drafters):
+                chosen = self._automatic() if item == "auto" else [(self._load(item), "as asked")]
+                for drafter, reason in chosen:
+                    if by_name.setdefault(drafter.name, (drafter, reason))[0] is not drafter:
+                        raise OutriderError(
+                            f"Two drafters are named {drafter.name}. Drop one, or rename it."
+                        )
+        return [(way, why) for drafter, why in by_name.values() for way in drafter.variants()]
+
+    def note_answer(self, metrics: Metrics, drafters: Sequence[Drafter]) -> None:
+        """Count an answer that ran alone towards the general draft's trial."""
+        if self._trial and self._trial[1] & {drafter.name for drafter in drafters}:
+            self._trial[0].note(metrics, self._trial[1])
+
+    def _automatic(self) -> Chosen:
+        if not self._auto:
+            lookup = self._load("lookup")
+            try:
+                draft, reason, trial = self._find_draft()
+                chosen = [(lookup, "needs nothing" if draft else reason)]
+                chosen += [(self._load(DraftModel(draft)), reason)] if draft else []
+                if trial:
+                    self._trial = trial, {way.name for way in chosen[1][0].variants()}
+            except OutriderError as error:
+                log.warning("Going on without a draft model. %s", error)
+                chosen = [(lookup, "needs nothing")]
+            self._auto = chosen + self._trained_heads()
+        return self._auto
+
+    def _trained_heads(self) -> Chosen:
+        host = self._target.host
+        if host and (found := trained_heads(host.cache, host.checkpoint)):
+            try:
+                heads = drafter_class(found[0]).from_form(Form(found[0], str(found[1]), {}))
+                heads.name = found[0]
+                return [(self._load(heads), f"trained for {self._target.name}")]
+            except OutriderError as error:
+                log.warning("Going on without the trained heads. %s", error)
+        return []
+
+    def _load(self, item: str | Drafter) -> Drafter:
+        if isinstance(item, str):
+            if item not in self._by_text:
+                self._by_text[item] = self._load(parse_drafter(item))
+            return self._by_text[item]
+        if id(item) not in self._loaded:
+            item.load(self._target)
+            self._loaded.update({id(each): each for each in (item, *item.variants())})
+        return item

@@ -1,0 +1,118 @@
+"""From a prompt and options to a request, refusing what is wrong before any work starts."""
+
+import dataclasses
+import functools
+import secrets
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, cast
+
+from outrider.chat.template import Message, Variables
+from outrider.drafters.forced import Forced
+from outrider.drafters.protocol import Drafter
+from outrider.engine.prompts import Encoder, Prompt, is_chat
+from outrider.engine.request import Request
+from outrider.errors import OutriderError
+from outrider.models.vocabulary import Vocabulary
+from outrider.runners.protocol import ModelRunner
+from outrider.sampling.options import Sampling, with_defaults
+from outrider.speculation.drafter import Text
+from outrider.speculation.planner.expansion import Clock
+
+if TYPE_CHECKING:
+    from outrider.sampling.grammar import Grammars
+
+
+class Admission:
+    def __init__(
+        self,
+        defaults: Sampling,
+        end_tokens: Collection[int],
+        encoder: Encoder,
+        target: ModelRunner,
+        clock: Clock,
+    ) -> None:
+        self.defaults = defaults
+        self._end_tokens = {token for token in end_tokens if token < target.vocab_size}
+        self._encoder = encoder
+        self._target = target
+        self._clock = clock
+        self._forced = Forced()
+
+    def request(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None,
+        prediction: str | Sequence[int] | None,
+        drafters: list[Drafter],
+        salt: str | None = None,
+        variables: Variables | None = None,
+    ) -> Request:
+        encoder, now = self._encoder, self._clock()
+        if not isinstance(sampling, Sampling | None):
+            raise OutriderError(f"sampling must be a Sampling, not a {type(sampling).__name__}.")
+        options = with_defaults(sampling or Sampling(), self.defaults)
+        for name in ("stop_tokens", "logit_bias"):
+            if (token := max(getattr(options, name) or [0])) >= encoder.vocab_size:
+                raise OutriderError(
+                    f"{name} names token {token:,}, but {encoder.model_name} has only the tokens "
+                    f"0 to {encoder.vocab_size - 1:,}."
+                )
+        tokens = encoder.encode(prompt, variables=variables)
+        encoder.check_fits(tokens)
+        if isinstance(prediction, str):
+            encoder.check_characters("The prediction", prediction)
+        expected = [] if prediction is None else encoder.loose_tokens("prediction", prediction)
+        # Small enough for any JSON reader to keep exact.
+        seed = secrets.randbits(48) if options.seed is None else options.seed
+        text = Text(
+            tokens, len(tokens), options.temperature or 0.0, seed, expected[: encoder.max_context]
+        )
+        if not isinstance(salt, str | None):
+            raise OutriderError(f"cache_salt must be text, not a {type(salt).__name__}.")
+        text.salt = salt
+        if options.response_format:
+            options = self._keeping_markers(options, options.response_format.get("grammar"))
+            kept = map(encoder.tokenizer.special_token, options.keep_special or ())
+            tokens_kept = [token for token in kept if token is not None]
+            text.grammar = self._grammars.compile(options.response_format or {}, tokens_kept)
+            drafters = drafters and [self._forced, *drafters]
+        if is_chat(prompt):
+            text.messages = [dict(message) for message in cast(Sequence[Message], prompt)]
+        return Request(
+            text,
+            options,
+            limit=self._limit(len(tokens), options.max_tokens),
+            end_tokens=self._end_tokens.union(options.stop_tokens or ()),
+            drafters=drafters,
+            tokenizer=encoder.tokenizer,
+            is_answer=is_chat(prompt),
+            now=now,
+        )
+
+    def _keeping_markers(self, options: Sampling, lark: object) -> Sampling:
+        """A special token that a grammar quotes is part of the text that it describes."""
+        tokenizer = self._encoder.tokenizer
+        quoted = tokenizer.special_tokens_in(lark) if isinstance(lark, str) else set()
+        spellings = set(map(tokenizer.spelling, quoted - self._end_tokens))
+        return dataclasses.replace(
+            options, keep_special=sorted(spellings.union(options.keep_special or ()))
+        )
+
+    @functools.cached_property
+    def _grammars(self) -> "Grammars":
+        from outrider.sampling.grammar import Grammars
+
+        size = self._target.vocab_size
+        vocabulary_of = functools.partial(Vocabulary, self._encoder.tokenizer, size)
+        return Grammars(vocabulary_of, size, self._end_tokens)
+
+    def _limit(self, prompt_length: int, max_tokens: int | None) -> int:
+        in_context = self._encoder.max_context - prompt_length
+        in_memory = self._target.capacity - prompt_length + 1  # the last token is never stored
+        needed = min(max_tokens or 1, in_context)
+        if needed > in_memory:
+            raise OutriderError(
+                f"The request needs room for {prompt_length + needed - 1:,} tokens, but kv_memory "
+                f"holds {self._target.capacity:,}. Shorten it, or raise kv_memory."
+            )
+        return needed if max_tokens else min(in_context, in_memory)

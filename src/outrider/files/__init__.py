@@ -1,0 +1,1 @@
+"""Reading files as people save them, and writing them whole."""

@@ -1,0 +1,1 @@
+"""What runs a model's pass: our core, `transformers`, or another engine."""

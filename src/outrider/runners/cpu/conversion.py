@@ -1,0 +1,131 @@
+"""Quantising a checkpoint into the file that weights.py describes."""
+
+import contextlib
+import glob
+import logging
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO, cast
+
+import filelock
+import numpy as np
+import xxhash
+
+from outrider import _core
+from outrider.errors import OutriderError, first_line, size_text
+from outrider.files.writing import write_whole
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.gguf.file import GgufFile
+from outrider.models.tensors import Tensors, finite
+from outrider.progress import progress_bar
+from outrider.runners.cpu.repacking import REPACKED, repack
+from outrider.runners.cpu.weights import SPAN, Layout, MappedWeights, Placement, check_shapes
+
+log = logging.getLogger("outrider.progress")
+
+_VALUES_AT_ONCE = 1 << 21
+_MOST_THREADS = 8  # each holds some 15 MB
+
+
+def convert(checkpoint: Checkpoint, layout: Layout, path: Path, threads: int) -> MappedWeights:
+    version = checkpoint.version()
+    with _locked(path):
+        # Another process may have done the work while we waited.
+        if weights := MappedWeights.open(path, layout, version, threads):
+            return weights
+        for leftover in path.parent.glob(f"{glob.escape(path.name)}.*.partial"):
+            leftover.unlink()  # its writer was killed, or it would hold the lock
+        if path.exists():
+            log.info("The cached weights of %s are stale or damaged.", checkpoint.short_name)
+            path.unlink()
+        if layout.size > (free := shutil.disk_usage(path.parent).free):
+            raise OutriderError(
+                f"{checkpoint.short_name} needs {size_text(layout.size)} of disk space in "
+                f"{path.parent}, but {size_text(free)} is free. Free some, or set OUTRIDER_CACHE."
+            )
+        tensors = checkpoint.tensors()
+        check_shapes(tensors, (place.weight for place in layout))
+        log.info("Converting %s, once (%s).", checkpoint.short_name, size_text(layout.size))
+        with write_whole(path) as file:
+            _write(tensors, layout, file, min(threads, _MOST_THREADS))
+            file.write(layout.stamp(version))
+        if weights := MappedWeights.open(path, layout, version, threads):
+            return weights
+    raise OutriderError(f"{path} did not read back as it was written. Check the disk.")
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(f"{path}.lock"):
+            yield
+    except OSError as error:
+        raise OutriderError(
+            f"Cannot use the cache {path.parent}: {first_line(error)}. Set OUTRIDER_CACHE."
+        ) from error
+
+
+class _CheckedWriter:
+    """Writes whole spans, and keeps the checksum of each.
+
+    Large aligned writes also let Linux cache the file in huge pages, which passes then read faster.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._pending = bytearray()
+        self._sums = b""
+        self.size = 0
+
+    def write(self, data: bytes) -> None:
+        self._pending += data
+        self.size += len(data)
+        while len(self._pending) >= SPAN:
+            self._flush()
+
+    def finish(self) -> None:
+        if self._pending:
+            self._flush()
+        self._file.write(self._sums)
+
+    def _flush(self) -> None:
+        with memoryview(self._pending)[:SPAN] as span:
+            self._sums += xxhash.xxh3_64(span).digest()
+            self._file.write(span)
+        del self._pending[:SPAN]
+
+
+def _write(tensors: Tensors, layout: Layout, file: BinaryIO, threads: int) -> None:
+    writer = _CheckedWriter(file)
+    with progress_bar("Converting", quiet=True) as show, ThreadPoolExecutor(threads) as pool:
+        for place in layout:
+            for piece in _pieces(tensors, place, pool):
+                writer.write(piece)
+                show(writer.size / layout.size)
+            writer.write(bytes(-writer.size % 64))
+    writer.finish()
+
+
+def _pieces(tensors: Tensors, place: Placement, pool: ThreadPoolExecutor) -> Iterator[bytes]:
+    def pack(name: str, start: int, stop: int) -> bytes:
+        own = isinstance(tensors, GgufFile) and tensors.format_of(name)
+        if place.format and own == place.format.name and own in REPACKED:
+            moved = repack(own, cast(GgufFile, tensors).blocks(name, start, stop))
+            if moved is not None:
+                return moved.tobytes()
+        values = finite(name, tensors.read(name, start, stop, place.weight.transposed))
+        packed = (
+            values.astype(np.float32) if place.format is None else _core.pack(place.format, values)
+        )
+        return packed.tobytes()
+
+    step = max(8, _VALUES_AT_ONCE // (place.weight.inputs or 1) // 8 * 8)  # whole tiles
+    jobs = [
+        (name, start, min(start + step, rows))
+        for name, rows in place.weight.parts.items()
+        for start in range(0, rows, step)
+    ]
+    return pool.map(lambda job: pack(*job), jobs)

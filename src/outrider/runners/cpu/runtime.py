@@ -1,0 +1,42 @@
+"""What the models of one engine share: threads, kernels and memory."""
+
+import numpy as np
+
+from outrider import _core
+from outrider.architectures.protocol import AttentionShape
+from outrider.cache.budget import Budget
+from outrider.errors import OutriderError, size_text
+from outrider.runners.cpu import machine
+from outrider.sampling.logits import FloatArray
+
+
+class Runtime:
+    def __init__(self, threads: int | None = None, kv_memory: int | None = None) -> None:
+        self.kernels = machine.kernel_set()
+        self.chosen_threads = threads is not None
+        self.threads = threads or machine.usable_cores()
+        try:
+            self.pool = _core.Pool(self.threads)
+        except RuntimeError as error:
+            raise OutriderError(f"Cannot start {self.threads} threads. Ask for fewer.") from error
+        self._kv_memory = kv_memory
+        self._spare = machine.usable_memory()
+        self.budget = Budget(kv_memory or self._spare // 2)
+
+    def check_room(self, name: str, size: int, format: str) -> None:
+        if size > self._spare:
+            smaller = "weights=q4 or a smaller model" if format == "q8" else "a smaller model"
+            raise OutriderError(
+                f"{name} needs {size_text(size)} of memory at {format}, "
+                f"but {size_text(self._spare)} is free. Try {smaller}."
+            )
+
+    def add_weights(self, size: int) -> None:
+        self._spare -= size
+        self.budget.limit = self._kv_memory or self._spare // 2
+
+    def program(self, shape: AttentionShape) -> _core.Program:
+        return _core.Program(self.kernels, self.pool, shape.page, shape.heads)
+
+    def multiply(self, x: FloatArray, matrix: _core.Matrix) -> FloatArray:
+        return _core.multiply(self.kernels, self.pool, np.ascontiguousarray(x), matrix)

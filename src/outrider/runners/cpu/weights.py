@@ -1,0 +1,135 @@
+"""The file of converted weights: its layout, and opening it.
+
+The file holds the architecture's weights in order, each starting on a multiple of 64 bytes, and
+then a trailer: an XXH3-64 checksum of each span of 64 MiB, and a stamp of 32 bytes. The stamp is a
+digest of the layout and the checkpoint's version, so a stale file fails as a damaged one does.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import mmap
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from outrider import _core
+from outrider.architectures.protocol import Weight
+from outrider.errors import OutriderError, first_line
+from outrider.models.tensors import Tensors
+
+FOLDER = "weights-v1"  # a new layout takes a new folder
+SPAN = 64 << 20
+
+
+FormatOf = Callable[[Weight, str], str]  # given a matrix and the name of one of its parts
+
+
+def uniform(format: str) -> FormatOf:
+    return lambda w, _: "bf16" if w.exact else "q8" if w.sensitive and format == "q4" else format
+
+
+def check_shapes(tensors: Tensors, weights: Iterable[Weight]) -> None:
+    for weight in weights:
+        for name, rows in weight.parts.items():
+            shape = (rows,) if weight.inputs is None else (rows, weight.inputs)
+            tensors.check(name, shape, weight.transposed)
+
+
+@dataclass(frozen=True)
+class Placement:
+    weight: Weight  # its parts, or a run of them that have one format
+    format: _core.Format | None  # None for a vector
+    start: int
+    size: int
+
+
+class Layout:
+    def __init__(self, weights: Mapping[str, Weight], format_of: FormatOf) -> None:
+        self.placements: dict[str, list[Placement]] = {name: [] for name in weights}
+        self.size = 0
+        for name, weight in weights.items():
+            formats = {part: weight.inputs and format_of(weight, part) for part in weight.parts}
+            for format, parts in itertools.groupby(formats, formats.get):
+                run = replace(weight, parts={part: weight.parts[part] for part in parts})
+                kind, size = None, 4 * run.outputs
+                if run.inputs is not None:
+                    kind = _core.Format[str(format)]
+                    size = _core.packed_bytes(kind, run.outputs, run.inputs)
+                self.placements[name].append(Placement(run, kind, self.size, size))
+                self.size += -(-size // 64) * 64
+
+    def __iter__(self) -> Iterator[Placement]:
+        return itertools.chain(*self.placements.values())
+
+    def stamp(self, version: str) -> bytes:
+        places = [(dict(p.weight.parts), p.weight.inputs, p.start, p.size) for p in self]
+        return hashlib.sha256(ascii((version, places)).encode()).digest()
+
+
+class MappedWeights:
+    """Weights that are used where the page cache has them, so processes share one copy."""
+
+    def __init__(self, mapping: mmap.mmap, layout: Layout) -> None:
+        self.bytes = np.frombuffer(mapping, np.uint8)
+        self._placements = layout.placements
+        self.head_tokens: Sequence[int] | None = None  # if set, the head has only these rows
+
+    @classmethod
+    def open(cls, path: Path, layout: Layout, version: str, threads: int) -> "MappedWeights | None":
+        """Return None if the file is missing, stale or damaged."""
+        starts, stamp = range(0, layout.size, SPAN), layout.stamp(version)
+        try:
+            with path.open("rb") as file:
+                if os.fstat(file.fileno()).st_size != layout.size + 8 * len(starts) + len(stamp):
+                    return None
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise OutriderError(f"Cannot load {path}: {first_line(error)}.") from error
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has it
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        if mapping[-len(stamp) :] != stamp:
+            return None
+        # Checking also maps every page, which the first pass would otherwise wait for.
+        body = memoryview(mapping)[: layout.size]
+        with ThreadPoolExecutor(threads) as pool:
+            sums = b"".join(
+                pool.map(lambda at: xxhash.xxh3_64(body[at : at + SPAN]).digest(), starts)
+            )
+        return cls(mapping, layout) if mapping[layout.size :] == sums + stamp else None
+
+    def matrix(self, name: str) -> _core.Matrix:
+        (only,) = self.stack(name)
+        return only
+
+    def stack(self, name: str) -> list[_core.Matrix]:
+        return list(map(self._matrix, self._placements[name]))
+
+    def _matrix(self, place: Placement) -> _core.Matrix:
+        assert place.format is not None and place.weight.inputs is not None
+        packed = self.bytes[place.start : place.start + place.size]
+        return _core.Matrix(place.format, place.weight.outputs, place.weight.inputs, packed)
+
+    def head(self, name: str) -> _core.Matrix:
+        whole, tokens, q8 = self.matrix(name), self.head_tokens, _core.Format.q8
+        if tokens is None:
+            return whole
+        parts = [
+            _core.pack(q8, np.stack([whole.row(token) for token in tokens[start : start + 1024]]))
+            for start in range(0, len(tokens), 1024)
+        ]
+        return _core.Matrix(q8, len(tokens), len(whole.row(0)), np.concatenate(parts))
+
+    def vector(self, name: str) -> list[float]:
+        (place,) = self._placements[name]
+        values: list[float] = (
+            self.bytes[place.start : place.start + place.size].view("<f4").tolist()
+        )
+        return values

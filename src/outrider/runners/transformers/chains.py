@@ -1,0 +1,152 @@
+"""Every other model: it runs its own cache, one sequence and one chain at a time."""
+
+import copy
+import time
+from collections.abc import Sequence
+from typing import Any, Self, cast
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from outrider.runners.protocol import Feed
+from outrider.runners.rewind import Rewinder
+from outrider.runners.transformers.network import Network, Output
+from outrider.runners.transformers.state import TorchState
+from outrider.speculation.undo import Undo, UndoCost
+from outrider.tokens import shared_length
+
+
+class OwnCache:
+    """A model's own cache, as the memory that a `Rewinder` works on."""
+
+    def __init__(self, network: Network) -> None:
+        self.cache: Any = None
+        self._network = network
+
+    def read(self, tokens: Sequence[int], start: int, outputs: int) -> Output:
+        """Read the tokens from `start` on; those before are held."""
+        start = 0 if self.cache is None else start  # a model with no cache reads all, every time
+        places = range(len(tokens) - start - outputs, len(tokens) - start)
+        result = self._network.run(tokens[start:], range(start, len(tokens)), places, self.cache)
+        self.cache = result.cache
+        return result
+
+    def remove(self, start: int, stop: int) -> None:
+        if self.cache is not None:
+            if any(getattr(self.cache, "is_sliding", ())):
+                raise NotImplementedError("a full sliding window cannot be cut back")
+            self.cache.crop(start - stop)
+
+    def create_checkpoint(self) -> tuple[Any, int]:
+        return _copied(self.cache)
+
+    def restore_checkpoint(self, handle: Any) -> int:
+        self.cache, size = _copied(handle)  # a draft model may come back to it
+        return size
+
+    def delete_checkpoint(self, handle: Any) -> None:
+        pass
+
+
+def _copied(cache: Any) -> tuple[Any, int]:
+    """Copy a cache. Plain keys and values are replaced and never changed, so they are shared."""
+    shared = {
+        id(tensor): tensor
+        for layer in getattr(cache, "layers", ())
+        if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
+        for tensor in (layer.keys, layer.values)
+    }
+    copies = dict(shared)
+    twin = copy.deepcopy(cache, copies)
+    return twin, sum(t.nbytes for i, t in copies.items() if i not in shared and torch.is_tensor(t))
+
+
+class ChainState(TorchState):
+    """Its cache is cut back with `crop`."""
+
+    undo = Undo.FULL
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network)
+        self._start_over()
+
+    @classmethod
+    def forward(cls, network: Network, feeds: Sequence[Feed]) -> list[Tensor]:
+        return [cast(ChainState, feed.state)._forward(feed) for feed in feeds]
+
+    @property
+    def owed(self) -> int:
+        return len(self.tokens) - len(self._rewinder.held)
+
+    def reusable(self, tokens: Sequence[int]) -> int:
+        length = shared_length(self.tokens, tokens)
+        return length if self._rewinder.can_keep(length) else 0
+
+    def _copy_cache(self, other: Self) -> None:
+        self._memory.restore_checkpoint(other._memory.cache)
+        self._rewinder.held = list(other._rewinder.held)
+        self._keep([])
+
+    def _keep(self, path: Sequence[int]) -> UndoCost:
+        self._go_back(self.tokens)
+        return self._rewinder.settle()
+
+    def _forward(self, feed: Feed) -> Tensor:
+        """Run one pass for each branch. A target has one; a draft model may be asked for more."""
+        nodes = self._add(feed)
+        wanted, logits = nodes[len(nodes) - feed.outputs :], dict[int, Tensor]()
+        for node in reversed(wanted or nodes[-1:]):
+            if node not in logits:
+                line = self._line(node)
+                shown = [n for n in line if n in wanted and n not in logits]
+                result = self._read(line, len(shown), guessing=feed.outputs > 1 or nodes.start > 0)
+                logits |= zip(shown, result.logits, strict=True)
+        return torch.stack([logits[node] for node in wanted]) if wanted else torch.empty(0, 0)
+
+    def _read(self, line: list[int], outputs: int, guessing: bool) -> Output:
+        tokens = self.tokens + [self._node_tokens[node] for node in line]
+        self._go_back(tokens[: -max(1, outputs)])
+        start = len(self._rewinder.held)
+        self._rewinder.read(tokens[start:], guessing)
+        result = self._memory.read(tokens, start, outputs)
+        self._note(line, result.states, result.final)
+        return result
+
+    def _go_back(self, tokens: Sequence[int]) -> None:
+        """Make the cache hold some beginning of these tokens."""
+        length = shared_length(self._rewinder.held, tokens)
+        if self._rewinder.can_keep(length):
+            self._rewinder.keep(length)
+        else:
+            self._start_over()
+
+    def _start_over(self) -> None:
+        self._memory = OwnCache(self._network)
+        self._rewinder = Rewinder(self._memory, self.undo, time.perf_counter)
+
+
+class CheckpointState(ChainState):
+    """Its cache is copied before guesses are read."""
+
+    undo = Undo.CHECKPOINT
+
+
+class PlainState(ChainState):
+    """It is used only as `generate` would: the whole prompt at once, and then token by token."""
+
+    undo = Undo.NONE
+
+    def reusable(self, tokens: Sequence[int]) -> int:
+        return 0
+
+    def _forward(self, feed: Feed) -> Tensor:
+        if feed.outputs:
+            return super()._forward(feed)
+        self._add(feed)
+        return torch.empty(0, 0)
+
+    def _read(self, line: list[int], outputs: int, guessing: bool) -> Output:
+        if outputs > 1 or len(self.tokens) + len(line) > len(self._rewinder.held) + 1:
+            self._start_over()
+        return super()._read(line, outputs, guessing)

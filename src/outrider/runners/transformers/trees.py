@@ -1,0 +1,138 @@
+"""Attention models: we hold the keys and values, and a 4D mask says which rows see which.
+
+The sequences of a batch are laid end to end as one long row, so nothing is padded.
+"""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any, Self, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import DynamicCache
+
+from outrider.runners.protocol import Feed
+from outrider.runners.transformers.network import Network
+from outrider.runners.transformers.state import TorchState
+from outrider.tokens import shared_length
+
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_LOCALITY = re.compile(
+    r"window_size|attention_window|attention_chunk|attention_types|local_attention"
+)
+
+
+def obstacle_to_trees(config: Any) -> str | None:
+    """Name what our masks cannot express. A short trial would not reach far enough to meet it."""
+    kinds = set(getattr(config, "layer_types", None) or ()) - {_FULL, _SLIDING}
+    keys = {key for key, value in config.to_dict().items() if value and _LOCALITY.match(key)}
+    return f"it has {min(kinds | keys)}" if kinds or keys else None
+
+
+class TreeState(TorchState):
+    def __init__(self, network: Network) -> None:
+        super().__init__(network)
+        # By layer and half, each (1, heads, slots, size).
+        self._stores: dict[tuple[int, int], Tensor] = {}
+
+    @classmethod
+    def forward(cls, network: Network, feeds: Sequence[Feed]) -> list[Tensor]:
+        parts = [(state := cast(TreeState, f.state), state._add(f)) for f in feeds]
+        views = [state._view(nodes) for state, nodes in parts]
+        ends = list(itertools.accumulate(len(feed.tokens) for feed in feeds))
+        result = network.run(
+            [token for feed in feeds for token in feed.tokens],
+            [int(p) for seen, positions in views for p in positions[-len(seen) :]],
+            [
+                row
+                for f, end in zip(feeds, ends, strict=True)
+                for row in range(end - f.outputs, end)
+            ],
+            _PackedCache(parts),
+            _masks(network, views),
+        )
+        counts, shown = [feed.outputs for feed in feeds], 0
+        for (state, nodes), end, count in zip(parts, ends, counts, strict=True):
+            states = None if result.states is None else result.states[:end]
+            final = None if result.final is None else result.final[shown : shown + count]
+            state._note(nodes, states, final)
+            shown += count
+        return list(torch.split(result.logits, counts))
+
+    def reusable(self, tokens: Sequence[int]) -> int:
+        return shared_length(self.tokens, tokens)
+
+    def _copy_cache(self, other: Self) -> None:
+        length = len(self.tokens)
+        self._stores = {key: store[:, :, :length].clone() for key, store in other._stores.items()}
+
+    def _keep(self, path: Sequence[int]) -> None:
+        if path and path[-1] != len(path) - 1:  # otherwise the path already lies in place
+            first = len(self.tokens) - len(path)
+            slots = torch.tensor(path, device=self._network.device) + first
+            for store in self._stores.values():
+                store[:, :, first : len(self.tokens)] = store[:, :, slots.to(store.device)]
+
+    def _view(self, nodes: range) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+        """Return which slots each of these nodes sees, and every slot's position."""
+        first, count = len(self.tokens), len(self._parents)
+        among_nodes = np.eye(count, dtype=bool)
+        for node, parent in enumerate(self._parents):
+            if parent >= 0:
+                among_nodes[node] |= among_nodes[parent]
+        seen = np.concatenate([np.ones((len(nodes), first), bool), among_nodes[nodes.start :]], 1)
+        return seen, np.concatenate([np.arange(first), first - 1 + among_nodes.sum(axis=1)])
+
+    def store(self, key: tuple[int, int], nodes: range, new: Tensor) -> Tensor:
+        """Write the nodes' keys or values, and return all up to them."""
+        start, stop = len(self.tokens) + nodes.start, len(self.tokens) + nodes.stop
+        held = self._stores.get(key, new[:, :, :0])
+        if held.shape[2] < stop:
+            larger = new.new_empty((*new.shape[:2], stop + stop // 4 + 64, new.shape[3]))
+            larger[:, :, :start] = held[:, :, :start]
+            held = self._stores[key] = larger
+        held[:, :, start:stop] = new
+        return held[:, :, :stop]
+
+
+class _PackedCache(DynamicCache):
+    """What the model's layers see: each sequence's own store, joined for one pass."""
+
+    def __init__(self, parts: Sequence[tuple[TreeState, range]]) -> None:
+        super().__init__()
+        self._parts = parts
+
+    def update(  # type: ignore[override]
+        self, keys: Tensor, values: Tensor, layer: int, *_: object, **__: object
+    ) -> tuple[Tensor, Tensor]:
+        return self._joined((layer, 0), keys), self._joined((layer, 1), values)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return sum(len(state.tokens) + nodes.start for state, nodes in self._parts)
+
+    def _joined(self, key: tuple[int, int], new: Tensor) -> Tensor:
+        pieces = torch.split(new, [len(nodes) for _, nodes in self._parts], dim=2)
+        stores = [s.store(key, n, piece) for (s, n), piece in zip(self._parts, pieces, strict=True)]
+        return torch.cat(stores, dim=2) if stores[1:] else stores[0]
+
+
+def _masks(
+    network: Network, views: list[tuple[NDArray[np.bool_], NDArray[np.int64]]]
+) -> Tensor | dict[str, Tensor]:
+    window = getattr(network.config, "sliding_window", None) or 0
+    kinds = set(getattr(network.config, "layer_types", None) or [_SLIDING if window else _FULL])
+    rows, slots = (sum(seen.shape[axis] for seen, _ in views) for axis in (0, 1))
+    masks = {}
+    for kind in kinds:
+        hidden, row, slot = np.ones((rows, slots), bool), 0, 0
+        for seen, positions in views:
+            if kind == _SLIDING:
+                seen = seen & (positions[-len(seen) :, None] - positions < window)
+            hidden[row : row + len(seen), slot : slot + len(positions)] = ~seen
+            row, slot = row + len(seen), slot + len(positions)
+        flags = torch.from_numpy(hidden).to(network.device)[None, None]
+        masks[kind] = flags.to(network.dtype) * torch.finfo(network.dtype).min
+    return masks if len(masks) > 1 else masks.popitem()[1]

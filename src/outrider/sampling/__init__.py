@@ -1,0 +1,1 @@
+"""Which token comes next, given the logits."""

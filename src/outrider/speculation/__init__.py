@@ -1,0 +1,1 @@
+"""The step: draft, verify, accept, commit."""

@@ -1,0 +1,67 @@
+"""The contract between the planner and a drafter."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from outrider.sampling.logits import Row
+from outrider.sampling.sampler import Grammar
+
+
+@dataclass(eq=False)
+class Text:
+    """A request as drafters see it. They must not change it, and may use it as a key."""
+
+    tokens: list[int]  # the prompt and the output so far; it only ever grows
+    prompt_length: int
+    temperature: float = 0.0
+    seed: int = 0
+    prediction: Sequence[int] = ()
+    messages: Sequence[Mapping[str, Any]] = ()  # the prompt before the template, if it was a chat
+    salt: str | None = None  # what is learned under one salt must not serve another
+    grammar: Grammar | None = None
+
+
+class Guess(NamedTuple):
+    token: int
+    confidence: float = 0.5  # from 0 to 1; only a hint, which the planner calibrates
+    source: str = ""  # the part of the drafter that it came from, for the metrics
+
+
+class Ask(NamedTuple):
+    """What follows `text.tokens`, and then `path`?"""
+
+    text: Text
+    path: tuple[int, ...]
+
+
+class ExtraRows(NamedTuple):
+    """Rows that ride in the target's pass for a drafter's own ends, and are never accepted."""
+
+    tokens: Sequence[int]
+    parents: Sequence[int]  # an earlier extra row, or -1 for the last committed token
+    source: str  # they are paid for by the accepted guesses that have this source
+
+
+class Review(NamedTuple):
+    """What the target made of one text's rows."""
+
+    rows: Sequence[tuple[int, Row]]  # the root and each checked guess, with the logits after it
+    extra: Sequence[Row]  # the logits after this drafter's extra rows, if they rode
+
+
+class Guesser(Protocol):
+    """The planner's side of a drafter. `outrider.Drafter` documents each method."""
+
+    name: str
+    family: int | None
+
+    def guess_many(self, asks: Sequence[Ask]) -> Sequence[Iterable[Guess]]: ...
+
+    def backlog(self, text: Text) -> int: ...
+
+    def catch_up(self, text: Text) -> None: ...
+
+    def extra_rows(self, text: Text) -> ExtraRows | None: ...
+
+    def review(self, text: Text, review: Review) -> None: ...

@@ -1,0 +1,1 @@
+"""Which guesses are worth their cost."""

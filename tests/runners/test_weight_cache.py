@@ -1,0 +1,139 @@
+import errno
+import os
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from outrider import Engine, Model, OutriderError, Sampling
+from outrider.runners.cpu import machine
+from tests import tiny
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path / "store"))
+    return tmp_path / "store"
+
+
+def answer(source):
+    return (
+        Engine(source, drafters="none")
+        .generate("Hello", Sampling(max_tokens=8, logprobs=0))
+        .logprobs
+    )
+
+
+def test_weights_are_converted_once(target, store):
+    first = answer(target)
+    (file,) = store.rglob("*.q8")
+    written = file.stat().st_mtime_ns
+    assert answer(target) == first
+    assert file.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-100],
+        lambda data: data + b"more",
+        lambda data: data[:50_000] + bytes([data[50_000] ^ 1]) + data[50_001:],
+    ],
+)
+def test_a_damaged_cache_is_rebuilt(target, store, damage):
+    first = answer(target)
+    (file,) = store.rglob("*.q8")
+    whole = file.read_bytes()
+    file.write_bytes(damage(whole))
+    file.with_name(f"{file.name}.abc.partial").write_bytes(b"left by a killed process")
+    assert answer(target) == first
+    assert file.read_bytes() == whole
+    assert not list(store.rglob("*.partial"))
+
+
+def test_a_changed_folder_replaces_its_cached_weights(folder, draft, store):
+    before = answer(folder)
+    shutil.copy(draft / "model.safetensors", folder)
+    after = answer(folder)
+    assert len(list(store.rglob("*.q8"))) == 1
+    assert after == answer(draft) != before
+
+
+def test_two_processes_convert_once_between_them(target, store):
+    command = [sys.executable, "-m", "outrider", "generate", target, "Hi", "--max-tokens", "5"]
+    runs = [subprocess.Popen(command, stdout=-1, stderr=-1) for _ in range(2)]
+    (first, notes), (second, more_notes) = (run.communicate() for run in runs)
+    assert [run.returncode for run in runs] == [0, 0]
+    assert first == second
+    assert (notes + more_notes).count(b"Converting") == 1
+
+
+def test_target_and_draft_have_options_of_their_own(target, draft, tmp_path):
+    drafter = f"model:{draft}(weights=q4, cache_dir={tmp_path / 'b'})"
+    Engine(Model(target, cache_dir=tmp_path / "a"), drafters=f"lookup,{drafter}")
+    found = {(file.parts[-3], file.suffix) for file in tmp_path.rglob("*.q?")}
+    assert found == {("a", ".q8"), ("b", ".q4")}
+
+
+def test_a_full_disk_is_named_before_the_work(target, store, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(OutriderError, match="of disk space"):
+        Engine(target)
+
+
+def test_a_disk_that_fills_midway_keeps_no_part(target, store, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OutriderError, match="No space left"):
+        Engine(target)
+    assert [file for file in store.rglob("*.*") if file.suffix != ".lock"] == []
+
+
+def test_a_cache_that_is_a_file_is_named(target, store):
+    store.write_text("")
+    with pytest.raises(OutriderError, match="Cannot use the cache"):
+        Engine(target)
+
+
+def test_a_model_too_large_for_memory_is_refused_before_it_is_read(folder):
+    tiny.edit_json(folder / "config.json", hidden_size=1 << 20, intermediate_size=1 << 22)
+    with pytest.raises(OutriderError, match=r"GB of memory at q8.*q4"):
+        Engine(folder)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/a/b",
+            "sys/fs/cgroup/a/cpu.max": "350000 100000",
+            "sys/fs/cgroup/a/b/cpu.max": "max 100000",
+            "sys/fs/cgroup/a/memory.max": "5000",
+        },
+        {
+            "proc/self/cgroup": "4:cpu,cpuacct:/\n3:memory:/",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "300000",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "5000",
+        },
+    ],
+)
+def test_cores_and_memory_follow_affinity_and_cgroups(tmp_path, monkeypatch, files):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    assert machine.usable_cores(tmp_path) == 8
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert machine.usable_cores(tmp_path) == 3
+    assert machine.usable_memory(tmp_path) == 5000
+
+
+def test_a_kernel_set_that_the_processor_lacks_is_named(target, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_ISA", "abacus")
+    with pytest.raises(OutriderError, match=r"OUTRIDER_ISA.*portable"):
+        Engine(target)

@@ -1,0 +1,184 @@
+"""The planner's decisions, on a scripted target and a clock that the test controls."""
+
+import numpy as np
+import pytest
+
+from benchmarks.simulator.rig import Rig, knee, prose
+from outrider import Guess
+from outrider.speculation.planner.calibration import Chances
+from outrider.speculation.planner.costs import CostCurve, smoothed_steps
+from outrider.speculation.tree import Tree
+from tests.guessers import Oracle
+
+
+class Costly(Oracle):
+    def __init__(self, rig, seconds, **habits):
+        super().__init__(rig.answers, **habits)
+        self.rig, self.seconds = rig, seconds
+
+    def guess_many(self, asks):
+        self.rig.now += self.seconds
+        return super().guess_many(asks)
+
+
+def sometimes(share):
+    wrong = np.random.default_rng(1).random(10_000) < share
+    return lambda position: wrong[position]
+
+
+def speedup(rig, result, batch=1):
+    return rig.cost(batch) * result.metrics.decoded_tokens / result.metrics.decode_seconds
+
+
+def test_trees_grow_to_the_knee_of_the_cost_curve():
+    rig = Rig(prose(600))
+    result = rig.run([Costly(rig, 0.003, errs=sometimes(0.25))])
+    assert result.tokens == rig.script[1:]
+    assert 0 < result.metrics.accepted < result.metrics.drafted
+    assert np.median(rig.passes) in (4, 5)
+    assert speedup(rig, result) > 2
+    assert result.metrics.estimated_speedup == pytest.approx(speedup(rig, result), rel=0.03)
+
+
+def test_a_wrong_drafter_is_dropped_and_comes_back_when_the_text_turns_predictable():
+    rig = Rig(prose(1200), cost=lambda rows: 0.05 + 0.01 * rows)
+    drafter = Costly(rig, 0.01, errs=lambda position: position < 600)
+    request = rig.submit([drafter])
+    while request.written < 590:
+        rig.scheduler.step()
+    assert rig.cost(1) * 590 / rig.now > 0.97
+    assert sum(rows > 1 for rows in rig.passes[200:]) < 5
+    while rig.scheduler.busy:
+        rig.scheduler.step()
+    assert 350 < request.metrics.accepted < request.metrics.drafted
+
+
+@pytest.mark.parametrize(
+    "cost",
+    [lambda rows: 0.05 * rows**1.6, lambda rows: 0.05 + 0.07 * (rows - 1)],
+    ids=["rows that cost more than a pass", "overhead for each guess"],
+)
+def test_right_guesses_are_not_checked_where_rows_are_too_dear(cost):
+    rig = Rig(prose(1000), cost)
+    result = rig.run([Oracle(rig.answers, confidence=1)])
+    assert sum(rows > 1 for rows in rig.passes[200:]) <= 8  # the odd fresh measurement
+    assert speedup(rig, result) > 0.97
+
+
+def test_a_drafter_that_is_right_but_slower_than_the_target_is_left_alone():
+    rig = Rig(prose(600))
+    result = rig.run([Costly(rig, 0.2)])
+    assert speedup(rig, result) > 0.97
+
+
+def test_a_step_in_the_curve_is_crossed_when_the_rows_beyond_repay_it():
+    rig = Rig(prose(1500), cost=lambda rows: 0.05 if rows == 1 else 0.09 * -(-rows // 8))
+    result = rig.run([Oracle(rig.answers, errs=sometimes(0.1))])
+    assert np.median(rig.passes) in (7, 8)
+    assert speedup(rig, result) > 2
+
+
+def test_trees_shrink_as_the_batch_grows():
+    guesses = []
+    for batch in (1, 2, 16):
+        rig = Rig(prose(300))
+        result = rig.run([Costly(rig, 0.004, errs=sometimes(0.3))], batch)
+        guesses.append(result.metrics.drafted / result.metrics.steps)
+        assert speedup(rig, result, batch) > 0.97
+    assert guesses[0] > 2 > guesses[1] > 0.5 > guesses[2]
+
+
+def test_prefill_shows_that_a_full_batch_has_no_cheap_rows():
+    rig = Rig(prose(160))
+    drafter = Oracle(rig.answers, confidence=0.7)
+    rig.run([], prompt_length=100, max_tokens=1)
+    requests = [rig.submit([drafter]) for _ in range(16)]
+    for _ in range(5):
+        rig.scheduler.step()
+    assert [request.written for request in requests] == [5] * 16
+    assert rig.passes[-5:] == [16] * 5
+
+
+def test_a_long_prompt_is_not_read_by_the_draft_for_the_sake_of_a_few_tokens():
+    class Reader(Oracle):
+        def __init__(self, rig):
+            super().__init__([(rig.script[:2000], rig.script[2000:])])
+            self.rig, self.read = rig, []
+
+        def backlog(self, text):
+            return 0 if text in self.read else len(text.tokens)
+
+        def catch_up(self, text):
+            self.rig.now += 0.001 * len(text.tokens)
+            self.read.append(text)
+
+    rig = Rig(prose(2300))
+    drafter = Reader(rig)
+    long, short = (rig.run([drafter], prompt_length=2000, max_tokens=n) for n in (300, 10))
+    assert long.metrics.accepted > 100
+    assert short.metrics.drafted == 0
+
+
+def test_two_drafters_share_one_tree_and_beat_either_alone():
+    def tokens_per_step(*parities):
+        rig = Rig(prose(400))
+        drafters = [Oracle(rig.answers, lambda at, p=p: at % 2 == p, 0.5) for p in parities]
+        for drafter, parity in zip(drafters, parities, strict=True):
+            drafter.name = f"wrong at {parity}"
+        metrics = rig.run(drafters).metrics
+        assert set(metrics.accepted_by_drafter) == {drafter.name for drafter in drafters}
+        return metrics.tokens_per_step
+
+    assert tokens_per_step(0, 1) > max(tokens_per_step(0), tokens_per_step(1))
+
+
+@pytest.mark.parametrize("count", [1, 5, 16])
+def test_draft_tokens_overrides_every_cost(count):
+    rig = Rig(prose(100), cost=lambda rows: rows**2, draft_tokens=count)
+    result = rig.run([Costly(rig, 10, errs=lambda position: position % 7 == 0)])
+    assert result.metrics.plain_seconds in (0, 98)  # no estimate, or one for the whole answer
+    assert set(rig.passes[1:8]) == {count + 1}
+
+
+@pytest.mark.parametrize("guess", [Guess(256), Guess(-1), Guess(3, float("nan")), "a", (1.5, 1)])
+def test_a_drafter_that_talks_nonsense_is_left_out(guess, caplog):
+    rig = Rig(prose(20), draft_tokens=2)
+    drafter = Oracle(rig.answers)
+    drafter.guess = lambda text, path: [guess]
+    assert rig.run([drafter]).tokens == rig.script[1:]
+    assert caplog.text.count("Oracle failed") == 1
+
+
+def chances_after(chances, votes):
+    tree = Tree(0)
+    for drafter, token, confidence in votes:
+        tree.child(tree.root, token).votes[drafter] = confidence
+    chances.assess(tree.root)
+    return tree.root
+
+
+def test_agreement_raises_a_chance_and_disagreement_lowers_it():
+    alone, agreed, disputed = (
+        chances_after(Chances(), [("a", 1, 0.5), *others]).children[1].chance
+        for others in ([], [("b", 1, 0.5)], [("b", 2, 0.5)])
+    )
+    assert disputed < alone == 0.5 < agreed
+
+
+def test_a_boastful_drafter_is_calibrated_to_its_record():
+    chances = Chances()
+    for outcome in range(400):
+        chances.learn(chances_after(chances, [("a", 1, 0.99)]), 1 if outcome % 4 == 0 else 2)
+    assert chances.of("a", 0.99) == pytest.approx(0.25, abs=0.08)
+
+
+def test_the_curve_follows_a_slower_machine_and_shrugs_off_spikes():
+    curve, random = CostCurve(), np.random.default_rng(0)
+    for step in range(400):
+        rows = int(random.integers(1, 7))
+        curve.record(rows, knee(rows) * (1.5 if step > 200 else 1) * (6 if step % 37 == 0 else 1))
+    np.testing.assert_allclose(curve.span(1, 6), [1.5 * knee(n) for n in range(1, 7)], rtol=0.1)
+
+
+def test_a_step_is_spread_over_the_rows_that_it_admits():
+    assert smoothed_steps([0, 1, 7, 7, 7, 12]) == [1, 2, 2, 2, 5]
