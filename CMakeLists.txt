@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(outrider LANGUAGES CXX)
 
-option(OUTRIDER_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+set(OUTRIDER_SANITIZE "" CACHE STRING "The sanitizers to build with, as -fsanitize takes them")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -53,7 +53,7 @@ elseif(processor MATCHES "^(aarch64|arm64)$")
 endif()
 
 if(OUTRIDER_SANITIZE)
-  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  set(sanitizers -fsanitize=${OUTRIDER_SANITIZE} -fno-sanitize-recover=all)
   target_compile_options(_core PRIVATE ${sanitizers} -O1 -fno-omit-frame-pointer)
   target_link_options(_core PRIVATE ${sanitizers})
 endif()

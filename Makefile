@@ -21,15 +21,23 @@ test: .venv/with-test
 test-full: .venv/with-full
 	$(BIN)/pytest -m ""
 
-# The core's tests again, on a build with AddressSanitizer and UBSan. Python starts without the
-# editable install (-S), and with the sanitizer's runtime loaded first, as it requires.
+# The core's tests again, on builds with sanitizers. Python starts without the editable install
+# (-S), and with the sanitizer's runtime loaded first, as it requires.
+# The arguments are a name, the sanitizers, and their runtime.
+define sanitized_pytest
+	$(PIP) --no-deps --no-build-isolation --upgrade --target build/$(1) \
+		-Cbuild-dir=build/$(1)-objects -Ccmake.define.OUTRIDER_SANITIZE=$(2) .
+	LD_PRELOAD="$$($(CXX) -print-file-name=$(3)) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 \
+		PYTHONPATH=build/$(1):$$(echo .venv/lib/*/site-packages) \
+		$(BIN)/python -S -m pytest --numprocesses=0 --capture=sys
+endef
+MEMORY_SANITIZERS := address,undefined,float-cast-overflow
+
 test-sanitized: .venv/with-test
-	$(PIP) --no-deps --no-build-isolation --upgrade --target build/sanitized \
-		-Cbuild-dir=build/sanitized-objects -Ccmake.define.OUTRIDER_SANITIZE=ON .
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized:$$(echo .venv/lib/*/site-packages) \
-		$(BIN)/python -S -m pytest --numprocesses=0 --capture=sys tests/core tests/runners/test_cpu.py \
+	$(call sanitized_pytest,asan,$(MEMORY_SANITIZERS),libasan.so) tests/core tests/runners/test_cpu.py \
 		tests/engine/test_same_output.py -k "not leave_the_text_unchanged"
+	$(call sanitized_pytest,tsan,thread,libtsan.so) --noconftest tests/core
 
 lint: .venv/with-lint .venv/with-test
 	$(BIN)/ruff check

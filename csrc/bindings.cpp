@@ -98,13 +98,15 @@ auto multiply(const std::string& kernels, Pool& pool, Array<const float, 2> x,
 }
 
 void bind_weights(nb::module_& m) {
-  nb::enum_<Format>(m, "Format")
-      .value("q8", Format::q8)
-      .value("q4", Format::q4)
-      .value("q4k", Format::q4k)
-      .value("q5k", Format::q5k)
-      .value("q6k", Format::q6k)
-      .value("bf16", Format::bf16);
+  nb::enum_<Format> formats(m, "Format");
+  nb::dict by_gguf_name;
+  for (int place = 0; place < kFormats; ++place) {
+    with_block(Format(place), [&]<class Block>(const Block*) {
+      formats.value(Block::kName, Format(place));
+      by_gguf_name[Block::kGgufName] = Block::kName;
+    });
+  }
+  m.attr("GGUF_FORMATS") = by_gguf_name;
   m.def("packed_bytes", [](Format format, int64_t outputs, int64_t inputs) {
     return MatrixShape(format, outputs, inputs).bytes();
   });
@@ -116,6 +118,15 @@ void bind_weights(nb::module_& m) {
       pack(shape, aligned(values), packed.data());
     }
     return to_numpy(std::move(packed), {shape.bytes()});
+  });
+  m.def("repack", [](Format format, int64_t inputs, Array<const uint8_t, 2> rows) {
+    const MatrixShape shape(format, rows.shape(0), inputs);
+    std::vector<uint8_t> packed(shape.bytes());
+    const bool kept = [&] {
+      nb::gil_scoped_release release;
+      return repack(shape, rows.data(), rows.size(), packed.data());
+    }();
+    return kept ? std::optional(to_numpy(std::move(packed), {shape.bytes()})) : std::nullopt;
   });
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__",
@@ -151,26 +162,31 @@ void bind_program(nb::module_& m) {
     for (const Kernels* set : usable_kernels()) names.push_back(set->name);
     return names;
   });
-  nb::class_<Pool>(m, "Pool").def(nb::init<int>());
+  nb::class_<Pool>(m, "Pool")
+      .def(nb::init<int>())
+      .def("stop", &Pool::stop, nb::call_guard<nb::gil_scoped_release>());
   m.def("read_through", [](Pool& pool, Array<const uint8_t, 1> bytes) {
     nb::gil_scoped_release release;
     return read_through(pool, bytes.data(), bytes.size());
   });
   nb::class_<Segment>(m, "Segment")
-      .def(nb::init<PageTable, int, std::vector<int>, std::vector<int>, std::vector<int>, int>());
+      .def(nb::init<std::vector<PageTable>, int, std::vector<int>, std::vector<int>,
+                    std::vector<int>, int>());
   nb::class_<AttentionRule>(m, "AttentionRule")
       .def(nb::init<std::vector<double>, float, float, int, float>());
   nb::class_<Expert>(m, "Expert").def(nb::init<Stack, Matrix>());
   nb::class_<Mixture>(m, "Mixture").def(nb::init<std::vector<Expert>, int, bool>());
 
   nb::class_<Program>(m, "Program")
-      .def("__init__",
-           [](Program* self, const std::string& kernels, std::shared_ptr<Pool> pool,
-              const PageShape& shape, int heads) {
-             require(pool != nullptr, "a program needs a pool");
-             new (self)
-                 Program(find_kernels(kernels), std::move(pool), TreeAttention(shape, heads));
-           })
+      .def(
+          "__init__",
+          [](Program* self, const std::string& kernels, std::shared_ptr<Pool> pool,
+             const PageShape& shape, int heads, std::vector<int> tables) {
+            require(pool != nullptr, "a program needs a pool");
+            new (self) Program(find_kernels(kernels), std::move(pool),
+                               TreeAttention(shape, heads, tables));
+          },
+          "kernels"_a, "pool"_a, "shape"_a, "heads"_a, "tables"_a = std::vector<int>())
       .def("buffer", &Program::buffer)
       .def("stage", &Program::stage)
       .def("embed", &Program::embed)

@@ -1,9 +1,11 @@
 // Scalar routines that give the same bits on every machine, which those of libm do not.
 #pragma once
 
-#include "formats/blocks.h"
+#include <cstdint>
 
 namespace outrider {
+
+using Half = uint16_t;  // the bits of an IEEE binary16 number
 
 float from_half(Half half);
 Half to_half(float value);  // rounds to nearest, ties to even

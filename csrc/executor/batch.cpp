@@ -7,16 +7,23 @@
 namespace outrider {
 namespace {
 
-void check(const Segment& s, const PageShape& shape) {
+void check(const PageTable& pages, const PageShape& shape, size_t slots) {
+  require(pages.size() <= kMostSlots / kPageSlots, "too many pages");
+  require(slots <= pages.size() * kPageSlots, "the pages are too few for the nodes");
+  for (size_t i = 0; i < pages.size(); ++i) {
+    require(pages[i] || i == 0 || !pages[i - 1], "only the first pages may be missing");
+    require(!pages[i] || pages[i]->shape() == shape, "a page belongs to another model");
+  }
+}
+
+void check(const Segment& s, const std::vector<PageShape>& shapes) {
   require(!s.tokens.empty() && s.tokens.size() == s.nodes.size(), "every token needs a node");
   for (int node : s.nodes) require(node >= 0 && size_t(node) < s.parents.size(), "no such node");
   require(s.outputs >= 0 && size_t(s.outputs) <= s.tokens.size(), "more outputs than rows");
-  require(s.pages.size() <= kMostSlots / kPageSlots, "too many pages");
-  require(s.committed >= 0 && s.committed + s.parents.size() <= s.pages.size() * kPageSlots,
-          "the pages are too few for the nodes");
-  for (const auto& page : s.pages) {
-    require(page && page->shape() == shape, "a page belongs to another model");
-  }
+  require(s.committed >= 0 && s.tables.size() == shapes.size(),
+          "a page table for each kind of layer");
+  for (size_t i = 0; i < shapes.size(); ++i)
+    check(s.tables[i], shapes[i], s.committed + s.parents.size());
   for (int node = 0; node < int(s.parents.size()); ++node) {
     require(s.parents[node] >= -1 && s.parents[node] < node, "a parent comes before its child");
   }
@@ -24,10 +31,10 @@ void check(const Segment& s, const PageShape& shape) {
 
 }  // namespace
 
-Batch::Batch(const std::vector<Segment>& segments, const PageShape& shape) {
+Batch::Batch(const std::vector<Segment>& segments, const std::vector<PageShape>& shapes) {
   require(!segments.empty(), "a pass needs rows");
   for (const Segment& s : segments) {
-    check(s, shape);
+    check(s, shapes);
     require(rows.size() + s.tokens.size() <= kMostRows, "a pass has at most 4096 rows");
     const int nodes = int(s.parents.size()), count = int(s.tokens.size());
     int chain = 0;  // leading nodes whose slots are their positions, as in a prompt
@@ -45,8 +52,11 @@ Batch::Batch(const std::vector<Segment>& segments, const PageShape& shape) {
       rows.push_back(std::move(row));
     }
     pages.emplace_back();
-    for (const auto& page : s.pages) pages.back().push_back(page->data());
-    most_slots = std::max(most_slots, int(s.pages.size()) * kPageSlots);
+    for (const PageTable& table : s.tables) {
+      std::vector<Half*>& addresses = pages.back().emplace_back();
+      for (const auto& page : table) addresses.push_back(page ? page->data() : nullptr);
+      most_slots = std::max(most_slots, int(table.size()) * kPageSlots);
+    }
   }
 }
 

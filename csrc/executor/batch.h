@@ -13,7 +13,7 @@ constexpr int kMostSlots = 1 << 24;
 // One sequence's part of a pass. Its first `committed` slots hold one token per position. Node i of
 // its tree is stored in slot `committed + i`, whatever its position.
 struct Segment {
-  PageTable pages;
+  std::vector<PageTable> tables;  // one for each kind of layer
   int committed;
   std::vector<int> parents;  // per node: an earlier node, or -1 to follow the committed tokens
   std::vector<int> nodes;    // one per row; the other nodes were stored by earlier passes
@@ -29,12 +29,12 @@ struct Row {
 };
 
 struct Batch {
-  Batch(const std::vector<Segment>& segments, const PageShape& shape);
+  Batch(const std::vector<Segment>& segments, const std::vector<PageShape>& shapes);
 
   std::vector<Row> rows;
-  std::vector<int> output_rows;           // ascending
-  std::vector<std::vector<Half*>> pages;  // per segment
-  int most_slots = 0;                     // in any segment's pages
+  std::vector<int> output_rows;                        // ascending
+  std::vector<std::vector<std::vector<Half*>>> pages;  // (segment, table, page)
+  int most_slots = 0;                                  // in any segment's pages
 };
 
 }  // namespace outrider

@@ -43,10 +43,11 @@ void Page::copy_from(const Page& other) {
 }
 
 void gather_slots(const PageTable& pages, const std::vector<int>& path, int first) {
-  for (const auto& page : pages) {
-    require(page && page->shape() == pages[0]->shape(), "pages differ in shape");
-  }
   require(first >= 0, "a slot is out of range");
+  for (size_t i = first / kPageSlots; i < pages.size(); ++i) {
+    require(pages[i] && pages.back() && pages[i]->shape() == pages.back()->shape(),
+            "pages differ in shape");
+  }
   int previous = first - 1;
   for (int slot : path) {
     require(slot > previous && size_t(slot) < pages.size() * kPageSlots, "a slot is out of range");
@@ -54,7 +55,7 @@ void gather_slots(const PageTable& pages, const std::vector<int>& path, int firs
   }
   if (path.empty()) return;
 
-  const PageShape& shape = pages[0]->shape();
+  const PageShape& shape = pages.back()->shape();
   const size_t size = shape.head_size, end = shape.offset(shape.layers, 0);
   for (size_t keys = 0; keys < end; keys += 2 * shape.block()) {
     for (size_t i = 0; i < path.size(); ++i) {

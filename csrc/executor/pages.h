@@ -4,9 +4,13 @@
 #include <memory>
 #include <vector>
 
-#include "formats/blocks.h"
+#include "scalar.h"
 
 namespace outrider {
+
+// A page holds the keys and values of this many slots. For each layer and KV head in turn, it has
+// keys as (dimension, slot) and then values as (slot, dimension). Either way, lanes are outputs.
+constexpr int kPageSlots = 32;
 
 struct PageShape {
   int layers, kv_heads, head_size;
@@ -37,7 +41,8 @@ class Page {
   Half* data_;
 };
 
-using PageTable = std::vector<std::shared_ptr<Page>>;  // slot s is in page s / kPageSlots
+// Slot s is in page s / kPageSlots. Pages behind a sliding window are null.
+using PageTable = std::vector<std::shared_ptr<Page>>;
 
 // Copies the slots of `path`, which ascend, to `first`, `first + 1` and so on.
 void gather_slots(const PageTable& pages, const std::vector<int>& path, int first);

@@ -1,6 +1,9 @@
 #include "executor/pool.h"
 
+#include <pthread.h>
+
 #include <chrono>
+#include <utility>
 
 #include "require.h"
 
@@ -34,13 +37,14 @@ int checked(int threads) {
   return threads;
 }
 
+std::atomic<unsigned> forks{0};  // between the first process and this one
+[[maybe_unused]] const int counting_forks = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+
 }  // namespace
 
-Pool::Pool(int threads) : shares_(checked(threads)) {
+Pool::Pool(int threads) : shares_(checked(threads)), forks_seen_(forks) {
   try {
-    for (int thread = 1; thread < threads; ++thread) {
-      workers_.emplace_back([this, thread] { serve(thread); });
-    }
+    start();
   } catch (...) {
     stop();
     throw;
@@ -49,16 +53,36 @@ Pool::Pool(int threads) : shares_(checked(threads)) {
 
 Pool::~Pool() { stop(); }
 
+void Pool::start() {
+  for (int thread = 1; thread < size(); ++thread) {
+    workers_.emplace_back([this, thread] { serve(thread); });
+  }
+}
+
+// A forked child has none of our threads. Their handles can be neither joined nor destroyed there,
+// so they are leaked.
+bool Pool::forget_threads_after_fork() {
+  if (forks_seen_ == forks) return false;
+  forks_seen_ = forks;
+  new std::vector<std::thread>(std::exchange(workers_, {}));
+  helpers_ = 0;
+  return true;
+}
+
 void Pool::stop() {
+  const bool forked = forks_seen_ != forks;  // then a thread that is gone may hold the lock
+  const auto lock = forked ? std::unique_lock<std::mutex>() : std::unique_lock(running_);
+  forget_threads_after_fork();
   stopping_ = true;
   round_ += 2;
   round_.notify_all();
-  for (std::thread& worker : workers_) worker.join();
+  for (std::thread& worker : std::exchange(workers_, {})) worker.join();
 }
 
 void Pool::run(int tasks, const Work& work) {
   if (tasks == 1) return work(0, 0);
   std::lock_guard lock(running_);
+  if (forget_threads_after_fork() && !stopping_) start();
   for (int thread = 0; thread < size(); ++thread) {
     shares_[thread].next.store(int(int64_t(tasks) * thread / size()), std::memory_order_relaxed);
     shares_[thread].end = int(int64_t(tasks) * (thread + 1) / size());

@@ -25,6 +25,8 @@ class Pool {
   // then helps the others. So a thread that the system has put aside holds nobody up.
   void run(int tasks, const Work& work);
 
+  void stop();  // ends the threads; from then on the caller of `run` does all the work
+
  private:
   struct alignas(64) Share {
     std::atomic<int> next;
@@ -33,10 +35,12 @@ class Pool {
 
   void serve(int thread);
   void take_tasks(int thread);
-  void stop();
+  void start();
+  bool forget_threads_after_fork();
 
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
+  unsigned forks_seen_;
   std::mutex running_;
   alignas(64) std::atomic<uint32_t> round_{0};  // odd while workers may join
   std::atomic<int> helpers_{0};

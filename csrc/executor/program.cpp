@@ -217,7 +217,7 @@ std::vector<Output> Program::run(const std::vector<Segment>& segments,
                                  const std::vector<int>& stages, const std::vector<Input>& given,
                                  const std::vector<Tap>& wanted) {
   std::lock_guard lock(mutex_);
-  const Batch batch(segments, attention_.shape());
+  const Batch batch(segments, attention_.table_shapes());
   for (int stage : stages) require(stage >= 0 && size_t(stage) < stages_.size(), "no such stage");
   attention_.prepare(batch, pool_->size());
   rows_ = int(batch.rows.size());

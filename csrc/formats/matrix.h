@@ -1,11 +1,10 @@
-// Matrices with the values of GGUF's formats, in the tiles of formats/blocks.h.
+// A matrix of weights in any format, and making one.
 #pragma once
 
-#include <bit>
 #include <memory>
 #include <vector>
 
-#include "scalar.h"
+#include "formats/formats.h"
 
 namespace outrider {
 
@@ -20,6 +19,7 @@ struct MatrixShape {
   int blocks() const { return (inputs + kBlock - 1) / kBlock; }
   size_t tile_bytes() const;
   Coding coding() const;
+  bool has_floats() const;
   size_t bytes() const { return tiles() * tile_bytes(); }
 };
 
@@ -34,53 +34,10 @@ struct Matrix {
 using Stack = std::vector<Matrix>;
 void check_stack(const Stack& stack, int outputs, int inputs);
 
-// Rounds `values` (outputs, inputs) to q8, q4 or bf16, into `out` (shape.bytes()).
+// Rounds `values` (outputs, inputs) into `out` (shape.bytes()), which holds zeros.
 void pack(const MatrixShape& shape, const float* values, uint8_t* out);
 
-// One block of one output. A weight is scale * value - min.
-struct Unpacked {
-  int8_t values[kBlock];
-  float scales[2], min = 0;
-};
-
-inline int nibble(const Quads (&quads)[4], int output, int i) {
-  return quads[i / 4 % 4][output][i % 4] >> i / 16 * 4 & 15;
-}
-
-template <class Block>
-Unpacked unpack(const Block& block, int part, int output) {
-  Unpacked w;
-  if constexpr (Block::kSpan == 1) {
-    w.scales[0] = w.scales[1] = from_half(block.scales[output]);
-    for (int i = 0; i < kBlock; ++i) {
-      if constexpr (sizeof(Block) == sizeof(Q8Block)) {
-        w.values[i] = int8_t(block.values[i / 4][output][i % 4]);
-      } else {
-        w.values[i] = int8_t(nibble(block.values, output, i) - 8);
-      }
-    }
-  } else {
-    const auto& p = block.parts[part];
-    for (int half = 0; half < 2; ++half) {
-      w.scales[half] =
-          from_half(block.unit[output]) * p.scales[half % Block::kCoding.halves][output];
-    }
-    if constexpr (kHasMins<Block>) w.min = from_half(block.min_unit[output]) * p.mins[output];
-    for (int i = 0; i < kBlock; ++i) {
-      int high = 0;
-      if constexpr (Block::kCoding.halves == 2) {
-        high = p.high[i / 16][output][i % 4] >> i / 4 % 4 * 2 & 3;
-      } else if constexpr (requires { p.high; }) {
-        high = p.high[output][i % 4] >> i / 4 & 1;
-      }
-      w.values[i] = int8_t((high << 4 | nibble(p.values, output, i)) - Block::kCoding.zero);
-    }
-  }
-  return w;
-}
-
-inline float weight(const Bf16Block& block, int output, int i) {
-  return std::bit_cast<float>(uint32_t(block.values[i / 2][output][i % 2]) << 16);
-}
+// The same from `size` bytes of GGUF's blocks, with no value changed. Returns false if it cannot.
+bool repack(const MatrixShape& shape, const uint8_t* blocks, size_t size, uint8_t* out);
 
 }  // namespace outrider

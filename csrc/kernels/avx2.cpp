@@ -7,7 +7,7 @@ namespace {
 
 struct Avx2 : Isa256 {
   template <class Block, int R>
-  static constexpr int kTogether = R <= 4 || sizeof(Block) == sizeof(Q4Block) ? 2 : 1;
+  static constexpr int kTogether = R <= 4 || (Block::kBits == 4 && !Block::kHasMins) ? 2 : 1;
 
   static Ints widen(__m256i pairs) { return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
 
@@ -56,14 +56,14 @@ struct Avx2 : Isa256 {
 
   // With 4-bit weights a whole block's sums fit 16 bits: at most 16 * 15 * 127 < 2^15.
   template <class Block, int S, int R>
-    requires(sizeof(Block) == sizeof(Q4Block) || sizeof(Block) == sizeof(Q4KBlock))
+    requires(Block::kBits == 4 && Block::kCoding.halves == 1)
   OUTRIDER_INLINE static void own_dot_products(const Column<Block> (&w)[S], int part,
                                                const ActivationBlock* a, Ints (&dots)[S][R]) {
 #pragma GCC unroll 8
     for (int i = 0; i < 8; ++i) {
       __m256i values[S];
 #pragma GCC unroll 2
-      for (int s = 0; s < S; ++s) values[s] = __m256i(quad<Isa256>(w[s], part, i));
+      for (int s = 0; s < S; ++s) values[s] = __m256i(w[s].template quad<Isa256>(part, i));
 #pragma GCC unroll 8
       for (int r = 0; r < R; ++r) {
         const __m256i x = broadcast(a[r].values + 4 * i);

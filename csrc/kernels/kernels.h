@@ -6,7 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "formats/blocks.h"
+#include "executor/pages.h"
+#include "formats/activations.h"
+#include "formats/formats.h"
 
 namespace outrider {
 
@@ -26,7 +28,7 @@ struct Product {
   Format format;
   const void* weights;                 // (tiles, blocks / kSpan) of the format's struct
   const ActivationBlock* activations;  // (rows * blocks), group after group
-  const float* in;                     // (rows, in_stride): what bf16 reads instead
+  const float* in;                     // (rows, in_stride): what a format of floats reads instead
   const RowGroup* groups;
   float* out;  // (rows, out_stride)
   int tiles, blocks, group_count, in_stride, out_stride;

@@ -6,8 +6,6 @@
 
 #include "kernels/kernels.h"
 
-#define OUTRIDER_INLINE [[gnu::always_inline]] inline
-
 namespace outrider {
 
 // The weights whose outputs share a vector.
@@ -15,30 +13,13 @@ template <class Block>
 struct Column {
   const Block* block;
   ptrdiff_t gap;
-};
 
-// Inputs 4i to 4i + 3 of one block, as bytes.
-template <class Isa, class Block>
-OUTRIDER_INLINE auto quad(Column<Block> w, int part, int i) {
-  const auto bits = [&](const Quads& quads, int shift, uint32_t mask) {
-    return Isa::words(quads, w.gap) >> shift & mask * 0x01010101u;
-  };
-  if constexpr (sizeof(Block) == sizeof(Q8Block)) {
-    return Isa::words(w.block->values[i], w.gap) ^ (Isa::kSignedWeights ? 0 : 0x80808080u);
-  } else if constexpr (Block::kSpan == 1) {
-    return bits(w.block->values[i % 4], i / 4 * 4, 15);
-  } else {
-    const auto& p = w.block->parts[part];
-    const auto low = bits(p.values[i % 4], i / 4 * 4, 15);
-    if constexpr (Block::kCoding.halves == 2) {
-      return low | bits(p.high[i / 4], i % 4 * 2, 3) << 4;
-    } else if constexpr (requires { p.high; }) {
-      return low | bits(p.high, i, 1) << 4;
-    } else {
-      return low;
-    }
+  // Inputs 4i to 4i + 3 of one block, as bytes.
+  template <class Isa>
+  OUTRIDER_INLINE auto quad(int part, int i) const {
+    return block->template quad<Isa>(part, i, gap);
   }
-}
+};
 
 // The exact dot products of S columns with R rows, over a block or one half of it.
 template <class Isa, class Block, int S, int R>
@@ -53,7 +34,7 @@ OUTRIDER_INLINE void dot_products(const Column<Block> (&w)[S], int part, int hal
     const int i = kQuads == 8 ? step / 2 + step % 2 * 4 : half * 4 + step;
     typename Isa::Ints values[S];
 #pragma GCC unroll 2
-    for (int s = 0; s < S; ++s) values[s] = quad<Isa>(w[s], part, i);
+    for (int s = 0; s < S; ++s) values[s] = w[s].template quad<Isa>(part, i);
 #pragma GCC unroll 8
     for (int r = 0; r < R; ++r) {
       const auto x = Isa::word(a[r].values + 4 * i);
@@ -82,35 +63,29 @@ OUTRIDER_INLINE void add_block(const Column<Block> (&w)[S], int part, const Acti
 #pragma GCC unroll 2
     for (int s = 0; s < S; ++s) {
       const auto [block, gap] = w[s];
-      Floats scales, mins;
-      if constexpr (Block::kSpan == 1) {
-        scales = Isa::halves(block->scales, gap);
-      } else {
-        scales = Isa::halves(block->unit, gap) * Isa::bytes(block->parts[part].scales[half], gap);
-      }
-      if constexpr (kHasMins<Block>) {
-        mins = Isa::halves(block->min_unit, gap) * Isa::bytes(block->parts[part].mins, gap);
-      }
+      const Floats scales = block->template scale<Isa>(part, half, gap);
+      Floats mins;
+      if constexpr (Block::kHasMins) mins = block->template min<Isa>(part, gap);
 #pragma GCC unroll 8
       for (int r = 0; r < R; ++r) {
         Floats& sum = sums[s][r];
         sum = Floats::fma(Isa::to_floats(dots[s][r]), scales * Floats::all(a[r].scale), sum);
-        if constexpr (kHasMins<Block>) sum = Floats::fma(mins, Floats::all(a[r].minus_total), sum);
+        if constexpr (Block::kHasMins) sum = Floats::fma(mins, Floats::all(a[r].minus_total), sum);
       }
     }
   }
 }
 
-template <class Isa, int S, int R>
-OUTRIDER_INLINE void add_floats(const Column<Bf16Block> (&w)[S], const float* x, size_t stride,
+template <class Isa, class Block, int S, int R>
+OUTRIDER_INLINE void add_floats(const Column<Block> (&w)[S], const float* x, size_t stride,
                                 typename Isa::Floats (*sums)[R]) {
   using Floats = typename Isa::Floats;
 #pragma GCC unroll 2
   for (int i = 0; i < kBlock; i += 2) {
 #pragma GCC unroll 2
     for (int s = 0; s < S; ++s) {
-      const auto pair = Isa::words(w[s].block->values[i / 2], w[s].gap);
-      const Floats even = Isa::as_floats(pair << 16), odd = Isa::as_floats(pair & 0xffff0000u);
+      Floats even, odd;
+      w[s].block->template pair<Isa>(i, w[s].gap, even, odd);
 #pragma GCC unroll 8
       for (int r = 0; r < R; ++r) {
         sums[s][r] = Floats::fma(even, Floats::all(x[r * stride + i]), sums[s][r]);
@@ -166,7 +141,7 @@ void sweep(const Product& p, int tile, RowGroup group, Prefetch ahead) {
           }
         }
       }
-      if constexpr (sizeof(Block) == sizeof(Bf16Block)) {
+      if constexpr (Block::kFloats) {
         const float* x = p.in + size_t(group.first) * p.in_stride + b * kBlock;
         add_floats<Isa>(w, x, p.in_stride, sums + first);
       } else {

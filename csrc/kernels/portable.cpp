@@ -5,7 +5,6 @@
 
 #include "kernels/kernel_set.h"
 #include "scalar.h"
-#include "formats/matrix.h"
 
 namespace outrider {
 namespace {
@@ -74,7 +73,7 @@ template <class Block>
 void add_weights(const Product& p, const Block* tile, int output, int b, RowGroup group,
                  float* sums) {
   constexpr int kHalves = Block::kCoding.halves, kSize = kBlock / kHalves;
-  const Unpacked w = unpack(tile[b / Block::kSpan], b % Block::kSpan, output);
+  const Unpacked w = tile[b / Block::kSpan].unpack(b % Block::kSpan, output);
   const ActivationBlock* a = p.activations + size_t(group.first) * p.blocks + b * group.size;
   for (int r = 0; r < group.size; ++r, ++a) {
     for (int half = 0; half < kHalves; ++half) {
@@ -82,15 +81,17 @@ void add_weights(const Product& p, const Block* tile, int output, int b, RowGrou
       for (int i = half * kSize; i < (half + 1) * kSize; ++i) dot += w.values[i] * a->values[i];
       sums[r] = std::fma(float(dot), w.scales[half] * a->scale, sums[r]);
     }
-    if (kHasMins<Block>) sums[r] = std::fma(w.min, a->minus_total, sums[r]);
+    if (Block::kHasMins) sums[r] = std::fma(w.min, a->minus_total, sums[r]);
   }
 }
 
-void add_weights(const Product& p, const Bf16Block* tile, int output, int b, RowGroup group,
+template <class Block>
+  requires Block::kFloats
+void add_weights(const Product& p, const Block* tile, int output, int b, RowGroup group,
                  float* sums) {
   for (int r = 0; r < group.size; ++r) {
     const float* x = p.in + size_t(group.first + r) * p.in_stride + b * kBlock;
-    for (int i = 0; i < kBlock; ++i) sums[r] = std::fma(weight(tile[b], output, i), x[i], sums[r]);
+    for (int i = 0; i < kBlock; ++i) sums[r] = std::fma(tile[b].weight(output, i), x[i], sums[r]);
   }
 }
 

@@ -7,9 +7,17 @@
 
 namespace outrider {
 
-TreeAttention::TreeAttention(const PageShape& shape, int heads) : shape_(shape), heads_(heads) {
+TreeAttention::TreeAttention(const PageShape& shape, int heads, std::vector<int> tables)
+    : shape_(shape), heads_(heads), tables_(std::move(tables)) {
   require(heads > 0 && heads <= 1024 && heads % shape.kv_heads == 0,
           "the heads are a multiple of the KV heads, up to 1024");
+  if (tables_.empty()) tables_.resize(shape.layers);
+  require(tables_.size() == size_t(shape.layers), "every layer needs a page table");
+  for (int table : tables_) {
+    require(table >= 0 && size_t(table) <= table_shapes_.size(), "tables are numbered in order");
+    if (size_t(table) == table_shapes_.size()) table_shapes_.emplace_back(shape).layers = 0;
+    places_.push_back(table_shapes_[table].layers++);
+  }
 }
 
 int TreeAttention::add_rule(const AttentionRule& rule) {
@@ -72,7 +80,8 @@ void TreeAttention::store(const Batch& batch, int layer, int rule, int kv_head, 
 
     const Row& row = batch.rows[r];
     const int within = row.slot % kPageSlots;
-    Half* keys = batch.pages[row.segment][row.slot / kPageSlots] + shape_.offset(layer, kv_head);
+    Half* keys = batch.pages[row.segment][tables_[layer]][row.slot / kPageSlots] +
+                 shape_.offset(places_[layer], kv_head);
     Half rounded[1024];
     kernels.to_halves(key, size, rounded);
     for (int d = 0; d < size; ++d) keys[d * kPageSlots + within] = rounded[d];
@@ -82,11 +91,19 @@ void TreeAttention::store(const Batch& batch, int layer, int rule, int kv_head, 
 
 void TreeAttention::run(const Batch& batch, int layer, int rule, float* qkv, size_t qkv_stride,
                         float* out, size_t out_stride, const Kernels& kernels, Pool& pool) {
+  const int table = tables_[layer], window = rules_[rule].window;
+  const auto first_seen = [&](const Row& row) {
+    return window ? std::max(0, row.position() + 1 - window) : 0;
+  };
+  for (const Row& row : batch.rows) {
+    require(batch.pages[row.segment][table][first_seen(row) / kPageSlots],
+            "a page that a row sees is missing");
+  }
   pool.run(shape_.kv_heads,
            [&](int kv_head, int) { store(batch, layer, rule, kv_head, qkv, qkv_stride, kernels); });
 
   const int bundles = int(bundles_.size()), size = shape_.head_size;
-  const int window = rules_[rule].window, score_stride = batch.most_slots + 8;
+  const int score_stride = batch.most_slots + 8;
   pool.run(shape_.kv_heads * bundles, [&](int task, int thread) {
     const int kv_head = task / bundles;
     const Bundle bundle = bundles_[task % bundles];
@@ -95,17 +112,16 @@ void TreeAttention::run(const Batch& batch, int layer, int rule, float* qkv, siz
       const int r = (bundle.first + i) / group();
       const int column = (kv_head * group() + (bundle.first + i) % group()) * size;
       const Row& row = batch.rows[r];
-      const int first = window ? std::max(0, row.position() + 1 - window) : 0;
       queries[i] = {qkv + r * qkv_stride + column,
                     out + r * out_stride + column,
-                    first,
+                    first_seen(row),
                     row.trunk,
                     row.branch.data(),
                     int(row.branch.size())};
     }
     kernels.attend({
-        .pages = batch.pages[batch.rows[bundle.first / group()].segment].data(),
-        .offset = shape_.offset(layer, kv_head),
+        .pages = batch.pages[batch.rows[bundle.first / group()].segment][table].data(),
+        .offset = shape_.offset(places_[layer], kv_head),
         .head_size = size,
         .scale = rules_[rule].scale,
         .cap = rules_[rule].cap,

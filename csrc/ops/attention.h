@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "executor/batch.h"
-#include "kernels/kernels.h"
 #include "executor/pool.h"
+#include "kernels/kernels.h"
 
 namespace outrider {
 
@@ -22,11 +22,13 @@ struct AttentionRule {
 
 class TreeAttention {
  public:
-  TreeAttention(const PageShape& shape, int heads);
+  // `tables` gives each layer's page table, counted from 0. If it is empty, all share one.
+  TreeAttention(const PageShape& shape, int heads, std::vector<int> tables = {});
 
   int add_rule(const AttentionRule& rule);  // returns its number
 
   const PageShape& shape() const { return shape_; }
+  const std::vector<PageShape>& table_shapes() const { return table_shapes_; }
   int query_width() const { return heads_ * shape_.head_size; }
   int qkv_width() const { return (heads_ + 2 * shape_.kv_heads) * shape_.head_size; }
 
@@ -48,6 +50,8 @@ class TreeAttention {
 
   PageShape shape_;
   int heads_;
+  std::vector<int> tables_, places_;  // by layer: its table, and its place in that table's pages
+  std::vector<PageShape> table_shapes_;
   std::vector<AttentionRule> rules_;
   std::vector<float> turns_;  // (rules, rows, head_size): cosines, then sines
   std::vector<Bundle> bundles_;

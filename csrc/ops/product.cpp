@@ -30,7 +30,7 @@ void Multiplier::run(int rows, Rows in, const Matrix& matrix, Rows out, bool acc
   const std::vector<RowGroup> groups = group_rows(rows, kernels_.rows_at_once);
   if (activations_.size() < rows * blocks) activations_.resize(rows * blocks);
   const Coding coding = shape.coding();
-  each_row(pool_, shape.format == Format::bf16 ? 0 : rows, shape.inputs, [&](int row) {
+  each_row(pool_, shape.has_floats() ? 0 : rows, shape.inputs, [&](int row) {
     const RowGroup group = *std::partition_point(
         groups.begin(), groups.end(), [&](RowGroup g) { return g.first + g.size <= row; });
     kernels_.quantize(in[row], shape.blocks(), coding,

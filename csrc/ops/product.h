@@ -4,9 +4,9 @@
 #include <functional>
 #include <vector>
 
-#include "kernels/kernels.h"
 #include "executor/pool.h"
 #include "formats/matrix.h"
+#include "kernels/kernels.h"
 
 namespace outrider {
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 PAGE_SLOTS: int
 MOST_ROWS: int
+GGUF_FORMATS: dict[str, str]  # for each of GGUF's tensor types that we keep, our format's name
 
 def kernel_sets() -> list[str]:
     """Name the kernel sets that this processor can run, the default first."""
@@ -23,6 +24,9 @@ class Format(enum.Enum):
 def packed_bytes(format: Format, outputs: int, inputs: int, /) -> int: ...
 def pack(format: Format, values: NDArray[np.float32], /) -> NDArray[np.uint8]:
     """Quantise (outputs, inputs). Parts whose outputs are multiples of 8 can be joined."""
+
+def repack(format: Format, inputs: int, rows: NDArray[np.uint8], /) -> NDArray[np.uint8] | None:
+    """Rearrange GGUF's blocks, given as (outputs, bytes). Return None if a value would change."""
 
 class Matrix:
     def __init__(
@@ -41,10 +45,11 @@ class Page:
     def __init__(self, shape: PageShape, /) -> None: ...
     def copy_from(self, other: Page, /) -> None: ...
 
-def gather_slots(pages: Sequence[Page], path: Sequence[int], first: int, /) -> None: ...
+def gather_slots(pages: Sequence[Page | None], path: Sequence[int], first: int, /) -> None: ...
 
 class Pool:
     def __init__(self, threads: int, /) -> None: ...
+    def stop(self) -> None: ...
 
 def read_through(pool: Pool, data: NDArray[np.uint8], /) -> int:
     """Fetch every cache line as fast as the threads can, for benchmarks to compare a pass with."""
@@ -52,7 +57,7 @@ def read_through(pool: Pool, data: NDArray[np.uint8], /) -> int:
 class Segment:
     def __init__(
         self,
-        pages: Sequence[Page],
+        tables: Sequence[Sequence[Page | None]],
         committed: int,
         parents: Sequence[int],
         nodes: Sequence[int],
@@ -79,7 +84,8 @@ class Mixture:
     def __init__(self, experts: Sequence[Expert], chosen: int, normalise: bool, /) -> None: ...
 
 class Program:
-    def __init__(self, kernels: str, pool: Pool, shape: PageShape, heads: int, /) -> None: ...
+    def __init__(self, kernels: str, pool: Pool, shape: PageShape, heads: int, tables: Sequence[int] = ()) -> None:
+        """`tables` gives each layer's page table. By default all layers share one."""
     def buffer(self, width: int, /) -> int: ...
     def stage(self) -> int: ...
     def embed(self, table: Matrix, out: int, /) -> None: ...

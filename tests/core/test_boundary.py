@@ -26,7 +26,7 @@ def small_program():
 def segment(pages=None, committed=0, parents=(-1,), tokens=(0,), outputs=1, nodes=None):
     pages = [_core.Page(SHAPE)] if pages is None else pages
     nodes = range(len(parents) - len(tokens), len(parents)) if nodes is None else nodes
-    return _core.Segment(pages, committed, parents, nodes, tokens, outputs)
+    return _core.Segment([pages], committed, parents, nodes, tokens, outputs)
 
 
 def run(program, segments, buffer):
@@ -38,6 +38,8 @@ def run(program, segments, buffer):
     [
         {"pages": []},
         {"pages": [None]},
+        {"pages": [None, _core.Page(SHAPE)], "committed": 40},
+        {"pages": [_core.Page(SHAPE), None], "committed": 40},
         {"pages": [_core.Page(_core.PageShape(1, 1, 16))]},
         {"committed": -1},
         {"committed": 32},
@@ -105,6 +107,10 @@ def test_a_wrong_segment_is_refused_and_the_program_stays_usable(wrong):
         lambda p: _core.pack(Q8, np.full((1, 32), np.nan, np.float32)),
         lambda p: _core.pack(Q8, np.zeros((0, 32), np.float32)),
         lambda p: _core.packed_bytes(Q8, 2**40, 1),
+        lambda p: _core.repack(Q8, 32, np.zeros((8, 33), np.uint8)),
+        lambda p: _core.Program("portable", _core.Pool(1), SHAPE, 1, [1]),
+        lambda p: _core.Program("portable", _core.Pool(1), SHAPE, 1, [0, 0]),
+        lambda p: run(p, [_core.Segment([], 0, [-1], [0], [0], 1)], 1),
         lambda p: _core.Pool(0),
         lambda p: _core.PageShape(1, 1, 12),
         lambda p: _core.Page(SHAPE).copy_from(_core.Page(_core.PageShape(2, 1, 8))),

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from outrider import _core
-from outrider.runners.cpu.repacking import REPACKED, repack
 
 SHAPE = _core.PageShape(1, 1, 8)
 PEER_TYPE = {"q8": gguf.GGMLQuantizationType.Q8_0, "q4": gguf.GGMLQuantizationType.Q4_0}
@@ -26,7 +25,7 @@ def product(kernels, threads, inputs, weights, width, outputs, rows):
     program.embed(inputs, x)
     program.multiply(x, [weights], y)
     count = len(rows)
-    segment = _core.Segment([_core.Page(SHAPE)], 0, [-1] * count, range(count), rows, count)
+    segment = _core.Segment([[_core.Page(SHAPE)]], 0, [-1] * count, range(count), rows, count)
     return program.run([segment], [0], [], [(0, y)])[0]
 
 
@@ -57,9 +56,9 @@ def test_a_product_has_the_same_bits_however_it_is_computed(format, rows, width,
         np.testing.assert_array_equal(alone[0], expected[-1])
 
 
-@pytest.mark.parametrize("format", REPACKED)
-def test_gguf_blocks_keep_their_values_and_multiply_alike_everywhere(format):
-    kind = gguf.GGMLQuantizationType[f"{format[:2].upper()}_{'K' if 'k' in format else 0}"]
+@pytest.mark.parametrize("name", sorted(_core.GGUF_FORMATS.keys() - {"BF16"}))
+def test_gguf_blocks_keep_their_values_and_multiply_alike_everywhere(name):
+    kind, format = gguf.GGMLQuantizationType[name], _core.GGUF_FORMATS[name]
     random, (values, size) = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(0, 256, (77, 512 // values, size), np.uint8)
     blocks[blocks == 128] = 127
@@ -67,7 +66,8 @@ def test_gguf_blocks_keep_their_values_and_multiply_alike_everywhere(format):
         0x9F  # small scales
     )
     blocks = blocks.reshape(77, -1)
-    weights = _core.Matrix(_core.Format[format], 77, 512, repack(format, blocks).ravel())
+    packed = _core.repack(_core.Format[format], 512, blocks)
+    weights = _core.Matrix(_core.Format[format], 77, 512, packed)
     expected = gguf.dequantize(blocks, kind)
     np.testing.assert_array_equal([weights.row(i) for i in range(77)], expected)
     for rows in range(1, 10):
@@ -101,7 +101,7 @@ def test_each_node_attends_to_its_ancestors_only(kernels, heads, kv_heads, size,
     program.embed(table, x)
     program.attend(x, 0, _core.AttentionRule(frequencies, 1, size**-0.5, window, cap), y)
     pages = [_core.Page(shape) for _ in range(3)]
-    segment = _core.Segment(pages, 0, parents, range(75), range(75), 75)
+    segment = _core.Segment([pages], 0, parents, range(75), range(75), 75)
     (found,) = program.run([segment], [0], [], [(0, y)])
 
     lines = []
@@ -128,7 +128,7 @@ def test_norm_and_gate_match_numpy(kernels):
     program.embed(table, wide)
     program.rms_norm(wide, gain, 0.01, wide)
     program.swiglu(wide, narrow)
-    segment = _core.Segment([_core.Page(SHAPE)], 0, [-1] * 3, range(3), range(3), 3)
+    segment = _core.Segment([[_core.Page(SHAPE)]], 0, [-1] * 3, range(3), range(3), 3)
     (found,) = program.run([segment], [0], [], [(0, narrow)])
     gate, up = np.split(x / np.sqrt((x**2).mean(1, keepdims=True) + 0.01) * gain, 2, axis=1)
     np.testing.assert_allclose(found, gate * special.expit(gate) * up, rtol=1e-4, atol=1e-20)

@@ -2,6 +2,7 @@
 // It needs no Python, so it can be built for another processor and run under an emulator.
 #include <algorithm>
 #include <cstdio>
+#include <string_view>
 
 #include "executor/program.h"
 
@@ -20,18 +21,25 @@ std::vector<float> numbers(size_t count, float spread) {
   return values;
 }
 
+Format named(std::string_view name) {
+  int place = 0;
+  while (with_block(Format(place), []<class Block>(const Block*) { return Block::kName; }) != name)
+    ++place;
+  return Format(place);
+}
+
 Matrix matrix(Format format, int outputs) {
   const MatrixShape shape(format, outputs, kWidth);
   auto bytes = std::make_shared<std::vector<uint8_t>>(shape.bytes());
   with_block(format, [&]<class Block>(const Block*) {
-    if constexpr (Block::kSpan == 1) {
+    if constexpr (requires { &Block::quantize; }) {
       pack(shape, numbers(size_t(outputs) * kWidth, 0.1f).data(), bytes->data());
     } else {
       for (uint8_t& byte : *bytes) byte = uint8_t(draw());
       for (size_t at = 0; at < bytes->size(); at += sizeof(Block)) {
         Block& block = *reinterpret_cast<Block*>(&(*bytes)[at]);
         for (Half& unit : block.unit) unit = to_half(6e-5f);
-        if constexpr (kHasMins<Block>) std::copy_n(block.unit, kTile, block.min_unit);
+        if constexpr (Block::kHasMins) std::copy_n(block.unit, kTile, block.min_unit);
       }
     }
   });
@@ -43,11 +51,11 @@ void print_digest(const Kernels& kernels) {
   const PageShape shape(6, kKvHeads, kSize);
   Program p(kernels, std::make_shared<Pool>(1), TreeAttention(shape, kHeads));
   const int x = p.buffer(kWidth), y = p.buffer(kWidth), qkv = p.buffer(kQkv), routes = p.buffer(3);
-  p.embed(matrix(Format::q8, 64), x);
+  p.embed(matrix(named("q8"), 64), x);
   for (int layer = 0; layer < 6; ++layer) {
     const Format format = Format(layer);
     (p.*(layer % 2 ? &Program::rms_norm : &Program::layer_norm))(x, numbers(kWidth, 2), 1e-5f, y);
-    p.multiply(y, {matrix(format, kQkv - 40), matrix(Format::q8, 40)}, qkv, false);
+    p.multiply(y, {matrix(format, kQkv - 40), matrix(named("q8"), 40)}, qkv, false);
     p.rms_norm_heads(qkv, numbers(kHeads * kSize, 2), 1e-5f);
     p.attend(qkv, layer, {{1, 0.1, 0.01}, 1.1f, 0.2f, layer % 3 * 9, layer % 2 * 3.0f}, y);
     p.multiply(y, {matrix(format, kWidth)}, x, true);
@@ -55,15 +63,15 @@ void print_digest(const Kernels& kernels) {
     p.gelu(y);
     p.add(y, x);
   }
-  const Expert expert{{matrix(Format::q4, 2 * kWidth)}, matrix(Format::q4, kWidth)};
-  p.multiply(y, {matrix(Format::bf16, 3)}, routes, false);
+  const Expert expert{{matrix(named("q4"), 2 * kWidth)}, matrix(named("q4"), kWidth)};
+  p.multiply(y, {matrix(named("bf16"), 3)}, routes, false);
   p.mix(y, routes, {{expert, expert, expert}, 2, true}, x);
 
   uint64_t hash = 0;
   double size = 0;
   const PageTable pages{std::make_shared<Page>(shape), std::make_shared<Page>(shape)};
   for (int rows = 1, committed = 0; rows <= 9; committed += rows++) {
-    Segment segment{pages, committed, {}, {}, {}, rows};
+    Segment segment{{pages}, committed, {}, {}, {}, rows};
     for (int node = 0; node < rows; ++node) {
       segment.parents.push_back(int(draw() % (node + 1)) - 1);
       segment.nodes.push_back(node);

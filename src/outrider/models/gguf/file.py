@@ -11,6 +11,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from outrider import _core
 from outrider.errors import OutriderError, first_line
 from outrider.files.writing import write_whole
 from outrider.models.config import Config, damaged
@@ -18,9 +19,6 @@ from outrider.models.gguf import generation, settings, vocabulary
 from outrider.models.gguf.header import Stored, read_header
 from outrider.models.gguf.names import Naming
 from outrider.models.hub_cache import HubCommit
-
-_KEPT = {"Q8_0": "q8", "Q4_0": "q4", "Q4_K": "q4k", "Q5_K": "q5k", "Q6_K": "q6k", "BF16": "bf16"}
-
 
 _TOKENIZER_VERSION = 2  # changes whenever `vocabulary` would write other files
 _VISION = ("v.", "mm.")  # tensors of an image encoder, which Ollama keeps in the same file
@@ -71,7 +69,7 @@ class GgufFile:
 
     def format_of(self, name: str) -> str | None:
         """Name the native format that holds a tensor's own values, if there is one."""
-        return _KEPT.get(self.type_of(name))
+        return _core.GGUF_FORMATS.get(self.type_of(name))
 
     def blocks(self, name: str, start: int, stop: int) -> NDArray[np.uint8]:
         """Return rows of a matrix as they are stored: (rows, bytes)."""

@@ -20,7 +20,6 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf.file import GgufFile
 from outrider.models.tensors import Tensors, finite
 from outrider.progress import progress_bar
-from outrider.runners.cpu.repacking import REPACKED, repack
 from outrider.runners.cpu.weights import SPAN, Layout, MappedWeights, Placement, check_shapes
 
 log = logging.getLogger("outrider.progress")
@@ -112,9 +111,9 @@ def _write(tensors: Tensors, layout: Layout, file: BinaryIO, threads: int) -> No
 def _pieces(tensors: Tensors, place: Placement, pool: ThreadPoolExecutor) -> Iterator[bytes]:
     def pack(name: str, start: int, stop: int) -> bytes:
         own = isinstance(tensors, GgufFile) and tensors.format_of(name)
-        if place.format and own == place.format.name and own in REPACKED:
-            moved = repack(own, cast(GgufFile, tensors).blocks(name, start, stop))
-            if moved is not None:
+        if place.format and own == place.format.name:
+            blocks = cast(GgufFile, tensors).blocks(name, start, stop)
+            if (moved := _core.repack(place.format, place.weight.inputs or 0, blocks)) is not None:
                 return moved.tobytes()
         values = finite(name, tensors.read(name, start, stop, place.weight.transposed))
         packed = (

@@ -78,7 +78,7 @@ class PagedState:
     def segment(self, slots: Sequence[Slot], outputs: int) -> _core.Segment:
         nodes, tokens = [slot.index for slot in slots], [slot.token for slot in slots]
         return _core.Segment(
-            self._memory(), len(self.tokens), self._parents, nodes, tokens, outputs
+            [self._memory()], len(self.tokens), self._parents, nodes, tokens, outputs
         )
 
     def keep(self, layer: int, inputs: Iterable[tuple[Slot, FloatArray]]) -> None:

@@ -1,0 +1,28 @@
+// The registry of weight formats.
+#pragma once
+
+#include <tuple>
+
+#include "formats/bf16.h"
+#include "formats/q4.h"
+#include "formats/q4k_q5k.h"
+#include "formats/q6k.h"
+#include "formats/q8.h"
+
+namespace outrider {
+
+using Formats = std::tuple<Q8Block, Q4Block, Q4KBlock, Q5KBlock, Q6KBlock, Bf16Block>;
+constexpr int kFormats = std::tuple_size_v<Formats>;
+
+enum class Format : int {};  // a place in Formats
+
+// Calls `use` with a null pointer to the format's struct.
+template <int Place = 0, class Use>
+auto with_block(Format format, Use use) {
+  if constexpr (Place + 1 < kFormats) {
+    if (int(format) != Place) return with_block<Place + 1>(format, use);
+  }
+  return use(static_cast<const std::tuple_element_t<Place, Formats>*>(nullptr));
+}
+
+}  // namespace outrider
