@@ -7,7 +7,7 @@ import transformers
 
 from benchmarks.gguf_files import gguf_file, our_model
 from benchmarks.setting import load_backend, parser, real_text
-from outrider.runners.protocol import Feed
+from outrider.speculation.runner import Feed
 
 WINDOW = 256  # tokens; the text is cut into windows that each start afresh
 

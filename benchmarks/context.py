@@ -7,7 +7,7 @@ import llama_cpp
 
 from benchmarks.gguf_files import gguf_file, our_model
 from benchmarks.setting import load_backend, parser, prefilled
-from outrider.runners.protocol import Feed
+from outrider.speculation.runner import Feed
 
 LONG, SHORT = 1000, 100
 

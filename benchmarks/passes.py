@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.gguf_files import our_model
 from benchmarks.setting import load_backend, parser, prefilled
 from outrider import Model, _core
-from outrider.runners.protocol import Feed
+from outrider.speculation.runner import Feed
 
 
 def measure(model: Model, threads: int, context: int, sizes: list[int], rounds: int):

@@ -16,7 +16,7 @@ def profile(args, weights: str) -> None:
         start, results = time.perf_counter(), run(backend, work, *others)
         count = sum(len(slots) for _, slots in work)
         part = "draft passes" if len(results[-1]) else "the draft reading the prompt"
-        part = "target passes" if backend is engine._runner else part
+        part = "target passes" if backend is engine._parts.runner else part
         if part != "target passes" or len(work[0][0].tokens) >= len(prompt):
             seconds[part] += time.perf_counter() - start
             calls[part], rows[part] = calls[part] + 1, rows[part] + count

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.gguf_files import our_model
+from benchmarks.other_commit import OtherCommit
 from benchmarks.peers import llama_cpp_modes, transformers_modes
 from benchmarks.setting import DRAFT, encoded_prompts, parser
 from outrider import Engine, Sampling, Speculator
@@ -27,6 +28,11 @@ def race(args, weights: str) -> Comparison:
         AUTO: engine_mode(engine, "auto", sampling),
         NONE: engine_mode(engine, "none", sampling, cold=False),
     }
+    if args.commit:
+        given = {"target": model.name, "weights": model.weights, "threads": args.threads}
+        other = OtherCommit(args.commit, **given)
+        modes[f"{args.commit} auto"] = other.mode("auto", args.max_tokens)
+        modes[f"{args.commit} plain"] = other.mode("none", args.max_tokens, cold=False)
     if "llama-cpp-python" in args.peers:
         adapter = LlamaDraft(Speculator(args.model, threads=args.threads)) if args.adapter else None
         modes |= llama_cpp_modes(args.model, DRAFT, weights, args.threads, args.max_tokens, adapter)
@@ -64,7 +70,8 @@ def ratios(comparison: Comparison, peers: list[str]) -> dict[str, float]:
         )
         found[f"auto against {peer}'s fastest mode"] = speed(AUTO) / fastest
         found[f"none against {peer} plain"] = speed(NONE) / speed(f"{peer} plain")
-        found[f"time to first token against {peer}'s"] = first(AUTO) / first(f"{peer} plain")
+        cold = f"{peer} auto" if f"{peer} auto" in comparison.modes else f"{peer} plain"
+        found[f"time to first token against {peer}'s"] = first(AUTO) / first(cold)
     return found
 
 
@@ -74,6 +81,7 @@ def main() -> None:
         "--weights", nargs="+", default=["q8", "q4"], help="also Q4_K_M, or torch for that backend"
     )
     flags.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    flags.add_argument("--commit", help="also this commit of Outrider, on the native backend")
     flags.add_argument("--adapter", action="store_true", help="also llama-cpp-python with ours")
     flags.add_argument("--dtype", default="float32", help="of transformers' weights")
     flags.add_argument("--output", default="build/race", help="write OUTPUT.json and OUTPUT.svg")
@@ -84,7 +92,7 @@ def main() -> None:
         title = f"{Path(args.model).name} at {weights}, {args.threads} threads"
         comparison = panels[title] = race(args, weights)
         print(f"\n{title}\n\n{markdown(comparison.table(plain_of))}\n")
-        for name, ratio in ratios(comparison, args.peers).items():
+        for name, ratio in ratios(comparison, [*args.peers, *filter(None, [args.commit])]).items():
             print(f"{name}: {ratio:.2f}x", flush=True)
         save_plot(Path(f"{args.output}.svg"), panels, lambda mode: mode in (AUTO, NONE))
         report = {title: comparison.as_dict() for title, comparison in panels.items()}

@@ -10,8 +10,9 @@ from outrider.bench.prompt_files import read_prompts
 from outrider.chat.template import pinned
 from outrider.models.checkpoint import Checkpoint
 from outrider.runners.cpu.runner import CpuRunner
-from outrider.runners.cpu.runtime import Runtime
-from outrider.runners.protocol import Feed, State
+from outrider.runners.protocol import ModelState
+from outrider.runners.runtime import Runtime
+from outrider.speculation.runner import Feed
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SECOND_TARGET = "HuggingFaceTB/SmolLM3-3B"
@@ -46,7 +47,7 @@ def load_backend(model: Model, threads: int) -> CpuRunner:
     return CpuRunner(Checkpoint.find(model, offline=False), model, Runtime(threads))
 
 
-def prefilled(backend: CpuRunner, length: int) -> State:
+def prefilled(backend: CpuRunner, length: int) -> ModelState:
     state = backend.open([])
     state.reserve(length + 64)
     for start in range(0, length, 48):

@@ -1,9 +1,8 @@
-"""The real scheduler, loop and planner, over a target that follows a script and a clock of ours."""
+"""The real scheduler, step and planner, over a target that follows a script and a clock of ours."""
 
 import numpy as np
 
 from outrider import Sampling
-from outrider.engine.loop import Loop
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
 from outrider.speculation.drafter import Text
@@ -23,7 +22,7 @@ class ScriptedState:
     def __init__(self):
         self.tokens, self.nodes = [], []
 
-    def reserve(self, nodes):
+    def reserve(self, nodes, at_once=None):
         return True
 
     def commit(self, path):
@@ -32,7 +31,10 @@ class ScriptedState:
     def share(self):
         pass
 
-    def close(self):
+    def resume_points(self, length, likely):
+        return set()
+
+    def close(self, share):
         pass
 
 
@@ -45,7 +47,7 @@ class Rig:
         self.script, self.cost = list(script), cost
         self.now, self.passes, self.deepest, self.states = 0.0, [], 0, []
         self.planner = Planner(256, self.clock, draft_tokens)
-        self.scheduler = Scheduler(self, Loop(self, self.planner, self.clock, prefill_chunk), 64)
+        self.scheduler = Scheduler(self, self.planner, 64, prefill_chunk)
 
     @property
     def answers(self):
@@ -77,10 +79,10 @@ class Rig:
         following = [self.script[min(p + 1, len(self.script) - 1)] for p in positions]
         return np.eye(256, dtype=np.float32)[following[len(following) - feed.outputs :]]
 
-    def submit(self, drafters, prompt_length=1, **options):
+    def submit(self, drafters, prompt_length=1, salt=None, **options):
         sampling = Sampling(**options)
         request = Request(
-            Text(self.script[:prompt_length], prompt_length),
+            Text(self.script[:prompt_length], prompt_length, salt=salt),
             sampling,
             limit=sampling.max_tokens or len(self.script) - prompt_length,
             end_tokens={END},

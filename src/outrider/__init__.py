@@ -4,11 +4,12 @@ from outrider.drafters import Drafter, Guess
 from outrider.engine.context import Context
 from outrider.engine.engine import Engine
 from outrider.engine.results import Chunk, Result
-from outrider.engine.speculator import Callbacks, Speculator
+from outrider.engine.speculator import Speculator
 from outrider.engine.stream import Stream
 from outrider.errors import OutriderError
 from outrider.models.model import Model
 from outrider.pairing.table import pick_draft_model
+from outrider.runners.host import Callbacks
 from outrider.sampling.options import Sampling
 from outrider.speculation.metrics import DrafterMetrics, Metrics
 from outrider.speculation.undo import Compatibility, Undo

@@ -84,7 +84,9 @@ class Mixture:
     def __init__(self, experts: Sequence[Expert], chosen: int, normalise: bool, /) -> None: ...
 
 class Program:
-    def __init__(self, kernels: str, pool: Pool, shape: PageShape, heads: int, tables: Sequence[int] = ()) -> None:
+    def __init__(
+        self, kernels: str, pool: Pool, shape: PageShape, heads: int, tables: Sequence[int] = ()
+    ) -> None:
         """`tables` gives each layer's page table. By default all layers share one."""
     def buffer(self, width: int, /) -> int: ...
     def stage(self) -> int: ...

@@ -15,7 +15,9 @@ SHAPE = _core.PageShape(1, KV_HEADS, WIDTH // HEADS)
 @pytest.fixture(scope="module", params=["q8", "q4", "bf16"])
 def weights(request):
     random = np.random.default_rng(0)
-    return matrix(random.normal(size=(ROWS, WIDTH)))[0], matrix(random.normal(size=(2 * WIDTH, WIDTH)) / 20, request.param)[0]
+    return matrix(random.normal(size=(ROWS, WIDTH)))[0], matrix(
+        random.normal(size=(2 * WIDTH, WIDTH)) / 20, request.param
+    )[0]
 
 
 def layer(pool, weights):

@@ -1,12 +1,14 @@
 """What every drafter in the registry must do."""
 
 import dataclasses
+import types
 
 import pytest
 
 from outrider import Engine, OutriderError, Sampling
 from outrider.drafters import Lookahead, SelfDraft, drafter_class, parse_drafter
 from outrider.drafters.registry import DRAFTERS
+from outrider.engine import parts
 from tests import heads
 
 PROMPTS = ["the type of the object is the type of the object", "a", "types " * 20]
@@ -42,6 +44,28 @@ def test_the_tokens_are_plain_decodings_alone_and_in_a_batch(deep, forms, name):
     for drafter in engine.drafters:
         counts = engine.metrics.drafters[drafter]
         assert 0 < counts.accepted < counts.drafted
+    engine.forget()
+    assert engine.status().kv_bytes == 0
+
+
+@pytest.mark.parametrize("name", [*DRAFTERS, *FURTHER_FORMS])
+def test_the_tokens_are_plain_decodings_with_the_planner_in_charge(deep, forms, name, monkeypatch):
+    # Time passes only in the target's passes, and rows are cheap, so the plans are always the same.
+    now = [0.0]
+    monkeypatch.setattr(parts, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    engine = Engine(deep, drafters=forms.get(name, name), threads=1)
+    forward = engine._parts.runner.forward
+
+    def timed(feeds):
+        now[0] += 1 + 0.03 * sum(len(feed.tokens) for feed in feeds)
+        return forward(feeds)
+
+    engine._parts.runner.forward = timed
+    for sampling in (dataclasses.replace(NARROW, temperature=1, seed=4), FREE):
+        expected = engine.generate_many(PROMPTS, sampling, drafters="none")
+        found = [engine.generate(PROMPTS[0], sampling), *engine.generate_many(PROMPTS, sampling)]
+        assert [r.logprobs for r in found] == [r.logprobs for r in [expected[0], *expected]]
+    assert 0 < engine.metrics.accepted < engine.metrics.drafted
     engine.forget()
     assert engine.status().kv_bytes == 0
 
@@ -89,13 +113,13 @@ def test_observed_text_feeds_lookaheads_pool(deep):
 
 def test_an_early_exits_layers_are_not_run_again(deep, monkeypatch):
     engine, rows = Engine(deep, drafters="self(exits=4,confidence=0)", draft_tokens=1), []
-    run = engine._runner._run
+    run = engine._parts.runner._run
 
     def counted(work, stages, *others):
         rows.extend(slot for _, slots in work for slot in slots if 1 in stages)
         return run(work, stages, *others)
 
-    monkeypatch.setattr(engine._runner, "_run", counted)
+    monkeypatch.setattr(engine._parts.runner, "_run", counted)
     metrics = engine.generate([7], Sampling(max_tokens=40, min_tokens=40)).metrics
     assert len(rows) == 1 + metrics.steps + metrics.drafted
     assert metrics.drafters["self(exits=4,confidence=0.0)"].hit_rate_by_source == {"layer 4": 1}

@@ -15,7 +15,7 @@ from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters import Ask, DraftModel, Text
 from outrider.drafters.model.retokenising import RetokenisedText, SameTokens
 from outrider.models.vocabulary import Relation, Vocabulary, VocabularyMap
-from outrider.runners.protocol import Feed
+from outrider.speculation.runner import Feed
 from tests import tiny
 from tests.guessers import Oracle
 
@@ -85,7 +85,7 @@ def test_the_draft_rolls_back_to_what_a_fresh_reading_would_hold(target, strange
     text, backend = Text(letters[:2], 2), drafter._runner
     for letter in letters[2:]:
         drafter.guess_many([Ask(text, ())])
-        reading, fresh = drafter._readings[text], backend.open([])
+        reading, fresh = drafter.sequence_state(text), backend.open([])
         tokens = reading.draft_tokens.tokens
         assert fresh.reserve(len(tokens))
         expected = backend.forward([Feed.chain(fresh, tokens, outputs=1)])[0][0]
@@ -114,7 +114,7 @@ def test_a_stranger_leaves_the_text_unchanged(target, stranger, plain, via, capl
     assert len(engine.drafters) == (1 if via else 2)
     assert not caplog.records
     engine.forget()
-    assert engine._runtime.budget.used == 0
+    assert engine._parts.runtime.budget.used == 0
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -164,10 +164,11 @@ def test_the_planner_settles_on_the_variant_that_pays():
 
 def test_the_map_is_freed_with_its_engine(target, stranger):
     engine = Engine(target, drafters=f"model:{stranger}")
-    (first, _), (second, _) = engine._chosen
+    (first, _), (second, _) = engine._parts.chosen
     assert first._map is second._map
     held = weakref.ref(first._map)
-    del engine, first, second
+    engine.close()
+    del first, second
     gc.collect()
     assert held() is None
 

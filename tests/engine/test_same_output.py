@@ -148,9 +148,9 @@ def test_any_traffic_gives_each_request_its_solo_bits_and_leaks_no_page(
             if request[3] != "cancelled":
                 result = stream.result()
                 assert dataclasses.replace(result, metrics=expected.metrics) == expected
-        assert engine._runtime.budget.used <= pages * PAGE_BYTES
+        assert engine._parts.runtime.budget.used <= pages * PAGE_BYTES
         engine.forget()
-        assert engine._runtime.budget.used == 0
+        assert engine._parts.runtime.budget.used == 0
         totals.append(engine.metrics)
 
     check()

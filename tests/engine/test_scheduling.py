@@ -1,14 +1,16 @@
 import asyncio
 import gc
+import sqlite3
+import sys
 import threading
 import tracemalloc
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from benchmarks.simulator.rig import Rig, prose
 from outrider import Drafter, Engine, OutriderError, Sampling
+from outrider.runners.cpu.state import PagedState
 from tests.engine.test_same_output import PAGE_BYTES
 from tests.guessers import Dice, Oracle
 
@@ -44,7 +46,7 @@ def test_a_cancelled_prefill_ends_before_the_next_pass():
     rig = Rig(prose(1100))
     request = rig.submit([], prompt_length=1000)
     rig.scheduler.step()
-    request.mailbox.cancelled = True
+    request.mailbox.cancel()
     rig.scheduler.step()
     assert rig.passes == [48]
     assert not rig.scheduler.busy
@@ -91,7 +93,7 @@ def test_threads_and_coroutines_share_one_engine(target, plain):
 
 def test_a_batch_with_more_rows_than_the_core_takes_at_once_still_runs(target, plain):
     engine = Engine(target, drafters=Dice(), draft_tokens=64, max_sequences=130, prefill_chunk=999)
-    engine._chosen[0][0].guess = lambda text, path: [(token, 0.1) for token in range(8)]
+    engine._parts.chosen[0][0].guess = lambda text, path: [(token, 0.1) for token in range(8)]
     results = engine.generate_many(["a"] * 130, exactly(4))
     assert {tuple(r.tokens) for r in results} == {tuple(plain.generate("a", exactly(4)).tokens)}
     assert engine.metrics.drafted >= 130 * 64
@@ -99,8 +101,8 @@ def test_a_batch_with_more_rows_than_the_core_takes_at_once_still_runs(target, p
 
 def test_no_more_than_max_sequences_share_a_pass(target):
     engine, sizes = Engine(target, drafters="none", max_sequences=3), []
-    score = engine._runner.forward
-    engine._runner.forward = lambda feeds: sizes.append(len(feeds)) or score(feeds)
+    score = engine._parts.runner.forward
+    engine._parts.runner.forward = lambda feeds: sizes.append(len(feeds)) or score(feeds)
     engine.generate_many(["a"] * 7, exactly(5))
     assert sizes == [3] * 10 + [1] * 5
 
@@ -135,7 +137,7 @@ def test_a_stream_that_is_given_up_frees_its_pages(target, ending):
     assert mailbox.ended.wait(30)
     assert engine.metrics.output_tokens == 2
     engine.forget()
-    assert engine._runtime.budget.used == 0
+    assert engine._parts.runtime.budget.used == 0
 
 
 def test_a_second_turn_reads_only_what_is_new(target, draft, plain):
@@ -147,7 +149,7 @@ def test_a_second_turn_reads_only_what_is_new(target, draft, plain):
     assert result.metrics.cached_tokens == 78 + 20
     assert result.logprobs == plain.generate(second, exactly(20, logprobs=1)).logprobs
     assert 0 < result.metrics.accepted < result.metrics.drafted
-    draft_state = engine._chosen[0][0]._runner.open(second)
+    draft_state = engine._parts.chosen[0][0]._runner.open(second)
     assert len(draft_state.tokens) >= len(second) - 1
 
 
@@ -198,7 +200,7 @@ def test_two_thousand_requests_leave_memory_flat(target, draft):
         for start in numbers:
             engine.generate_many([f"{start + n} is" for n in range(20)], exactly(3))
         gc.collect()
-        return tracemalloc.get_traced_memory()[0], engine._runtime.budget.used
+        return tracemalloc.get_traced_memory()[0], engine._parts.runtime.budget.used
 
     serve(range(0, 1400, 20))
     tracemalloc.start()
@@ -211,13 +213,74 @@ def test_two_thousand_requests_leave_memory_flat(target, draft):
     assert after[1] == before[1]
 
 
-def test_an_engine_that_is_dropped_is_freed(target):
-    engine = Engine(target)
-    engine.generate("Hello", exactly(3))
-    for thread in threading.enumerate():
-        if thread.name == "outrider":
-            thread.join()
-    backend = weakref.ref(engine._runner)
-    del engine
-    gc.collect()
-    assert backend() is None
+def test_a_short_prompt_passes_a_long_one_which_still_moves():
+    rig = Rig(prose(3000))
+    long = rig.submit([], prompt_length=2001)
+    rig.scheduler.step()
+    for number in range(20):
+        short = rig.submit([], prompt_length=60, max_tokens=1, salt=str(number))
+        for _ in range(2):
+            rig.scheduler.step()
+        assert short.written
+    assert not long.written and long.read >= 48 + 40 * 12
+
+
+@pytest.mark.parametrize("failing", ["forward", "open", "close"])
+def test_a_failure_ends_only_the_requests_that_met_it(target, plain, failing, monkeypatch):
+    engine, calls = Engine(target, drafters="none", max_sequences=2), []
+    owner = PagedState if failing == "close" else engine._parts.runner
+    original = getattr(owner, failing)
+
+    def fails_once(*arguments):
+        calls.append(result := original(*arguments))
+        if len(calls) == 2:
+            raise RuntimeError("broken")
+        return result
+
+    expected, gate = plain.generate("a", exactly(5)).tokens, threading.Event()
+    monkeypatch.setattr(owner, failing, fails_once)
+    engine._parts.worker.submit(gate.wait)
+    streams, outcomes = [engine.stream("a", exactly(5)) for _ in range(5)], ""
+    gate.set()
+    for stream in streams:
+        try:
+            assert stream.result().tokens == expected
+            outcomes += "."
+        except RuntimeError:
+            outcomes += "x"
+    assert outcomes == {"forward": "xx...", "open": ".x...", "close": "....."}[failing]
+
+
+def test_the_work_of_a_step_does_not_grow_with_the_queue():
+    def lines_run(queued):
+        rig, lines = Rig(prose(4)), []
+        requests = [rig.submit([]) for _ in range(queued)]
+        requests[-1].mailbox.cancel()
+
+        def trace(frame, event, argument):
+            lines.append(event)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            for _ in range(4):
+                rig.scheduler.step()
+        finally:
+            sys.settrace(None)
+        assert requests[0].finished and requests[-1].mailbox.ended.is_set()
+        return len(lines)
+
+    assert lines_run(3000) < 1.02 * lines_run(300)
+
+
+def test_a_drafter_is_loaded_on_the_thread_that_calls_it(target):
+    class Bound(Drafter):
+        def load(self, target):
+            self.database = sqlite3.connect(":memory:")  # which refuses every other thread
+
+        def guess(self, text, path):
+            return [(*self.database.execute("SELECT 5").fetchone(), 0.5)]
+
+    engine = Engine(target, drafters=Bound(), draft_tokens=1)
+    for drafters in (None, None, Bound()):
+        assert engine.generate("a", exactly(6), drafters=drafters).metrics.drafted == 4

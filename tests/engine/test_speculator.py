@@ -82,6 +82,7 @@ def test_a_checkpoint_that_comes_back_with_another_size_is_an_error():
         (lambda s, t: s.step(), "with callbacks"),
         (lambda s, t: ToyHost().callbacks(Undo.FULL), "needs the callback remove"),
         (lambda s, t: Speculator(drafters="self"), "only an Engine"),
+        (lambda s, t: Speculator(drafters="recycle"), "only an Engine"),
     ],
 )
 def test_calls_out_of_order_are_refused(calls, message):
@@ -89,6 +90,12 @@ def test_calls_out_of_order_are_refused(calls, message):
     speculator.begin(tokens := [1, 2, 3] * 4)
     with pytest.raises(OutriderError, match=message):
         calls(speculator, tokens)
+
+
+def test_a_drafter_that_loses_its_extra_rows_says_so(caplog):
+    Speculator(drafters="lookup,lookahead")
+    (record,) = caplog.records
+    assert "lookahead will guess less" in record.getMessage()
 
 
 def test_lookup_serves_llama_cpps_later_requests_as_well_as_the_first():

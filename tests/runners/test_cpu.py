@@ -11,8 +11,8 @@ from outrider import Model, _core
 from outrider.architectures import ARCHITECTURES
 from outrider.models.checkpoint import Checkpoint
 from outrider.runners.cpu.runner import CpuRunner
-from outrider.runners.cpu.runtime import Runtime
-from outrider.runners.protocol import Feed
+from outrider.runners.runtime import Runtime
+from outrider.speculation.runner import Feed
 from tests import tiny
 
 TOLERANCE = 0.003  # at bf16, where only keys and values are rounded

@@ -65,7 +65,7 @@ def test_greedy_tokens_are_generates_alone_in_a_batch_and_after_a_shared_prefix(
         assert result.tokens == expected
         assert 0 < result.metrics.accepted < result.metrics.drafted
         assert result.metrics.steps + result.metrics.accepted == 23  # no step only replays
-    assert results[1].metrics.cached_tokens == (0 if recurrent else 24)
+    assert results[1].metrics.cached_tokens == 24
     metrics = engine.metrics
     undoing = (metrics.checkpoint_bytes, metrics.checkpoint_seconds, metrics.replayed_tokens)
     assert all(undoing) if recurrent else not any(undoing)
@@ -97,7 +97,7 @@ def test_a_context_on_a_recurrent_model_goes_on_and_back(target):
         context.rewind(kept)
     expected = generated(model, context.tokens)
     assert context.fork().generate(SAMPLING).tokens == expected
-    assert engine.metrics.cached_tokens == 48
+    assert engine.metrics.cached_tokens == 48 + 24  # and the snapshot at the first prompt's end
 
 
 def test_a_model_whose_longer_pass_forgets_its_cache_is_found_and_decoded_plainly(target):
@@ -124,7 +124,7 @@ def test_torch_is_picked_for_an_architecture_that_we_lack_and_drafts_for_native(
 ):
     caplog.set_level("INFO", "outrider")
     other = tiny.save(MODELS["mamba2"]().bfloat16(), tmp_path)
-    assert Engine(other)._runner._network.dtype == torch.bfloat16
+    assert Engine(other)._parts.runner._network.dtype == torch.bfloat16
     assert "Using the torch backend" in caplog.text
     drafters = f"model:{other}(weights=f32),model:{target}(backend=torch)"
     result = Engine(target, drafters=drafters, draft_tokens=4).generate(PROMPTS[0], SAMPLING)

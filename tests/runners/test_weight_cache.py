@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from outrider import Engine, Model, OutriderError, Sampling
-from outrider.runners.cpu import machine
+from outrider.runners import machine
 from tests import tiny
+from tests.cli.test_commands import invoke
 
 
 @pytest.fixture
@@ -131,6 +132,22 @@ def test_cores_and_memory_follow_affinity_and_cgroups(tmp_path, monkeypatch, fil
         (tmp_path / name).write_text(text)
     assert machine.usable_cores(tmp_path) == 3
     assert machine.usable_memory(tmp_path) == 5000
+    limit = tmp_path / next(name for name in files if "/memory." in name)
+    version_2 = limit.name == "memory.max"
+    limit.with_name("memory.current" if version_2 else "memory.usage_in_bytes").write_text("4700")
+    total = "" if version_2 else "total_"
+    limit.with_name("memory.stat").write_text(f"{total}active_file 100\n{total}inactive_file 200\n")
+    assert machine.usable_memory(tmp_path) == 600
+
+
+def test_our_commands_never_cut_a_file_that_an_engine_has_mapped(folder, store):
+    engine, sampling = Engine(folder, drafters="none"), Sampling(max_tokens=9, logprobs=1)
+    expected = engine.generate("Hi", sampling).logprobs
+    tiny.save(tiny.random_llama(num_hidden_layers=1), folder)
+    Engine(folder)  # converts to the same name, and a smaller size
+    assert engine.generate("Hi", sampling).logprobs == expected
+    assert invoke("cache", "remove", "all").exit_code == 0
+    assert engine.generate("Hi", sampling).logprobs == expected
 
 
 def test_a_kernel_set_that_the_processor_lacks_is_named(target, monkeypatch):

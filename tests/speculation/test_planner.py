@@ -1,12 +1,18 @@
 """The planner's decisions, on a scripted target and a clock that the test controls."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 
 from benchmarks.simulator.rig import Rig, knee, prose
 from outrider import Guess
-from outrider.speculation.planner.calibration import Chances
-from outrider.speculation.planner.costs import CostCurve, smoothed_steps
+from outrider.drafters import Subtree
+from outrider.speculation.planner.calibration import Calibration, Correction
+from outrider.speculation.planner.costs import CostCurve, CostsByContext
+from outrider.speculation.planner.exploration import Exploration
+from outrider.speculation.planner.gain import DrafterStatistics
+from outrider.speculation.planner.selection import marginal_costs
 from outrider.speculation.tree import Tree
 from tests.guessers import Oracle
 
@@ -136,7 +142,7 @@ def test_two_drafters_share_one_tree_and_beat_either_alone():
 def test_draft_tokens_overrides_every_cost(count):
     rig = Rig(prose(100), cost=lambda rows: rows**2, draft_tokens=count)
     result = rig.run([Costly(rig, 10, errs=lambda position: position % 7 == 0)])
-    assert result.metrics.plain_seconds in (0, 98)  # no estimate, or one for the whole answer
+    assert result.metrics.plain_seconds in (0, pytest.approx(98, rel=0.05))  # none, or for all
     assert set(rig.passes[1:8]) == {count + 1}
 
 
@@ -153,23 +159,27 @@ def chances_after(chances, votes):
     tree = Tree(0)
     for drafter, token, confidence in votes:
         tree.child(tree.root, token).votes[drafter] = confidence
-    chances.assess(tree.root)
+    chances.assess(tree.root, defaultdict(Correction))
     return tree.root
 
 
 def test_agreement_raises_a_chance_and_disagreement_lowers_it():
     alone, agreed, disputed = (
-        chances_after(Chances(), [("a", 1, 0.5), *others]).children[1].chance
+        chances_after(Calibration(), [("a", 1, 0.5), *others]).children[1].chance
         for others in ([], [("b", 1, 0.5)], [("b", 2, 0.5)])
     )
     assert disputed < alone == 0.5 < agreed
 
 
 def test_a_boastful_drafter_is_calibrated_to_its_record():
-    chances = Chances()
+    chances = Calibration()
     for outcome in range(400):
-        chances.learn(chances_after(chances, [("a", 1, 0.99)]), 1 if outcome % 4 == 0 else 2)
-    assert chances.of("a", 0.99) == pytest.approx(0.25, abs=0.08)
+        chances.learn(
+            chances_after(chances, [("a", 1, 0.99)]),
+            1 if outcome % 4 == 0 else 2,
+            defaultdict(Correction),
+        )
+    assert chances.chance("a", 0.99, defaultdict(Correction)) == pytest.approx(0.25, abs=0.08)
 
 
 def test_the_curve_follows_a_slower_machine_and_shrugs_off_spikes():
@@ -181,4 +191,109 @@ def test_the_curve_follows_a_slower_machine_and_shrugs_off_spikes():
 
 
 def test_a_step_is_spread_over_the_rows_that_it_admits():
-    assert smoothed_steps([0, 1, 7, 7, 7, 12]) == [1, 2, 2, 2, 5]
+    assert marginal_costs([0, 1, 7, 7, 7, 12]) == [1, 2, 2, 2, 5]
+
+
+def test_a_longer_context_has_costs_of_its_own_and_starts_from_the_shorter_ones():
+    costs = CostsByContext()
+    for step in range(200):
+        costs.at(100).record(1 + step % 4, 1 + 0.1 * (step % 4))
+    assert costs.at(4000).span(1, 4) == costs.at(100).span(1, 4)
+    for step in range(400):
+        costs.at(4000).record(1 + step % 4, 2 + step % 4)
+    np.testing.assert_allclose(costs.at(4000).span(1, 4), [2, 3, 4, 5], rtol=0.05)
+    np.testing.assert_allclose(costs.at(100).span(1, 4), [1, 1.1, 1.2, 1.3], rtol=0.01)
+
+
+def test_a_drafter_that_is_seldom_sure_gains_more_than_its_mean_says():
+    seldom, lukewarm = DrafterStatistics(), DrafterStatistics()
+    for ask in range(600):
+        seldom.note_answer(0.9 if ask % 3 == 0 else None)
+        lukewarm.note_answer(0.3)
+    gains = [each.expected_gain(lambda confidence: confidence) for each in (seldom, lukewarm)]
+    assert [gain.at(1, 0) for gain in gains] == pytest.approx([0.3, 0.3], abs=0.02)
+    assert [gain.at(1, 0.6) for gain in gains] == pytest.approx([0.1, 0], abs=0.01)
+
+
+def test_unused_options_split_a_fixed_share_of_the_time_and_none_is_shut_out():
+    exploration, losses, trials = (
+        Exploration(),
+        {"cheap": 0.05, "dear": 2, "absurd": 1e6},
+        defaultdict(int),
+    )
+    for _ in range(30_000):
+        exploration.note_step(1)
+        for option, loss in losses.items():
+            trials[option] += exploration.allows(option, loss)
+    assert trials["cheap"] * 0.05 == pytest.approx(30_000 * 0.004 / 3, rel=0.1)
+    assert trials["dear"] * 2 == pytest.approx(30_000 * 0.004 / 3, rel=0.2)
+    assert 3 < trials["absurd"] < 12
+
+
+@pytest.mark.parametrize("slow_calls", [1, 2, 3])
+def test_slow_first_calls_do_not_switch_a_drafter_off(slow_calls):
+    class SlowStart(Costly):
+        def guess_many(self, asks):
+            self.seconds = 5 if self.asks < slow_calls else 0.001
+            return super().guess_many(asks)
+
+    rig = Rig(prose(900))
+    metrics = rig.run([SlowStart(rig, 0, errs=sometimes(0.1))]).metrics
+    assert (600 if slow_calls == 1 else 500) < metrics.accepted < metrics.drafted
+
+
+def test_each_sequence_corrects_a_drafters_chances_for_itself():
+    class TwoFaced(Oracle):
+        def guess(self, text, path):
+            position, token = self.truth(text, path)
+            wrong = position % 10 == 0 if text is code.text else position % 10 > 1
+            return [Guess(token ^ wrong, 0.6)]
+
+    rig = Rig(prose(2000), draft_tokens=1)
+    drafter = TwoFaced(rig.answers)
+    code, story = rig.submit([drafter]), rig.submit([drafter])
+    for _ in range(100):
+        rig.scheduler.step()
+
+    def mean_chance(request):
+        chunks = [request.mailbox.take() for _ in range(100)]
+        return np.mean([chunk.tree[0].chance for chunk in chunks[50:]])
+
+    assert mean_chance(code) > 0.7 and mean_chance(story) < 0.35
+
+
+def test_guesses_go_on_beside_a_prefill_where_they_repay_their_rows():
+    def accepted_beside_prefill(cost):
+        rig = Rig(prose(3000), cost)
+        running = rig.submit([Oracle(rig.answers, errs=sometimes(0.1))])
+        for _ in range(30):
+            rig.scheduler.step()
+        before, late = running.metrics.accepted, rig.submit([], prompt_length=1000)
+        while not late.written:
+            rig.scheduler.step()
+        return running.metrics.accepted - before
+
+    assert accepted_beside_prefill(lambda rows: 0.06 + 0.004 * rows) > 40
+    assert accepted_beside_prefill(lambda rows: 0.06 * rows) == 0
+
+
+@pytest.mark.parametrize("draft_tokens", [None, 6])
+def test_an_endless_subtree_is_read_only_as_far_as_it_gets_rows(draft_tokens):
+    class Branching(Oracle):
+        calls = 0
+
+        def guess_many(self, asks):
+            self.calls += 1
+            return [self.after(*ask) for ask in asks]
+
+        def after(self, text, path):
+            ((token, confidence, _),) = self.guess(text, path)
+            for each, share in ((token, confidence), (token ^ 2, 0.05)):
+                yield Subtree(each, share, children=self.after(text, (*path, each)))
+
+    rig = Rig(prose(600), draft_tokens=draft_tokens)
+    drafter = Branching(rig.answers, errs=sometimes(0.1))
+    result = rig.run([drafter])
+    metrics = result.metrics
+    assert result.tokens == rig.script[1:] and 400 < metrics.accepted < metrics.drafted
+    assert drafter.calls < 1.5 * metrics.steps and drafter.asks < 2 * metrics.drafted

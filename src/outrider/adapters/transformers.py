@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from outrider.engine.speculator import Callbacks, Speculator
+from outrider.engine.speculator import Speculator
 from outrider.errors import OutriderError
+from outrider.runners.host import Callbacks
 from outrider.runners.transformers.chains import OwnCache
 from outrider.runners.transformers.network import Network
 from outrider.runners.transformers.probe import probe

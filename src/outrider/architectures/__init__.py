@@ -1,7 +1,6 @@
 """The model families that the native backend runs, by the `model_type` of their config."""
 
 import re
-from collections.abc import Callable
 
 from outrider.architectures.gemma2 import Gemma2
 from outrider.architectures.gemma3 import Gemma3
@@ -17,12 +16,12 @@ from outrider.architectures.qwen3_moe import Qwen3Moe
 from outrider.architectures.smollm3 import SmolLm3
 from outrider.errors import NotNative, OutriderError
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.config import Config
+from outrider.models.gguf.settings import FAMILIES
 
-ARCHITECTURES: dict[str, Callable[[Config, int | None], Architecture]] = {
+ARCHITECTURES: dict[str, type[Architecture]] = {
     "gemma2": Gemma2,
-    "gemma3": Gemma3,
     "gemma3_text": Gemma3,
+    "gemma3": Gemma3,
     "gpt2": Gpt2,
     "llama": Llama,
     "mistral": Mistral,
@@ -33,6 +32,8 @@ ARCHITECTURES: dict[str, Callable[[Config, int | None], Architecture]] = {
     "qwen3_moe": Qwen3Moe,
     "smollm3": SmolLm3,
 }
+# Of those that GGUF stores under one name, it is read back as the first.
+FAMILIES.update({name: kind.GGUF for name, kind in ARCHITECTURES.items()})
 
 
 def architecture_of(checkpoint: Checkpoint, max_context: int | None = None) -> Architecture:

@@ -1,14 +1,28 @@
 """Gemma 2: a norm on both sides of each block, soft caps, and a window in every other layer."""
 
 import math
+from typing import Any
 
 from outrider.architectures.listing import Listing
 from outrider.architectures.llama import Llama, defaults
 from outrider.architectures.protocol import Rule, Weight
 from outrider.errors import NotNative
+from outrider.models.config import Config
+from outrider.models.gguf.settings import GgufFamily
+
+
+def gemma_in_gguf(name: str, layers_of_largest: int) -> GgufFamily:
+    def implied(config: Config) -> dict[str, Any]:
+        """GGUF has no key for the scale of scores, and only the largest model's is unusual."""
+        width = config.count("hidden_size") // config.count("num_attention_heads")
+        largest = config.get("num_hidden_layers") == layers_of_largest
+        return {"query_pre_attn_scalar": width if largest else config.get("head_dim")}
+
+    return GgufFamily(name, norm_offset=1, implied=implied)
 
 
 class Gemma2(Llama):
+    GGUF = gemma_in_gguf("gemma2", layers_of_largest=46)
     DEFAULTS = defaults(
         head_dim=256,
         num_attention_heads=8,

@@ -1,6 +1,8 @@
 """Gemma 3's text model: five layers in six slide, with a RoPE of their own."""
 
-from outrider.architectures.gemma2 import Gemma2
+from typing import Any
+
+from outrider.architectures.gemma2 import Gemma2, gemma_in_gguf
 from outrider.architectures.listing import Listing
 from outrider.architectures.llama import FULL, SLIDING, defaults
 from outrider.architectures.protocol import Weight
@@ -11,6 +13,7 @@ from outrider.models.config import Config
 
 
 class Gemma3(Gemma2):
+    GGUF = gemma_in_gguf("gemma3", layers_of_largest=62)
     DEFAULTS = defaults(
         **{key: value for key, value in Gemma2.DEFAULTS.items() if "softcapping" not in key}
         | {"vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6}
@@ -33,6 +36,13 @@ class Gemma3(Gemma2):
     def window(self, layer: int) -> int:
         period = self.config.count("sliding_window_pattern", 6)
         return self.window_if(layer, (layer + 1) % period != 0)
+
+    def further_gguf_keys(self) -> dict[str, Any]:
+        windows = [rule.window for rule in self.rules]
+        return {
+            "rope.freq_base_swa": float(self.rope(0).get("rope_theta", 10_000)),
+            "attention.sliding_window_pattern": 0 if all(windows) else windows.index(0) + 1,
+        }
 
     def layer_weights(self, layer: int) -> dict[str, Weight]:
         return super().layer_weights(layer) | head_norms(self.attention)

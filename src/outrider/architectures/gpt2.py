@@ -1,6 +1,7 @@
 """GPT-2: learned positions, layer norms, and a bias after everything."""
 
 import math
+from typing import ClassVar
 
 from outrider import _core
 from outrider.architectures.protocol import (
@@ -12,6 +13,7 @@ from outrider.architectures.protocol import (
 )
 from outrider.errors import NotNative
 from outrider.models.config import Config
+from outrider.models.gguf.settings import GgufFamily
 
 _ARITHMETIC = {  # the values that we implement, the default first
     "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
@@ -19,8 +21,19 @@ _ARITHMETIC = {  # the values that we implement, the default first
     "scale_attn_by_inverse_layer_idx": (False,),
 }
 
+_GGUF_KEYS = {
+    "block_count": "n_layer",
+    "context_length": "n_positions",
+    "embedding_length": "n_embd",
+    "feed_forward_length": "n_inner",
+    "attention.head_count": "n_head",
+    "attention.layer_norm_epsilon": "layer_norm_epsilon",
+}
+
 
 class Gpt2:
+    GGUF: ClassVar = GgufFamily("gpt2", keys=_GGUF_KEYS)
+
     def __init__(self, config: Config, max_context: int | None = None) -> None:
         self.vocab_size = config.count("vocab_size")
         self.max_context = config.count("n_positions", 1024)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, ClassVar
 
 from outrider import _core
 from outrider.architectures.listing import Listing
@@ -17,6 +17,7 @@ from outrider.architectures.protocol import (
 from outrider.architectures.rope import rope_of, rope_settings
 from outrider.errors import NotNative
 from outrider.models.config import Config
+from outrider.models.gguf.settings import GgufFamily
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -26,7 +27,15 @@ def defaults(**values: Any) -> Mapping[str, Any]:
     return MappingProxyType(values)
 
 
+def _relative_in_gguf(config: Config) -> dict[str, Any]:
+    """GGUF stores Mistral and Mixtral as Llama, with a key or two more."""
+    if config.get("num_local_experts"):
+        return {"model_type": "mixtral"}
+    return {"model_type": "mistral"} if config.get("sliding_window") else {}
+
+
 class Llama:
+    GGUF: ClassVar = GgufFamily("llama", interleaves_rope=True, implied=_relative_in_gguf)
     DEFAULTS = defaults()
     ACTIVATION: tuple[str, ...] = ("hidden_act", "silu", "swish")  # its key, and its names
 
@@ -74,6 +83,10 @@ class Llama:
             slides = kinds[layer] == SLIDING
         has_window = slides and self.config.get("sliding_window")
         return self.config.count("sliding_window") if has_window else 0
+
+    def further_gguf_keys(self) -> dict[str, Any]:
+        """Return what `convert` must write for this family alone."""
+        return {}
 
     def biased(self) -> list[str]:
         names = ["qkv", "out"] if self.config.get("attention_bias") else []

@@ -6,9 +6,11 @@ from outrider.architectures.llama import defaults
 from outrider.architectures.mistral import Mistral
 from outrider.architectures.protocol import Rule, Weight
 from outrider.architectures.rope import rope_of
+from outrider.models.gguf.settings import GgufFamily
 
 
 class Phi3(Mistral):
+    GGUF = GgufFamily("phi3")
     DEFAULTS = defaults(
         rms_norm_eps=1e-5, max_position_embeddings=4096, original_max_position_embeddings=4096
     )

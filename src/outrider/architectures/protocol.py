@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from outrider import _core
+from outrider.models.config import Config
+from outrider.models.gguf.settings import GgufFamily
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Ports(NamedTuple):
 
 
 class Architecture(Protocol):
+    GGUF: ClassVar[GgufFamily]
     vocab_size: int
     hidden_size: int
     inner: int  # of a feed-forward block
@@ -79,6 +82,8 @@ class Architecture(Protocol):
     max_context: int
     attention: AttentionShape
     rules: list[Rule]  # by layer
+
+    def __init__(self, config: Config, max_context: int | None = None) -> None: ...
 
     def weights(self) -> dict[str, Weight]: ...
 

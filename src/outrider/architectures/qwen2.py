@@ -1,9 +1,11 @@
 """Qwen 2 and 2.5: biases on queries, keys and values, and maybe a window in the later layers."""
 
 from outrider.architectures.llama import Llama, defaults
+from outrider.models.gguf.settings import GgufFamily
 
 
 class Qwen2(Llama):
+    GGUF = GgufFamily("qwen2")
     DEFAULTS = defaults(max_position_embeddings=32768, sliding_window=4096)
 
     def window(self, layer: int) -> int:

@@ -4,9 +4,11 @@ from outrider.architectures.listing import Listing
 from outrider.architectures.llama import defaults
 from outrider.architectures.protocol import AttentionShape, Weight
 from outrider.architectures.qwen2 import Qwen2
+from outrider.models.gguf.settings import GgufFamily
 
 
 class Qwen3(Qwen2):
+    GGUF = GgufFamily("qwen3")
     DEFAULTS = defaults(**Qwen2.DEFAULTS, head_dim=128)
 
     def biased(self) -> list[str]:

@@ -6,9 +6,11 @@ from outrider.architectures.protocol import Weight
 from outrider.architectures.qwen2 import Qwen2
 from outrider.architectures.qwen3 import Qwen3
 from outrider.models.config import Config
+from outrider.models.gguf.settings import GgufFamily
 
 
 class Qwen3Moe(Qwen3):
+    GGUF = GgufFamily("qwen3moe")
     DEFAULTS = Qwen2.DEFAULTS
 
     def __init__(self, config: Config, max_context: int | None = None) -> None:

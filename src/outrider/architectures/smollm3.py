@@ -3,9 +3,11 @@
 from outrider.architectures.llama import Llama, defaults
 from outrider.architectures.protocol import Rule
 from outrider.errors import OutriderError
+from outrider.models.gguf.settings import GgufFamily
 
 
 class SmolLm3(Llama):
+    GGUF = GgufFamily("smollm3", interleaves_rope=True)
     DEFAULTS = defaults(
         rope_theta=2e6,
         num_key_value_heads=4,

@@ -61,6 +61,7 @@ def answer_rows(
     engine: Engine, task: Task, rows: Iterable[tuple[int, InputRow]], at_once: int
 ) -> Iterator[tuple[int, Answer]]:
     """Yield each row's number and answer, as they end."""
+    engine.bound_prefix_cache()
     # An option that this model cannot take is the job's fault, and not each row's.
     engine.stream([0], task.sampling, prediction=task.prediction).cancel()
     waiting, running = iter(rows), dict[Future[Result], tuple[int, InputRow, Stream]]()

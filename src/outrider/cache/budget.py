@@ -1,73 +1,101 @@
-"""Pages of keys and values, under one memory budget for all of an engine's models."""
+"""One memory budget for the caches of all of an engine's models."""
 
-from collections import Counter, OrderedDict
-from typing import NamedTuple, Protocol
-
-import numpy as np
-
-from outrider import _core
-
-PAGE_SLOTS = _core.PAGE_SLOTS
-
-
-class PageFormat(NamedTuple):
-    shape: _core.PageShape
-    kept: tuple[int, ...] = ()  # the layers whose inputs are kept beside the keys, for heads
-    hidden_size: int = 0
-
-    @property
-    def bytes(self) -> int:
-        return self.shape.bytes + 4 * PAGE_SLOTS * len(self.kept) * self.hidden_size
-
-
-class Evictable(Protocol):
-    page: "Page"
-
-    def evict(self) -> None:
-        """Let go of a cached page, and leave `Budget.cached`."""
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import Any
 
 
 class Budget:
+    """Counts blocks, and evicts the least recently used of those that no sequence holds."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit  # bytes
         self.used = 0
-        self.cached: OrderedDict[Evictable, None] = OrderedDict()  # least recently used first
-
-    @property
-    def idle(self) -> int:
-        """The bytes that only the prefix cache holds."""
-        entries = Counter(entry.page for entry in self.cached)
-        return sum(page.size for page, count in entries.items() if page.holders == count)
+        self.idle = 0  # of those, held by a prefix tree alone
+        self.bound_idle = False  # if set, `idle` stays within the most that sequences have held
+        self._most_held = 0
+        self._idle_blocks: OrderedDict[Block, None] = OrderedDict()  # least recently used first
+        self._deferred: deque[Callable[[], None]] = deque()
 
     def make_room(self, size: int) -> bool:
-        while self.used + size > self.limit and self.cached:
-            next(iter(self.cached)).evict()
-        return self.used + size <= self.limit
+        """Evict just enough for `size` more bytes. If that cannot be done, evict nothing."""
+        self.collect()
+        if size and self.used - self.idle + size > self.limit:
+            return False
+        while self.used + size > self.limit and self._idle_blocks:
+            self._evict_oldest()
+        return True
+
+    def defer(self, cleanup: Callable[[], None]) -> None:
+        """Leave work for the engine's thread. Any thread may call this, even in a finalizer."""
+        self._deferred.append(cleanup)
+
+    def collect(self) -> None:
+        while self._deferred:
+            self._deferred.popleft()()
+
+    def evict_all(self) -> None:
+        self.collect()
+        while self._idle_blocks:
+            self._evict_oldest()
+
+    def _evict_oldest(self) -> None:
+        next(iter(self._idle_blocks)).uncache()
+
+    def _add_idle(self, block: "Block") -> None:
+        self._most_held = max(self._most_held, self.used - self.idle)
+        self._idle_blocks[block] = None
+        self.idle += block.size
+        while self.bound_idle and self.idle > self._most_held:
+            self._evict_oldest()
+
+    def _remove_idle(self, block: "Block") -> None:
+        del self._idle_blocks[block]
+        self.idle -= block.size
 
 
-class Page:
-    """Memory for PAGE_SLOTS tokens, counted by its holders: sequences and the prefix cache."""
+class Block:
+    """A page or a snapshot. It lasts while a sequence holds it or a prefix tree has it cached."""
 
-    __slots__ = ("_budget", "holders", "memory", "size", "states")
+    __slots__ = ("_budget", "_on_uncache", "cached_tokens", "holders", "size", "value")
 
-    def __init__(self, format: PageFormat, budget: Budget) -> None:
-        self.memory = _core.Page(format.shape)
-        self.states = np.empty((PAGE_SLOTS, len(format.kept), format.hidden_size), np.float32)
-        self.holders = 1
-        self.size = format.bytes
+    def __init__(self, value: Any, size: int, budget: Budget) -> None:
+        """Whoever makes a block holds it."""
+        self.value, self.size, self.holders = value, size, 1
+        self.cached_tokens = 0  # how many of its first tokens the prefix tree offers to others
         self._budget = budget
-        budget.used += self.size
+        self._on_uncache: Callable[[], None] | None = None
+        budget.used += size
 
-    def copy_from(self, other: "Page") -> None:
-        self.memory.copy_from(other.memory)
-        self.states[:] = other.states
-
-    def hold(self) -> "Page":
+    def hold(self) -> "Block":
+        if not self.holders:
+            self._budget._remove_idle(self)
         self.holders += 1
         return self
 
     def release(self) -> None:
         self.holders -= 1
-        if self.holders == 0:
-            self._budget.used -= self.size
-            del self.memory, self.states
+        if self.holders:
+            return
+        if self.cached_tokens:
+            self._budget._add_idle(self)
+        else:
+            self._free()
+
+    def cache(self, tokens: int, on_uncache: Callable[[], None]) -> None:
+        """Note that a prefix tree has taken this block, which must be held."""
+        self.uncache()  # the tree may have had it when fewer of its tokens were written
+        self.cached_tokens, self._on_uncache = tokens, on_uncache
+
+    def uncache(self) -> None:
+        if self._on_uncache is None:
+            return
+        self._on_uncache()
+        self.cached_tokens, self._on_uncache = 0, None
+        if not self.holders:
+            self._budget._remove_idle(self)
+            self._free()
+
+    def _free(self) -> None:
+        self._budget.used -= self.size
+        self.value = None

@@ -1,102 +1,173 @@
-"""The prefix cache: pages of earlier sequences, in a trie with one page per entry."""
+"""Prefix reuse: earlier sequences' blocks, in a tree of their tokens with a page per entry."""
 
-import weakref
-from collections.abc import Hashable, Sequence
+import bisect
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from outrider.cache.budget import PAGE_SLOTS, Budget, Page, PageFormat
+from outrider.cache.budget import Block, Budget
+from outrider.cache.kinds import PAGE_SLOTS, CacheKind
+from outrider.tokens import shared_length
 
-_MOST_LEAVES = 32  # after one prefix. Each saves at most a page, and a job leaves one per row.
+_NEIGHBOURS = 8  # entries on each side that are searched for a block; this bounds a match's time
+
+Tokens = tuple[int, ...]
+Blocks = list[Block | None]  # by page
+
+
+class Match(NamedTuple):
+    length: int  # the tokens after which a sequence can go on
+    blocks: dict[CacheKind, Blocks]  # which the caller now holds
+    seen: int  # the tokens that some earlier sequence began with, whether or not blocks remain
+
+
+def release(blocks: Blocks) -> None:
+    """Let go of the last first. It is then evicted first, and what remains is still a prefix."""
+    for block in reversed(blocks):
+        if block:
+            block.release()
 
 
 class _Entry:
-    def __init__(
-        self, cache: "PrefixCache", siblings: "_Level", tokens: tuple[int, ...], page: Page
-    ) -> None:
+    __slots__ = ("blocks", "children", "order", "parent", "tokens")
+
+    def __init__(self, parent: "_Entry | None", tokens: Tokens) -> None:
+        self.parent = parent
         self.tokens = tokens  # fewer than a page's worth only in a leaf
-        self.page = page.hold()
-        self.children = _Level()
-        self.cache = cache
-        self._siblings = siblings
-        siblings[tokens] = self
-        cache.size += 1
+        self.blocks: dict[CacheKind, Block] = {}
+        self.children: dict[Tokens, _Entry] = {}
+        self.order: list[Tokens] = []  # the children's tokens, sorted, so that alike ones are near
 
-    def evict(self) -> None:
-        assert not self.children, "an entry is always used later than its children"
-        del self._siblings[self.tokens]
-        del self.cache.budget.cached[self]
-        self.cache.size -= 1
-        self.page.release()
+    def child(self, tokens: Tokens) -> "_Entry":
+        if tokens not in self.children:
+            self.children[tokens] = _Entry(self, tokens)
+            bisect.insort(self.order, tokens)
+        return self.children[tokens]
+
+    def remove(self, child: "_Entry") -> None:
+        del self.children[child.tokens], self.order[bisect.bisect_left(self.order, child.tokens)]
+
+    def near(self, tokens: Tokens) -> list["_Entry"]:
+        """Return the children that share the most leading tokens with these."""
+        at = bisect.bisect_left(self.order, tokens)
+        return [
+            self.children[key] for key in self.order[max(0, at - _NEIGHBOURS) : at + _NEIGHBOURS]
+        ]
+
+    def best_block(self, tokens: Tokens, kind: CacheKind) -> tuple[int, Block | None]:
+        """Find the child's block that serves the most of these tokens, and how many."""
+        if kind.divisible:
+            entries = self.near(tokens)
+        else:
+            beginnings = (tokens[:length] for length in range(1, len(tokens) + 1))
+            entries = [self.children[key] for key in beginnings if key in self.children]
+        found = (
+            (shared_length(e.tokens, tokens), e.blocks[kind]) for e in entries if kind in e.blocks
+        )
+        return max(found, key=lambda pair: pair[0], default=(0, None))
 
 
-class _Level(dict[tuple[int, ...], _Entry]):
-    """The entries that follow one prefix."""
+class PrefixTree:
+    """One model's. Only the budget bounds it, by evicting blocks."""
 
-
-class PrefixCache:
-    def __init__(self, format: PageFormat, budget: Budget, most_pages: int) -> None:
-        self.format = format
+    def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.size = 0
-        self._most_pages = most_pages
-        # One trie for each salt, which lasts as long as its entries do.
-        self._tops: weakref.WeakValueDictionary[Hashable, _Level] = weakref.WeakValueDictionary()
+        self._roots: dict[Hashable, _Entry] = {}  # by salt
+        self._inserting: _Entry | None = None  # must stay in the tree although it is still empty
 
-    def match(self, tokens: Sequence[int], salt: Hashable) -> tuple[list[Page], int]:
-        """Return held pages for the longest cached prefix, and its length to the token."""
-        path, level, length = [], self._tops.get(salt, _Level()), 0
-        while length < len(tokens):
-            wanted = tuple(tokens[length : length + PAGE_SLOTS])
-            entry, shared = _closest(level, wanted)
-            if entry is not None:
-                path.append(entry)
-                level, length = entry.children, length + shared
-            if shared < PAGE_SLOTS:
-                break
-        self._touch(path)
-        return [entry.page.hold() for entry in path], length
+    def match(self, tokens: Sequence[int], salt: Hashable, kinds: Iterable[CacheKind]) -> Match:
+        """Find the longest prefix, to the token, for which every kind has the blocks it needs."""
+        kinds = sorted(kinds, key=lambda kind: not kind.divisible)
+        pages, path = [*_pages(tokens), ()], [self._roots.get(salt) or _Entry(None, ())]
+        while len(page := pages[len(path) - 1]) == PAGE_SLOTS and page in path[-1].children:
+            path.append(path[-1].children[page])
+        further = (shared_length(entry.tokens, page) for entry in path[-1].near(page))
+        seen = (len(path) - 1) * PAGE_SLOTS + max(further, default=0)
 
-    def insert(self, tokens: Sequence[int], salt: Hashable, pages: Sequence[Page]) -> None:
-        path, level = [], self._tops.setdefault(salt, _Level())
-        for start, page in zip(range(0, len(tokens), PAGE_SLOTS), pages, strict=False):
-            wanted = tuple(tokens[start : start + PAGE_SLOTS])
-            entry, shared = _closest(level, wanted)
-            if entry is None or shared < len(wanted):
-                if entry is not None and shared == len(entry.tokens):
-                    entry.evict()  # the new page holds all that this one did, and more
-                if len(leaves := [e for e in level.values() if not e.children]) >= _MOST_LEAVES:
-                    leaves[0].evict()
-                entry = _Entry(self, level, wanted, page)
-            path.append(entry)
-            level = entry.children
-        self._touch(path)
-        self._trim(self._most_pages)
+        for last in reversed(range(len(path))):  # the page in which the prefix would end
+            page, last_blocks = pages[last], {}
+            for kind in kinds:
+                served, last_blocks[kind] = path[last].best_block(page, kind)
+                page = page[:served]
+            length = last * PAGE_SLOTS + len(page)
+            earlier = {kind: range(min(kind.first_page(length), last), last) for kind in kinds}
+            if page and all(k in path[n + 1].blocks for k in kinds for n in reversed(earlier[k])):
+                blocks: dict[CacheKind, Blocks] = {}
+                for kind, numbers in earlier.items():
+                    needed = [*(path[n + 1].blocks[kind] for n in numbers), last_blocks[kind]]
+                    blocks[kind] = [*[None] * numbers.start, *(b and b.hold() for b in needed)]
+                return Match(length, blocks, seen)
+        return Match(0, {kind: [] for kind in kinds}, seen)
+
+    def insert(
+        self,
+        tokens: Sequence[int],
+        salt: Hashable,
+        kind: CacheKind,
+        first_page: int,
+        block_for: Callable[[int], Block | None],
+    ) -> Blocks:
+        """Cache the pages from `first_page` on, and return the tree's block for each, held.
+
+        `block_for` is asked only for pages that the tree lacks. It returns a held block, or None
+        to stop there.
+        """
+        path = [self._roots.setdefault(salt, _Entry(None, ()))]
+        for page in _pages(tokens):
+            path.append(path[-1].child(page))
+        self._inserting, blocks = path[-1], Blocks([None] * first_page)
+        try:
+            for number in range(first_page, len(path) - 1):
+                entry = path[number + 1]
+                if block := entry.blocks.get(kind) or _longer_block(path[number], entry, kind):
+                    block.hold()
+                elif block := block_for(number):
+                    self._attach(block, entry, kind, salt)
+                else:
+                    break
+                blocks.append(block)
+        except BaseException:
+            release(blocks)
+            raise
+        finally:
+            self._inserting = None
+            self._prune(path[-1], salt)
+        return blocks
 
     def clear(self) -> None:
-        self._trim(0)
+        entries = list(self._roots.values())
+        for entry in entries:
+            entries += entry.children.values()
+        for block in [block for entry in entries for block in entry.blocks.values()]:
+            block.uncache()
 
-    def retire(self) -> None:
-        """Hold nothing from now on."""
-        self._most_pages = 0
-        self.clear()
+    def _attach(self, block: Block, entry: _Entry, kind: CacheKind, salt: Hashable) -> None:
+        block.cache(len(entry.tokens), functools.partial(self._detach, entry, kind, salt))
+        entry.blocks[kind] = block
 
-    def _trim(self, pages: int) -> None:
-        while self.size > pages:
-            next(e for e in self.budget.cached if isinstance(e, _Entry) and e.cache is self).evict()
+    def _detach(self, entry: _Entry, kind: CacheKind, salt: Hashable) -> None:
+        del entry.blocks[kind]
+        self._prune(entry, salt)
 
-    def _touch(self, path: list[_Entry]) -> None:
-        for entry in reversed(path):  # parents last, so that leaves are evicted first
-            self.budget.cached[entry] = None
-            self.budget.cached.move_to_end(entry)
+    def _prune(self, entry: _Entry, salt: Hashable) -> None:
+        """Remove an entry that leads to no block, and the ancestors that led only to it."""
+        while not (entry.blocks or entry.children or entry is self._inserting):
+            if entry.parent is None:
+                del self._roots[salt]
+                return
+            entry.parent.remove(entry)
+            entry = entry.parent
 
 
-def _closest(level: _Level, tokens: tuple[int, ...]) -> tuple[_Entry | None, int]:
-    """Find the entry that shares the most leading tokens, and how many."""
-    if tokens in level:
-        return level[tokens], len(tokens)
-    best, most = None, 0
-    for entry in level.values():
-        if entry.tokens[: most + 1] == tokens[: most + 1]:
-            best = entry
-            while most < len(tokens) and entry.tokens[most : most + 1] == tokens[most : most + 1]:
-                most += 1
-    return best, most
+def _longer_block(parent: _Entry, entry: _Entry, kind: CacheKind) -> Block | None:
+    """Find a block that serves all of a short entry's tokens, as it goes on from them."""
+    if len(entry.tokens) == PAGE_SLOTS:
+        return None
+    served, block = parent.best_block(entry.tokens, kind)
+    return block if served == len(entry.tokens) else None
+
+
+def _pages(tokens: Sequence[int]) -> Iterator[Tokens]:
+    return (
+        tuple(tokens[start : start + PAGE_SLOTS]) for start in range(0, len(tokens), PAGE_SLOTS)
+    )

@@ -11,7 +11,7 @@ from outrider.cli import batch, bench, cache, chat, convert, generate, pair, ser
 from outrider.cli.flags import with_flag_groups
 from outrider.cli.terminal import note, show_progress
 from outrider.errors import OutriderError, first_line
-from outrider.runners.cpu.machine import kernel_set, usable_cores
+from outrider.runners.machine import kernel_set, usable_cores
 
 app = typer.Typer(
     help="Run a language model faster, without changing what it writes.",

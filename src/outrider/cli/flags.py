@@ -21,8 +21,8 @@ from outrider.errors import OutriderError, first_line, optional_number
 from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.runners.cpu.runtime import Runtime
 from outrider.runners.loading import Loader
+from outrider.runners.runtime import Runtime
 from outrider.sampling.options import Sampling
 
 _MODEL_OPTIONS = [field.name for field in dataclasses.fields(Model)[1:]]

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, first_line, needs_extra, optional_number
-from outrider.runners.cpu.machine import usable_cores
+from outrider.runners.machine import usable_cores
 
 log = logging.getLogger("outrider")
 

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from outrider import _core
 from outrider.runners.cpu.runner import CpuRunner
-from outrider.runners.cpu.runtime import Runtime
-from outrider.runners.protocol import Feed
+from outrider.runners.runtime import Runtime
 from outrider.sampling.logits import FloatArray
+from outrider.speculation.runner import Feed
 
 MOST_TOKENS = 16_384
 _WINDOW, _CHUNK = 256, 64  # tokens that start afresh, and tokens in a pass

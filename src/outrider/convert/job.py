@@ -29,8 +29,8 @@ from outrider.models.model import Model
 from outrider.models.tensors import Tensors, finite
 from outrider.progress import progress_bar
 from outrider.runners.cpu.runner import CpuRunner
-from outrider.runners.cpu.runtime import Runtime
 from outrider.runners.cpu.weights import check_shapes, uniform
+from outrider.runners.runtime import Runtime
 from outrider.sampling.logits import FloatArray
 
 log = logging.getLogger("outrider")
@@ -76,7 +76,7 @@ def write_gguf(
     metadata |= tokenizer_metadata(checkpoint, tokenizer, architecture.vocab_size)
     metadata |= sampling_metadata(checkpoint)
     shape, family = architecture.attention, metadata.pop("general.architecture")
-    naming, format = Naming(family, shape.layers, shape.head_size), model.weights or "q8"
+    naming, format = Naming(architecture.GGUF, shape.layers, shape.head_size), model.weights or "q8"
     planned = _plan(architecture, naming, format, patterns)
     if text is not None and all(tensor.format != "q4" for tensor in planned.values()):
         raise OutriderError("Calibration chooses 4-bit scales, but no tensor is q4. Set --weights.")

@@ -18,7 +18,7 @@ Factors = dict[str, list[float]]  # RoPE's divisors, which GGUF stores as tensor
 
 
 def model_metadata(checkpoint: Checkpoint, model: Architecture) -> tuple[dict[str, Any], Factors]:
-    shape, name = model.attention, settings.FAMILIES[checkpoint.config.get("model_type")]
+    shape, name = model.attention, model.GGUF.name
     own: dict[str, Any] = {
         "block_count": shape.layers,
         "context_length": model.max_context,
@@ -28,7 +28,7 @@ def model_metadata(checkpoint: Checkpoint, model: Architecture) -> tuple[dict[st
     }
     factors: Factors = {}
     if isinstance(model, Llama):
-        own |= _llama(model) | _rope(model, factors)
+        own |= _llama(model) | _rope(model, factors) | model.further_gguf_keys()
     else:
         own["attention.layer_norm_epsilon"] = model.epsilon
     metadata = {f"{name}.{key}": value for key, value in own.items() if value}
@@ -60,9 +60,6 @@ def _rope(model: Llama, factors: Factors) -> dict[str, Any]:
     rope, rule = model.rope(layer), model.rules[layer]
     theta, kind = float(rope.get("rope_theta", 10_000)), rope.get("rope_type")
     own = {"rope.freq_base": theta, "rope.dimension_count": 2 * len(rule.frequencies)}
-    if str(model.config.get("model_type")).startswith("gemma3"):
-        own["rope.freq_base_swa"] = float(model.rope(0).get("rope_theta", 10_000))
-        own["attention.sliding_window_pattern"] = 0 if all(windows) else layer + 1
     if kind == "linear":
         return own | {"rope.scaling.type": kind, "rope.scaling.factor": float(rope.get("factor"))}
     always, short, long = settings.ROPE_TENSORS

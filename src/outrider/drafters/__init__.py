@@ -9,7 +9,7 @@ from outrider.drafters.model.self_draft import SelfDraft
 from outrider.drafters.protocol import Drafter, Target
 from outrider.drafters.recycle import Recycle
 from outrider.drafters.registry import drafter_class, parse_drafter
-from outrider.speculation.drafter import Ask, ExtraRows, Guess, Review, Text
+from outrider.speculation.drafter import Ask, ExtraRows, Guess, Review, Subtree, Text
 
 __all__ = [
     "Ask",
@@ -24,6 +24,7 @@ __all__ = [
     "Recycle",
     "Review",
     "SelfDraft",
+    "Subtree",
     "Target",
     "Text",
     "drafter_class",

@@ -1,6 +1,6 @@
-"""`lookahead`: a Jacobi window rides in the target's pass, and leaves n-grams in a pool.
+"""`lookahead`: a Jacobi window joins the verify pass, and leaves n-grams in a pool.
 
-The window is a guess at the next positions. Each ride improves every position at once from the
+The window is a guess at the next positions. Each pass improves every position at once from the
 last guess. The tokens that a column takes in turn follow one another in the target's opinion, so
 they make an n-gram that may fit somewhere later (Fu et al., arXiv 2402.02057).
 """
@@ -60,7 +60,6 @@ class Lookahead(Drafter):
         self.ngram = whole_number("lookahead's ngram", ngram, 2, 8)
         self.pool = whole_number("lookahead's pool", pool, 1, 1 << 22)
         self._pools = Salted(lambda _: NgramPool(pool, ngram))
-        self._windows: dict[Text, list[list[int]]] = {}  # (levels, columns), the oldest level first
 
     def predict(self, context: Sequence[int]) -> list[int]:
         """Return the pool's best continuation of these tokens: at most ngram - 1 more."""
@@ -69,22 +68,23 @@ class Lookahead(Drafter):
             tokens += [guess.token for guess in self._pools[None].after(tokens)[:1]]
         return tokens[len(context) :]
 
+    def open_sequence(self, text: Text) -> list[list[int]]:
+        """Return the window as (levels, columns), with the oldest level first."""
+        return [random.Random(len(text.tokens)).choices(text.tokens, k=self.window)]
+
     def guess(self, text: Text, path: tuple[int, ...]) -> list[Guess]:
         return self._pools[text.salt].after([*text.tokens[-self.ngram :], *path])
 
     def extra_rows(self, text: Text) -> ExtraRows:
         """The oldest level is a chain after the root, and the columns hang from it."""
-        if text not in self._windows:
-            start = random.Random(len(text.tokens)).choices(text.tokens, k=self.window)
-            self._windows[text] = [start]
-        tokens = [token for level in self._windows[text] for token in level]
+        tokens = [token for level in self.sequence_state(text) for token in level]
         parents = [*range(-1, self.window - 1), *range(len(tokens) - self.window)]
         return ExtraRows(tokens, parents, _WINDOW)
 
     def review(self, text: Text, review: Review) -> None:
         if not review.extra:
             return
-        levels = self._windows[text]
+        levels = self.sequence_state(text)
         levels.append([row.best(1)[0][0] for row in review.extra[-self.window :]])
         if len(levels) == self.ngram:
             for column in zip(*levels, strict=True):
@@ -96,9 +96,6 @@ class Lookahead(Drafter):
 
     def observe_privately(self, tokens: Sequence[int], salt: str) -> None:
         self._remember(tokens, salt)
-
-    def release(self, text: Text) -> None:
-        self._windows.pop(text, None)
 
     def forget(self) -> None:
         self._pools.clear()

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.forms import Form, parameters_of, typed
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.runners.cpu.runtime import Runtime
-from outrider.runners.protocol import ModelRunner, State
+from outrider.runners.protocol import ModelRunner, ModelState
+from outrider.runners.runtime import Runtime
 from outrider.speculation.drafter import Ask, ExtraRows, Guess, Review, Text
 
 
@@ -20,7 +20,7 @@ class RunningTarget:
     """The running target, for drafters that read its hidden states or run its layers."""
 
     runner: ModelRunner
-    state_of: Callable[[Text], State]
+    state_of: Callable[[Text], ModelState]
     runtime: Runtime
     checkpoint: Checkpoint
     cache: Path
@@ -57,7 +57,7 @@ class Target:
 class Drafter:
     """Subclass this and write `guess`. The other methods are there for drafters that need them.
 
-    An object serves one engine, which never calls it from two threads at once. The planner times
+    An object serves one engine, which calls it from one thread. The planner times
     it, calibrates its confidences, and asks it only while that pays.
 
     The text form comes from `__init__`. A parameter without a default is the argument, and the
@@ -91,8 +91,22 @@ class Drafter:
         changed = {name: value for name, value in values.items() if value != options[name].default}
         return str(Form(type(self).name, getattr(self, argument or "", None), changed))
 
+    def prefetch_weights(self, target: Target) -> None:
+        """Do slow work, such as a download, on the caller's thread, so that no request waits."""
+
     def load(self, target: Target) -> None:
-        """Get ready, once, before the first guess."""
+        """Get ready, once, on the thread that makes all later calls."""
+
+    def open_sequence(self, text: Text) -> Any:
+        """Return an object for what this drafter knows of one text. It may have a `close`."""
+        return None
+
+    def sequence_state(self, text: Text) -> Any:
+        """Return the object that `open_sequence` made, which lasts until `release`."""
+        key = self.family or id(self)  # variants share one
+        if key not in text.drafter_states:
+            text.drafter_states[key] = self.open_sequence(text)
+        return text.drafter_states[key]
 
     def variants(self) -> "list[Drafter]":
         """Offer several ways to do one job. Each step, the planner uses the best paying."""
@@ -102,7 +116,8 @@ class Drafter:
         """Guess the one token that follows `text.tokens` and then `path`, with up to 8 tries.
 
         `path` is empty at a step's first ask. Later asks go on from anybody's guesses, and every
-        beginning of a path is asked about before the path itself.
+        beginning of a path is asked about before the path itself. A guess that is a `Subtree`
+        brings those that follow it, which saves the later asks.
         """
         raise NotImplementedError(f"{self.name} must define guess or guess_many")
 
@@ -118,7 +133,7 @@ class Drafter:
         """Read a long backlog. The planner times this apart, as it is paid only once."""
 
     def extra_rows(self, text: Text) -> ExtraRows | None:
-        """Ask for rows that are no guesses. They ride while the guesses that they lead to pay."""
+        """Ask for rows that are no guesses. They are run while the guesses they lead to pay."""
         return None
 
     def review(self, text: Text, review: Review) -> None:
@@ -126,6 +141,9 @@ class Drafter:
 
     def release(self, text: Text) -> None:
         """Free what is held for a text. It has ended, or memory is short and it may come back."""
+        state = text.drafter_states.pop(self.family or id(self), None)
+        if hasattr(state, "close"):
+            state.close()
 
     def observe(self, tokens: Sequence[int]) -> None:
         """Learn from text that may come again: a finished answer, or what the user supplied."""

@@ -6,7 +6,7 @@ it. The rest is kept here (Luo et al., arXiv 2408.08696).
 
 import math
 
-from outrider.drafters.protocol import Drafter
+from outrider.drafters.protocol import Drafter, Target
 from outrider.drafters.salted import Salted
 from outrider.errors import whole_number
 from outrider.speculation.drafter import Guess, Review, Text
@@ -16,7 +16,7 @@ _DOUBT = 0.6  # one token is little context, and one sighting little evidence
 
 
 class Recycle(Drafter):
-    """Keeps the top successors of every token that the target has scored.
+    """Keeps the top successors of every token that the target has read.
 
     Args:
         successors: How many to keep for each token, from 1 to 8.
@@ -27,6 +27,9 @@ class Recycle(Drafter):
     def __init__(self, *, successors: int = 4) -> None:
         self.successors = whole_number("recycle's successors", successors, 1, 8)
         self._tables: Salted[dict[int, dict[int, float]]] = Salted(lambda _: {})
+
+    def load(self, target: Target) -> None:
+        target.host_for(self)  # another engine does not show its logits
 
     def guess(self, text: Text, path: tuple[int, ...]) -> list[Guess]:
         known = self._tables[text.salt].get((path or text.tokens)[-1], {})

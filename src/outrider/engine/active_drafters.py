@@ -1,9 +1,10 @@
 """An engine's drafters: what `auto` means, and loading each of them once."""
 
+import functools
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from outrider.drafters.forms import Form, split_list
 from outrider.drafters.model import DraftModel
@@ -60,8 +61,21 @@ def _tell(drafters: Sequence[Drafter], call: Callable[[Drafter], None]) -> None:
             log.warning("The drafter %s failed: %s.", drafter.name, first_line(error))
 
 
+def warn_of_unused_methods(drafters: Iterable[Drafter], methods: Sequence[str], why: str) -> None:
+    """Say which drafters rely on something that the runner cannot give."""
+    for drafter in drafters:
+        if any(getattr(type(drafter), name) is not getattr(Drafter, name) for name in methods):
+            log.warning("The drafter %s will guess less than it could: %s.", drafter.name, why)
+
+
 class ActiveDrafters:
-    def __init__(self, target: Target, find_draft: Callable[[], Draft]) -> None:
+    def __init__(
+        self,
+        target: Target,
+        find_draft: Callable[[], Draft],
+        on_drafters_thread: Callable[[Callable[[], None]], None] = lambda job: job(),
+    ) -> None:
+        self._on_drafters_thread = on_drafters_thread
         self._target = target
         self._find_draft = find_draft
         self._by_text: dict[str, Drafter] = {}
@@ -86,7 +100,9 @@ class ActiveDrafters:
                         raise OutriderError(
                             f"Two drafters are named {drafter.name}. Drop one, or rename it."
                         )
-        return [(way, why) for drafter, why in by_name.values() for way in drafter.variants()]
+        return [
+            (variant, why) for drafter, why in by_name.values() for variant in drafter.variants()
+        ]
 
     def note_answer(self, metrics: Metrics, drafters: Sequence[Drafter]) -> None:
         """Count an answer that ran alone towards the general draft's trial."""
@@ -101,7 +117,7 @@ class ActiveDrafters:
                 chosen = [(lookup, "needs nothing" if draft else reason)]
                 chosen += [(self._load(DraftModel(draft)), reason)] if draft else []
                 if trial:
-                    self._trial = trial, {way.name for way in chosen[1][0].variants()}
+                    self._trial = trial, {variant.name for variant in chosen[1][0].variants()}
             except OutriderError as error:
                 log.warning("Going on without a draft model. %s", error)
                 chosen = [(lookup, "needs nothing")]
@@ -125,6 +141,7 @@ class ActiveDrafters:
                 self._by_text[item] = self._load(parse_drafter(item))
             return self._by_text[item]
         if id(item) not in self._loaded:
-            item.load(self._target)
+            item.prefetch_weights(self._target)
+            self._on_drafters_thread(functools.partial(item.load, self._target))
             self._loaded.update({id(each): each for each in (item, *item.variants())})
         return item

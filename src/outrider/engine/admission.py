@@ -16,7 +16,8 @@ from outrider.models.vocabulary import Vocabulary
 from outrider.runners.protocol import ModelRunner
 from outrider.sampling.options import Sampling, with_defaults
 from outrider.speculation.drafter import Text
-from outrider.speculation.planner.expansion import Clock
+from outrider.speculation.planner.costs import Clock
+from outrider.tokens import shared_length
 
 if TYPE_CHECKING:
     from outrider.sampling.grammar import Grammars
@@ -30,12 +31,13 @@ class Admission:
         encoder: Encoder,
         target: ModelRunner,
         clock: Clock,
+        prefill_chunk: int,
     ) -> None:
         self.defaults = defaults
         self._end_tokens = {token for token in end_tokens if token < target.vocab_size}
         self._encoder = encoder
         self._target = target
-        self._clock = clock
+        self._clock, self._prefill_chunk = clock, prefill_chunk
         self._forced = Forced()
 
     def request(
@@ -78,7 +80,7 @@ class Admission:
             drafters = drafters and [self._forced, *drafters]
         if is_chat(prompt):
             text.messages = [dict(message) for message in cast(Sequence[Message], prompt)]
-        return Request(
+        request = Request(
             text,
             options,
             limit=self._limit(len(tokens), options.max_tokens),
@@ -88,6 +90,18 @@ class Admission:
             is_answer=is_chat(prompt),
             now=now,
         )
+        if text.messages and not self._target.resumes_anywhere:
+            request.likely_branches = self._start_of_last_message(text, variables)
+        return request
+
+    def _start_of_last_message(self, text: Text, variables: Variables | None) -> list[int]:
+        """Another question after the same system prompt or history parts from this one there."""
+        *earlier, last = text.messages
+        try:
+            other = self._encoder.encode([*earlier, {**last, "content": "."}], variables=variables)
+        except OutriderError:
+            return []
+        return [shared_length(text.tokens, other)]
 
     def _keeping_markers(self, options: Sampling, lark: object) -> Sampling:
         """A special token that a grammar quotes is part of the text that it describes."""
@@ -108,11 +122,12 @@ class Admission:
 
     def _limit(self, prompt_length: int, max_tokens: int | None) -> int:
         in_context = self._encoder.max_context - prompt_length
-        in_memory = self._target.capacity - prompt_length + 1  # the last token is never stored
+        capacity = self._target.capacity(at_once=self._prefill_chunk + 1)
+        in_memory = capacity - prompt_length + 1  # the last token is never stored
         needed = min(max_tokens or 1, in_context)
         if needed > in_memory:
             raise OutriderError(
                 f"The request needs room for {prompt_length + needed - 1:,} tokens, but kv_memory "
-                f"holds {self._target.capacity:,}. Shorten it, or raise kv_memory."
+                f"holds {capacity:,}. Shorten it, or raise kv_memory."
             )
         return needed if max_tokens else min(in_context, in_memory)

@@ -92,7 +92,7 @@ class Context:
 
     def _set(self, tokens: list[int]) -> None:
         if self._answering:
-            self._answering.cancelled = True
+            self._answering.cancel()
         self._tokens, self._answering = tokens, None
 
     def _take(self, chunk: Chunk) -> None:

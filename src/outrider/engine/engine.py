@@ -4,42 +4,38 @@ import dataclasses
 import datetime
 import functools
 import logging
-import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from outrider.chat.template import ChatTemplate, Message, Variables
+from outrider.chat.template import Message, Variables
 from outrider.drafters.forms import split_list
 from outrider.drafters.lookup import Lookup
-from outrider.drafters.protocol import Drafter, RunningTarget, Target
-from outrider.engine.active_drafters import ActiveDrafters, Chosen, Drafters, listed
-from outrider.engine.admission import Admission
+from outrider.drafters.protocol import Drafter
+from outrider.engine.active_drafters import Drafters, listed
 from outrider.engine.context import Context
-from outrider.engine.loop import Loop
 from outrider.engine.mailbox import Mailbox
-from outrider.engine.model_defaults import end_tokens, model_defaults
-from outrider.engine.prompts import Encoder, Prompt, is_chat
+from outrider.engine.parts import Parts, Settings
+from outrider.engine.prompts import Prompt, is_chat
 from outrider.engine.results import Result, Status
-from outrider.engine.scheduler import Scheduler
 from outrider.engine.stream import Stream
-from outrider.engine.worker import Worker
 from outrider.errors import OutriderError, optional_number, whole_number
-from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, PathName, Source
-from outrider.pairing.automatic import Confirm, automatic_draft
-from outrider.runners.cpu.runtime import Runtime
-from outrider.runners.loading import Loader, unused_gpu
+from outrider.pairing.automatic import Confirm
 from outrider.sampling.options import Sampling
 from outrider.speculation.metrics import Metrics
-from outrider.speculation.planner.planner import MOST_GUESSES, Planner
-from outrider.speculation.undo import Compatibility, Undo
+from outrider.speculation.planner.constants import MOST_GUESSES
+from outrider.speculation.undo import Compatibility
 
 log = logging.getLogger("outrider")
+
+_CLOSED = "The engine is closed."
 
 
 class Engine:
     """A target model with its drafters. Any number of threads and coroutines may share one.
+
+    `close`, or a `with` block, frees it at once. One that is dropped is freed by the collector.
 
     Args:
         target: A hub name, a folder, a loaded `transformers` model or a `Model`.
@@ -50,7 +46,8 @@ class Engine:
         threads: By default, the cores that this process may use.
         max_context: The most tokens in a prompt and its answer. By default, the model's own limit.
         max_sequences: The most requests in one pass. Others wait their turn.
-        kv_memory: Bytes for the keys and values of all models. By default, half of what is free.
+        kv_memory: Bytes for the caches of all models, with earlier prefixes.
+            By default, half of what is free.
         prefill_chunk: The most prompt tokens in one pass.
         offline: Never use the network.
         confirm: Is put the question before `auto` downloads a draft model above 3 GB. Without it,
@@ -77,110 +74,116 @@ class Engine:
         date: str | datetime.date | None = None,
     ) -> None:
         model = _target_model(target, weights=weights, backend=backend, think=think, date=date)
-        draft_tokens = optional_number("draft_tokens", draft_tokens, 0, MOST_GUESSES)
-        max_context = optional_number("max_context", max_context, 2)
-        max_sequences = whole_number("max_sequences", max_sequences, 1, 1024)
-        prefill_chunk = whole_number("prefill_chunk", prefill_chunk, 1, 1024)
+        settings = Settings(
+            optional_number("draft_tokens", draft_tokens, 0, MOST_GUESSES),
+            optional_number("max_context", max_context, 2),
+            whole_number("max_sequences", max_sequences, 1, 1024),
+            whole_number("prefill_chunk", prefill_chunk, 1, 1024),
+            optional_number("threads", threads, 1, 1024),
+            optional_number("kv_memory", kv_memory, 1),
+            offline,
+            confirm,
+        )
         listed(drafters)  # a wrong name is refused before a long download
-        self._runtime = Runtime(
-            optional_number("threads", threads, 1, 1024), optional_number("kv_memory", kv_memory, 1)
+        parts = Parts(model, settings)
+        self._open_parts: Parts | None = parts
+        try:
+            parts.use(drafters)
+        except Exception:
+            self.close()
+            raise
+        self._reasons = {drafter.name: reason for drafter, reason in parts.chosen}
+        self._compatibility, self._max_context = (
+            parts.runner.compatibility,
+            parts.runner.max_context,
         )
-
-        checkpoint = Checkpoint.find(model, offline)
-        name, loader = checkpoint.short_name, Loader(self._runtime, offline, max_context)
-        tokenizer = loader.tokenizer(model, checkpoint)
-        defaults, ends = model_defaults(checkpoint.generation), end_tokens(checkpoint, tokenizer)
-        _note_template(model, checkpoint, tokenizer.template)
-        stated = checkpoint.config.text_model().get("max_position_embeddings")
-        _check_context(max_context, name, stated if isinstance(stated, int) else 0)
-        self._runner = loader.runner(model, checkpoint)  # only now is anything large downloaded
-        _check_context(max_context, name, self.max_context)
-        vocab_size = self._runner.vocab_size
-        if hint := unused_gpu(model):
-            logging.getLogger("outrider.progress").info(hint)
-        load_draft = Loader(self._runtime, offline, self.max_context + MOST_GUESSES).load
-        clock = time.perf_counter
-        planner = Planner(vocab_size, clock, draft_tokens, self.compatibility.trees)
-        loop = Loop(self._runner, planner, clock, prefill_chunk)
-        self._scheduler = Scheduler(self._runner, loop, max_sequences)
-        state_of = self._scheduler.state_of
-        host = RunningTarget(
-            self._runner, state_of, self._runtime, checkpoint, model.cache, offline
-        )
-        self._target = Target(name, vocab_size, tokenizer, load_draft, host)
-        self._active = ActiveDrafters(
-            self._target,
-            functools.partial(automatic_draft, checkpoint, tokenizer, model, offline, confirm),
-        )
-        if draft_tokens is None:
-            self._scheduler.on_solo_answer = self._active.note_answer
-        if self.compatibility.undo is Undo.NONE:
-            log.warning("%s cannot take guesses back. %s.", name, self.compatibility)
-        self._chosen = self._choose(drafters)
-        reasons = ", ".join(f"{name} ({why})" for name, why in self.drafters.items())
+        reasons = ", ".join(f"{name} ({why})" for name, why in self._reasons.items())
         log.info("Drafters: %s.", reasons or "none")
 
-        self._encoder = Encoder(name, tokenizer, vocab_size, self.max_context)
-        self._admission = Admission(defaults, ends, self._encoder, self._runner, clock)
-        self._worker = Worker(self._scheduler)
+    def close(self) -> None:
+        """End all requests with an error, and free the threads and the memory."""
+        if parts := self._open_parts:
+            parts.close(_CLOSED)
+            self._final_metrics, self._open_parts = parts.scheduler.metrics, None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def drafters(self) -> dict[str, str]:
         """The name of each active drafter, and why it is there."""
-        return {drafter.name: reason for drafter, reason in self._chosen}
+        return dict(self._reasons)
 
     @property
     def compatibility(self) -> Compatibility:
-        """How the target can undo wrong guesses, whether it scores trees, and how that is known."""
-        return self._runner.compatibility
+        """How the target undoes wrong guesses, whether it verifies trees, and how that is known."""
+        return self._compatibility
 
     @property
     def max_context(self) -> int:
-        return self._runner.max_context
+        return self._max_context
 
     @property
     def metrics(self) -> Metrics:
         """The sums over all requests that have ended."""
-        return self._scheduler.metrics + Metrics()
+        parts = self._open_parts
+        return (parts.scheduler.metrics if parts else self._final_metrics) + Metrics()
 
     @property
     def default_sampling(self) -> Sampling:
         """What the model's generation_config.json says."""
-        return self._admission.defaults
+        return self._parts.admission.defaults
 
     @property
     def chat_template(self) -> str | None:
-        return self._encoder.tokenizer.template.source
+        return self._parts.encoder.tokenizer.template.source
 
     def status(self) -> Status:
         """Say what the engine holds, as of the end of the running step."""
-        budget = self._runtime.budget
-        return self._worker.submit(
-            lambda: Status(*self._scheduler.counts, budget.used, budget.idle, budget.limit)
-        ).result()
+        parts = self._parts
+
+        def status() -> Status:
+            (budget := parts.runtime.budget).collect()
+            return Status(*parts.scheduler.counts, budget.used, budget.idle, budget.limit)
+
+        return parts.worker.call(status)
+
+    def bound_prefix_cache(self) -> None:
+        """From now on, cache no more than running requests have held at once.
+
+        This keeps memory flat in one sweep over many prompts, where none comes back.
+        """
+        self._parts.runtime.budget.bound_idle = True
 
     def bytes_of(self, token: int) -> bytes:
         """Return what a token adds to a text: nothing, if it is special."""
-        return self._encoder.tokenizer.bytes_of(*self._encoder.token_ids("A token", [token]))
+        return self._parts.encoder.tokenizer.bytes_of(
+            *self._parts.encoder.token_ids("A token", [token])
+        )
 
     def spelling(self, token: int) -> str:
         """Return a token as the tokenizer writes it, such as "<|im_end|>". Padding has none."""
-        return self._encoder.tokenizer.spelling(*self._encoder.token_ids("A token", [token]))
+        return self._parts.encoder.tokenizer.spelling(
+            *self._parts.encoder.token_ids("A token", [token])
+        )
 
     def encode(
         self, prompt: Prompt, *, check: bool = False, chat_template_kwargs: Variables | None = None
     ) -> list[int]:
         """Return the tokens that the target would read. `check` refuses them if they cannot fit."""
-        tokens = self._encoder.encode(prompt, variables=chat_template_kwargs)
+        tokens = self._parts.encoder.encode(prompt, variables=chat_template_kwargs)
         if check:
-            self._encoder.check_fits(tokens)
+            self._parts.encoder.check_fits(tokens)
         return tokens
 
     def render(
         self, messages: Sequence[Message], chat_template_kwargs: Variables | None = None
     ) -> str:
         """Return a conversation as the chat template writes it, up to the assistant's answer."""
-        return self._encoder.tokenizer.render(messages, chat_template_kwargs)
+        return self._parts.encoder.tokenizer.render(messages, chat_template_kwargs)
 
     def generate(
         self,
@@ -232,49 +235,49 @@ class Engine:
         chosen, requests = self._drafters(drafters), []
         for number, (prompt, each) in enumerate(zip(prompts, options, strict=True), 1):
             try:
-                requests.append(self._admission.request(prompt, each, None, chosen))
+                requests.append(self._parts.admission.request(prompt, each, None, chosen))
             except OutriderError as error:
                 raise OutriderError(f"Prompt {number}: {error}") from error
-        self._worker.submit(functools.partial(self._scheduler.add, requests))
+        self._parts.worker.submit(functools.partial(self._parts.scheduler.add, requests))
         try:
             return [Stream(request.mailbox).result() for request in requests]
         finally:
             for request in requests:
-                request.mailbox.cancelled = True
+                request.mailbox.cancel()
 
     def context(self, prompt: Prompt | None = None) -> Context:
         """Start a sequence that can be appended to, continued, rewound and forked."""
-        context = Context(self._encoder, self._start)
+        context = Context(self._parts.encoder, self._start)
         if prompt is not None:
             context.append(prompt)
         return context
 
     def observe(self, text_or_tokens: str | Sequence[int]) -> None:
         """Show the drafters text that later answers may repeat."""
-        tokens = self._encoder.loose_tokens("What is observed", text_or_tokens)
-        for drafter in self._active.loaded:
-            self._worker.submit(functools.partial(drafter.observe, tokens)).result()
+        tokens = self._parts.encoder.loose_tokens("What is observed", text_or_tokens)
+        for drafter in self._parts.active.loaded:
+            self._parts.worker.call(functools.partial(drafter.observe, tokens))
 
     def forget(self, *, prefixes: bool = True) -> None:
         """Drop what is kept of earlier text: the drafters' memory, and the target's `prefixes`."""
-        for drafter in self._active.loaded:
-            self._worker.submit(drafter.forget).result()
+        for drafter in self._parts.active.loaded:
+            self._parts.worker.call(drafter.forget)
         if prefixes:
-            self._worker.submit(self._runner.forget).result()
+            self._parts.worker.call(self._parts.runner.forget)
 
     def save_memory(self, path: PathName) -> None:
         """Write lookup's memory to a file."""
         from outrider.drafters.lookup.memory_file import save_memory
 
-        tokens = self._worker.submit(self._lookup().remembered).result()
-        save_memory(Path(path), tokens, self._target)
+        tokens = self._parts.worker.call(self._lookup().remembered)
+        save_memory(Path(path), tokens, self._parts.target)
 
     def load_memory(self, path: PathName) -> None:
         """Add what `save_memory` wrote to lookup's memory."""
         from outrider.drafters.lookup.memory_file import load_memory
 
-        lookup, tokens = self._lookup(), load_memory(Path(path), self._target)
-        self._worker.submit(lambda: lookup.observe(tokens)).result()
+        lookup, tokens = self._lookup(), load_memory(Path(path), self._parts.target)
+        self._parts.worker.call(lambda: lookup.observe(tokens))
 
     def _start(
         self,
@@ -286,25 +289,27 @@ class Engine:
         variables: Variables | None = None,
     ) -> Mailbox:
         chosen = self._drafters(drafters)
-        request = self._admission.request(prompt, sampling, prediction, chosen, salt, variables)
-        self._worker.submit(functools.partial(self._scheduler.add, [request]))
+        request = self._parts.admission.request(
+            prompt, sampling, prediction, chosen, salt, variables
+        )
+        self._parts.worker.submit(functools.partial(self._parts.scheduler.add, [request]))
         return request.mailbox
 
     def _drafters(self, drafters: Drafters | None) -> list[Drafter]:
         if isinstance(drafters, str):  # an active drafter's name stands for it, not for a new one
-            active = {drafter.name: drafter for drafter, _ in self._chosen}
+            active = {drafter.name: drafter for drafter, _ in self._parts.chosen}
             drafters = [active.get(name, name) for name in split_list(drafters)]
-        chosen = self._chosen if drafters is None else self._choose(drafters)
+        chosen = self._parts.chosen if drafters is None else self._parts.choose(drafters)
         return [drafter for drafter, _ in chosen]
 
-    def _choose(self, drafters: Drafters) -> Chosen:
-        if self.compatibility.undo is not Undo.NONE:
-            return self._active.choose(drafters)
-        listed(drafters)  # none is used, but a wrong name is still refused
-        return []
+    @property
+    def _parts(self) -> Parts:
+        if self._open_parts is None:
+            raise OutriderError(_CLOSED)
+        return self._open_parts
 
     def _lookup(self) -> Lookup:
-        for drafter, _ in self._chosen:
+        for drafter, _ in self._parts.chosen:
             if isinstance(drafter, Lookup) and drafter.memory:
                 return drafter
         raise OutriderError("This engine has no lookup memory. Add lookup to its drafters.")
@@ -318,18 +323,3 @@ def _target_model(target: Model | Source, **options: Any) -> Model:
         if getattr(model, name) not in (None, getattr(merged, name)):
             raise OutriderError(f"The Model and the Engine differ in {name}. Set it only once.")
     return merged
-
-
-def _check_context(asked: int | None, name: str, held: int) -> None:
-    if asked and 0 < held < asked:
-        raise OutriderError(f"max_context is {asked:,}, but {name} holds {held:,} tokens.")
-
-
-def _note_template(model: Model, checkpoint: Checkpoint, template: ChatTemplate) -> None:
-    """Plain text needs no template, so a broken one does not keep the model from loading."""
-    if not checkpoint.is_downloaded() and (problem := template.problem()):
-        log.warning("%s Chats with %s will fail.", problem, checkpoint.short_name)
-    elif model.think is not None and not template.can_switch_thinking():
-        log.warning(
-            "%s has no switch for thinking, so think changes nothing.", checkpoint.short_name
-        )

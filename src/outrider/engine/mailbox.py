@@ -1,22 +1,42 @@
 """How the scheduler's thread hands chunks to a reader, which may be a thread or a coroutine."""
 
 import contextlib
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
 
 from outrider.engine.results import Chunk, Result
+from outrider.errors import OutriderError
 
 
 class Mailbox:
     def __init__(self) -> None:
-        self.cancelled = False  # set by the reader, and seen before the next step
+        self.cancelled = False
         self.result: Result | None = None
         self.error: BaseException | None = None
         self.ended = threading.Event()  # set once the request's memory is free
         self._chunks: deque[Chunk] = deque()
         self._changed = threading.Condition()
         self._wake: Callable[[], object] | None = None
+        self._cancellations: deque[Mailbox] | None = None
+        self._process = os.getpid()
+
+    def cancel(self) -> None:
+        """End the request before the next step. This takes no lock, so a finalizer may call it."""
+        self.cancelled = True
+        if self._cancellations is not None and not self.ended.is_set():
+            self._cancellations.append(self)
+
+    def report_cancellation_to(self, queue: "deque[Mailbox]") -> None:
+        self._cancellations = queue
+        if self.cancelled:
+            queue.append(self)
+
+    def wait(self) -> None:
+        """Sleep until the request has ended, which leaves the cores free."""
+        self._check_process()
+        self.ended.wait()
 
     def post(self, chunk: Chunk) -> None:
         with self._changed:
@@ -32,6 +52,7 @@ class Mailbox:
 
     def take(self) -> Chunk | None:
         """Wait for the next chunk, and return None after the last."""
+        self._check_process()
         with self._changed:
             self._changed.wait_for(self._ready)
             if self._chunks:
@@ -43,6 +64,7 @@ class Mailbox:
     async def take_async(self) -> Chunk | None:
         import asyncio  # slow to import, and already loaded wherever this runs
 
+        self._check_process()
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
         with self._changed:
             if self._ready():
@@ -51,6 +73,12 @@ class Mailbox:
                 self._wake = lambda: loop.call_soon_threadsafe(arrived.set)
         await arrived.wait()
         return self.take()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process and not self.ended.is_set():
+            raise OutriderError(
+                "This stream was started before a fork, and runs only in the parent."
+            )
 
     def _ready(self) -> bool:
         return bool(self._chunks) or self.ended.is_set()

@@ -1,24 +1,22 @@
 """One request while it runs: its tokens, its text, its limits and its metrics."""
 
 from collections.abc import Collection
+from typing import Any
 
 from outrider.drafters.protocol import Drafter
 from outrider.engine.mailbox import Mailbox
 from outrider.engine.results import Checked, Chunk, FinishReason, Piece, Result
 from outrider.models.tokenizer import Tokenizer
-from outrider.runners.protocol import State
-from outrider.sampling.logits import Logits
+from outrider.runners.protocol import ModelState
 from outrider.sampling.options import Sampling
-from outrider.sampling.sampler import Logprob, Sampler, logprob_of
+from outrider.sampling.sampler import Sampler, logprob_of
 from outrider.sampling.stops import TextStream
-from outrider.speculation.batch import Plan
-from outrider.speculation.counting import count_step
 from outrider.speculation.drafter import Text
-from outrider.speculation.metrics import Metrics
-from outrider.speculation.tree import Node, walk
+from outrider.speculation.sequence import Sequence
+from outrider.speculation.tree import Node, Tree
 
 
-class Request:
+class Request(Sequence):
     def __init__(
         self,
         text: Text,
@@ -31,12 +29,12 @@ class Request:
         is_answer: bool,
         now: float,
     ) -> None:
-        self.text = text
-        self.drafters = drafters
-        self.asking = list(drafters)  # less those that have failed
-        self.state: State | None = None  # None while it waits for memory
+        super().__init__(text, drafters, now)
+        self.all_drafters = drafters  # with those that have failed, which may still hold memory
+        self.likely_branches: list[int] = []  # where later prompts may part from this one
+        self.resume_points: set[int] = set()  # where its prefill pauses and is shared
+        self.state: ModelState | None = None  # None while it waits for memory
         self.mailbox = Mailbox()
-        self.metrics = Metrics(requests=1, prompt_tokens=text.prompt_length)
         self.finish_reason: FinishReason | None = None
         self.ran_alone = True  # whether no other request has shared a pass with it
         self._options = options
@@ -47,48 +45,37 @@ class Request:
         self._stream = TextStream(options.stop or (), is_answer and tokenizer.pads_first_word)
         self._pieces: list[Piece] = []
         self._sent = 0
-        self._priced = 0  # decoded tokens that `plain_seconds` covers
-        self._tree: list[Checked] = []
-        self._last_time = now
-
-    @property
-    def written(self) -> int:
-        return len(self._pieces)
+        self._accepted: list[Node] = []  # since the last chunk
 
     @property
     def room(self) -> int:
-        return self._limit - self.written
+        return self._limit - len(self._pieces)
 
-    def advance(self, plan: Plan, logits: Logits) -> list[tuple[Node, int]]:
-        """Commit the target's tokens along the tree, and return each with the node before it."""
-        decoding, wanted = bool(self.written), self._options.logprobs
-        path, accepted = [], []
-        for node, token in walk(plan.tree, lambda node: self._sampler.pick(logits[node.row or 0])):
-            path.append((node, token))
-            drafter = None
-            if (guess := node.children.get(token)) and guess.row is not None:
-                accepted.append(guess)
-                drafter = guess.drafter
-            logprob = None if wanted is None else logprob_of(logits[node.row or 0], token, wanted)
-            self._append(token, drafter, logprob)
-            if self.finish_reason:
-                break
-        if decoding:
-            count_step(self.metrics, plan, accepted)
-        self._tree = [
-            Checked(
-                node.token, (node.parent.row or 0) - 1, node.drafter, node.chance, node in accepted
-            )
-            for node in plan.tree.rows
-            if node.parent
-        ]
-        return path
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
 
-    def _append(self, token: int, drafter: str | None, logprob: Logprob | None) -> None:
-        self.text.tokens.append(token)
+    @property
+    def read(self) -> int:
+        """Count the tokens that the target has read."""
+        return len(self.state.tokens) if self.state else 0
+
+    @property
+    def unread(self) -> int:
+        """Count the tokens that the target has to read before the root."""
+        return len(self.text.tokens) - 1 - self.read
+
+    def pick(self, output: Any) -> int:
+        return self._sampler.pick(output)
+
+    def append(self, token: int, output: Any, guess: Node | None) -> None:
+        super().append(token, output, guess)
+        self._accepted += [guess] if guess else []
+        wanted = self._options.logprobs
+        logprob = None if wanted is None else logprob_of(output, token, wanted)
         ended, text = token in self._end_tokens, ""
         if not ended:
-            may_stop = self.written + 1 >= (self._options.min_tokens or 0)
+            may_stop = self.written >= (self._options.min_tokens or 0)
             text = self._add_text(token, may_stop)
         if ended or self._stream.stopped:
             self.finish_reason = "stop"
@@ -96,7 +83,7 @@ class Request:
             self.finish_reason = "length"
         if self.finish_reason:
             text += self._stream.flush()
-        self._pieces.append(Piece(token, text, drafter, logprob))
+        self._pieces.append(Piece(token, text, guess.drafter if guess else None, logprob))
 
     def _add_text(self, token: int, may_stop: bool) -> str:
         if not self._tokenizer.is_special(token):
@@ -106,26 +93,21 @@ class Request:
             return self._stream.add(spelling.encode(), may_stop)
         return self._stream.add(b"", may_stop, special=spelling)
 
-    def take_chunk(
-        self, started: float, drafted: float, now: float, plain_step_seconds: float
-    ) -> Chunk:
-        """Close the books on a step, and return what it added."""
-        metrics, new = self.metrics, self._pieces[self._sent :]
-        if self._sent:
-            metrics.decode_seconds += now - self._last_time
-            metrics.drafting_seconds += drafted - started
-            metrics.checking_seconds += now - drafted
-            metrics.decoded_tokens += len(new)
-            if plain_step_seconds:  # the steps before one was timed are taken to be alike
-                metrics.plain_seconds += plain_step_seconds * (
-                    metrics.decoded_tokens - self._priced
-                )
-                self._priced = metrics.decoded_tokens
-        else:
-            metrics.seconds_to_first_token = now - self._last_time
-        metrics.output_tokens = self._sent = self.written
-        self._last_time = now
-        return Chunk(new, self.finish_reason, self._tree)
+    def take_chunk(self, tree: Tree) -> Chunk:
+        """Return what the step with this tree has added."""
+        verified = [
+            Checked(
+                node.token,
+                (node.parent.row or 0) - 1,
+                node.drafter,
+                node.chance,
+                node in self._accepted,
+            )
+            for node in tree.rows
+            if node.parent
+        ]
+        new, self._sent, self._accepted = self._pieces[self._sent :], len(self._pieces), []
+        return Chunk(new, self.finish_reason, verified)
 
     def result(self) -> Result:
         assert self.finish_reason is not None

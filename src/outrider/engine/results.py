@@ -63,6 +63,6 @@ class Result:
 class Status(NamedTuple):
     running: int  # sequences
     waiting: int
-    kv_bytes: int  # of keys and values, on the native backend
+    kv_bytes: int  # of cached keys and values and, on the native backend, the running ones
     cached_kv_bytes: int  # of those, held by the prefix cache alone
     kv_limit: int

@@ -1,114 +1,205 @@
 """Continuous batching: which requests are in the next step, and who waits when memory is short."""
 
-from collections import deque
-from collections.abc import Callable, Iterable
+import contextlib
+import logging
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
 
 from outrider.drafters.protocol import Drafter
 from outrider.engine.active_drafters import release_text, remember_answer
-from outrider.engine.loop import Loop
+from outrider.engine.batching import plans_for
+from outrider.engine.mailbox import Mailbox
 from outrider.engine.request import Request
 from outrider.engine.results import Chunk
-from outrider.errors import OutriderError
-from outrider.runners.protocol import ModelRunner, State
+from outrider.errors import OutriderError, first_line
+from outrider.runners.protocol import ModelRunner, ModelState
+from outrider.speculation.batch import Batch, Plan
 from outrider.speculation.drafter import Text
 from outrider.speculation.metrics import Metrics
+from outrider.speculation.planner.planner import Planner
+from outrider.speculation.step import step
+from outrider.tokens import shared_length
+
+log = logging.getLogger("outrider")
+
+_WORTH_WAITING = 16  # tokens of a shared prefix; fewer are read again sooner than a step ends
 
 
 class Scheduler:
     """Serves requests in order of arrival. Only the worker's thread calls it."""
 
-    def __init__(self, target: ModelRunner, loop: Loop, max_sequences: int) -> None:
+    def __init__(
+        self, target: ModelRunner, planner: Planner, max_sequences: int, prefill_chunk: int
+    ) -> None:
         self.metrics = Metrics()
-        self.on_solo_answer: Callable[[Metrics, list[Drafter]], None] = lambda *_: None
-        self._target = target
-        self._loop = loop
-        self._max_sequences = max_sequences
-        self._waiting: deque[Request] = deque()
+        self.on_solo_answer: Callable[[Metrics, list[Drafter]], None] | None = None
+        self._target, self._planner = target, planner
+        self._max_sequences, self._prefill_chunk = max_sequences, prefill_chunk
+        self._requests: dict[Mailbox, Request] = {}  # all that have not ended
+        self._cancelled: deque[Mailbox] = deque()  # which readers add to, from any thread
+        self._waiting: OrderedDict[Request, None] = OrderedDict()
+        # Those that wait for a running request to read a prefix that they share, and its length.
+        self._following: dict[Request, tuple[Request, int]] = {}
         self._running: list[Request] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._running)
+        return bool(self._requests)
 
     @property
     def counts(self) -> tuple[int, int]:
-        return len(self._running), len(self._waiting)
+        return len(self._running), len(self._requests) - len(self._running)
 
-    def state_of(self, text: Text) -> State:
+    def state_of(self, text: Text) -> ModelState:
         return next(r.state for r in self._running if r.text is text and r.state)
 
     def add(self, requests: Iterable[Request]) -> None:
-        self._waiting += requests
+        for request in requests:
+            self._requests[request.mailbox], self._waiting[request] = request, None
+            request.mailbox.report_cancellation_to(self._cancelled)
 
     def step(self) -> None:
-        for request in [*self._running, *self._waiting]:
-            if request.mailbox.cancelled:
+        while self._cancelled:
+            if request := self._requests.get(self._cancelled.popleft()):
                 self._end(request)
-        try:
-            self._find_memory()
-            outcomes = self._loop.step(self._running, not self._waiting) if self._running else {}
-        except MemoryError:
-            return self.abort(OutriderError("Memory ran out. Lower kv_memory or max_sequences."))
-        for request, outcome in outcomes.items():
-            if isinstance(outcome, OutriderError):
-                self._end(request, error=outcome)
-            elif outcome.finish_reason:
-                self._end(request, last=outcome)
-            else:
-                request.mailbox.post(outcome)
+        for request in list(self._running):
+            with self._failing([request]):
+                self._keep_running(request)
+        self._admit_waiting()
+        if plans := plans_for(self._running, self._prefill_chunk):
+            with self._failing(list(plans)):
+                draining = len(plans) == len(self._requests)
+                step(Batch(list(plans.values()), draining), self._planner, self._target)
+                for request, plan in plans.items():
+                    request.ran_alone &= len(plans) == 1
+                    with self._failing([request]):
+                        self._deliver(request, plan)
 
     def abort(self, error: BaseException) -> None:
-        for request in [*self._running, *self._waiting]:
+        for request in list(self._requests.values()):
             self._end(request, error=error)
 
-    def _find_memory(self) -> None:
-        """Make room for every running request's next token, then admit those who fit."""
-        for request in list(self._running):
-            if request.state and len(request.text.tokens) > request.state.longest:
-                self._release(request)
-                request.state = self._target.open(request.text.tokens[:-1], request.text.salt)
-            # The oldest request always goes on, so every request ends in time.
-            while request in self._running and not self._reserve(request):
-                youngest = self._running.pop()
-                self._release(youngest)
-                self._waiting.appendleft(youngest)  # its tokens will be read again
-        while self._waiting and len(self._running) < self._max_sequences:
-            request = self._waiting[0]
-            request.state = self._target.open(request.text.tokens[:-1], request.text.salt)
-            if not request.written:
-                request.metrics.cached_tokens = len(request.state.tokens)
-            if self._reserve(request, at_drafters_cost=False):
-                self._running.append(self._waiting.popleft())
-            elif self._running:
-                return self._release(request)
-            else:  # a draft model loaded since has shrunk the budget
-                self._end(request, error=OutriderError("The request no longer fits in kv_memory."))
+    def _deliver(self, request: Request, plan: Plan) -> None:
+        if request.error:
+            return self._end(request, error=request.error)
+        if request.finished:
+            return self._end(request, last=request.take_chunk(plan.tree))
+        if plan.decodes:
+            request.mailbox.post(request.take_chunk(plan.tree))
+        if (
+            request.state
+            and plan.prefill
+            and (plan.decodes or request.read in request.resume_points)
+        ):
+            request.state.share()
 
-    def _reserve(self, request: Request, at_drafters_cost: bool = True) -> bool:
-        assert request.state is not None
-        unread = len(request.text.tokens) - len(request.state.tokens)
-        if request.state.reserve(unread):
-            return True
-        if not at_drafters_cost:
-            return False
+    def _keep_running(self, request: Request) -> None:
+        """Make room for a request's next rows. The oldest always goes on, so all end in time."""
+        if request.state and len(request.text.tokens) > request.state.longest:
+            self._release(request)
+            self._open(request)
+        if request.state is None or self._reserve(request):
+            return
         for other in self._running:
-            release_text(other.drafters, other.text)
-        return request.state.reserve(unread)
+            release_text(other.all_drafters, other.text)
+        while request.state and not self._reserve(request):
+            youngest = self._running.pop()
+            self._release(youngest)
+            self._wait_first(youngest)  # its tokens will be read again
 
-    def _release(self, request: Request) -> None:
-        release_text(request.drafters, request.text)
-        if request.state:
-            request.state.close()
-            request.state = None
+    def _admit_waiting(self) -> None:
+        for request, (leader, shared) in reversed(list(self._following.items())):
+            if leader.state is None or leader.read >= shared:
+                del self._following[request]
+                self._wait_first(request)
+        while self._waiting and len(self._running) + len(self._following) < self._max_sequences:
+            request = next(iter(self._waiting))
+            with self._failing([request]):
+                if not self._admit(request):
+                    return
+
+    def _admit(self, request: Request) -> bool:
+        """Take a request out of the queue, or return False if it has to wait for memory."""
+        self._open(request)
+        leader, shared = self._leader_of(request)
+        if leader and leader.state and shared - request.read >= _WORTH_WAITING:
+            self._release(request)
+            if leader.read < shared:
+                leader.resume_points |= leader.state.resume_points(
+                    len(leader.text.tokens) - 1, [shared]
+                )
+                self._following[request] = leader, shared
+                del self._waiting[request]
+                return True
+            leader.state.share()
+            self._open(request)
+        if self._reserve(request):
+            del self._waiting[request]
+            self._running.append(request)
+            return True
+        self._release(request)
+        if not self._running:  # a draft model loaded since has shrunk the budget
+            raise OutriderError("The request no longer fits in kv_memory.")
+        return False
+
+    def _leader_of(self, request: Request) -> tuple[Request | None, int]:
+        """Find the prompt being read that begins most like this one, and the tokens they share."""
+        text = request.text
+        reading = (r for r in self._running if r.unread and r.text.salt == text.salt)
+        shared = ((r, shared_length(r.text.tokens[:-1], text.tokens[:-1])) for r in reading)
+        return max(shared, key=lambda pair: pair[1], default=(None, 0))
+
+    def _open(self, request: Request) -> None:
+        before_root = request.text.tokens[:-1]
+        request.state = self._target.open(before_root, request.text.salt)
+        request.resume_points = request.state.resume_points(
+            len(before_root), request.likely_branches
+        )
+        if not request.written:
+            request.metrics.cached_tokens = request.read
+
+    def _reserve(self, request: Request) -> bool:
+        assert request.state is not None
+        return request.state.reserve(request.unread + 1, at_once=self._prefill_chunk + 1)
+
+    def _wait_first(self, request: Request) -> None:
+        self._waiting[request] = None
+        self._waiting.move_to_end(request, last=False)
+
+    def _release(self, request: Request, share: bool = True) -> None:
+        state, request.state = request.state, None
+        release_text(request.all_drafters, request.text)
+        try:
+            if state:
+                state.close(share)
+        except Exception as error:  # the answer does not depend on what is kept of it
+            log.warning("A sequence could not be cached: %s.", first_line(error))
+
+    @contextlib.contextmanager
+    def _failing(self, requests: list[Request]) -> Iterator[None]:
+        """Whatever is raised in here ends these requests, and no others."""
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, MemoryError):
+                error = OutriderError("Memory ran out. Lower kv_memory or max_sequences.")
+            for request in requests:
+                self._end(request, error=error)
 
     def _end(
         self, request: Request, last: Chunk | None = None, error: BaseException | None = None
     ) -> None:
-        (self._running if request in self._running else self._waiting).remove(request)
-        self._release(request)
-        if last:
-            remember_answer(request.drafters, request.text)
-            if request.ran_alone:
-                self.on_solo_answer(request.metrics, request.drafters)
+        if self._requests.pop(request.mailbox, None) is None:
+            return
+        self._waiting.pop(request, None)
+        self._following.pop(request, None)
+        self._running = [other for other in self._running if other is not request]
         self.metrics += request.metrics
-        request.mailbox.end(last, request.result() if last else None, error)
+        try:
+            self._release(request, share=error is None)  # a failed pass may have left it half done
+            if last:
+                remember_answer(request.all_drafters, request.text)
+            if last and request.ran_alone and self.on_solo_answer:
+                self.on_solo_answer(request.metrics, request.all_drafters)
+        finally:
+            request.mailbox.end(last, request.result() if last else None, error)

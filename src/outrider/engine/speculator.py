@@ -1,62 +1,36 @@
 """Our drafters and planner, for a decoding loop that is someone else's."""
 
+import functools
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from collections import abc
+from typing import Any, NamedTuple
 
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.protocol import Target
-from outrider.engine.active_drafters import ActiveDrafters, Drafters, release_text, remember_answer
+from outrider.engine.active_drafters import (
+    ActiveDrafters,
+    Drafters,
+    release_text,
+    remember_answer,
+    warn_of_unused_methods,
+)
 from outrider.engine.prompts import token_ids
 from outrider.errors import OutriderError, optional_number, whole_number
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, Source
 from outrider.pairing.automatic import Draft, automatic_draft
-from outrider.runners.cpu.runtime import Runtime
+from outrider.runners.host import Callbacks, HostRunner, UnseenState
 from outrider.runners.loading import Loader
-from outrider.runners.rewind import Memory, Rewinder
-from outrider.speculation.batch import Plan
-from outrider.speculation.counting import count_step, count_undo
-from outrider.speculation.drafter import Guesser, Text
+from outrider.runners.runtime import Runtime
+from outrider.speculation.batch import Batch, Path, Plan
+from outrider.speculation.drafter import Text
 from outrider.speculation.metrics import Metrics
-from outrider.speculation.planner.expansion import Clock
-from outrider.speculation.planner.planner import MOST_GUESSES, Planner, Timing
-from outrider.speculation.tree import walk
-from outrider.speculation.undo import LONGEST_REPLAY, Undo, UndoCost
-
-
-@dataclass(frozen=True, kw_only=True)
-class Callbacks:
-    """How a `Speculator` drives a host engine.
-
-    Attributes:
-        undo: FULL needs `remove`, CHECKPOINT the three checkpoint functions, and NONE neither.
-        add: Add (token, position, whether it needs logits) to the host's batch.
-        sample: Run the batch, given the guesses at its end. Sample after each row with logits for
-            as long as the token is the next guess, and return the tokens: at least one.
-        remove: Drop the positions from start up to stop.
-        create_checkpoint: Copy the state, and return a handle and the size in bytes.
-        restore_checkpoint: Go back to a handle's state, and return the size that was read.
-        delete_checkpoint: Free a handle.
-    """
-
-    undo: Undo
-    add: Callable[[int, int, bool], object]
-    sample: Callable[[list[int]], Sequence[int]]
-    remove: Callable[[int, int], object] | None = None
-    create_checkpoint: Callable[[], tuple[Any, int]] | None = None
-    restore_checkpoint: Callable[[Any], int] | None = None
-    delete_checkpoint: Callable[[Any], object] | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.undo, Undo):
-            raise OutriderError(f"undo must be Undo.FULL, CHECKPOINT or NONE, not {self.undo!r}.")
-        checkpoints = ["create_checkpoint", "restore_checkpoint", "delete_checkpoint"]
-        needed = {Undo.FULL: ["remove"], Undo.CHECKPOINT: checkpoints}.get(self.undo, [])
-        for name in ("add", "sample", *needed):
-            if not callable(getattr(self, name)):
-                raise OutriderError(f"A host with {self.undo.name} undo needs the callback {name}.")
+from outrider.speculation.planner.constants import MOST_GUESSES
+from outrider.speculation.planner.costs import Clock
+from outrider.speculation.planner.planner import Planner
+from outrider.speculation.sequence import Sequence
+from outrider.speculation.step import commit, draft, step
+from outrider.speculation.tree import Node
 
 
 class Step(NamedTuple):
@@ -65,12 +39,11 @@ class Step(NamedTuple):
     replay: bool  # whether the pass began by reading again what a restored checkpoint had lost
 
 
-@dataclass
-class _Draft:
-    plan: Plan
-    started: float
-    drafted: float
-    accepted: int | None = None  # None until the host has said
+class _HostedSequence(Sequence):
+    has_logits = False
+
+    def pick(self, output: Any) -> int:
+        return int(output)  # the host has sampled it
 
 
 class Speculator:
@@ -98,11 +71,16 @@ class Speculator:
     ) -> None:
         self._fixed = optional_number("draft_tokens", draft_tokens, 0, MOST_GUESSES)
         loader = Loader(Runtime(optional_number("threads", threads, 1, 1024)), offline)
-        self._target, active = _active(target, loader)
+        self._target, active = _target_and_drafters(target, loader)
         self._chosen = active.choose(drafters)
         self._drafters = [drafter for drafter, _ in self._chosen]
         self._clock = clock
-        self._text: Text | None = None
+        self._sequence: Sequence | None = None
+        self._host: HostRunner | None = None
+        self._open_draft: Batch | None = None  # between `draft` and `accept`
+        self._last_accepted: Node | None = None  # the next `draft` shows what followed it
+        why = "another engine runs no extra rows and shows no logits"
+        warn_of_unused_methods(self._drafters, ["extra_rows", "review"], why)
         self.reset()
 
     @property
@@ -113,18 +91,16 @@ class Speculator:
     @property
     def running(self) -> bool:
         """Whether a sequence has begun."""
-        return self._text is not None
+        return self._sequence is not None
 
     @property
     def stats(self) -> Metrics:
         """The sums since the last `reset`."""
-        return self._metrics + Metrics()
+        return self._metrics + (self._sequence.metrics if self._sequence else Metrics())
 
     def forget(self) -> None:
         """End the sequence, and forget all text."""
-        if self._text:
-            release_text(self._drafters, self._text)
-        self._text = None
+        self._end_sequence()
         for drafter in self._drafters:
             drafter.forget()
 
@@ -132,131 +108,94 @@ class Speculator:
         """Forget the timings and statistics too."""
         self.forget()
         self._planner = Planner(self._target.vocab_size, self._clock, self._fixed, trees=False)
-        self._metrics = Metrics()
-        self._draft: _Draft | None = None
-        self._host: tuple[Callbacks, Rewinder] | None = None
+        self._metrics = Metrics()  # of the sequences that have ended
 
-    def begin(self, prompt: Sequence[int], callbacks: Callbacks | None = None) -> None:
+    def begin(self, prompt: abc.Sequence[int], callbacks: Callbacks | None = None) -> None:
         """Start a sequence, which ends the one before. With callbacks, the host must be empty."""
         if not (tokens := self._checked("The prompt", prompt)):
             raise OutriderError("The prompt is empty. Give the model something to continue.")
-        if self._text:
-            release_text(self._drafters, self._text)
-            remember_answer(self._drafters, self._text)
-        self._text, self._draft, self._host = Text(tokens, len(tokens)), None, None
-        self._asking = cast(list[Guesser], list(self._drafters))
+        if ended := self._end_sequence():
+            remember_answer(self._drafters, ended.text)
+        self._sequence = _HostedSequence(Text(tokens, len(tokens)), self._drafters, self._clock())
         if callbacks:
-            self._host = callbacks, Rewinder(cast(Memory, callbacks), callbacks.undo, self._clock)
-        self._metrics.requests += 1
-        self._metrics.prompt_tokens += len(tokens)
+            checked = functools.partial(self._checked, "What sample returns")
+            self._host = HostRunner(callbacks, self._clock, checked)
 
-    def draft(self, tokens: Sequence[int], limit: int = MOST_GUESSES) -> list[int]:
+    def draft(self, tokens: abc.Sequence[int], limit: int = MOST_GUESSES) -> list[int]:
         """Guess at most `limit` tokens to follow `tokens`, which are the prompt and all since."""
-        text, limit = self._running(driven=False), whole_number("limit", limit, 0)
-        if self._draft and self._draft.accepted is None:
-            if self._draft.plan.size > 1:
+        sequence, limit = self._running(driven=False), whole_number("limit", limit, 0)
+        if self._open_draft:
+            if self._open_draft.rows > 1:
                 raise OutriderError("The last draft is still open. Call accept, even with 0.")
             self.accept(0)
-        new = self._checked("tokens", tokens[len(text.tokens) :])
-        rows = (
-            self._draft.plan.tree.rows[1 : 1 + (self._draft.accepted or 0)] if self._draft else []
-        )
-        if list(tokens[: len(text.tokens)]) != text.tokens or new[: len(rows)] != [
-            node.token for node in rows
-        ]:
+        known = sequence.text.tokens
+        new = self._checked("tokens", tokens[len(known) :])
+        if list(tokens[: len(known)]) != known:
             raise OutriderError(
                 "tokens must go on from the earlier ones and the accepted guesses. "
                 "For another sequence, call begin."
             )
-        self._extend(text, new)
-        return self._guess(text, limit)
+        if self._last_accepted and new:
+            self._planner.learn(sequence, self._last_accepted, new[0])
+        known += new
+        plan, sequence.last_time = Plan(sequence, UnseenState(), limit + 1), self._clock()
+        self._open_draft = Batch([plan], rows_known=not plan.is_first)
+        draft(self._open_draft, self._planner)
+        return [node.token for node in plan.tree.rows[1:]]
 
     def accept(self, count: int) -> None:
         """Say how many of the last draft's guesses were right. Call it as soon as that is known."""
-        text = self._running(driven=False)
-        if self._draft is None or self._draft.accepted is not None:
+        sequence, batch = self._running(driven=False), self._open_draft
+        if batch is None:
             raise OutriderError("There is no open draft to accept. Call draft first.")
-        most = self._draft.plan.size - 1
-        self._close(
-            text, whole_number(f"The count accepted of {most} drafted", count, 0, most), UndoCost()
-        )
+        most = batch.rows - 1
+        count = whole_number(f"The count accepted of {most} drafted", count, 0, most)
+        nodes = batch.plans[0].tree.rows[: 1 + count]
+        accepted = [node.token for node in nodes[1:]]
+        sequence.text.tokens += accepted
+        commit(batch, [Path(nodes, accepted, written=count + 1)], self._planner)
+        self._open_draft, self._last_accepted = None, nodes[-1]
 
     def step(self, limit: int = MOST_GUESSES) -> Step:
-        """Draft at most `limit` guesses, have the host check them, and take back the wrong ones."""
-        text, limit = self._running(driven=True), whole_number("limit", limit, 0)
+        """Draft at most `limit` guesses, have the host verify them, and undo the wrong ones."""
+        sequence, limit = self._running(driven=True), whole_number("limit", limit, 0)
         assert self._host is not None
-        (host, rewinder), self._host = self._host, None  # if the host fails, its state is unknown
-        start = len(rewinder.held)
-        unread = text.tokens[start:]
-        may_guess = host.undo is not Undo.NONE and start > 0 and len(unread) <= LONGEST_REPLAY
-        guesses = self._guess(text, limit if may_guess else 0)
+        host, self._host = self._host, None  # if it fails, its state is unknown
+        tokens, length = sequence.text.tokens, len(sequence.text.tokens)
+        room = limit + 1 if host.can_undo and sequence.written else 1
+        batch = Batch([Plan(sequence, host, room, prefill=tokens[len(host.tokens) : -1])])
+        batch.rows_known, sequence.last_time = bool(sequence.written), self._clock()
         try:
-            rewinder.read(unread + guesses, guessing=bool(guesses))
-            for position, token in enumerate(unread + guesses, start):
-                host.add(token, position, position >= len(text.tokens) - 1)
-            tokens = self._checked("What sample returns", host.sample(list(guesses)))
-            if not tokens or tokens[:-1] != guesses[: len(tokens) - 1]:
-                raise OutriderError(
-                    f"sample must return some first guesses of {guesses} and one more token, "
-                    f"not {tokens}."
-                )
-            rewinder.keep(len(text.tokens) + len(tokens) - 1)
+            step(batch, self._planner, host)
         finally:
-            cost = rewinder.settle()
-        self._close(text, len(tokens) - 1, cost)
-        self._extend(text, tokens)
-        self._host = host, rewinder
-        return Step(tokens, len(guesses), cost.replayed > 0)
+            host.abandon()
+        self._host = host
+        return Step(tokens[length:], batch.plans[0].tree_rows - 1, batch.undo.replayed > 0)
 
-    def _running(self, driven: bool) -> Text:
-        if self._text is None:
+    def _end_sequence(self) -> Sequence | None:
+        ended, self._sequence = self._sequence, None
+        self._host = self._open_draft = self._last_accepted = None
+        if ended:
+            release_text(self._drafters, ended.text)
+            self._metrics += ended.metrics
+        return ended
+
+    def _running(self, driven: bool) -> Sequence:
+        if self._sequence is None:
             raise OutriderError("No sequence has begun. Call begin first.")
         if driven and not self._host:
             raise OutriderError("step needs a host in a known state. Call begin with callbacks.")
         if self._host and not driven:
             raise OutriderError("This sequence was begun with callbacks. Call step.")
-        return self._text
+        return self._sequence
 
-    def _guess(self, text: Text, limit: int) -> list[int]:
-        started, plan = self._clock(), Plan(text, self._asking, limit + 1)
-        self._planner.grow([plan], beside_prefill=False, draining=False)
-        self._draft = _Draft(plan, started, self._clock())
-        return [node.token for node in plan.tree.rows[1:]]
-
-    def _close(self, text: Text, accepted: int, undo: UndoCost) -> None:
-        draft, metrics, now = cast(_Draft, self._draft), self._metrics, self._clock()
-        draft.accepted = accepted
-        count_step(metrics, draft.plan, draft.plan.tree.rows[1 : 1 + accepted])
-        count_undo(metrics, undo)
-        metrics.output_tokens += accepted + 1
-        metrics.decoded_tokens += accepted + 1
-        if len(text.tokens) == text.prompt_length:  # the host was reading the prompt too
-            metrics.seconds_to_first_token += now - draft.started
-            metrics.steps -= draft.plan.size == 1
-            metrics.decoded_tokens -= draft.plan.size == 1
-            return
-        checking, whole = now - draft.drafted, now - draft.started
-        self._planner.record(Timing(1, draft.plan.size, accepted + 1, checking, whole, undo))
-        metrics.decode_seconds += whole
-        metrics.checking_seconds += checking
-        metrics.drafting_seconds += whole - checking
-        if self._planner.costs.has_timed(1):
-            metrics.plain_seconds += (accepted + 1) * self._planner.costs.seconds(1)
-
-    def _extend(self, text: Text, new: list[int]) -> None:
-        """Let the planner walk the last tree along the tokens that came, checked or not."""
-        if self._draft and new:
-            following = iter(new)
-            for node, token in walk(self._draft.plan.tree, lambda _: next(following, -1)):
-                if token >= 0:
-                    self._planner.learn(node, token)
-        text.tokens += new
-
-    def _checked(self, name: str, tokens: Sequence[int]) -> list[int]:
+    def _checked(self, name: str, tokens: abc.Sequence[int]) -> list[int]:
         return token_ids(name, tokens, self._target.name, self._target.vocab_size)
 
 
-def _active(source: Model | Source | None, loader: Loader) -> tuple[Target, ActiveDrafters]:
+def _target_and_drafters(
+    source: Model | Source | None, loader: Loader
+) -> tuple[Target, ActiveDrafters]:
     if source is None:
         target = Target("the host's model", 1 << 24, None, loader.load)
         return target, ActiveDrafters(

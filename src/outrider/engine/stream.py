@@ -23,7 +23,7 @@ class Stream:
         try:
             chunk = None if self._mailbox.cancelled else self._mailbox.take()
         except BaseException:  # such as Ctrl-C
-            self._mailbox.cancelled = True
+            self._mailbox.cancel()
             raise
         return self._deliver(chunk, StopIteration)
 
@@ -34,7 +34,7 @@ class Stream:
         try:
             chunk = None if self._mailbox.cancelled else await self._mailbox.take_async()
         except BaseException:  # such as the task's cancellation
-            self._mailbox.cancelled = True
+            self._mailbox.cancel()
             raise
         return self._deliver(chunk, StopAsyncIteration)
 
@@ -42,9 +42,9 @@ class Stream:
         """Wait for the end, and return the whole answer with its metrics."""
         try:
             if not self._mailbox.cancelled:
-                self._mailbox.ended.wait()  # sleeps through the steps, and leaves the cores free
+                self._mailbox.wait()
         except BaseException:
-            self._mailbox.cancelled = True
+            self._mailbox.cancel()
             raise
         for _ in self:
             pass
@@ -54,16 +54,16 @@ class Stream:
 
     def cancel(self) -> None:
         """End the request before the next step, and do not wait for that."""
-        self._mailbox.cancelled = True
+        self._mailbox.cancel()
 
     def close(self) -> None:
         """End the request. When this returns, within one step, its pages are free."""
-        self._mailbox.cancelled = True
-        self._mailbox.ended.wait()
+        self._mailbox.cancel()
+        self._mailbox.wait()
 
     async def aclose(self) -> None:
         """As `close`, without blocking the event loop."""
-        self._mailbox.cancelled = True
+        self._mailbox.cancel()
         with contextlib.suppress(OutriderError):
             while await self._mailbox.take_async():
                 pass
@@ -75,7 +75,7 @@ class Stream:
         self.close()
 
     def __del__(self) -> None:
-        self._mailbox.cancelled = True
+        self._mailbox.cancel()
 
     def _deliver(self, chunk: Chunk | None, end: type[Exception]) -> Chunk:
         if chunk is None:

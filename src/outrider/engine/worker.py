@@ -1,67 +1,141 @@
-"""The thread that runs the scheduler, for as long as there is work.
+"""The thread that runs an engine's scheduler and its drafters.
 
 All that changes an engine's state happens on this thread, between steps. So callers need no locks,
 and Ctrl-C, which Python raises in the main thread, never leaves a step half done.
 """
 
 import atexit
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from outrider.engine.scheduler import Scheduler
 from outrider.errors import OutriderError
 
 T = TypeVar("T")
+Job = tuple[Callable[[], Any], Future[Any]]
 
-_threads: set[threading.Thread] = set()
-_exiting = threading.Event()
+_workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
+_paused_for_fork = threading.local()
 
 
 class Worker:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._lock = threading.Lock()
+        self._refusal: str | None = None  # why it takes no more jobs
+        self._without_thread()
+        _workers.add(self)
+
+    def _without_thread(self) -> None:
         self._thread: threading.Thread | None = None
+        self._jobs: deque[Job] = deque()
+        self._wake: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._awake = False
+        self._submitting, self._working = threading.Lock(), threading.RLock()
+        weakref.finalize(self, self._wake.put, None)
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         """Run a job before the next step."""
         future: Future[T] = Future()
-        with self._lock:
+        with self._submitting:
+            if self._refusal:
+                raise OutriderError(self._refusal)
+            if self._thread is None:
+                thread = threading.Thread(
+                    target=_serve, args=[self._wake], name="outrider-engine", daemon=True
+                )
+                thread.start()
+                self._thread = thread
             self._jobs.append((job, future))
-            if self._thread is None or not self._thread.is_alive():
-                self._thread = threading.Thread(target=self._work, name="outrider", daemon=True)
-                self._thread.start()
+            if not self._awake:
+                self._awake = True
+                self._wake.put(self._work)
         return future
 
+    def call(self, job: Callable[[], T]) -> T:
+        return job() if threading.current_thread() is self._thread else self.submit(job).result()
+
+    def close(self, reason: str) -> None:
+        """Fail all requests with this reason, and wait for the thread to end."""
+        with self._submitting:
+            self._refusal = self._refusal or reason
+            self._wake.put(None)
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join()
+
     def _work(self) -> None:
-        _threads.add(threading.current_thread())
         while True:
-            with self._lock:
-                jobs, self._jobs = self._jobs, deque()
-                if not jobs and not self._scheduler.busy:
-                    self._thread = None
-                    break
-            for job, future in jobs:
-                try:
-                    future.set_result(job())
-                except BaseException as error:
-                    future.set_exception(error)
-            try:
-                if _exiting.is_set():
-                    raise OutriderError("The program is exiting.")
-                self._scheduler.step()
-            except BaseException as error:  # readers must hear of it, or they would wait forever
-                self._scheduler.abort(error)
-        _threads.discard(threading.current_thread())
+            with self._submitting:
+                if not self._jobs and not self._scheduler.busy:
+                    self._awake = False
+                    return
+            with self._working:
+                for _ in range(len(self._jobs)):
+                    _run(*self._jobs[0])
+                    self._jobs.popleft()
+                self._step()
+
+    def _step(self) -> None:
+        try:
+            if self._refusal:
+                raise OutriderError(self._refusal)
+            self._scheduler.step()
+        except BaseException as error:  # readers must hear of it, or they would wait forever
+            self._scheduler.abort(error)
+
+    def _pause_if_idle(self) -> bool:
+        # A request's reader hears of its end just before the step that ended it returns.
+        return not self._scheduler.busy and self._working.acquire(timeout=1)
+
+    def _after_fork_in_child(self, paused: bool) -> None:
+        if not paused or self._scheduler.busy or self._jobs:
+            self._refusal = self._refusal or (
+                "This engine was busy when the process forked, so it cannot run in the child. "
+                "Fork while it is idle, or make a new Engine there."
+            )
+        self._without_thread()
+
+
+def _serve(wake: "SimpleQueue[Callable[[], None] | None]") -> None:
+    """While it sleeps, the thread refers to no engine, so one that is dropped can be collected."""
+    while work := wake.get():
+        work()
+        del work
+
+
+def _run(job: Callable[[], T], future: Future[T]) -> None:
+    try:
+        future.set_result(job())
+    except BaseException as error:
+        future.set_exception(error)
 
 
 @atexit.register
 def _finish_steps() -> None:
     """The interpreter must not shut down under a pass that is still running."""
-    _exiting.set()
-    for thread in list(_threads):
-        thread.join()
+    for worker in list(_workers):
+        worker.close("The program is exiting.")
+
+
+def _before_fork() -> None:
+    _paused_for_fork.workers = {worker: worker._pause_if_idle() for worker in list(_workers)}
+
+
+def _after_fork(in_child: bool) -> None:
+    for worker, paused in vars(_paused_for_fork).pop("workers").items():
+        if in_child:
+            worker._after_fork_in_child(paused)
+        elif paused:
+            worker._working.release()
+
+
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _after_fork(False),
+    after_in_child=lambda: _after_fork(True),
+)

@@ -1,60 +1,68 @@
 """Reading text as people save it."""
 
-import codecs
+import functools
 import io
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+import webencodings
 
 from outrider.errors import OutriderError, first_line, size_text
 
 LARGEST_TEXT = 64_000_000  # bytes
 LONGEST_LINE = 16_000_000  # characters
 
-_WIDE = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
-
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            return read_stream(file, str(path))
+            return _within_limit(file, str(path))
     except OSError as error:
         raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
 
 
+def read_text(path: Path) -> str:
+    return "".join(_decoded([read_bytes(path)], str(path)))
+
+
 def read_stream(file: BinaryIO, name: str) -> str:
-    """Read UTF-8, or UTF-16 with its byte order mark. Lines end in a line feed afterwards."""
-    data = file.read(LARGEST_TEXT + 1)
-    if len(data) > LARGEST_TEXT:
-        raise OutriderError(f"{name} is larger than the limit of {size_text(LARGEST_TEXT)}.")
-    wide = data.startswith(_WIDE)
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise OutriderError(f"{name}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return "".join(_decoded([_within_limit(file, name)], name))
 
 
 def read_lines(path: Path) -> Iterator[str]:
     """Read as `read_text` does, a line at a time, so that the file may have any size."""
     try:
         with path.open("rb") as file:
-            wide = file.peek(2).startswith(_WIDE)
-            text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", "surrogateescape")
-            for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
-                if len(line) == LONGEST_LINE:
+            unfinished, number = "", 1
+            for text in _decoded(iter(functools.partial(file.read, 1 << 18), b""), str(path)):
+                lines = (unfinished + text).split("\n")
+                if len(lines[0]) >= LONGEST_LINE:
                     raise OutriderError(
                         f"{path}, line {number}, is over the limit of {LONGEST_LINE:,} characters."
                     )
-                if _UNDECODED.search(line):
-                    raise OutriderError(
-                        f"{path}, line {number}, is not UTF-8 text. Save it as UTF-8."
-                    )
-                yield line
-    except UnicodeError as error:
-        raise OutriderError(f"{path} is not whole UTF-16 text. Save it as UTF-8.") from error
+                unfinished, number = lines.pop(), number + len(lines)
+                yield from (f"{line}\n" for line in lines)
+            yield from [unfinished] if unfinished else []
     except OSError as error:
         raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
+
+
+def _within_limit(file: BinaryIO, name: str) -> bytes:
+    if len(data := file.read(LARGEST_TEXT + 1)) > LARGEST_TEXT:
+        raise OutriderError(f"{name} is larger than the limit of {size_text(LARGEST_TEXT)}.")
+    return data
+
+
+def _decoded(chunks: Iterable[bytes], name: str) -> Iterator[str]:
+    """Decode UTF-8, or what a byte order mark names. Lines end in a line feed afterwards."""
+    decoder = io.IncrementalNewlineDecoder(webencodings.IncrementalDecoder("utf-8", "strict"), True)
+    line = 1
+    try:
+        for chunk in chunks:
+            yield (text := decoder.decode(chunk))
+            line += text.count("\n")
+        yield decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        line += error.object[: error.start].decode(error.encoding).count("\n")
+        raise OutriderError(f"{name}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error

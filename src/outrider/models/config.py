@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.errors import OutriderError, first_line, real_number, whole_number
-from outrider.files.text import read_text
+from outrider.files.text import read_bytes
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Config:
         if optional and not path.exists():
             return cls(path, {})
         try:
-            values = json.loads(read_text(path))
+            values = json.loads(read_bytes(path))
         except (ValueError, RecursionError) as error:
             raise damaged(path, first_line(error)) from error
         if not isinstance(values, dict):

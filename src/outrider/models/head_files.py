@@ -31,12 +31,12 @@ class HeadFiles:
 
     @classmethod
     def find(cls, source: str, revision: str | None, cache: Path, offline: bool) -> "HeadFiles":
-        folder, snapshot = locate(source, revision, cache, offline)
+        folder, hub = locate(source, revision, cache, offline)
         config = Config.read(required(folder / "config.json"))
         here = [name for name in _FILES if (folder / name).exists()]
-        if not here and snapshot:
-            here = list(itertools.islice(filter(snapshot.has, _FILES), 1))
-            snapshot.fetch(here)
+        if not here and hub:
+            here = list(itertools.islice(filter(hub.has, _FILES), 1))
+            hub.fetch(here)
         if not here:
             raise OutriderError(f"{source} has no heads. It needs one of: {', '.join(_FILES)}.")
         return cls(required(folder / here[0]), config)

@@ -1,6 +1,7 @@
 """Objects of `transformers` that the user has loaded, written out as the files that we read."""
 
 import atexit
+import hashlib
 import re
 import shutil
 import tempfile
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from outrider.errors import OutriderError, first_line, needs_extra
+
+_folders: dict[tuple[object, ...], Path] = {}  # by what was saved in them
 
 
 def is_loaded(value: object) -> bool:
@@ -19,9 +22,27 @@ def name_of(loaded: Any) -> str:
 
 
 def saved(name: str, *parts: Any) -> Path:
-    """Save configs or a tokenizer, never weights, in a folder that lasts as long as the process."""
-    root = tempfile.mkdtemp(prefix="outrider-")
+    """Save configs or a tokenizer, never weights, in a folder that lasts as long as the process.
+
+    The same files get the same folder, so engines that come and go add nothing.
+    """
+    root = Path(tempfile.mkdtemp(prefix="outrider-"))
+    try:
+        folder = _save(name, root, parts)
+    except BaseException:
+        shutil.rmtree(root)
+        raise
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    key = (name, *((path.name, hashlib.sha256(path.read_bytes()).digest()) for path in files))
+    if (earlier := _folders.get(key)) and earlier.exists():
+        shutil.rmtree(root)
+        return earlier
     atexit.register(shutil.rmtree, root, ignore_errors=True)
+    _folders[key] = folder
+    return folder
+
+
+def _save(name: str, root: Path, parts: tuple[Any, ...]) -> Path:
     folder = Path(root, re.sub(r"[^\w-]+", ".", Path(name).name).strip(".") or "model")
     try:
         folder.mkdir()

@@ -12,8 +12,8 @@ from outrider.errors import NotNative, OutriderError, needs_extra
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.runners.cpu.runner import FORMATS, CpuRunner
-from outrider.runners.cpu.runtime import Runtime
 from outrider.runners.protocol import ModelRunner
+from outrider.runners.runtime import Runtime
 
 log = logging.getLogger("outrider.progress")
 
@@ -47,7 +47,7 @@ class Loader:
         if self.runtime.chosen_threads:
             torch.set_num_threads(self.runtime.threads)
         module = load_module(checkpoint, model, self.runtime, self.offline)
-        return TransformersRunner(module, checkpoint.short_name, self.max_context)
+        return TransformersRunner(module, checkpoint.short_name, self.runtime, self.max_context)
 
     def _reason_for_torch(self, model: Model, checkpoint: Checkpoint) -> str | None:
         """Return None if the model runs natively, and an empty reason if torch was asked for."""

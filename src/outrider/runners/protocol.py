@@ -1,19 +1,15 @@
-"""What the loop and the drafters need of a model."""
+"""What the scheduler and the drafters need of a model that we run, beyond what a step needs."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from outrider import _core
 from outrider.sampling.logits import FloatArray, Logits
-from outrider.speculation.undo import Compatibility, UndoCost
+from outrider.speculation.runner import Feed, State
+from outrider.speculation.undo import Compatibility
 
 
-class State(Protocol):
-    """What a model has read of one sequence: committed tokens, and a tree of nodes after them.
-
-    Nodes are numbered from 0 in the order that they were scored, until the next commit.
-    """
-
+class ModelState(State, Protocol):
     @property
     def tokens(self) -> Sequence[int]:
         """The committed tokens."""
@@ -21,10 +17,6 @@ class State(Protocol):
     @property
     def longest(self) -> int:
         """The most tokens that it can hold. A text that outgrows it must be opened anew."""
-
-    @property
-    def owed(self) -> int:
-        """Committed tokens that a restored checkpoint lost, and the next pass reads again."""
 
     @property
     def final_state(self) -> FloatArray | None:
@@ -36,33 +28,19 @@ class State(Protocol):
         Return None if the sequence began before `ModelRunner.keep_states` asked for them.
         """
 
-    def reserve(self, nodes: int) -> bool:
-        """Make room for this many more nodes, or return False if memory does not allow it."""
-
-    def commit(self, path: Sequence[int]) -> UndoCost | None:
-        """Keep one path of nodes from the top of the tree, and drop all others."""
+    def reserve(self, nodes: int, at_once: int | None = None) -> bool:
+        """If the nodes are committed `at_once` at a time, call this again before each pass."""
 
     def truncate(self, length: int) -> None:
-        """Forget the committed tokens past this many. There must be no nodes."""
+        """With no nodes fed, keep this many committed tokens, or none if their cache is gone."""
+
+    def resume_points(self, length: int, likely: Iterable[int]) -> set[int]:
+        """As `CacheKind.resume_points`, for all of its kinds."""
 
     def share(self) -> None:
         """Offer the committed tokens to later sequences that begin with them."""
 
-    def close(self) -> None:
-        """Share what was committed, and free the rest."""
-
-
-class Feed(NamedTuple):
-    """One sequence's rows in a pass. Room for them must have been reserved."""
-
-    state: State
-    tokens: Sequence[int]
-    parents: Sequence[int]  # a node's number, or -1 to follow the committed tokens
-    outputs: int  # how many of the last rows return logits
-
-    @classmethod
-    def chain(cls, state: State, tokens: Sequence[int], outputs: int = 0) -> "Feed":
-        return cls(state, tokens, range(-1, len(tokens) - 1), outputs)
+    def close(self, share: bool = True) -> None: ...
 
 
 class ModelRunner(Protocol):
@@ -71,12 +49,12 @@ class ModelRunner(Protocol):
     layers: int
     max_context: int
     compatibility: Compatibility
+    resumes_anywhere: bool  # False if a prefix is reusable only at its resume points
 
-    @property
-    def capacity(self) -> int:
-        """The most tokens of one sequence that the memory budget could hold."""
+    def capacity(self, at_once: int) -> int:
+        """Return the most tokens of one sequence that fit the budget, read so many a pass."""
 
-    def open(self, tokens: Sequence[int], salt: Hashable = None) -> State:
+    def open(self, tokens: Sequence[int], salt: Hashable = None) -> ModelState:
         """Start a sequence with as many of these tokens as are cached under this salt."""
 
     def forget(self) -> None:

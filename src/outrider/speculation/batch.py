@@ -1,64 +1,87 @@
-"""One sequence's part in a step."""
+"""The work of one step: a plan for each sequence, and the path that each one takes."""
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from outrider.errors import first_line
-from outrider.sampling.logits import Logits, as_row
-from outrider.speculation.drafter import ExtraRows, Guesser, Review, Text
-from outrider.speculation.tree import Tree
+from outrider.sampling.logits import Logits
+from outrider.speculation.drafter import ExtraRows, Guesser
+from outrider.speculation.runner import State
+from outrider.speculation.sequence import Sequence
+from outrider.speculation.tree import Node, Tree
+from outrider.speculation.undo import LONGEST_REPLAY, UndoCost
 
 log = logging.getLogger("outrider")
 
 
-@dataclass(eq=False)
-class Plan:
-    text: Text
-    drafters: list[Guesser]  # one that fails is taken off this list
-    room: int  # the tokens that the sequence may still write
-    tree: Tree = field(init=False)
-    riders: list[tuple[Guesser, ExtraRows]] = field(default_factory=list)
+class Path(NamedTuple):
+    nodes: list[Node]  # the root, and the accepted guesses
+    tokens: list[int]  # what followed each node, as far as that is known
+    written: int  # tokens, with a last one that another engine has not reported yet
+    logits: Logits | None = None
 
-    def __post_init__(self) -> None:
-        self.tree = Tree(self.text.tokens[-1])
+
+class Plan:
+    """One sequence's rows in a step."""
+
+    def __init__(
+        self, sequence: Sequence, state: State, room: int, prefill: list[int] | None = None
+    ) -> None:
+        """`room` is the most tokens that it may write: 0 while its prompt is being read."""
+        self.sequence, self.text, self.state = sequence, sequence.text, state
+        self.prefill = prefill or []  # tokens that are read in front of the root
+        self.decodes = room > 0
+        # A pass without guesses needs no undo, so it ends a replay that has grown long.
+        self.room = room if state.owed < LONGEST_REPLAY else min(room, 1)
+        self.is_first = not sequence.written
+        self.tree = Tree(sequence.text.tokens[-1])
+        self.extra_rows: list[tuple[Guesser, ExtraRows]] = []
 
     @property
-    def size(self) -> int:
-        return len(self.tree.rows) + sum(len(extra.tokens) for _, extra in self.riders)
-
-    def rows(self) -> tuple[list[int], list[int]]:
-        """Return each row's token and parent: the tree, and then the extra rows."""
-        tokens = [node.token for node in self.tree.rows]
-        parents = [-1] + [node.parent.row or 0 for node in self.tree.rows if node.parent]
-        for _, extra in self.riders:
-            parents += [0 if parent < 0 else len(tokens) + parent for parent in extra.parents]
-            tokens += extra.tokens
-        return tokens, parents
+    def tree_rows(self) -> int:
+        """Count the root, the guesses and the extra rows."""
+        extra = sum(len(extra.tokens) for _, extra in self.extra_rows)
+        return len(self.tree.rows) + extra if self.decodes else 0
 
     def keep_only_root(self) -> None:
         self.tree.select(set())
-        self.riders.clear()
+        self.extra_rows.clear()
 
-    def show(self, logits: Logits) -> None:
-        """Let each drafter review the pass."""
-        rows = [as_row(row) for row in logits] if self.drafters else []
-        checked = [(node.token, row) for node, row in zip(self.tree.rows, rows, strict=False)]
-        own, start = {}, len(self.tree.rows)
-        for drafter, extra in self.riders:
-            own[drafter.name] = rows[start : (start := start + len(extra.tokens))]
-        for drafter in list(self.drafters):
-            with dropped_if_it_fails(drafter, [self]):
-                drafter.review(self.text, Review(checked, own.get(drafter.name, ())))
+    def kept_rows(self, path: Path) -> list[int]:
+        """Return the rows to commit: the prefill, and each node that a token has followed."""
+        root = len(self.prefill)
+        return [*range(root), *(root + (node.row or 0) for node in path.nodes[: path.written])]
+
+
+@dataclass(eq=False)
+class Batch:
+    plans: list[Plan]
+    draining: bool = False  # no request is waiting to take the place of one that ends
+    rows_known: bool = True  # False if another engine reads a prompt in the same pass
+    started: float = 0.0
+    drafted: float = 0.0
+    ended: float = 0.0
+    undo: UndoCost = field(default_factory=UndoCost)
+
+    def __post_init__(self) -> None:
+        self.prefill_rows = sum(len(plan.prefill) for plan in self.plans)
+        self.roots = sum(plan.decodes for plan in self.plans)
+        self.context = sum(len(plan.text.tokens) for plan in self.plans) // len(self.plans)
+
+    @property
+    def rows(self) -> int:
+        return self.prefill_rows + sum(plan.tree_rows for plan in self.plans)
 
 
 @contextlib.contextmanager
-def dropped_if_it_fails(drafter: Guesser, plans: Sequence[Plan]) -> Iterator[None]:
+def dropped_if_it_fails(drafter: Guesser, plans: list[Plan]) -> Iterator[None]:
     """A drafter may cost time, but never a request."""
     try:
         yield
     except Exception as error:
         log.warning("The drafter %s failed, and is left out: %s.", drafter.name, first_line(error))
         for plan in plans:
-            plan.drafters.remove(drafter)
+            plan.sequence.drafters = [d for d in plan.sequence.drafters if d is not drafter]

@@ -1,18 +1,22 @@
 """Counting one step into a request's metrics."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from outrider.speculation.batch import Plan
+from outrider.speculation.batch import Batch, Path, Plan
 from outrider.speculation.metrics import DrafterMetrics, Metrics, SourceMetrics
 from outrider.speculation.tree import Node
 from outrider.speculation.undo import UndoCost
 
 
-def count_step(metrics: Metrics, plan: Plan, accepted: Sequence[Node]) -> None:
-    tree = plan.tree
+def count_step(plan: Plan, path: Path) -> None:
+    metrics, tree, accepted = plan.sequence.metrics, plan.tree, path.nodes[1:]
+    metrics.output_tokens += path.written
+    if not path.written or (plan.is_first and plan.tree_rows == 1):
+        return  # that was prefill
+    metrics.decoded_tokens += path.written
     metrics.steps += 1
     metrics.drafted += len(tree.rows) - 1
-    metrics.extra_rows += plan.size - len(tree.rows)
+    metrics.extra_rows += plan.tree_rows - len(tree.rows)
     metrics.accepted += len(accepted)
     # The likeliest chain lies in the first rows, so a node on it has its depth for a row.
     metrics.accepted_on_chain += sum(node.row == len(node.path) for node in accepted)
@@ -32,6 +36,24 @@ def count_step(metrics: Metrics, plan: Plan, accepted: Sequence[Node]) -> None:
     credits = metrics.accepted_by_drafter
     for node in accepted:
         credits[node.drafter] = credits.get(node.drafter, 0) + 1
+
+
+def count_times(batch: Batch, paths: list[Path], plain_step_seconds: float) -> None:
+    for plan, path in zip(batch.plans, paths, strict=True):
+        if not path.written:
+            continue
+        sequence, metrics = plan.sequence, plan.sequence.metrics
+        elapsed, sequence.last_time = batch.ended - sequence.last_time, batch.ended
+        if plan.is_first:
+            metrics.seconds_to_first_token += elapsed
+            continue
+        metrics.decode_seconds += elapsed
+        metrics.drafting_seconds += batch.drafted - batch.started
+        metrics.checking_seconds += batch.ended - batch.drafted
+        if plain_step_seconds:  # the steps before one was timed are taken to be alike
+            tokens = metrics.decoded_tokens - sequence.compared_tokens
+            metrics.plain_seconds += tokens * plain_step_seconds
+            sequence.compared_tokens += tokens
 
 
 def count_undo(metrics: Metrics, cost: UndoCost) -> None:

@@ -1,8 +1,8 @@
 """The contract between the planner and a drafter."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self
 
 from outrider.sampling.logits import Row
 from outrider.sampling.sampler import Grammar
@@ -20,12 +20,31 @@ class Text:
     messages: Sequence[Mapping[str, Any]] = ()  # the prompt before the template, if it was a chat
     salt: str | None = None  # what is learned under one salt must not serve another
     grammar: Grammar | None = None
+    # What `Drafter.sequence_state` has opened, by drafter.
+    drafter_states: dict[int, Any] = field(default_factory=dict, init=False, repr=False)
 
 
 class Guess(NamedTuple):
     token: int
     confidence: float = 0.5  # from 0 to 1; only a hint, which the planner calibrates
     source: str = ""  # the part of the drafter that it came from, for the metrics
+
+
+class Subtree(Guess):
+    """A guess, with the guesses that would follow it. Those may be subtrees again.
+
+    `children` is read only if the planner finds this guess likely enough. So a generator can
+    describe a tree without end, and pays only for what is used.
+    """
+
+    children: Iterable[Guess] = ()
+
+    def __new__(
+        cls, token: int, confidence: float = 0.5, source: str = "", children: Iterable[Guess] = ()
+    ) -> Self:
+        subtree = super().__new__(cls, token, confidence, source)
+        subtree.children = children
+        return subtree
 
 
 class Ask(NamedTuple):
@@ -36,7 +55,7 @@ class Ask(NamedTuple):
 
 
 class ExtraRows(NamedTuple):
-    """Rows that ride in the target's pass for a drafter's own ends, and are never accepted."""
+    """Rows that a drafter adds to the verify pass to see their logits. They are never accepted."""
 
     tokens: Sequence[int]
     parents: Sequence[int]  # an earlier extra row, or -1 for the last committed token
@@ -46,8 +65,8 @@ class ExtraRows(NamedTuple):
 class Review(NamedTuple):
     """What the target made of one text's rows."""
 
-    rows: Sequence[tuple[int, Row]]  # the root and each checked guess, with the logits after it
-    extra: Sequence[Row]  # the logits after this drafter's extra rows, if they rode
+    rows: Sequence[tuple[int, Row]]  # the root and each verified guess, with the logits after it
+    extra: Sequence[Row]  # the logits after this drafter's extra rows, if they were run
 
 
 class Guesser(Protocol):
@@ -57,6 +76,8 @@ class Guesser(Protocol):
     family: int | None
 
     def guess_many(self, asks: Sequence[Ask]) -> Sequence[Iterable[Guess]]: ...
+
+    def sequence_state(self, text: Text) -> Any: ...
 
     def backlog(self, text: Text) -> int: ...
 

@@ -1,7 +1,5 @@
 """A tree of guesses. The root is the last committed token, and each child may come next."""
 
-from collections.abc import Callable, Iterator
-
 
 class Node:
     __slots__ = (
@@ -26,8 +24,8 @@ class Node:
         self.sources: dict[str, str] = {}  # which part of each of them
         self.asked: list[str] = []  # who was asked what follows it
         self.chance = 1.0  # of being right, if the parent is
-        self.reach = 1.0  # of being right, with all its ancestors; the root's weighs the tree
-        self.row: int | None = None  # in the target's pass; None if it is not checked
+        self.reach = 1.0  # of being right with all its ancestors, times the root's worth
+        self.row: int | None = None  # in the target's pass; None if it is not verified
 
     @property
     def drafter(self) -> str:
@@ -49,7 +47,7 @@ class Tree:
     def __init__(self, token: int) -> None:
         self.root = Node(token)
         self.guesses: list[Node] = []  # all that were proposed, parents before children
-        self.rows: list[Node] = []  # the root, and the guesses that the target checks
+        self.rows: list[Node] = []  # the root, and the guesses that the target verifies
         self.select(set())
 
     def child(self, parent: Node, token: int) -> Node:
@@ -85,12 +83,3 @@ class Tree:
 
 def _order(node: Node) -> tuple[float, int]:
     return node.chance, -node.token
-
-
-def walk(tree: Tree, pick: Callable[[Node], int]) -> Iterator[tuple[Node, int]]:
-    """Yield each node with the target's own token after it, as long as the tree foresaw them."""
-    node: Node | None = tree.root
-    while node is not None and node.row is not None:
-        token = pick(node)  # never looks at the guesses, so they cannot change the text
-        yield node, token
-        node = node.children.get(token)

@@ -48,6 +48,7 @@ def train(engine: Engine, job: Job) -> tuple[Path, float]:
     """Return the heads' folder, and their held-out accuracy."""
     recorder = Recorder()
     engine.generate_many([], drafters=[recorder])  # loads it
+    engine.bound_prefix_cache()
     host, device = recorder.host, _best_device()
     output = job.output or default_folder(host.cache, host.checkpoint, job.kind)
     _check_output(output, job.force)

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from outrider.cache.budget import PAGE_SLOTS, PageFormat
-from outrider.cache.prefix_tree import PrefixCache
+from outrider.cache.kinds import FullAttention
 from outrider.drafters.learned.eagle_layer import EagleConfig, EagleLayer, Rows
 from outrider.drafters.learned.heads import Heads
 from outrider.drafters.protocol import RunningTarget
@@ -18,9 +17,9 @@ from outrider.drafters.top_k import top_guesses
 from outrider.errors import whole_number
 from outrider.models.head_files import HeadFiles
 from outrider.runners.cpu.state import PagedState, Slot
-from outrider.runners.protocol import Feed
 from outrider.sampling.logits import FloatArray
 from outrider.speculation.drafter import Ask, Guess, Text
+from outrider.speculation.runner import Feed
 
 _CHUNK = 256  # rows in one pass of catching up
 
@@ -28,10 +27,13 @@ Path = tuple[int, ...]
 
 
 @dataclass
-class _Reading:
+class _Draft:
     state: PagedState  # its token at position t is the text's at t + 1
     slots: dict[Path, Slot] = field(default_factory=dict)  # of this step's guesses
     outputs: dict[Path, tuple[FloatArray, FloatArray]] = field(default_factory=dict)  # and logits
+
+    def close(self) -> None:
+        self.state.close()
 
 
 class Eagle(Heads):
@@ -58,15 +60,13 @@ class Eagle(Heads):
             table = files.floats("embed_tokens.weight", config.vocab_size, config.hidden_size)
             self._embedding = self._matrix(table).row
         self._layer = EagleLayer(config, files, len(self._layers), self._matrix, host.runtime)
-        most_pages = -(-target.max_context // PAGE_SLOTS)
-        self._cache = PrefixCache(
-            PageFormat(config.attention.page), host.runtime.budget, most_pages
-        )
-        self._readings: dict[Text, _Reading] = {}
+        shape = config.attention
+        self._kinds = [FullAttention(shape.layers, shape.kv_heads, shape.head_size)]
+        self._cache = host.runtime.prefix_tree(self)
         target.keep_states(self._layers)
 
     def backlog(self, text: Text) -> int:
-        return max(0, len(text.tokens) - 2 - len(self._reading(text).state.tokens))
+        return max(0, len(text.tokens) - 2 - len(self.sequence_state(text).state.tokens))
 
     def catch_up(self, text: Text) -> None:
         while self.backlog(text) and self._follow([text], leave=1):
@@ -81,60 +81,57 @@ class Eagle(Heads):
             pass
         for depth in sorted({len(path) for _, path in asks} - {0}):
             self._deepen([ask for ask in asks if len(ask.path) == depth])
-        found = (self._readings[text].outputs.get(path) for text, path in asks)
+        found = (self.sequence_state(text).outputs.get(path) for text, path in asks)
         return [None if output is None else output[1] for output in found]
-
-    def release(self, text: Text) -> None:
-        if reading := self._readings.pop(text, None):
-            reading.state.close()
 
     def forget(self) -> None:
         self._cache.clear()
 
-    def _reading(self, text: Text) -> _Reading:
-        if text not in self._readings:
-            salt = (text.salt, text.tokens[0])  # which no position holds, yet all depend on
-            self._readings[text] = _Reading(PagedState(text.tokens[1:-1], salt, self._cache))
-        return self._readings[text]
+    def open_sequence(self, text: Text) -> _Draft:
+        salt = (
+            text.salt,
+            text.tokens[0],
+        )  # the first token is in no position, yet all depend on it
+        return _Draft(PagedState(text.tokens[1:-1], salt, self._kinds, self._cache))
 
     def _follow(self, texts: Sequence[Text], leave: int) -> bool:
         """Read a chunk of committed tokens with the target's states, and tell if there were any."""
-        work, readings = [], []
+        work, drafts = [], []
         for text in texts:
-            reading = self._reading(text)
-            state, end = reading.state, len(text.tokens) - 1
+            draft = self.sequence_state(text)
+            state, end = draft.state, len(text.tokens) - 1
             start = len(state.tokens)
             stop = min(end - leave, start + max(1, _CHUNK // len(texts)))
             if start >= stop:
                 continue
             state.commit([])  # the last step's guesses were fed on states of our own
-            reading.slots, reading.outputs = {}, {}
+            draft.slots, draft.outputs = {}, {}
             states = self._host.state_of(text).hidden_states(self._layers, start, stop)
             if states is not None and state.reserve(stop - start):
                 slots = state.place(Feed.chain(state, text.tokens[start + 1 : stop + 1]))
                 fused = self._layer.fuse(states.reshape(len(slots), -1))
                 work.append(Rows(state, slots, fused, int(stop == end)))
-                readings.append(reading)
+                drafts.append(draft)
         results = iter(self._layer.run(work, self._embedding))
-        for reading, rows in zip(readings, work, strict=True):
-            reading.state.commit(range(len(rows.slots)))
+        for draft, rows in zip(drafts, work, strict=True):
+            draft.state.commit(range(len(rows.slots)))
             if rows.outputs:
-                reading.outputs[()] = next(results)
+                draft.outputs[()] = next(results)
         return bool(work)
 
     def _deepen(self, asks: Sequence[Ask]) -> None:
         work, done = [], []
         for text, path in asks:
-            reading = self._readings[text]
-            parent = reading.outputs.get(path[:-1])
-            if parent and path not in reading.outputs and reading.state.reserve(1):
-                slot = reading.state.sketch(path[-1], reading.slots.get(path[:-1]))
-                reading.slots[path] = slot
-                work.append(Rows(reading.state, [slot], parent[0][None], 1))
-                done.append((reading, path))
+            draft = self.sequence_state(text)
+            parent = draft.outputs.get(path[:-1])
+            if parent and path not in draft.outputs and draft.state.reserve(1):
+                slot = draft.state.draft_slot(path[-1], draft.slots.get(path[:-1]))
+                draft.slots[path] = slot
+                work.append(Rows(draft.state, [slot], parent[0][None], 1))
+                done.append((draft, path))
         results = self._layer.run(work, self._embedding)
-        for (reading, path), result in zip(done, results, strict=True):
-            reading.outputs[path] = result
+        for (draft, path), result in zip(done, results, strict=True):
+            draft.outputs[path] = result
 
 
 def default_layers(count: int) -> list[int]:

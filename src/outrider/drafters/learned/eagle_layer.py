@@ -10,8 +10,8 @@ from outrider.architectures.llama import Llama
 from outrider.errors import OutriderError
 from outrider.models.config import Config
 from outrider.models.head_files import HeadFiles
-from outrider.runners.cpu.runtime import Runtime
 from outrider.runners.cpu.state import PagedState, Slot
+from outrider.runners.runtime import Runtime
 from outrider.sampling.logits import FloatArray
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"

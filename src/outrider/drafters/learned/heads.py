@@ -26,14 +26,21 @@ class Heads(Drafter):
         self.source = Model(source, revision=revision).name
         self.weights, self.revision = weights, revision
         self.name = str(self)
+        self._files: HeadFiles | None = None  # between fetching and loading
 
-    def load(self, target: Target) -> None:
+    def prefetch_weights(self, target: Target) -> None:
         if hasattr(self, "_host"):
             raise OutriderError(f"This {self.name} serves another engine. Make a new one.")
         host = target.host_for(self)
-        self._target = target
-        files = HeadFiles.find(self.source, self.revision, host.cache, host.offline)
-        self._read(files, host)
+        self._files = self._files or HeadFiles.find(
+            self.source, self.revision, host.cache, host.offline
+        )
+
+    def load(self, target: Target) -> None:
+        self.prefetch_weights(target)
+        assert self._files is not None
+        files, self._files, self._target = self._files, None, target
+        self._read(files, host := target.host_for(self))
         self._host = host
 
     def _read(self, files: HeadFiles, host: RunningTarget) -> None:

@@ -6,7 +6,7 @@ children from it, head 1 their children, and so on, whatever path leads there.
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,12 @@ from outrider.speculation.drafter import Ask, Guess, Text
 class _Head:
     blocks: list[tuple[_core.Matrix, FloatArray | float]]  # weights and bias
     output: _core.Matrix
+
+
+@dataclass
+class _HeadLogits:
+    length: int = 0  # of the text that they were computed for
+    by_head: dict[int, FloatArray] = field(default_factory=dict)
 
 
 class Medusa(Heads):
@@ -63,7 +69,6 @@ class Medusa(Heads):
             weights = self._matrix(files.floats(f"{stem}.weight", hidden, hidden))
             bias = files.floats(f"{stem}.bias", hidden) if biased else 0.0
             self._heads[i].blocks.append((weights, bias))
-        self._logits: dict[Text, tuple[int, dict[int, FloatArray]]] = {}  # at one length, by head
 
     def _output(self, files: HeadFiles, name: str, hidden: int) -> _core.Matrix:
         values = files.floats(name, files.shape(name)[0], hidden)
@@ -81,10 +86,8 @@ class Medusa(Heads):
     def logits(self, asks: Sequence[Ask]) -> list[FloatArray | None]:
         due: dict[_core.Matrix, dict[Text, FloatArray]] = {}
         for text, path in asks:
-            if self._logits.get(text, (0,))[0] != len(text.tokens):
-                self._logits[text] = (len(text.tokens), {})
             state = self._host.state_of(text).final_state
-            unknown = len(path) < len(self._heads) and len(path) not in self._logits[text][1]
+            unknown = len(path) < len(self._heads) and len(path) not in self._known(text)
             if unknown and state is not None:
                 due.setdefault(self._heads[len(path)].output, {})[text] = state
         for output, states in due.items():
@@ -94,11 +97,17 @@ class Medusa(Heads):
             inner = np.concatenate([self._blocks(self._heads[i], x) for i in numbers])
             rows = self._host.runtime.multiply(inner, output)
             for (i, text), row in zip(itertools.product(numbers, states), rows, strict=True):
-                self._logits[text][1][i] = row
-        return [self._logits[text][1].get(len(path)) for text, path in asks]
+                self._known(text)[i] = row
+        return [self._known(text).get(len(path)) for text, path in asks]
 
-    def release(self, text: Text) -> None:
-        self._logits.pop(text, None)
+    def open_sequence(self, text: Text) -> _HeadLogits:
+        return _HeadLogits()
+
+    def _known(self, text: Text) -> dict[int, FloatArray]:
+        known: _HeadLogits = self.sequence_state(text)
+        if known.length != len(text.tokens):
+            known.length, known.by_head = len(text.tokens), {}
+        return known.by_head
 
     def _blocks(self, head: _Head, x: FloatArray) -> FloatArray:
         for weights, bias in head.blocks:

@@ -1,14 +1,14 @@
 """`lookup`: guess that text goes on as it did the last time it ended this way."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from outrider.drafters.lookup.ngrams import BOUNDARY, LONGEST_MATCH, Match, NgramIndex
 from outrider.drafters.lookup.prediction import Prediction
 from outrider.drafters.protocol import Drafter
 from outrider.drafters.salted import Salted
 from outrider.errors import whole_number
-from outrider.speculation.drafter import Guess, Text
+from outrider.speculation.drafter import Guess, Subtree, Text
 
 DEFAULT_MEMORY = 1 << 20
 MOST_MEMORY = 1 << 24
@@ -16,13 +16,20 @@ PREDICTION = "prediction"  # the source of the guesses that it agrees with
 _SALTED_MEMORY = 1 << 16
 
 
-class _Reading:
-    """What lookup has indexed of one request."""
+class _TextIndex:
+    """The n-grams of one sequence, and where it stands in its prediction."""
 
     def __init__(self, text: Text) -> None:
-        self.capacity = 2 * len(text.tokens) + 1024
-        self.index = NgramIndex(self.capacity, orders=(8, 4, 2, 1))
         self.prediction = Prediction(text.prediction) if text.prediction else None
+        self._capacity = 0
+        self.follow(text)
+
+    def follow(self, text: Text) -> None:
+        if len(text.tokens) > self._capacity:
+            self._capacity = 2 * len(text.tokens) + 1024
+            self.ngrams = NgramIndex(self._capacity, orders=(8, 4, 2, 1))
+        if len(text.tokens) > self.ngrams.total:
+            self.ngrams.extend(text.tokens[self.ngrams.total :])
 
 
 class Lookup(Drafter):
@@ -37,27 +44,34 @@ class Lookup(Drafter):
 
     def __init__(self, memory: int = DEFAULT_MEMORY) -> None:
         self.memory = whole_number("lookup's memory", memory, 0, MOST_MEMORY)
-        self._readings: dict[Text, _Reading] = {}
         self._memories = Salted(
             lambda salt: NgramIndex(
                 memory if salt is None else min(memory, _SALTED_MEMORY), (8, 4, 2)
             )
         )
 
+    def open_sequence(self, text: Text) -> _TextIndex:
+        return _TextIndex(text)
+
     def guess(self, text: Text, path: tuple[int, ...]) -> list[Guess]:
-        reading = self._read(text)
+        index: _TextIndex = self.sequence_state(text)
+        index.follow(text)
         tail = (*text.tokens[-LONGEST_MATCH:], *path)[-LONGEST_MATCH:]
-        matches = reading.index.matches(tail)
+        matches, predicted = index.ngrams.matches(tail), None
         if memory := self._memories.get(text.salt):
             # A short match says less about another text than about this one.
             matches += [Match(token, length - 1) for token, length in memory.matches(tail)]
-        if reading.prediction and (match := reading.prediction.match(tail, committed=not path)):
-            guesses = _vote([*matches, match])
-            return [g._replace(source=PREDICTION) if g.token == match.token else g for g in guesses]
-        return _vote(matches)
-
-    def release(self, text: Text) -> None:
-        self._readings.pop(text, None)
+        if index.prediction and (match := index.prediction.match(tail, committed=not path)):
+            matches, predicted = [*matches, match], match.token
+        return [
+            Subtree(
+                token,
+                confidence,
+                PREDICTION if token == predicted else "",
+                self._after(text, (*path, token)),
+            )
+            for token, confidence in _vote(matches)
+        ]
 
     def observe(self, tokens: Sequence[int]) -> None:
         if self.memory:
@@ -75,15 +89,12 @@ class Lookup(Drafter):
         memory = self._memories.get(None)
         return memory.tokens()[:-1] if memory else []
 
-    def _read(self, text: Text) -> _Reading:
-        reading = self._readings.get(text)
-        if reading is None or len(text.tokens) > reading.capacity:
-            reading = self._readings[text] = _Reading(text)
-        reading.index.extend(text.tokens[reading.index.total :])
-        return reading
+    def _after(self, text: Text, path: tuple[int, ...]) -> Iterator[Guess]:
+        """A generator, so that nothing is searched unless the planner goes this deep."""
+        yield from self.guess(text, path)
 
 
-def _vote(matches: list[Match]) -> list[Guess]:
+def _vote(matches: list[Match]) -> list[tuple[int, float]]:
     """Let each match vote for its next token. Longer matches, and more of them, are surer."""
     votes: defaultdict[int, float] = defaultdict(float)
     for token, length in matches:
@@ -93,5 +104,5 @@ def _vote(matches: list[Match]) -> list[Guess]:
     for token in sorted(votes, key=votes.__getitem__, reverse=True)[:3]:
         lengths = [length for other, length in matches if other == token]
         evidence = max(lengths) + 0.5 * (len(lengths) - 1)
-        guesses.append(Guess(token, votes[token] / total * evidence**1.3 / (evidence**1.3 + 3.5)))
+        guesses.append((token, votes[token] / total * evidence**1.3 / (evidence**1.3 + 3.5)))
     return guesses

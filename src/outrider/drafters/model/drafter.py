@@ -4,14 +4,16 @@ import copy
 from collections.abc import Sequence
 from typing import Self
 
+from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.forms import Form, parameters_of, typed
 from outrider.drafters.model.cross_vocabulary import ThroughSharedTokens, ThroughText, Translation
-from outrider.drafters.model.retokenising import DraftTokens, RetokenisedText, SameTokens
+from outrider.drafters.model.retokenising import RetokenisedText, SameTokens
 from outrider.drafters.model.state import DraftState
 from outrider.drafters.protocol import Drafter, Target
 from outrider.errors import OutriderError
 from outrider.models.model import Model, Source
 from outrider.models.vocabulary import Relation, Vocabulary, VocabularyMap
+from outrider.runners.protocol import ModelRunner
 from outrider.speculation.drafter import Ask, Guess, Text
 
 
@@ -31,7 +33,7 @@ class DraftModel(Drafter):
         self.model = model if isinstance(model, Model) else Model(model)
         self.via = via
         self.name = self._named(via)
-        self._readings: dict[Text, DraftState] = {}
+        self._fetched: tuple[Target, ModelRunner, ChatTokenizer] | None = None
         self._variants: list[Drafter] = []
         self._translation: Translation | None = None
 
@@ -51,10 +53,16 @@ class DraftModel(Drafter):
         options = {name: getattr(self.model, name) for name in parameters_of(Model)[1]}
         return self._written(options | {"via": self.via})
 
-    def load(self, target: Target) -> None:
+    def prefetch_weights(self, target: Target) -> None:
         if self._translation:
             raise OutriderError(f"This {self.name} serves another engine. Make a new one.")
-        self._runner, tokenizer = target.load_model(self.model)
+        if self._fetched is None or self._fetched[0] is not target:
+            self._fetched = target, *target.load_model(self.model)
+
+    def load(self, target: Target) -> None:
+        self.prefetch_weights(target)
+        assert self._fetched is not None
+        (_, self._runner, tokenizer), self._fetched = self._fetched, None
         self._tokenizer = tokenizer
         self._vocab_size = min(tokenizer.size, self._runner.vocab_size, target.vocab_size)
         self._map: VocabularyMap | None = None
@@ -73,44 +81,44 @@ class DraftModel(Drafter):
         else:
             self._translation = ThroughSharedTokens(self._runner, self._vocab_size, self._map)
         if self._map and self._as_text and self.via is None:
-            ways = {"shared": self._translation, "text": ThroughText(self._runner, self._map)}
-            self._variants = [self._variant(via, way) for via, way in ways.items()]
+            translations = {
+                "shared": self._translation,
+                "text": ThroughText(self._runner, self._map),
+            }
+            self._variants = [
+                self._variant(via, translation) for via, translation in translations.items()
+            ]
 
     def variants(self) -> list[Drafter]:
         return self._variants or [self]
 
     def backlog(self, text: Text) -> int:
-        return self._reading(text).backlog()
+        return self._followed(text).backlog()
 
     def catch_up(self, text: Text) -> None:
-        self._reading(text).catch_up()
+        self._followed(text).catch_up()
 
     def guess_many(self, asks: Sequence[Ask]) -> list[list[Guess]]:
         assert self._translation is not None
-        return self._translation.guesses([(self._reading(ask.text), ask) for ask in asks])
-
-    def release(self, text: Text) -> None:
-        if draft := self._readings.pop(text, None):
-            draft.close()
+        return self._translation.guesses([(self._followed(ask.text), ask) for ask in asks])
 
     def forget(self) -> None:
         self._runner.forget()
 
-    def _reading(self, text: Text) -> DraftState:
-        if text not in self._readings:
-            draft_tokens: DraftTokens
-            if self._map and self._as_text:
-                draft_tokens = RetokenisedText(text, self._map, self._tokenizer)
-            else:
-                draft_tokens = SameTokens(text, self._vocab_size, self._map)
-            self._readings[text] = DraftState(self._runner, text, draft_tokens)
-        self._readings[text].follow()
-        return self._readings[text]
+    def open_sequence(self, text: Text) -> DraftState:
+        if self._map and self._as_text:
+            return DraftState(self._runner, text, RetokenisedText(text, self._map, self._tokenizer))
+        return DraftState(self._runner, text, SameTokens(text, self._vocab_size, self._map))
 
-    def _variant(self, via: str, way: Translation) -> Drafter:
+    def _followed(self, text: Text) -> DraftState:
+        state: DraftState = self.sequence_state(text)
+        state.follow()
+        return state
+
+    def _variant(self, via: str, translation: Translation) -> Drafter:
         twin = copy.copy(self)  # shares the model and what it has read
-        twin.via, twin.name, twin._translation = via, self._named(via), way
-        twin.family = id(self._readings)
+        twin.via, twin.name, twin._translation = via, self._named(via), translation
+        twin.family = id(self._map)
         return twin
 
     def _named(self, via: str | None) -> str:

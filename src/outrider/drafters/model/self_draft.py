@@ -82,12 +82,12 @@ class SelfDraft(Drafter):
 
     def _line(self, ask: Ask) -> _Line | None:
         state = cast(PagedState, self._state_of(ask.text))
-        manner: Hashable = None if self.exits else self.skipped
+        variant: Hashable = None if self.exits else self.skipped
         slots: list[Slot] = []
         for token in (ask.text.tokens[-1], *ask.path):
             if not state.reserve(2):  # the target's own root must still find room
                 return None
-            slots.append(state.sketch(token, slots[-1] if slots else None, manner))
+            slots.append(state.draft_slot(token, slots[-1] if slots else None, variant))
         return state, slots
 
 

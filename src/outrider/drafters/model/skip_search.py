@@ -51,7 +51,7 @@ def _search(model: CpuRunner, tokens: list[int]) -> tuple[int, ...]:
     state, chain = model.open_apart(), list[Slot]()
     state.reserve(len(tokens))
     for token in tokens:
-        chain.append(state.sketch(token, chain[-1] if chain else None))
+        chain.append(state.draft_slot(token, chain[-1] if chain else None))
     ranking = _least_influence_first(model, state, chain)
     truth = model.exit_logits([(state, chain[1:])]).argmax(axis=1)
 
@@ -59,7 +59,7 @@ def _search(model: CpuRunner, tokens: list[int]) -> tuple[int, ...]:
         """Tokens per unit of work with one guess a step, each drafted after the true text."""
         state.reserve(len(tokens))
         slots = [
-            state.sketch(t, parent, skip) for t, parent in zip(tokens[1:], chain, strict=False)
+            state.draft_slot(t, parent, skip) for t, parent in zip(tokens[1:], chain, strict=False)
         ]
         model.advance([(state, slots)], model.layers, skip)
         agreement = (model.exit_logits([(state, slots)]).argmax(axis=1) == truth).mean()

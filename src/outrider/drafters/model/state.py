@@ -1,13 +1,14 @@
-"""What a draft model has read of one request, and the tree that it has scored on top."""
+"""What a draft model has read of one request, and the tree of guesses that it has run on top."""
 
 from collections.abc import Iterable
 
 from outrider.drafters.model.retokenising import DraftTokens
-from outrider.runners.protocol import Feed, ModelRunner, State
+from outrider.runners.protocol import ModelRunner, ModelState
 from outrider.sampling.logits import FloatArray, Row
 from outrider.speculation.drafter import Text
+from outrider.speculation.runner import Feed
 
-# DraftState a long prompt costs the draft more time than its middle ever repays, and `lookup` covers
+# Reading a long prompt costs the draft more time than its middle ever repays, and `lookup` covers
 # what is copied from there. So past _MOST_UNREAD tokens it reads only the opening and the ending.
 _MOST_UNREAD, _OPENING, _ENDING = 160, 48, 48
 _HEADROOM = 64  # positions kept free for a tree
@@ -23,7 +24,7 @@ class DraftState:
         self._runner, self._text = runner, text
         self._window = runner.max_context - min(_HEADROOM, runner.max_context // 4)
         self._followed = text.prompt_length
-        self._state: State | None = None  # opened when it is first needed
+        self._state: ModelState | None = None  # opened when it is first needed
         self._skipped = range(0)  # places in its tokens that the draft does not read
         self._chain = 0  # nodes that lead up to the tree
         self._nodes: dict[Tail, int] = {}
@@ -84,7 +85,7 @@ class DraftState:
             self._state.close()
         self._state, self._chain, self._nodes = None, 0, {}
 
-    def _ready(self) -> State:
+    def _ready(self) -> ModelState:
         """Return a state that fits the draft's context and is not too far behind."""
         if self._state is None:
             self._state = self._runner.open(self._unread(), self._text.salt)

@@ -31,7 +31,7 @@ class GgufFile:
         self.paths, self._hub = list(paths), hub
         headers = [read_header(p, self._size(p), functools.partial(self._read, p)) for p in paths]
         self._stored = {name: t for header in headers for name, t in header.tensors.items()}
-        self._metadata = Config(paths[0], metadata := headers[0].metadata)
+        self._metadata = Config(paths[0], headers[0].metadata)
         self.tokenizer_key = f"{headers[0].digest}-{_TOKENIZER_VERSION}"
         if (parts := self._metadata.get("split.count", 1)) not in (0, len(paths)):
             raise OutriderError(
@@ -39,9 +39,9 @@ class GgufFile:
             )
         self.config = settings.config_of(self._metadata, self._stored, self._vector)
         self.generation = generation.config_of(self._metadata)
-        architecture = metadata["general.architecture"]
-        layers = self._metadata.count(f"{architecture}.block_count", most=1024)
-        self._naming = Naming(architecture, layers, self.config.get("head_dim"))
+        _, family = settings.family_of(self._metadata)
+        layers = self._metadata.count(f"{family.name}.block_count", most=1024)
+        self._naming = Naming(family, layers, self.config.get("head_dim"))
 
     def write_tokenizer(self, folder: Path) -> None:
         for name, content in vocabulary.tokenizer_files(self._metadata).items():

@@ -1,25 +1,12 @@
 """From GGUF's metadata to a checkpoint's config."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from outrider.errors import OutriderError
 from outrider.models.config import Config
 
-FAMILIES = {  # GGUF's architecture for each model_type; in the other direction, the first
-    "llama": "llama",
-    "mistral": "llama",
-    "mixtral": "llama",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
-    "qwen3_moe": "qwen3moe",
-    "gemma2": "gemma2",
-    "gemma3_text": "gemma3",
-    "gemma3": "gemma3",
-    "phi3": "phi3",
-    "smollm3": "smollm3",
-    "gpt2": "gpt2",
-}
 KEYS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
@@ -40,31 +27,42 @@ KEYS = {
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
 }
-GPT2_KEYS = {
-    "block_count": "n_layer",
-    "context_length": "n_positions",
-    "embedding_length": "n_embd",
-    "feed_forward_length": "n_inner",
-    "attention.head_count": "n_head",
-    "attention.layer_norm_epsilon": "layer_norm_epsilon",
-}
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _READ_APART = {"vocab_size", "attention.value_length", "rope.dimension_count", "rope.scaling.type"}
 _READ_APART |= {"rope.scaling.factor", "rope.scaling.attn_factor", "rope.scaling.finetuned"}
-_LARGEST_GEMMA = {"gemma2": 46, "gemma3": 62}  # its layers. It alone scales scores otherwise.
+
+
+@dataclass(frozen=True)
+class GgufFamily:
+    """How GGUF stores one family. Each architecture's file has one."""
+
+    name: str  # GGUF's, under general.architecture
+    interleaves_rope: bool = False  # whether the rows of queries and keys are reordered
+    norm_offset: int = 0  # what has been added to the weights of norms
+    keys: Mapping[str, str] = field(default_factory=lambda: KEYS)  # GGUF's, and the config's
+    # Given the config that the keys make, it returns what else the file implies.
+    implied: Callable[[Config], dict[str, Any]] = lambda _: {}
+
+
+FAMILIES: dict[str, GgufFamily] = {}  # by model_type; the registry of architectures fills this
+
+
+def family_of(metadata: Config) -> tuple[str, GgufFamily]:
+    """Return the first model_type that is stored under a file's architecture."""
+    name = metadata.get("general.architecture")
+    if found := next((pair for pair in FAMILIES.items() if pair[1].name == name), None):
+        return found
+    known = ", ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
+    raise OutriderError(
+        f"{metadata.path} has the architecture {str(name)[:40]!r}. From GGUF we run: {known}."
+    )
 
 
 def config_of(
     metadata: Config, tensors: Collection[str], vector: Callable[[str], list[float]]
 ) -> Config:
-    architecture, path = metadata.get("general.architecture"), metadata.path
-    family = next((ours for ours, name in FAMILIES.items() if name == architecture), None)
-    if family is None:
-        known = ", ".join(dict.fromkeys(FAMILIES.values()))
-        raise OutriderError(
-            f"{path} has the architecture {str(architecture)[:40]!r}. From GGUF we run: {known}."
-        )
-    prefix, keys = f"{architecture}.", GPT2_KEYS if family == "gpt2" else KEYS
+    model_type, family = family_of(metadata)
+    path, prefix, keys = metadata.path, f"{family.name}.", family.keys
     items = metadata.values.items()
     own = Config(path, {k.removeprefix(prefix): v for k, v in items if k.startswith(prefix)})
     for key in sorted(own.values.keys() - KEYS.keys() - keys.keys() - _READ_APART):
@@ -79,13 +77,8 @@ def config_of(
     tokens = metadata.get("tokenizer.ggml.tokens")
     values["vocab_size"] = own.get("vocab_size", len(tokens) if isinstance(tokens, list) else None)
     values.setdefault("num_key_value_heads", own.get("attention.head_count"))
-    if family == "llama" and (own.get("expert_count") or own.get("attention.sliding_window")):
-        family = "mixtral" if own.get("expert_count") else "mistral"
-    if architecture in _LARGEST_GEMMA:
-        largest = own.get("block_count") == _LARGEST_GEMMA[architecture]
-        values["query_pre_attn_scalar"] = width if largest else size
     values |= {
-        "model_type": family,
+        "model_type": model_type,
         "head_dim": size,
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_q.bias" in tensors,
@@ -94,7 +87,7 @@ def config_of(
         "partial_rotary_factor": own.count("rope.dimension_count", size) / size,
         "rope_scaling": _rope_scaling(own, {n: vector(n) for n in ROPE_TENSORS if n in tensors}),
     }
-    return Config(path, values)
+    return Config(path, values | family.implied(Config(path, values)))
 
 
 def _rope_scaling(own: Config, factors: dict[str, list[float]]) -> dict[str, Any] | None:

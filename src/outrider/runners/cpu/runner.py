@@ -1,5 +1,6 @@
 """A model, loaded into a program of the core."""
 
+import bisect
 import copy
 import itertools
 import logging
@@ -10,16 +11,17 @@ import numpy as np
 
 from outrider import _core
 from outrider.architectures import architecture_of
-from outrider.architectures.protocol import Weight
-from outrider.cache.budget import PAGE_SLOTS, Budget, PageFormat
-from outrider.cache.prefix_tree import PrefixCache
+from outrider.architectures.protocol import Architecture, Weight
+from outrider.cache.budget import Budget
+from outrider.cache.kinds import FullAttention, HiddenStates, PagedKind, SlidingAttention
+from outrider.cache.prefix_tree import PrefixTree
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.runners.cpu.runtime import Runtime
 from outrider.runners.cpu.state import PagedState, Slot
 from outrider.runners.cpu.weights import FOLDER, Layout, MappedWeights, check_shapes, uniform
-from outrider.runners.protocol import Feed
+from outrider.runners.runtime import Runtime
 from outrider.sampling.logits import FloatArray
+from outrider.speculation.runner import Feed
 from outrider.speculation.undo import Compatibility, Undo
 
 log = logging.getLogger("outrider")
@@ -47,34 +49,38 @@ class CpuRunner:
         layout = _layout(checkpoint, architecture.weights(), model.weights)
         runtime.check_room(checkpoint.short_name, layout.size, self.format)
         self.weights = _cached_weights(checkpoint, model, layout, self.format, runtime.threads)
-        runtime.add_weights(layout.size)
+        runtime.add_weights(self.weights, layout.size)
 
         self.architecture, self._runtime = architecture, runtime
         self._embedding = self.weights.matrix(architecture.embedding)
+        self._attention_kinds, self._tables = _attention_kinds(architecture, self.max_context)
+        self.resumes_anywhere = not any(
+            isinstance(k, SlidingAttention) for k in self._attention_kinds
+        )
+        self._kept: tuple[int, ...] = ()  # the layers whose inputs are cached too
+        self._prefixes = runtime.prefix_tree(self)
+        self._original: CpuRunner | None = None  # its memory counts for as long as a twin lives
         self._build()
-        self._page_format = PageFormat(architecture.attention.page, (), self.hidden_size)
-        self._prefixes = self._new_cache()
 
-    @property
-    def capacity(self) -> int:
-        return self._runtime.budget.limit // self._page_format.bytes * PAGE_SLOTS
+    def capacity(self, at_once: int) -> int:
+        def size(length: int) -> int:
+            return sum(kind.page_bytes * kind.most_pages(length, at_once) for kind in self._kinds())
+
+        lengths = range(1, self.max_context + 1)
+        return bisect.bisect_right(lengths, self._runtime.budget.limit, key=size)
 
     def open(self, tokens: Sequence[int], salt: Hashable = None) -> PagedState:
-        if self._prefixes.format != self._page_format:  # its pages lack some hidden states
-            self._prefixes.retire()
-            self._prefixes = self._new_cache()
-        return PagedState(tokens, salt, self._prefixes)
+        return PagedState(tokens, salt, self._kinds(), self._prefixes)
 
     def open_apart(self) -> PagedState:
         """Start a sequence outside the cache and the budget, which any thread may use."""
-        return PagedState([], None, PrefixCache(self._page_format, Budget(1 << 62), 0))
+        return PagedState([], None, self._kinds(), PrefixTree(Budget(1 << 62)))
 
     def forget(self) -> None:
         self._prefixes.clear()
 
     def keep_states(self, layers: Iterable[int]) -> None:
-        kept = tuple(sorted({*self._page_format.kept, *layers}))
-        self._page_format = self._page_format._replace(kept=kept)
+        self._kept = tuple(sorted({*self._kept, *layers}))
 
     def embedding(self, token: int) -> FloatArray:
         return self._embedding.row(token)
@@ -84,7 +90,7 @@ class CpuRunner:
 
     def with_head(self, tokens: Sequence[int]) -> "CpuRunner":
         twin = copy.copy(self)
-        twin.weights = copy.copy(self.weights)
+        twin._original, twin.weights = self, copy.copy(self.weights)
         twin.weights.head_tokens = tokens
         twin._build()
         return twin
@@ -142,7 +148,7 @@ class CpuRunner:
             state.segment(slots, outputs[i] if outputs else len(slots))
             for i, (state, slots) in enumerate(work)
         ]
-        kept = [layer for layer in self._prefixes.format.kept if layer in stages]
+        kept = [layer for layer in self._kept if layer in stages]
         taps = [(layer, residual) for layer in kept]  # a stage's output is that layer's input
         results = self._program.run(segments, stages, given, taps + wanted)
         for layer, inputs in zip(kept, results, strict=False):
@@ -152,12 +158,24 @@ class CpuRunner:
         return results[len(kept) :]
 
     def _build(self) -> None:
-        self._program = self._runtime.program(self.architecture.attention)
+        self._program = self._runtime.program(self.architecture.attention, self._tables)
         self._ports = self.architecture.build(self._program, self.weights)
 
-    def _new_cache(self) -> PrefixCache:
-        most_pages = -(-self.max_context // PAGE_SLOTS)  # an idle engine keeps one context's worth
-        return PrefixCache(self._page_format, self._runtime.budget, most_pages)
+    def _kinds(self) -> list[PagedKind]:
+        hidden = [HiddenStates(self._kept, self.hidden_size)] if self._kept else []
+        return [*self._attention_kinds, *hidden]
+
+
+def _attention_kinds(
+    model: Architecture, max_context: int
+) -> tuple[list[FullAttention], list[int]]:
+    """Return one kind for all the layers that have the same window, and each layer's kind."""
+    windows = [rule.window if rule.window < max_context else 0 for rule in model.rules]
+    distinct, kinds = list(dict.fromkeys(windows)), []
+    for window in distinct:
+        shape = (windows.count(window), model.attention.kv_heads, model.attention.head_size)
+        kinds.append(SlidingAttention(*shape, window) if window else FullAttention(*shape))
+    return kinds, [distinct.index(window) for window in windows]
 
 
 def _layout(checkpoint: Checkpoint, weights: dict[str, Weight], format: str | None) -> Layout:

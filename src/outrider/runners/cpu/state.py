@@ -1,4 +1,4 @@
-"""One sequence's pages. Committed tokens fill the first slots, and nodes take the slots after."""
+"""One sequence on our core: a page table for each kind of cache, and the nodes of its tree."""
 
 import sys
 from collections.abc import Hashable, Iterable, Sequence
@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from outrider import _core
-from outrider.cache.budget import PAGE_SLOTS, Page
-from outrider.cache.prefix_tree import PrefixCache
-from outrider.runners.protocol import Feed
+from outrider.cache.kinds import HiddenStates, PagedKind
+from outrider.cache.page_table import PageTable
+from outrider.cache.prefix_tree import PrefixTree
 from outrider.sampling.logits import FloatArray
+from outrider.speculation.runner import Feed
 
 
 @dataclass(eq=False, slots=True)
@@ -20,115 +21,124 @@ class Slot:
     index: int  # after the committed tokens
     token: int
     stage: int = 0  # the next to be run
-    vector: FloatArray | None = None  # the last stage's output; once scored, the head's input
+    vector: FloatArray | None = None  # the last stage's output; after the pass, the head's input
 
 
 class PagedState:
     owed = 0
     longest = sys.maxsize
 
-    def __init__(self, tokens: Sequence[int], salt: Hashable, cache: PrefixCache) -> None:
-        self._salt = salt
-        self._cache = cache
-        self._pages, cached = cache.match(tokens, salt)
-        self.tokens = list(tokens[:cached])
+    def __init__(
+        self,
+        tokens: Sequence[int],
+        salt: Hashable,
+        kinds: Sequence[PagedKind],
+        prefixes: PrefixTree,
+    ) -> None:
+        match = prefixes.match(tokens, salt, kinds)
+        self.tokens = list(tokens[: match.length])
         self.final_state: FloatArray | None = None
+        self._salt, self._budget = salt, prefixes.budget
+        self._missed = [match.seen] if match.seen > match.length else []
+        self._tables = [PageTable(kind, match.blocks[kind], prefixes) for kind in kinds]
+        last = kinds[-1]
+        self._kept = last.layers if isinstance(last, HiddenStates) else ()
+        self._attention_tables = self._tables[:-1] if self._kept else self._tables
         self._parents: list[int] = []  # by slot
-        self._nodes: list[Slot] = []  # those that have been scored, in order
-        self._sketches: dict[tuple[Hashable, int, int], Slot] = {}  # by manner, parent and token
+        self._nodes: list[Slot] = []  # those that have been fed, in order
+        self._draft_slots: dict[
+            tuple[Hashable, int, int], Slot
+        ] = {}  # by variant, parent and token
 
-    def reserve(self, nodes: int) -> bool:
-        format, budget = self._cache.format, self._cache.budget
-        first = len(self.tokens) + len(self._parents)
-        index = first // PAGE_SLOTS  # only this page can be both shared and written to
-        if index < len(self._pages) and self._pages[index].holders > 1:
-            has_room = budget.make_room(format.bytes)
-            shared = self._pages[index]
-            if shared.holders > 1:  # unless making room took it out of the cache
-                if not has_room:
-                    return False
-                self._pages[index] = Page(format, budget)
-                self._pages[index].copy_from(shared)
-                shared.release()
-        missing = -(-(first + nodes) // PAGE_SLOTS) - len(self._pages)
-        if missing > 0 and not budget.make_room(missing * format.bytes):
-            return False
-        self._pages.extend(Page(format, budget) for _ in range(missing))
-        return True
+    def reserve(self, nodes: int, at_once: int | None = None) -> bool:
+        committed = len(self.tokens)
+        first = committed + len(self._parents)
+        wanted = [
+            (table, first + table.kind.slots_to_reserve(nodes, at_once or nodes))
+            for table in self._tables
+        ]
+        for take_over in (False, True):
+            size = sum(table.bytes_to_grow(committed, slots, take_over) for table, slots in wanted)
+            if self._budget.make_room(size):
+                for table, slots in wanted:
+                    table.grow(committed, slots, take_over)
+                return True
+        return False
 
     def place(self, feed: Feed) -> list[Slot]:
         """Give each row a slot: the one in which an early exit has begun it, or a new one."""
         first = len(self._nodes)
         for token, node in zip(feed.tokens, feed.parents, strict=True):
             parent = self._nodes[node].index if node >= 0 else -1
-            begun = self._sketches.pop((None, parent, token), None)
+            begun = self._draft_slots.pop((None, parent, token), None)
             self._nodes.append(begun or self._add(token, parent))
         return self._nodes[first:]
 
-    def sketch(self, token: int, parent: Slot | None, manner: Hashable = None) -> Slot:
+    def draft_slot(self, token: int, parent: Slot | None, variant: Hashable = None) -> Slot:
         """Return a slot in which the model can draft for itself, until the next commit.
 
-        With no manner its layers must be run exactly, and the next pass goes on from them.
+        `variant` names the way in which its layers are run, such as which are skipped. With None
+        they must be run exactly, and the verify pass goes on from them.
         """
-        key = (manner, parent.index if parent else -1, token)
-        if key not in self._sketches:
-            self._sketches[key] = self._add(token, key[1])
-        return self._sketches[key]
+        key = (variant, parent.index if parent else -1, token)
+        if key not in self._draft_slots:
+            self._draft_slots[key] = self._add(token, key[1])
+        return self._draft_slots[key]
 
     def segment(self, slots: Sequence[Slot], outputs: int) -> _core.Segment:
         nodes, tokens = [slot.index for slot in slots], [slot.token for slot in slots]
-        return _core.Segment(
-            [self._memory()], len(self.tokens), self._parents, nodes, tokens, outputs
-        )
+        tables = [table.pages() for table in self._attention_tables]
+        return _core.Segment(tables, len(self.tokens), self._parents, nodes, tokens, outputs)
 
     def keep(self, layer: int, inputs: Iterable[tuple[Slot, FloatArray]]) -> None:
-        kept = self._cache.format.kept
         for slot, vector in inputs:
-            if layer in kept:
-                self._states_at(len(self.tokens) + slot.index)[kept.index(layer)] = vector
+            if layer in self._kept:
+                self._tables[-1].slot(len(self.tokens) + slot.index)[self._kept.index(layer)] = (
+                    vector
+                )
 
     def hidden_states(self, layers: Sequence[int], start: int, stop: int) -> FloatArray | None:
-        kept = self._cache.format.kept
-        if not set(layers) <= set(kept):
+        if not set(layers) <= set(self._kept):
             return None
-        columns = [kept.index(layer) for layer in layers]
-        return np.stack([self._states_at(place)[columns] for place in range(start, stop)])
+        columns = [self._kept.index(layer) for layer in layers]
+        return np.stack([self._tables[-1].slot(place)[columns] for place in range(start, stop)])
 
     def commit(self, path: Sequence[int]) -> None:
-        first, slots = len(self.tokens), [self._nodes[node] for node in path]
-        if slots and slots[-1].index != len(slots) - 1:  # otherwise the path already lies in place
-            _core.gather_slots(self._memory(), [first + slot.index for slot in slots], first)
-            for place, slot in enumerate(slots, first):
-                self._states_at(place)[:] = self._states_at(first + slot.index)
-        if slots:
+        if slots := [self._nodes[node] for node in path]:
+            first = len(self.tokens)
+            for table in self._tables:
+                table.commit([first + slot.index for slot in slots], first)
             self.tokens += [slot.token for slot in slots]
             self.final_state = slots[-1].vector
-        self._parents, self._nodes, self._sketches = [], [], {}
+        self._parents, self._nodes, self._draft_slots = [], [], {}
 
     def truncate(self, length: int) -> None:
         if length < len(self.tokens):
+            length = length if all(table.can_resume(length) for table in self._tables) else 0
             del self.tokens[length:]
             self.final_state = None
-            while len(self._pages) > -(-length // PAGE_SLOTS):  # these may be shared
-                self._pages.pop().release()
+            for table in self._tables:
+                table.truncate(length)
+
+    def resume_points(self, length: int, likely: Iterable[int]) -> set[int]:
+        likely = [*likely, *self._missed]
+        return {
+            point for table in self._tables for point in table.kind.resume_points(length, likely)
+        }
 
     def share(self) -> None:
-        whole_pages = len(self.tokens) // PAGE_SLOTS  # the rest is still being written
-        self._cache.insert(self.tokens[: whole_pages * PAGE_SLOTS], self._salt, self._pages)
+        for table in self._tables:
+            table.share(self.tokens, self._salt)
 
-    def close(self) -> None:
-        self._cache.insert(self.tokens, self._salt, self._pages)
-        for page in self._pages:
-            page.release()
-        self._pages, self.tokens = [], []
+    def close(self, share: bool = True) -> None:
+        try:
+            if share:
+                self.share()
+        finally:
+            for table in self._tables:
+                table.truncate(0)
+            self.tokens = []
 
     def _add(self, token: int, parent: int) -> Slot:
         self._parents.append(parent)
         return Slot(len(self._parents) - 1, token)
-
-    def _states_at(self, place: int) -> FloatArray:
-        states: FloatArray = self._pages[place // PAGE_SLOTS].states[place % PAGE_SLOTS]
-        return states  # (kept layers, hidden)
-
-    def _memory(self) -> list[_core.Page]:
-        return [page.memory for page in self._pages]

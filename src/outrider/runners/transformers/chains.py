@@ -2,17 +2,18 @@
 
 import copy
 import time
-from collections.abc import Sequence
-from typing import Any, Self, cast
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from outrider.runners.protocol import Feed
+from outrider.cache.kinds import Snapshot
 from outrider.runners.rewind import Rewinder
 from outrider.runners.transformers.network import Network, Output
 from outrider.runners.transformers.state import TorchState
+from outrider.speculation.runner import Feed
 from outrider.speculation.undo import Undo, UndoCost
 from outrider.tokens import shared_length
 
@@ -49,14 +50,20 @@ class OwnCache:
         pass
 
 
-def _copied(cache: Any) -> tuple[Any, int]:
-    """Copy a cache. Plain keys and values are replaced and never changed, so they are shared."""
-    shared = {
+def _unchanging(cache: Any) -> dict[int, Tensor]:
+    """Return plain keys and values by id. A pass replaces them, and never writes to them."""
+    return {
         id(tensor): tensor
         for layer in getattr(cache, "layers", ())
         if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
         for tensor in (layer.keys, layer.values)
+        if tensor is not None
     }
+
+
+def _copied(cache: Any) -> tuple[Any, int]:
+    """Copy a cache, sharing what never changes, and count the bytes that were copied."""
+    shared = _unchanging(cache)
     copies = dict(shared)
     twin = copy.deepcopy(cache, copies)
     return twin, sum(t.nbytes for i, t in copies.items() if i not in shared and torch.is_tensor(t))
@@ -65,6 +72,7 @@ def _copied(cache: Any) -> tuple[Any, int]:
 class ChainState(TorchState):
     """Its cache is cut back with `crop`."""
 
+    kind = Snapshot()
     undo = Undo.FULL
 
     def __init__(self, network: Network) -> None:
@@ -79,14 +87,16 @@ class ChainState(TorchState):
     def owed(self) -> int:
         return len(self.tokens) - len(self._rewinder.held)
 
-    def reusable(self, tokens: Sequence[int]) -> int:
-        length = shared_length(self.tokens, tokens)
-        return length if self._rewinder.can_keep(length) else 0
+    def _copy_out(self, page: int) -> tuple[Any, int]:
+        cache, size = _copied(self._memory.cache)
+        states, states_size = self._copied_states(0, len(self._rewinder.held))
+        size += sum(tensor.nbytes for tensor in _unchanging(cache).values())
+        return (cache, states), max(1, size + states_size)
 
-    def _copy_cache(self, other: Self) -> None:
-        self._memory.restore_checkpoint(other._memory.cache)
-        self._rewinder.held = list(other._rewinder.held)
-        self._keep([])
+    def _copy_in(self, values: list[Any]) -> None:
+        ((cache, states),) = values
+        self._memory.restore_checkpoint(cache)
+        self._states, self._rewinder.held = list(states), list(self.tokens)
 
     def _keep(self, path: Sequence[int]) -> UndoCost:
         self._go_back(self.tokens)
@@ -126,7 +136,7 @@ class ChainState(TorchState):
         self._rewinder = Rewinder(self._memory, self.undo, time.perf_counter)
 
 
-class CheckpointState(ChainState):
+class SnapshotState(ChainState):
     """Its cache is copied before guesses are read."""
 
     undo = Undo.CHECKPOINT
@@ -137,8 +147,11 @@ class PlainState(ChainState):
 
     undo = Undo.NONE
 
-    def reusable(self, tokens: Sequence[int]) -> int:
-        return 0
+    def resume_points(self, length: int, likely: Iterable[int]) -> set[int]:
+        return set()
+
+    def share(self) -> None:
+        pass
 
     def _forward(self, feed: Feed) -> Tensor:
         if feed.outputs:

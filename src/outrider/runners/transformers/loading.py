@@ -12,7 +12,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 from outrider.errors import OutriderError, first_line
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.runners.cpu.runtime import Runtime
+from outrider.runners.runtime import Runtime
 
 _TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 _FLOAT_WEIGHTS = ("fp8", "compressed-tensors", "mxfp4")  # which a CPU expands to floats
@@ -67,9 +67,9 @@ def load_module(checkpoint: Checkpoint, model: Model, runtime: Runtime, offline:
             if model.trust_remote_code
             else _size_in_memory(checkpoint, dtype)
         )
-    if device is None or device.type == "cpu":
+    on_cpu = device is None or device.type == "cpu"
+    if on_cpu:
         runtime.check_room(name, size, model.weights or "its own precision")
-        runtime.add_weights(size)
     checkpoint.shards()
     source, options = str(checkpoint.folder), dict[str, Any]()
     if checkpoint.hub and model.trust_remote_code:  # its code has yet to be downloaded
@@ -90,6 +90,7 @@ def load_module(checkpoint: Checkpoint, model: Model, runtime: Runtime, offline:
             **options,
         )
         module, report = loaded
+        runtime.add_weights(module, size if on_cpu else 0)
         if unfit := sorted(report["mismatched_keys"]):
             tensor, found, implied = unfit[0]
             raise OutriderError(

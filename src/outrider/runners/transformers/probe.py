@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from outrider.errors import OutriderError, first_line
-from outrider.runners.protocol import Feed
-from outrider.runners.transformers.chains import ChainState, CheckpointState, PlainState
+from outrider.runners.transformers.chains import ChainState, PlainState, SnapshotState
 from outrider.runners.transformers.loading import memory_errors
 from outrider.runners.transformers.network import Network
 from outrider.runners.transformers.state import TorchState
 from outrider.runners.transformers.trees import TreeState, obstacle_to_trees
+from outrider.speculation.runner import Feed
 from outrider.speculation.undo import Compatibility, Undo
 
 _TOLERANCE = {torch.float32: 2e-3, torch.float64: 2e-3, torch.float16: 0.02}
@@ -21,7 +21,7 @@ _ROUGH_TOLERANCE = 0.08  # for bfloat16 and below; relative to the spread of the
 _WAYS: list[tuple[type[TorchState], Undo, str]] = [
     (TreeState, Undo.FULL, "a masked tree"),
     (ChainState, Undo.FULL, "cutting the cache back"),
-    (CheckpointState, Undo.CHECKPOINT, "restoring a copy of the cache"),
+    (SnapshotState, Undo.CHECKPOINT, "restoring a copy of the cache"),
 ]
 
 

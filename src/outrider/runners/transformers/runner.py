@@ -1,7 +1,6 @@
-"""A `transformers` model behind the backend protocol."""
+"""A `transformers` model as a `ModelRunner`."""
 
 import copy
-from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, cast
 
@@ -9,20 +8,23 @@ import numpy as np
 import torch
 
 from outrider import _core
-from outrider.runners.protocol import Feed
+from outrider.cache.budget import Budget
+from outrider.runners.runtime import Runtime
 from outrider.runners.transformers.device_logits import DeviceRow
 from outrider.runners.transformers.loading import memory_errors
 from outrider.runners.transformers.network import Network
 from outrider.runners.transformers.probe import probe
 from outrider.runners.transformers.state import TorchState
 from outrider.sampling.logits import FloatArray, Logits
+from outrider.speculation.runner import Feed
 
-_CACHED_SEQUENCES = 4
 _UNBOUNDED_CONTEXT = 1 << 20  # for models that state no limit, such as recurrent ones
 
 
 class TransformersRunner:
-    def __init__(self, module: Any, name: str, max_context: int | None = None) -> None:
+    def __init__(
+        self, module: Any, name: str, runtime: Runtime, max_context: int | None = None
+    ) -> None:
         self._network, self._name = Network(module), name
         config, head = self._network.config, module.get_output_embeddings()
         rows, width = module.get_input_embeddings().weight.shape
@@ -33,35 +35,30 @@ class TransformersRunner:
         own = next((n for n in limits if isinstance(n, int) and n > 0), _UNBOUNDED_CONTEXT)
         self.max_context = min(own, max_context or own)
         self._kind, self.compatibility = probe(self._network, name)
-        self._closed: deque[TorchState] = deque(maxlen=_CACHED_SEQUENCES)
+        self.resumes_anywhere = self._kind.kind.divisible
+        self._prefixes = runtime.prefix_tree(self, _device_budget(self._network.device, runtime))
+        self._original: TransformersRunner | None = None  # its cache lasts as long as a twin lives
         self._head_tokens: torch.Tensor | None = None
 
-    @property
-    def capacity(self) -> int:
+    def capacity(self, at_once: int) -> int:
         return self.max_context
 
     def open(self, tokens: Sequence[int], salt: Hashable = None) -> TorchState:
         state = self._kind(self._network)
-        state.salt, state.on_close = salt, self._closed.append
         if len(tokens) < (self._network.original_context or 0):  # one more token follows these
             state.longest = cast(int, self._network.original_context)
-        kind = (salt, state.kept, state.longest)
-        alike = [old for old in self._closed if (old.salt, old.kept, old.longest) == kind]
-        best = max(alike, key=lambda old: old.reusable(tokens), default=None)
-        if best and (length := best.reusable(tokens)):
-            with memory_errors(self._name):
-                state.start_from(best, length)
-            if length == len(best.tokens):  # the new sequence will hold all that it did
-                self._closed.remove(best)
+        with memory_errors(self._name):
+            state.resume(tokens, salt, self._prefixes)
         return state
 
     def forget(self) -> None:
-        self._closed.clear()
+        self._prefixes.clear()
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         by_feed: dict[int, torch.Tensor] = {}
-        for longest in {feed.state.longest for feed in feeds}:  # a pass for each kind of RoPE
-            alike = {n: feed for n, feed in enumerate(feeds) if feed.state.longest == longest}
+        limits = [cast(TorchState, feed.state).longest for feed in feeds]
+        for longest in set(limits):  # a pass for each kind of RoPE
+            alike = {n: feed for n, feed in enumerate(feeds) if limits[n] == longest}
             self._network.long = longest != self._network.original_context
             with memory_errors(self._name):
                 by_feed |= zip(
@@ -76,6 +73,7 @@ class TransformersRunner:
 
     def with_head(self, tokens: Sequence[int]) -> "TransformersRunner":
         twin = copy.copy(self)
+        twin._original = self
         twin._head_tokens = torch.tensor(tokens, device=self._network.device)
         return twin
 
@@ -89,6 +87,13 @@ class TransformersRunner:
         weight, q8 = self._network.module.get_output_embeddings().weight, _core.Format.q8
         packed = np.concatenate([_core.pack(q8, _array(rows)) for rows in weight.split(4096)])
         return _core.Matrix(q8, weight.shape[0], weight.shape[1], packed)
+
+
+def _device_budget(device: torch.device, runtime: Runtime) -> Budget | None:
+    """A GPU with memory of its own keeps cached prefixes in a quarter of what is free there."""
+    if device.type != "cuda" or runtime.kv_memory:
+        return None
+    return Budget(torch.cuda.mem_get_info(device)[0] // 4)
 
 
 def _array(tensor: torch.Tensor) -> FloatArray:

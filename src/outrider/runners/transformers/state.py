@@ -2,25 +2,33 @@
 
 import abc
 import sys
-from collections.abc import Callable, Hashable, Sequence
-from typing import Self
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
 
-from outrider.runners.protocol import Feed
+from outrider.cache.budget import Block
+from outrider.cache.kinds import CacheKind
+from outrider.cache.prefix_tree import PrefixTree, release
 from outrider.runners.transformers.network import Network
 from outrider.sampling.logits import FloatArray
+from outrider.speculation.runner import Feed
 from outrider.speculation.undo import UndoCost
 
 
 class TorchState(abc.ABC):
+    """A running sequence has tensors of its own. The prefix tree holds copies."""
+
+    kind: ClassVar[CacheKind]
+
     def __init__(self, network: Network) -> None:
         self.tokens: list[int] = []
-        self.salt: Hashable = None
         self.kept = network.kept
         self.longest = sys.maxsize
-        self.on_close: Callable[[TorchState], None] = lambda _: None
+        self._prefixes: PrefixTree | None = None
+        self._salt: Hashable = None
+        self._missed: list[int] = []  # where an earlier sequence parted from it, uncached
         self._network = network
         self._node_tokens: list[int] = []
         self._parents: list[int] = []
@@ -33,12 +41,12 @@ class TorchState(abc.ABC):
     def forward(cls, network: Network, feeds: Sequence[Feed]) -> list[Tensor]: ...
 
     @abc.abstractmethod
-    def reusable(self, tokens: Sequence[int]) -> int:
-        """Count the first of these tokens that a new sequence could take over from this one."""
+    def _copy_out(self, page: int) -> tuple[Any, int]:
+        """Return a copy of what the prefix tree keeps for this page, and its size in bytes."""
 
     @abc.abstractmethod
-    def _copy_cache(self, other: Self) -> None:
-        """Take over another's cache, for as many tokens as this one has."""
+    def _copy_in(self, values: list[Any]) -> None:
+        """Fill the cache from what `_copy_out` returned, for as many tokens as this one has."""
 
     @abc.abstractmethod
     def _keep(self, path: Sequence[int]) -> UndoCost | None:
@@ -59,11 +67,18 @@ class TorchState(abc.ABC):
         columns = [self.kept.index(layer) for layer in layers]
         return np.stack([_array(state)[columns] for state in states])
 
-    def start_from(self, other: Self, length: int) -> None:
-        self.tokens, self._states = other.tokens[:length], other._states[:length]
-        self._copy_cache(other)
+    def resume(self, tokens: Sequence[int], salt: Hashable, prefixes: PrefixTree) -> None:
+        """Begin with as many of these tokens as the tree has."""
+        self._prefixes, self._salt = prefixes, (salt, self.kept, self.longest)
+        length, blocks, seen = prefixes.match(tokens, self._salt, [self.kind])
+        self.tokens, self._missed = list(tokens[:length]), [seen] if seen > length else []
+        try:
+            if length:
+                self._copy_in([block.value for block in blocks[self.kind] if block])
+        finally:
+            release(blocks[self.kind])
 
-    def reserve(self, nodes: int) -> bool:
+    def reserve(self, nodes: int, at_once: int | None = None) -> bool:
         return True  # torch allocates as it goes
 
     def commit(self, path: Sequence[int]) -> UndoCost | None:
@@ -81,12 +96,29 @@ class TorchState(abc.ABC):
             self._final = None
             self._keep([])
 
-    def share(self) -> None:
-        return  # only a closed sequence is offered to others
+    def resume_points(self, length: int, likely: Iterable[int]) -> set[int]:
+        return self.kind.resume_points(length, [*likely, *self._missed])
 
-    def close(self) -> None:
-        self.commit([])
-        self.on_close(self)
+    def share(self) -> None:
+        if self._prefixes is None or not (held := self.tokens[: len(self.tokens) - self.owed]):
+            return
+        budget = self._prefixes.budget
+
+        def block_for(page: int) -> Block | None:
+            value, size = self._copy_out(page)
+            return Block(value, size, budget) if budget.make_room(size) else None
+
+        first = self.kind.first_page(len(held))
+        release(self._prefixes.insert(held, self._salt, self.kind, first, block_for))
+
+    def close(self, share: bool = True) -> None:
+        if share:
+            self.commit([])
+            self.share()
+
+    def _copied_states(self, start: int, stop: int) -> tuple[list[Tensor | None], int]:
+        states = [None if state is None else state.clone() for state in self._states[start:stop]]
+        return states, sum(state.nbytes for state in states if state is not None)
 
     def _add(self, feed: Feed) -> range:
         """Note a feed's rows, and return their nodes."""

@@ -3,10 +3,11 @@
 The sequences of a batch are laid end to end as one long row, so nothing is padded.
 """
 
+import contextlib
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,11 +15,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import DynamicCache
 
-from outrider.runners.protocol import Feed
+from outrider.cache.kinds import PAGE_SLOTS, CacheKind
 from outrider.runners.transformers.network import Network
+from outrider.runners.transformers.packed_attention import PackedAttention
 from outrider.runners.transformers.state import TorchState
-from outrider.tokens import shared_length
+from outrider.speculation.runner import Feed
 
+_MOST_PACKED = 32  # sequences in one forward call, as their mask grows with the square of that
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _LOCALITY = re.compile(
     r"window_size|attention_window|attention_chunk|attention_types|local_attention"
@@ -33,6 +36,8 @@ def obstacle_to_trees(config: Any) -> str | None:
 
 
 class TreeState(TorchState):
+    kind = CacheKind()
+
     def __init__(self, network: Network) -> None:
         super().__init__(network)
         # By layer and half, each (1, heads, slots, size).
@@ -40,20 +45,24 @@ class TreeState(TorchState):
 
     @classmethod
     def forward(cls, network: Network, feeds: Sequence[Feed]) -> list[Tensor]:
+        groups = (feeds[at : at + _MOST_PACKED] for at in range(0, len(feeds), _MOST_PACKED))
+        return [logits for group in groups for logits in cls._forward_packed(network, group)]
+
+    @staticmethod
+    def _forward_packed(network: Network, feeds: Sequence[Feed]) -> list[Tensor]:
         parts = [(state := cast(TreeState, f.state), state._add(f)) for f in feeds]
         views = [state._view(nodes) for state, nodes in parts]
         ends = list(itertools.accumulate(len(feed.tokens) for feed in feeds))
-        result = network.run(
-            [token for feed in feeds for token in feed.tokens],
-            [int(p) for seen, positions in views for p in positions[-len(seen) :]],
-            [
-                row
-                for f, end in zip(feeds, ends, strict=True)
-                for row in range(end - f.outputs, end)
-            ],
-            _PackedCache(parts),
-            _masks(network, views),
-        )
+        tokens = [token for feed in feeds for token in feed.tokens]
+        positions = [int(p) for seen, by_slot in views for p in by_slot[-len(seen) :]]
+        outputs = [
+            row for f, end in zip(feeds, ends, strict=True) for row in range(end - f.outputs, end)
+        ]
+        shapes = [(seen.shape[0], seen.shape[1]) for seen, _ in views]
+        with PackedAttention(shapes) if feeds[1:] else contextlib.nullcontext():
+            result = network.run(
+                tokens, positions, outputs, _PackedCache(parts), _masks(network, views)
+            )
         counts, shown = [feed.outputs for feed in feeds], 0
         for (state, nodes), end, count in zip(parts, ends, counts, strict=True):
             states = None if result.states is None else result.states[:end]
@@ -62,12 +71,16 @@ class TreeState(TorchState):
             shown += count
         return list(torch.split(result.logits, counts))
 
-    def reusable(self, tokens: Sequence[int]) -> int:
-        return shared_length(self.tokens, tokens)
+    def _copy_out(self, page: int) -> tuple[Any, int]:
+        start, stop = page * PAGE_SLOTS, min((page + 1) * PAGE_SLOTS, len(self.tokens))
+        stores = {key: store[:, :, start:stop].clone() for key, store in self._stores.items()}
+        states, states_size = self._copied_states(start, stop)
+        return (stores, states), states_size + sum(store.nbytes for store in stores.values())
 
-    def _copy_cache(self, other: Self) -> None:
-        length = len(self.tokens)
-        self._stores = {key: store[:, :, :length].clone() for key, store in other._stores.items()}
+    def _copy_in(self, values: list[Any]) -> None:
+        pages = [stores for stores, _ in values]
+        self._stores = {key: torch.cat([page[key] for page in pages], dim=2) for key in pages[0]}
+        self._states = [state for _, states in values for state in states][: len(self.tokens)]
 
     def _keep(self, path: Sequence[int]) -> None:
         if path and path[-1] != len(path) - 1:  # otherwise the path already lies in place

@@ -1,88 +1,136 @@
-"""From drafters' confidences to the chance that a guess is right, learned from outcomes."""
+"""How likely a guess is, given its drafter's confidence: learned from every committed token."""
 
 import bisect
+import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
+from outrider.speculation.planner.constants import (
+    CONFIDENCE_BANDS,
+    CORRECTION_MEMORY,
+    CORRECTION_VARIANCE,
+    LEAST_CHANCE,
+    LONG_MEMORY,
+    MOST_CHANCE,
+    PRIOR_WEIGHT,
+)
 from outrider.speculation.tree import Node
 
-_EDGES = (0.03, 0.08, 0.15, 0.25, 0.4, 0.55, 0.7, 0.82, 0.92)
-_FADE = 0.98  # per outcome, so a band remembers about 50
-_TRUST = 5  # a hint counts as much as this many outcomes
-_LEAST, _MOST = 0.001, 0.995
+BANDS = len(CONFIDENCE_BANDS) + 1
+
+
+def band_of(confidence: float) -> int:
+    return bisect.bisect(CONFIDENCE_BANDS, confidence)
+
+
+class Reliability:
+    """Corrects a confidence by how far those in its band have been off."""
+
+    def __init__(self) -> None:
+        self._errors = [0.0] * BANDS
+        self._counts = [0.0] * BANDS
+
+    def chance(self, confidence: float) -> float:
+        band = band_of(confidence)
+        corrected = confidence + self._errors[band] / (self._counts[band] + PRIOR_WEIGHT)
+        return min(max(corrected, LEAST_CHANCE), MOST_CHANCE)
+
+    def learn(self, confidence: float, right: bool) -> None:
+        band, kept = band_of(confidence), 1 - 1 / LONG_MEMORY
+        self._errors[band] = self._errors[band] * kept + right - confidence
+        self._counts[band] = self._counts[band] * kept + 1
+
+
+class Correction:
+    """How much better a drafter does on one sequence than usual, as a shift of the log-odds.
+
+    It is a Kalman filter. Each outcome moves the shift by as much as the shift is uncertain, and as
+    the text goes on, the shift fades and its uncertainty returns.
+    """
+
+    def __init__(self) -> None:
+        self._shift, self._variance, self._odds = 0.0, CORRECTION_VARIANCE, 1.0
+        self._length = 0
+
+    def apply(self, chance: float) -> float:
+        return chance * self._odds / (chance * self._odds + 1 - chance)
+
+    def learn(self, chance: float, right: bool) -> None:
+        """`chance` is the drafter's own, before this correction."""
+        expected = self.apply(chance)
+        self._variance = 1 / (1 / self._variance + expected * (1 - expected))
+        self._shift += self._variance * (right - expected)
+        self._odds = math.exp(self._shift)
+
+    def age(self, length: int) -> None:
+        """Take note that the text now has this many tokens."""
+        kept = math.exp(min(0, self._length - length) / CORRECTION_MEMORY)
+        self._shift, self._length = self._shift * kept, length
+        self._variance += (CORRECTION_VARIANCE - self._variance) * (1 - kept**2)
+        self._odds = math.exp(self._shift)
+
+
+Corrections = Mapping[str, Correction]  # one sequence's, by drafter
 
 
 class Calibration:
-    """Corrects a hint by how far hints like it have lately been off."""
-
-    def __init__(self) -> None:
-        self._errors = [0.0] * (len(_EDGES) + 1)
-        self._counts = [0.0] * (len(_EDGES) + 1)
-
-    def chance(self, hint: float) -> float:
-        band = bisect.bisect(_EDGES, hint)
-        corrected = hint + self._errors[band] / (self._counts[band] + _TRUST)
-        return min(max(corrected, _LEAST), _MOST)
-
-    def learn(self, hint: float, right: bool) -> None:
-        band = bisect.bisect(_EDGES, hint)
-        self._errors[band] = self._errors[band] * _FADE + right - hint
-        self._counts[band] = self._counts[band] * _FADE + 1
-
-
-class Chances:
     """Calibrates each drafter alone, and then each pattern of agreement between drafters."""
 
     def __init__(self) -> None:
-        self._alone: defaultdict[str, Calibration] = defaultdict(Calibration)
-        self._together: defaultdict[Hashable, Calibration] = defaultdict(Calibration)
+        self._alone: defaultdict[str, Reliability] = defaultdict(Reliability)
+        self._together: defaultdict[Hashable, Reliability] = defaultdict(Reliability)
 
-    def of(self, drafter: str, confidence: float) -> float:
-        return self._alone[drafter].chance(confidence)
+    def chance(self, drafter: str, confidence: float, corrections: Corrections) -> float:
+        return corrections[drafter].apply(self._alone[drafter].chance(confidence))
 
-    def forget(self, drafter: str) -> None:
-        self._alone.pop(drafter, None)
-
-    def assess(self, parent: Node) -> None:
+    def assess(self, parent: Node, corrections: Corrections) -> None:
         """Set the chance of each child, and the reach of everything below."""
-        children = parent.children.values()
-        for child, (pattern, hint) in zip(children, self._pooled(parent), strict=True):
-            child.chance = self._together[pattern].chance(hint) if pattern else hint
-        if (total := sum(child.chance for child in children)) > _MOST:
+        children, total = parent.children.values(), 0.0
+        for child, (pattern, chance) in zip(
+            children, self._pooled(parent, corrections), strict=True
+        ):
+            child.chance = self._together[pattern].chance(chance) if pattern else chance
+            total += child.chance
+        if total > MOST_CHANCE:
             for child in children:
-                child.chance *= _MOST / total
+                child.chance *= MOST_CHANCE / total
         parent.update_reach()
 
-    def learn(self, parent: Node, token: int) -> None:
-        """Score every guess after `parent`, checked or not, now that the true token is known."""
-        pooled = self._pooled(parent)
-        for child, (pattern, hint) in zip(parent.children.values(), pooled, strict=True):
+    def learn(self, parent: Node, token: int, corrections: Corrections) -> None:
+        """Score every guess after `parent`, verified or not, now that the true token is known."""
+        pooled = self._pooled(parent, corrections)
+        for child, (pattern, chance) in zip(parent.children.values(), pooled, strict=True):
+            right = child.token == token
             if pattern:
-                self._together[pattern].learn(hint, child.token == token)
+                self._together[pattern].learn(chance, right)
             for drafter, confidence in child.votes.items():
-                self._alone[drafter].learn(confidence, child.token == token)
+                corrections[drafter].learn(self._alone[drafter].chance(confidence), right)
+                self._alone[drafter].learn(confidence, right)
 
-    def _pooled(self, parent: Node) -> list[tuple[Hashable, float]]:
-        """Return each child's pattern of votes (None if one drafter spoke), and a first estimate.
+    def _pooled(self, parent: Node, corrections: Corrections) -> list[tuple[Hashable, float]]:
+        """Return each child's pattern of votes (None if one drafter guessed), and a first estimate.
 
         A vote gives its token odds against "none of this drafter's guesses". Votes for one token
         compound, and votes for different tokens compete.
         """
         votes = [
-            {drafter: self.of(drafter, confidence) for drafter, confidence in child.votes.items()}
+            {
+                name: self.chance(name, confidence, corrections)
+                for name, confidence in child.votes.items()
+            }
             for child in parent.children.values()
         ]
-        left: dict[str, float] = {}
+        all_wrong: dict[str, float] = {}  # by drafter
         for vote in votes:
             for drafter, chance in vote.items():
-                left[drafter] = left.get(drafter, 1.0) - chance
-        if len(left) == 1:
+                all_wrong[drafter] = all_wrong.get(drafter, 1.0) - chance
+        if len(all_wrong) == 1:
             return [(None, chance) for vote in votes for chance in vote.values()]
         odds = []
         for vote in votes:
             compound = 1.0
             for drafter, chance in vote.items():
-                compound *= 1 + chance / max(left[drafter], 0.02)
+                compound *= 1 + chance / max(all_wrong[drafter], 1 - MOST_CHANCE)
             odds.append(compound - 1)
-        speakers, total = frozenset(left), 1 + sum(odds)
-        return [((frozenset(v), speakers), o / total) for v, o in zip(votes, odds, strict=True)]
+        voters, total = frozenset(all_wrong), 1 + sum(odds)
+        return [((frozenset(v), voters), o / total) for v, o in zip(votes, odds, strict=True)]

@@ -1,109 +1,154 @@
-"""What a pass costs by its number of rows, measured while the engine works."""
+"""What a pass or a drafter's call costs, by rows and context, measured while the engine works."""
 
-import itertools
+import bisect
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-_LARGE_PASS = 32  # rows
+from outrider.speculation.planner.constants import (
+    LARGE_PASS,
+    LEVEL_PACE,
+    OUTLIER,
+    PRIOR_WEIGHT,
+    SHORT_CONTEXT,
+    SHORT_MEMORY,
+    SIZE_BITS,
+)
+
+Clock = Callable[[], float]
 
 
 @dataclass
-class _Knot:
-    cost: float  # in seconds, when the level is 1
-    samples: int
-    expires: int  # after this pass it is forgotten, and so gets another try
+class Timing:
+    """A mean of timings that an outlier hardly moves."""
+
+    seconds: float = 0.0
+    samples: int = 0
+
+    @property
+    def trusted(self) -> bool:
+        return self.samples >= 2  # the first may have been cold or disturbed
+
+    def record(self, seconds: float) -> None:
+        self.samples += 1
+        # A disturbance only ever adds time. So while timings are few, the least is the truest.
+        if self.samples == 1 or (self.samples <= 4 and seconds * OUTLIER < self.seconds):
+            self.seconds = seconds
+        else:
+            self.seconds *= self.surprise(seconds) ** (1 / min(self.samples, SHORT_MEMORY))
+
+    def surprise(self, seconds: float) -> float:
+        return min(max(seconds / self.seconds, 1 / OUTLIER), OUTLIER) if self.seconds else 1.0
 
 
 class CostCurve:
     """seconds(rows) = level * shape(rows).
 
-    The level follows quickly whatever slows all passes alike: a longer context, or other work on
-    the machine. The shape is learned slowly, size by size, so it can have knees and steps.
+    The level follows quickly whatever slows all passes alike, such as other work on the machine.
+    The shape is learned slowly, size by size, so it can have knees and steps.
     """
 
     def __init__(self) -> None:
         self._level = 1.0
-        self._knots: dict[int, _Knot] = {}
+        self._shape: dict[int, Timing] = {}  # by size, when the level is 1
+        self._prefill_row = Timing()  # the same for one row of a large pass
         self._passes = 0
-        self._row_cost = 0.0  # in a large pass of prefill, when the level is 1
-        self._sizes: list[int] = []  # the knots that are still trusted, ascending
+        self._last_timed: dict[int, int] = {}  # by size: in which pass
+        self._sizes: list[int] = []  # those that are trusted, ascending
         self._costs: list[float] = []
 
     @property
     def largest(self) -> int:
         return self._sizes[-1] if self._sizes else 0
 
-    def has_timed(self, rows: int) -> bool:
-        return _knot_size(rows) in self._knots
+    @property
+    def prefill_row_seconds(self) -> float:
+        return self._level * self._prefill_row.seconds
 
     def knows(self, rows: int) -> bool:
-        """Tell whether this size has been timed lately enough to be trusted."""
-        return _knot_size(rows) in self._sizes
+        return _rounded(rows) in self._sizes
+
+    def passes_since(self, rows: int) -> int:
+        """Return for how long this size has gone untimed."""
+        return self._passes - self._last_timed.get(_rounded(rows), 0)
 
     def seconds(self, rows: int) -> float:
         return self.span(rows, 1)[0]
 
     def span(self, first: int, count: int) -> list[float]:
-        """Estimate `count` sizes from `first` on. Untimed ones look cheap enough to be tried."""
+        """Estimate `count` sizes from `first` on. With nothing timed, all are free."""
         if not self._sizes:
             return [0.0] * count
-        sizes, costs, last = self._sizes, self._costs, first + count
-        if last > self.largest:
-            half = max(self.largest / 2, sizes[0])
-            rise = (costs[-1] - np.interp(half, sizes, costs)) / max(self.largest - half, 1)
-            # Once arithmetic fills a pass, a further row costs as much as one of a prompt does.
-            busy = min(1.0, 1.15 * self._row_cost * self.largest / costs[-1])
-            slope = max(float(rise), costs[-1] / self.largest / 4, self._row_cost * busy**3)
-            sizes, costs = [*sizes, last], [*costs, costs[-1] + slope * (last - self.largest)]
-        seconds: list[float] = (self._level * np.interp(range(first, last), sizes, costs)).tolist()
+        rows = np.arange(first, first + count)
+        costs = np.interp(rows, self._sizes, self._costs)
+        if first + count - 1 > self.largest:
+            costs = np.where(rows > self.largest, self._extrapolated(rows), costs)
+        seconds: list[float] = (self._level * costs).tolist()
         return seconds
 
     def record_prefill(self, rows: int, seconds: float) -> None:
-        if rows >= _LARGE_PASS:
-            cost = seconds / rows / self._level
-            self._row_cost = min(cost, 1.1 * self._row_cost or cost)  # a spike moves it little
+        if rows >= LARGE_PASS:
+            self._prefill_row.record(seconds / rows / self._level)
 
     def record(self, rows: int, seconds: float) -> None:
-        size, seconds = _knot_size(rows), max(seconds, 1e-9)
-        if size != rows:
-            seconds *= self.seconds(size) / self.seconds(rows) if self._sizes else size / rows
+        size, seconds = _rounded(rows), max(seconds, 1e-9)
+        timing, expected = self._shape.setdefault(size, Timing()), self.seconds(rows)
         cost = seconds / self._level
-        knot = self._knots.setdefault(size, _Knot(cost, 0, 0))
-        knot.samples += 1
-        if knot.samples <= 2:
-            knot.cost = min(knot.cost, cost)  # a disturbance only ever adds time
-        elif size not in self._sizes:
-            knot.cost = min(cost, (knot.cost + cost) / 2)
-        else:
-            surprise = min(max(cost / knot.cost, 0.5), 1.5)
-            self._level *= surprise**0.3
-            knot.cost *= surprise ** max(0.5 / knot.samples, 0.05)
+        if size != rows:
+            cost *= self.seconds(size) / expected if expected else size / rows
+        if self.passes_since(size) > SHORT_MEMORY:  # the machine may have changed since
+            timing.samples = min(timing.samples, PRIOR_WEIGHT - 2)
+        elif timing.trusted:
+            self._level *= timing.surprise(cost) ** LEVEL_PACE
+        timing.record(cost)
         self._passes += 1
-        knot.expires = self._passes + (4 if knot.samples == 1 else 8 << min(knot.samples, 5))
+        self._last_timed[size] = self._passes
+        # A first timing that is no slower than expected cannot have been disturbed much.
+        if size not in self._sizes and (timing.trusted or seconds <= expected):
+            bisect.insort(self._sizes, size)
+        self._costs = _ascending([self._shape[size] for size in self._sizes])
 
-        self._sizes = sorted(size for size, k in self._knots.items() if k.expires > self._passes)
-        # More rows never cost less, so a larger size's measurement caps those below it.
-        from_largest = (self._knots[size].cost for size in reversed(self._sizes))
-        self._costs = list(itertools.accumulate(from_largest, min))[::-1]
+    def _extrapolated(self, rows: np.ndarray) -> np.ndarray:
+        """Go on as the upper half of the curve does. Sizes look cheap until they are timed."""
+        largest, cost = self.largest, self._costs[-1]
+        half = max(largest / 2, self._sizes[0])
+        rise = (cost - float(np.interp(half, self._sizes, self._costs))) / max(largest - half, 1)
+        hoped = cost + max(rise, cost / largest / 4) * (rows - largest)
+        least_row = self._prefill_row.seconds if self._prefill_row.trusted else 0.0
+        costs: np.ndarray = np.maximum(hoped, np.minimum(least_row, cost / largest) * rows)
+        return costs
 
 
-def _knot_size(rows: int) -> int:
-    """Keep sizes up to 8, and four per doubling beyond, where one row is less than the noise."""
-    spare_bits = max(0, rows.bit_length() - 3)
-    return rows >> spare_bits << spare_bits
+class CostsByContext:
+    """Attention makes a row dearer as the context grows, so each doubling has its own curve."""
+
+    def __init__(self) -> None:
+        self._curves = {0: CostCurve()}
+
+    def at(self, context: int) -> CostCurve:
+        doublings = (context // SHORT_CONTEXT).bit_length()
+        if doublings not in self._curves:
+            nearest = min(self._curves, key=lambda known: abs(known - doublings))
+            self._curves[doublings] = copy.deepcopy(self._curves[nearest])
+        return self._curves[doublings]
 
 
-def smoothed_steps(costs: list[float]) -> list[float]:
-    """Return what each further row adds, with a step's cost spread over the rows that it admits.
+def _ascending(timings: list[Timing]) -> list[float]:
+    """More rows never cost less, so neighbours that say otherwise are averaged."""
+    pools: list[tuple[float, int, int]] = []  # mean, weight and number of sizes
+    for timing in timings:
+        mean, weight, count = timing.seconds, min(timing.samples, SHORT_MEMORY), 1
+        while pools and pools[-1][0] > mean:
+            other, other_weight, other_count = pools.pop()
+            mean = (mean * weight + other * other_weight) / (weight + other_weight)
+            weight, count = weight + other_weight, count + other_count
+        pools.append((mean, weight, count))
+    return [mean for mean, _, count in pools for _ in range(count)]
 
-    These are the slopes of the curve's lower convex hull, so they never fall.
-    """
-    runs: list[tuple[float, int]] = []  # (added cost, rows)
-    for before, after in itertools.pairwise(costs):
-        added, rows = after - before, 1
-        while runs and runs[-1][0] * rows > added * runs[-1][1]:
-            earlier = runs.pop()
-            added, rows = added + earlier[0], rows + earlier[1]
-        runs.append((added, rows))
-    return [added / rows for added, rows in runs for _ in range(rows)]
+
+def _rounded(rows: int) -> int:
+    """Round up to the size that stands for a group of sizes."""
+    spare_bits = max(0, (rows - 1).bit_length() - SIZE_BITS)
+    return -(-rows >> spare_bits) << spare_bits

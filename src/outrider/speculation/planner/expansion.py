@@ -1,178 +1,203 @@
-"""Which drafter is asked, and at which nodes: wherever the expected gain exceeds the time."""
+"""Growing the trees: which drafter expands which nodes, while its gain exceeds its time."""
 
+import functools
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
 
-from outrider.errors import real_number, whole_number
 from outrider.speculation.batch import Plan, dropped_if_it_fails
-from outrider.speculation.drafter import Ask, Guess, Guesser
-from outrider.speculation.planner.calibration import Chances
-from outrider.speculation.planner.gain import Prospects
+from outrider.speculation.drafter import Guesser
+from outrider.speculation.planner.calibration import Calibration
+from outrider.speculation.planner.calls import Call, Caller, Leaf
+from outrider.speculation.planner.constants import SHORT_ANSWER
+from outrider.speculation.planner.costs import Clock
+from outrider.speculation.planner.exploration import Exploration
+from outrider.speculation.planner.gain import DrafterStatistics, ExpectedGain
+from outrider.speculation.planner.selection import Selection
 from outrider.speculation.tree import Node
 
-Clock = Callable[[], float]
-Question = tuple[Plan, Node]
 
-_WIDEST = 8  # guesses that one drafter may give after one node
-_VARIANT_TRIAL = 8  # steps between tries of a variant that may not be the best
-_CAUTION = 0.9  # guesses are chosen for looking good, so they earn somewhat less than expected
-_SHORT_BACKLOG = 16  # tokens that a drafter reads along with its asks
+class Expansion:
+    def __init__(
+        self,
+        vocab_size: int,
+        clock: Clock,
+        calibration: Calibration,
+        exploration: Exploration,
+        branching: bool,
+    ) -> None:
+        self._calibration, self._exploration, self._branching = calibration, exploration, branching
+        self._caller = Caller(vocab_size, clock, calibration, branching)
+        self._statistics: defaultdict[str, DrafterStatistics] = defaultdict(DrafterStatistics)
+        self._gains: dict[tuple[str, Plan], ExpectedGain] = {}  # of this step
+        self._trials: dict[str, Node] = {}  # by drafter: the root where a right guess would pay
+        self._turn = 0  # rotates trials among the sequences
 
+    def expand(self, plans: list[Plan], selection: Selection) -> None:
+        self._trials.clear()
+        drafters, on_trial = self._one_of_each_family(plans, selection.rate)
+        for drafter in on_trial:
+            self._try(drafter, plans, selection)
+        self._grow(drafters, plans, selection)
+        for drafter in drafters:
+            idle = not any(drafter.name in plan.tree.root.asked for plan in plans)
+            if idle and self._is_due(drafter, plans, self._call_seconds(drafter)):
+                self._try(drafter, plans, selection)
+                self._grow(drafters, plans, selection)
+        self._gains.clear()
 
-class Asker:
-    def __init__(self, vocab_size: int, clock: Clock, deepest: int, trees: bool) -> None:
-        self._vocab_size = vocab_size
-        self._clock = clock
-        self._deepest = deepest
-        self._trees = trees
-        self._steps = 0
-        self._chances = Chances()
-        self._prospects: defaultdict[str, Prospects] = defaultdict(Prospects)
+    def note_outcome(self, node: Node, token: int) -> None:
+        for name, root in self._trials.items():
+            if root is node and node.top_guess(name) == token:
+                self._exploration.follow_up(name)
 
-    def line_up(self, drafters: Iterable[Guesser], rate: float) -> list[Guesser]:
-        """Cheap drafters go first, so that a costly one can check their guesses in one pass."""
-        return sorted(
-            self._best_variants(drafters, rate),
-            key=lambda d: self._prospects[d.name].costs.seconds(1),
-        )
+    def _grow(self, drafters: list[Guesser], plans: list[Plan], selection: Selection) -> None:
+        """Call the cheapest drafter that is worth it, again and again.
 
-    def learn(self, node: Node, token: int) -> None:
-        if node.children:
-            self._chances.learn(node, token)
-        for drafter in node.asked:
-            right = node.top_guess(drafter) == token
-            if self._prospects[drafter].note_outcome(right):
-                self._chances.forget(drafter)
+        So a draft model expands a whole chain of lookup's in one pass, and lookup then goes on
+        from the model's guesses.
+        """
+        while True:
+            thresholds = self._thresholds(plans, selection)
+            if not any(self._call_if_worthwhile(d, thresholds, selection) for d in drafters):
+                return
 
-    def note_step(self, seconds: float) -> None:
-        for prospects in self._prospects.values():
-            prospects.note_step(seconds)
-
-    def consult(
-        self, drafter: Guesser, plans: Sequence[Plan], bars: Sequence[float], rate: float
+    def _call_if_worthwhile(
+        self, drafter: Guesser, thresholds: dict[Plan, float], selection: Selection
     ) -> bool:
-        """Let a drafter take one step if that is worth its time, and tell whether it did."""
-        served = [(p, bar) for p, bar in zip(plans, bars, strict=True) if drafter in p.drafters]
-        at_stake = [plan for plan, _ in served]
+        at_stake = _served(drafter, list(thresholds))
         with dropped_if_it_fails(drafter, at_stake):
-            questions, retry = self._questions(drafter, served, rate, hopeful=False), False
-            if not questions and not any(drafter.name in p.tree.root.asked for p in at_stake):
-                questions, retry = self._retry(drafter, served, rate), True
-            if not questions:
+            offers = [
+                offer
+                for plan in at_stake
+                for offer in self._offers(drafter, plan, thresholds[plan], selection)
+            ]
+            if not offers or not (leaves := self._best_leaves(drafter, offers, selection.rate)):
                 return False
-            at_stake[:] = dict.fromkeys(plan for plan, _ in questions)
-            start = self._clock()
-            self._ask(drafter, questions)
-            self._prospects[drafter.name].note_ask(retry, self._clock() - start)
+            at_stake[:] = dict.fromkeys(plan for plan, _ in leaves)
+            self._caller.call(
+                Call(drafter, self._statistics[drafter.name], leaves, thresholds), selection
+            )
         return True
 
-    def _best_variants(self, drafters: Iterable[Guesser], rate: float) -> list[Guesser]:
-        """Keep one drafter of each family: the one that pays best, or now and then another."""
-        families: defaultdict[int, list[Guesser]] = defaultdict(list)
-        for drafter in drafters:
-            families[drafter.family or id(drafter)].append(drafter)
-        self._steps += 1
-        turn, waiting = divmod(self._steps, _VARIANT_TRIAL)
-        if not waiting:
-            return [family[turn % len(family)] for family in families.values()]
-        return [
-            max(family, key=lambda d: self._prospects[d.name].merit(rate))
-            if family[1:]
-            else family[0]
-            for family in families.values()
+    def _offers(
+        self, drafter: Guesser, plan: Plan, threshold: float, selection: Selection
+    ) -> list[tuple[float, Leaf]]:
+        """Return each node that this drafter could expand with profit, and the tokens to expect."""
+        root, deepest, offers = plan.tree.root, min(plan.room - 1, selection.most), []
+        nodes = [
+            node
+            for node in (root, *plan.tree.candidates(self._branching))
+            if node.reach > threshold
+            and drafter.name not in node.asked
+            and len(node.path) < deepest
         ]
+        starting = nodes and drafter.name not in root.asked
+        backlog_price = selection.rate * self._backlog_seconds(drafter, plan) if starting else 0.0
+        for node in nodes:
+            # A new guess has to beat the best one there, unless a fixed count is to be filled.
+            rivals = [child.reach for child in node.children.values()] if selection.rate else []
+            gain = self._gain(drafter, plan).at(node.reach, max([threshold, *rivals]))
+            if gain > backlog_price:
+                offers.append((gain - backlog_price, (plan, node)))
+        return offers
 
-    def _questions(
-        self, drafter: Guesser, served: list[tuple[Plan, float]], rate: float, hopeful: bool
-    ) -> list[Question]:
-        """Choose the nodes to ask at: the set whose expected gain most exceeds its price."""
-        prospects, offers = self._prospects[drafter.name], []
-        for plan, bar in served:
-            deepest = min(plan.room - 1, self._deepest)
-            toll = rate * self._catching_up(drafter, plan, _steps_left(plan))
-            for node in (plan.tree.root, *plan.tree.candidates(self._trees)):
-                if node.reach > bar and drafter.name not in node.asked and len(node.path) < deepest:
-                    # A new guess has to beat the best one there, unless rows are to be filled.
-                    rival = max((c.reach for c in node.children.values()), default=0) if rate else 0
-                    gain = _CAUTION * prospects.gain(node.reach, max(bar, rival), hopeful)
-                    gain -= 0 if drafter.name in plan.tree.root.asked else toll
-                    if gain > 0:
-                        offers.append((gain, plan, node))
-        if not offers:
-            return []
+    def _best_leaves(
+        self, drafter: Guesser, offers: list[tuple[float, Leaf]], rate: float
+    ) -> list[Leaf]:
+        """Choose the set of nodes whose expected gain most exceeds the price of the call."""
         offers.sort(key=lambda offer: -offer[0])
-
-        questions: dict[Question, None] = {}  # in order, with parents before their children
-        gains, sizes = itertools.accumulate(gain for gain, _, _ in offers), []
-        for _, plan, node in offers:
-            questions.update(dict.fromkeys((plan, n) for n in _unasked_line(node, drafter.name)))
-            sizes.append(len(questions))
-        seconds = prospects.costs.span(1, len(questions))
+        leaves: dict[Leaf, None] = {}  # in order, with parents before their children
+        sizes = []
+        for _, (plan, node) in offers:
+            leaves.update(
+                dict.fromkeys((plan, n) for n in _with_unexpanded_ancestors(node, drafter))
+            )
+            sizes.append(len(leaves))
+        gains = itertools.accumulate(gain for gain, _ in offers)
+        seconds = self._statistics[drafter.name].costs.span(1, len(leaves))
         surplus, size = max(
-            (g - rate * seconds[n - 1], n) for g, n in zip(gains, sizes, strict=True)
+            (gain - rate * seconds[n - 1], n) for gain, n in zip(gains, sizes, strict=True)
         )
-        return list(questions)[:size] if surplus > 0 else []
+        return list(leaves)[:size] if surplus > 0 else []
 
-    def _retry(
-        self, drafter: Guesser, served: list[tuple[Plan, float]], rate: float
-    ) -> list[Question]:
-        """Now and then, ask an idle drafter at a root to see whether it has become right."""
-        prospects = self._prospects[drafter.name]
-        for plan, node in self._questions(drafter, served, rate, hopeful=True)[:1]:
-            seconds = prospects.costs.seconds(1) + self._catching_up(drafter, plan)
-            if prospects.retry_is_due(seconds):
-                return [(plan, node)]
-        return []
+    def _one_of_each_family(
+        self, plans: list[Plan], rate: float
+    ) -> tuple[list[Guesser], list[Guesser]]:
+        """Return the drafters of this step, cheapest first, and those of them that are on trial."""
+        families: defaultdict[int, dict[int, Guesser]] = defaultdict(dict)
+        for plan in plans:
+            for drafter in plan.sequence.drafters:
+                families[drafter.family or id(drafter)][id(drafter)] = drafter
 
-    def _catching_up(self, drafter: Guesser, plan: Plan, steps: float = 1) -> float:
-        """Price a drafter's backlog. Several steps share a long one, but a short one recurs."""
+        def surplus(drafter: Guesser) -> float:
+            plan = _served(drafter, plans)[0]
+            return self._gain(drafter, plan).at(1, 0) - rate * self._call_seconds(drafter)
+
+        chosen, on_trial = [], []
+        for family in families.values():
+            best, *others = family.values()
+            due = None
+            if others:
+                best, *others = sorted(family.values(), key=surplus, reverse=True)
+                # A variant on trial takes the best one's place, and so loses what that would gain.
+                lost = [(surplus(best) - surplus(o)) / rate if rate else math.inf for o in others]
+                trials = zip(others, lost, strict=True)
+                due = next((o for o, seconds in trials if self._is_due(o, plans, seconds)), None)
+            on_trial += [due] if due else []
+            chosen.append(due or best)
+        return sorted(chosen, key=self._call_seconds) if chosen[1:] else chosen, on_trial
+
+    def _is_due(self, drafter: Guesser, plans: list[Plan], loss: float) -> bool:
+        if served := _served(drafter, plans):
+            plan = served[self._turn % len(served)]
+            with dropped_if_it_fails(drafter, [plan]):
+                per_token = self._statistics[drafter.name].backlog_token.seconds
+                loss += drafter.backlog(plan.text) * per_token
+                return self._exploration.allows(drafter.name, loss)
+        return False
+
+    def _try(self, drafter: Guesser, plans: list[Plan], selection: Selection) -> None:
+        """Expand one root with a drafter that does not seem to pay."""
+        served, thresholds = _served(drafter, plans), self._thresholds(plans, selection)
+        plan, self._turn = served[self._turn % len(served)], self._turn + 1
+        with dropped_if_it_fails(drafter, [plan]):
+            leaves = [(plan, plan.tree.root)]
+            self._caller.call(
+                Call(drafter, self._statistics[drafter.name], leaves, thresholds), selection
+            )
+        if thresholds[plan] + selection.rate * self._call_seconds(drafter) < plan.tree.root.reach:
+            self._trials[drafter.name] = plan.tree.root
+
+    def _thresholds(self, plans: list[Plan], selection: Selection) -> dict[Plan, float]:
+        return dict(zip(plans, selection.thresholds([plan.tree for plan in plans]), strict=True))
+
+    def _gain(self, drafter: Guesser, plan: Plan) -> ExpectedGain:
+        if (key := (drafter.name, plan)) not in self._gains:
+            chance_of = functools.partial(
+                self._calibration.chance, drafter.name, corrections=plan.sequence.corrections
+            )
+            self._gains[key] = self._statistics[drafter.name].expected_gain(chance_of)
+        return self._gains[key]
+
+    def _call_seconds(self, drafter: Guesser) -> float:
+        return self._statistics[drafter.name].costs.seconds(1)
+
+    def _backlog_seconds(self, drafter: Guesser, plan: Plan) -> float:
+        """Return this step's share of the time that a drafter needs to catch up with the text."""
         backlog = drafter.backlog(plan.text)
-        seconds = backlog * self._prospects[drafter.name].seconds_per_token
-        return min(seconds, max(seconds / steps, 2 * seconds / max(backlog, 1)))
-
-    def _ask(self, drafter: Guesser, questions: list[Question]) -> None:
-        prospects, rows = self._prospects[drafter.name], len(questions)
-        for text in dict.fromkeys(plan.text for plan, _ in questions):
-            if (backlog := drafter.backlog(text)) > _SHORT_BACKLOG:
-                start = self._clock()
-                drafter.catch_up(text)
-                prospects.seconds_per_token = (self._clock() - start) / backlog
-            else:
-                rows += backlog
-        start = self._clock()
-        answers = drafter.guess_many([Ask(plan.text, node.path) for plan, node in questions])
-        for (plan, node), answer in zip(questions, answers, strict=True):
-            guesses = [self._checked(Guess(*guess)) for guess in itertools.islice(answer, _WIDEST)]
-            if guesses and plan.text.grammar:  # what it forbids never costs a row
-                allowed = plan.text.grammar.allowed(node.path)
-                guesses = [guess for guess in guesses if allowed[guess.token]]
-            node.asked.append(drafter.name)
-            for token, confidence, source in guesses:
-                child = plan.tree.child(node, token)
-                child.votes[drafter.name], child.sources[drafter.name] = confidence, source
-            if guesses:
-                self._chances.assess(node)
-            chances = (self._chances.of(drafter.name, guess.confidence) for guess in guesses)
-            prospects.learn(max(chances, default=0.0))
-        prospects.costs.record(rows, self._clock() - start)
-
-    def _checked(self, guess: Guess) -> Guess:
-        token = whole_number("A guess", guess.token, 0, self._vocab_size - 1)
-        return Guess(token, real_number("A confidence", guess.confidence, 0, 1), str(guess.source))
+        # An answer tends to go on for as long as it already has, at about 2 tokens a step.
+        steps_left = max(1.0, min(plan.room, SHORT_ANSWER + plan.sequence.written) / 2)
+        tokens = max(backlog / steps_left, min(backlog, 2))  # those 2 come again in every step
+        return tokens * self._statistics[drafter.name].backlog_token.seconds
 
 
-def _unasked_line(node: Node, drafter: str) -> list[Node]:
-    """Return a node after those of its ancestors at which the drafter has not been asked."""
+def _served(drafter: Guesser, plans: list[Plan]) -> list[Plan]:
+    return [plan for plan in plans if any(each is drafter for each in plan.sequence.drafters)]
+
+
+def _with_unexpanded_ancestors(node: Node, drafter: Guesser) -> list[Node]:
     line = [node]
-    while (parent := line[-1].parent) and drafter not in parent.asked:
+    while (parent := line[-1].parent) and drafter.name not in parent.asked:
         line.append(parent)
     return line[::-1]
-
-
-def _steps_left(plan: Plan) -> float:
-    """Estimate the steps that share a one-off cost. Many answers are short, but one tends to go
-    on for as long as it already has.
-    """
-    written = len(plan.text.tokens) - plan.text.prompt_length
-    return max(1.0, min(plan.room, 24 + written) / 2)

@@ -1,29 +1,62 @@
-"""Whether a drafter's extra rows ride: they are priced by the guesses that they later earn."""
+"""Deciding whether a drafter's extra rows, such as lookahead's Jacobi window, join the pass.
 
-_FADE = 0.97  # per ride
-_SPARE_TIME = 0.01  # the share of time that may go on rides that do not seem to pay
-_FIRST_HOPE = 0.15  # tokens per ride
-_TRUST = 4  # that hope counts as much as this many rides
+They yield no token now, so their cost is weighed against the guesses from them that get accepted
+later.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from outrider.errors import whole_number
+from outrider.speculation.batch import Plan, dropped_if_it_fails
+from outrider.speculation.drafter import ExtraRows
+from outrider.speculation.planner.constants import (
+    MOST_EXTRA_ROWS,
+    PRIOR_EXTRA_ROW_GAIN,
+    PRIOR_WEIGHT,
+    SHORT_MEMORY,
+)
+from outrider.speculation.planner.exploration import Exploration
+from outrider.speculation.tree import Node
 
 
-class Fare:
-    """The record of one source of extra rows."""
+@dataclass
+class _Record:
+    tokens: float = PRIOR_EXTRA_ROW_GAIN * PRIOR_WEIGHT  # accepted, that came from these rows
+    passes: float = PRIOR_WEIGHT  # that they were in
 
-    def __init__(self) -> None:
-        self._earned, self._rides = _FIRST_HOPE * _TRUST, float(_TRUST)
-        self._spare_seconds = 0.0
 
-    def admits(self, seconds: float, rate: float) -> bool:
-        """Tell whether rows that add these seconds ride, and if so count the ride."""
-        if self._earned / self._rides < rate * seconds:
-            if seconds > self._spare_seconds:
-                return False
-            self._spare_seconds -= seconds
-        self._earned, self._rides = self._earned * _FADE, self._rides * _FADE + 1
+class ExtraRowAdmission:
+    def __init__(self, vocab_size: int, exploration: Exploration) -> None:
+        self._vocab_size, self._exploration = vocab_size, exploration
+        self._records: defaultdict[tuple[str, str], _Record] = defaultdict(_Record)
+
+    def add(self, plan: Plan, rate: float, seconds_for: Callable[[int], float]) -> None:
+        """`seconds_for` returns the time that so many more rows add to the pass."""
+        for drafter in plan.sequence.drafters:
+            with dropped_if_it_fails(drafter, [plan]):
+                extra = drafter.extra_rows(plan.text)
+                if extra and 0 < len(extra.tokens) < plan.room:
+                    origin = (drafter.name, extra.source)
+                    if self._admits(origin, seconds_for(len(extra.tokens)), rate):
+                        plan.extra_rows.append((drafter, self._checked(extra)))
+
+    def note_accepted(self, guess: Node) -> None:
+        for origin in self._records.keys() & guess.sources.items():
+            self._records[origin].tokens += 1 / len(guess.votes)
+
+    def _admits(self, origin: tuple[str, str], seconds: float, rate: float) -> bool:
+        record, kept = self._records[origin], 1 - 1 / SHORT_MEMORY
+        pays = record.tokens / record.passes >= rate * seconds
+        if not pays and not self._exploration.allows(origin, seconds):
+            return False
+        record.tokens, record.passes = record.tokens * kept, record.passes * kept + 1
         return True
 
-    def note_earning(self, share: float) -> None:
-        self._earned += share
-
-    def note_step(self, seconds: float) -> None:
-        self._spare_seconds = min(self._spare_seconds + _SPARE_TIME * seconds, 10 * seconds)
+    def _checked(self, extra: ExtraRows) -> ExtraRows:
+        whole_number("The number of extra rows", len(extra.tokens), 1, MOST_EXTRA_ROWS)
+        for row, (token, parent) in enumerate(zip(extra.tokens, extra.parents, strict=True)):
+            whole_number("An extra row's token", token, 0, self._vocab_size - 1)
+            whole_number("An extra row's parent", parent, -1, row - 1)
+        return extra

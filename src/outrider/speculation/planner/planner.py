@@ -1,147 +1,162 @@
 """The planner: guess only while it pays.
 
 Time has a price. If the engine is achieving `rate` tokens per second, then a second spent on
-anything costs `rate` tokens. A drafter is asked, and a guess gets a row, only when the tokens that
-it is expected to add exceed that price.
+anything costs `rate` tokens. A drafter is called, and a guess gets a row, only when the tokens that
+it is expected to add exceed that price. Three estimates go into this: `costs`, `calibration` and
+`gain`. `exploration` keeps them true.
 """
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from outrider.errors import whole_number
-from outrider.speculation.batch import Plan, dropped_if_it_fails
-from outrider.speculation.drafter import ExtraRows
-from outrider.speculation.planner.costs import CostCurve
-from outrider.speculation.planner.expansion import Asker, Clock
-from outrider.speculation.planner.extra_rows import Fare
-from outrider.speculation.planner.selection import FixedCount, MeasuredPrices, Prices
+from outrider.speculation.batch import Batch
+from outrider.speculation.planner.calibration import Calibration
+from outrider.speculation.planner.constants import (
+    END_IN_SIGHT,
+    LARGE_PASS,
+    MARGIN,
+    MOST_GUESSES,
+    SHORT_MEMORY,
+)
+from outrider.speculation.planner.costs import Clock, CostCurve, CostsByContext
+from outrider.speculation.planner.expansion import Expansion
+from outrider.speculation.planner.exploration import Exploration
+from outrider.speculation.planner.extra_rows import ExtraRowAdmission
+from outrider.speculation.planner.selection import ByCost, FixedCount, Selection
+from outrider.speculation.sequence import Sequence
 from outrider.speculation.tree import Node
-from outrider.speculation.undo import UndoCost
 
-MOST_GUESSES = 64  # in one pass when planned, or per sequence when fixed
-MOST_EXTRA_ROWS = 256  # of one drafter, for one sequence
-_FADE = 0.96  # per step, of the tokens and seconds behind `rate`
-_END_IN_SIGHT = 256  # tokens of room, within which an answer is expected to use them all
+_SIZE = ("tree size",)  # as an option to explore; no drafter can have this name
 
 
-class Timing(NamedTuple):
-    """A step without prefill."""
+@dataclass
+class _RecentRatio:
+    above: float = 0.0
+    below: float = 0.0
 
-    batch: int  # sequences
-    rows: int  # not counting a replay
-    tokens: int
-    checking: float  # seconds in the pass, the walk and the commit
-    whole: float
-    undo: UndoCost
+    @property
+    def value(self) -> float:
+        return self.above / self.below if self.below else 0.0
+
+    def add(self, above: float, below: float) -> None:
+        kept = 1 - 1 / SHORT_MEMORY
+        self.above, self.below = self.above * kept + above, self.below * kept + below
 
 
 class Planner:
     def __init__(
         self, vocab_size: int, clock: Clock, draft_tokens: int | None = None, trees: bool = True
     ) -> None:
-        self.costs = CostCurve()  # of the target's pass, with the walk and the commit
-        self._vocab_size = vocab_size
-        self._fixed = draft_tokens
-        self._trees = trees
-        self._asker = Asker(vocab_size, clock, draft_tokens or MOST_GUESSES, trees)
-        self._fares: defaultdict[tuple[str, str], Fare] = defaultdict(Fare)  # by drafter and source
-        self._achieved: dict[int, tuple[float, float]] = {}  # batch size: (tokens, seconds)
-        self._undo_seconds, self._guessing_steps = 0.0, 1.0
+        self.clock = clock
+        self._fixed, self._branching = draft_tokens, trees
+        self._costs = CostsByContext()  # of verifying, accepting and committing
+        self._calibration, self._exploration = Calibration(), Exploration()
+        self._expansion = Expansion(vocab_size, clock, self._calibration, self._exploration, trees)
+        self._extra_rows = ExtraRowAdmission(vocab_size, self._exploration)
+        self._rates: defaultdict[int, _RecentRatio] = defaultdict(_RecentRatio)  # by sequences
+        self._undo = _RecentRatio()  # seconds of snapshots and replays, per step with guesses
 
-    def grow(self, plans: Sequence[Plan], beside_prefill: bool, draining: bool) -> None:
-        """Fill each plan's tree with the guesses that are worth their cost, which may be none.
-
-        `draining` says that no request is waiting to take the place of one that ends.
-        """
-        drafters = {id(d): d for plan in plans for d in plan.drafters}.values()
-        prices = self._prices(len(plans), beside_prefill) if drafters else None
-        if prices is None:
+    def draft(self, batch: Batch) -> None:
+        plans = [plan for plan in batch.plans if plan.room > 1 and plan.sequence.drafters]
+        if not plans or (selection := self._selection(batch)) is None:
             return
-        if draining and prices.rate:
-            self._discount_leaders(plans, prices.rate)
-        in_order = self._asker.line_up(drafters, prices.rate)
-        trees = [plan.tree for plan in plans]
-        while True:
-            bars = prices.bars(trees)
-            if not any(self._asker.consult(d, plans, bars, prices.rate) for d in in_order):
-                break
-        chosen = prices.choose(trees)
-        for tree in trees:
-            tree.select(chosen)
-        if self._trees:
-            self._board_extra_rows(plans, prices.rate)
-
-    def learn(self, node: Node, token: int) -> None:
-        """Take note that `token` followed `node`."""
-        self._asker.learn(node, token)
-        if (guess := node.children.get(token)) and guess.row is not None:
-            for origin in self._fares.keys() & guess.sources.items():
-                self._fares[origin].note_earning(1 / len(guess.votes))
-
-    def record(self, step: Timing) -> None:
-        undo, rows = step.undo, step.rows + step.undo.replayed
-        self.costs.record(rows, step.checking - undo.seconds)
-        if step.rows > step.batch:
-            self._undo_seconds *= _FADE
-            self._guessing_steps = self._guessing_steps * _FADE + 1
-        if undo.seconds or undo.replayed:  # these are part of the price of guessing at all
-            replay = self.costs.seconds(rows) - self.costs.seconds(step.rows)
-            self._undo_seconds += undo.seconds + replay
-        self._undo_seconds *= 0.998  # so that a bad spell is tried again in the end
-        tokens, seconds = self._achieved.get(step.batch, (0.0, 0.0))
-        self._achieved[step.batch] = (tokens * _FADE + step.tokens, seconds * _FADE + step.whole)
-        self._asker.note_step(step.whole)
-        for fare in self._fares.values():
-            fare.note_step(step.whole)
-
-    def _prices(self, batch: int, beside_prefill: bool) -> Prices | None:
-        if self._fixed is not None:
-            return FixedCount(self._fixed, self._trees) if self._fixed else None
-        # Beside a prompt's chunk every row costs its full price, which no guess can repay.
-        # And until a plain step has been timed, there is nothing to compare with.
-        if beside_prefill or not self.costs.knows(batch):
-            return None
-        guesses = min(2 * max(self.costs.largest, batch) + 1 - batch, MOST_GUESSES)
-        plain, *others = self.costs.span(batch, guesses + 1)
-        toll = self._undo_seconds / self._guessing_steps
-        tokens, elapsed = self._achieved.get(batch, (0.0, 0.0))
-        rate = max(batch / plain, tokens / max(elapsed, 1e-9))
-        return MeasuredPrices(rate, [plain, *(seconds + toll for seconds in others)], self._trees)
-
-    def _board_extra_rows(self, plans: Sequence[Plan], rate: float) -> None:
         for plan in plans:
-            for drafter in list(plan.drafters):
-                with dropped_if_it_fails(drafter, [plan]):
-                    extra = drafter.extra_rows(plan.text)
-                    if not extra or not 0 < len(extra.tokens) < plan.room:
-                        continue
-                    rows = sum(each.size for each in plans)
-                    seconds = self.costs.span(rows, len(extra.tokens) + 1)
-                    fare = self._fares[drafter.name, extra.source]
-                    if fare.admits(seconds[-1] - seconds[0], rate):
-                        plan.riders.append((drafter, self._checked(extra)))
+            for correction in plan.sequence.corrections.values():
+                correction.age(len(plan.text.tokens))
+        if batch.draining and selection.rate and not batch.prefill_rows:
+            self._discount_early_finishers(batch, selection.rate)
+        self._expansion.expand(plans, selection)
+        chosen = selection.choose([plan.tree for plan in plans])
+        for plan in plans:
+            plan.tree.select(chosen)
+        for plan in plans if self._branching else ():
+            self._extra_rows.add(
+                plan, selection.rate, functools.partial(self._added_seconds, batch)
+            )
 
-    def _checked(self, extra: ExtraRows) -> ExtraRows:
-        whole_number("The number of extra rows", len(extra.tokens), 1, MOST_EXTRA_ROWS)
-        for row, (token, parent) in enumerate(zip(extra.tokens, extra.parents, strict=True)):
-            whole_number("An extra row's token", token, 0, self._vocab_size - 1)
-            whole_number("An extra row's parent", parent, -1, row - 1)
-        return extra
+    def learn(self, sequence: Sequence, node: Node, token: int) -> None:
+        """Take note that `token` followed `node`."""
+        if node.children:
+            self._calibration.learn(node, token, sequence.corrections)
+            self._expansion.note_outcome(node, token)
+        if (guess := node.children.get(token)) and guess.row is not None:
+            self._extra_rows.note_accepted(guess)
 
-    def _discount_leaders(self, plans: Sequence[Plan], rate: float) -> None:
+    def record(self, batch: Batch, tokens: int) -> None:
+        """Learn from a step's timings."""
+        costs, rows, undo = self._costs.at(batch.context), batch.rows, batch.undo
+        verifying = batch.ended - batch.drafted - undo.seconds
+        if not batch.rows_known:
+            return
+        if batch.prefill_rows:
+            return costs.record_prefill(rows, verifying)
+        costs.record(rows + undo.replayed, verifying)
+        replay = costs.seconds(rows + undo.replayed) - costs.seconds(rows) if undo.replayed else 0.0
+        if rows > batch.roots or replay:
+            self._undo.add(undo.seconds + replay, rows > batch.roots)
+        self._rates[batch.roots].add(tokens, batch.ended - batch.started)
+        self._exploration.note_step(batch.ended - batch.started)
+
+    def plain_seconds(self, batch: Batch) -> float:
+        """Estimate this batch's step without guesses, or return 0 if none has been timed."""
+        costs = self._costs.at(batch.context)
+        return costs.seconds(batch.roots) if batch.roots and costs.knows(batch.roots) else 0.0
+
+    def _selection(self, batch: Batch) -> Selection | None:
+        if self._fixed is not None:
+            return FixedCount(self._fixed, self._branching) if self._fixed else None
+        costs, rows = self._costs.at(batch.context), batch.rows
+        # Plain steps are timed first, so that there is something to compare with. Beside a prompt
+        # they cannot be, and then any timed size will do.
+        if not (costs.largest if batch.prefill_rows else costs.knows(rows)):
+            return None
+        most = min(2 * max(costs.largest, batch.roots) + 1 - batch.roots, MOST_GUESSES)
+        plain, *others = self._pass_seconds(batch, most + 1)
+        # The rows of a prompt are there in any case, so the margin leaves them out.
+        prefill = max(0.0, plain - costs.seconds(batch.roots))
+        seconds = [plain, *(each + MARGIN * (each - prefill) + self._undo.value for each in others)]
+        # A second is worth what decoding achieves in it, even while a prompt is being read.
+        rate = max(batch.roots / costs.seconds(batch.roots), self._rates[batch.roots].value)
+        trial = (
+            None if batch.prefill_rows else functools.partial(self._size_trial, costs, rows, rate)
+        )
+        return ByCost(rate, seconds, self._branching, trial)
+
+    def _pass_seconds(self, batch: Batch, count: int) -> list[float]:
+        """Estimate the batch's pass as it is, with one more row, with two more, and so on."""
+        costs, rows = self._costs.at(batch.context), batch.rows
+        if batch.prefill_rows and rows >= LARGE_PASS and costs.prefill_row_seconds:
+            return [costs.prefill_row_seconds * (rows + more) for more in range(count)]
+        return costs.span(rows, count)
+
+    def _added_seconds(self, batch: Batch, rows: int) -> float:
+        seconds = self._pass_seconds(batch, rows + 1)
+        return seconds[-1] - seconds[0]
+
+    def _size_trial(
+        self, costs: CostCurve, rows: int, rate: float, losses: list[float]
+    ) -> int | None:
+        """Now and then, pick the number of guesses that has gone untimed longest for its loss."""
+        others = [count for count, loss in enumerate(losses) if loss > 0]
+        if not others:
+            return None
+        count = max(others, key=lambda count: costs.passes_since(rows + count) / losses[count])
+        return count if self._exploration.allows(_SIZE, losses[count] / rate) else None
+
+    def _discount_early_finishers(self, batch: Batch, rate: float) -> None:
         """Lower the worth of guesses for sequences that are about to end before the others.
 
-        The passes must go on until the last sequence ends. So getting a leader out sooner saves
-        only its own row in them, which may be nearly free.
+        The passes must go on until the last sequence ends. So ending another one sooner saves only
+        its own row in them, which may be nearly free.
         """
-        most_room = max(plan.room for plan in plans)
-        if len(plans) == 1 or most_room > _END_IN_SIGHT:
+        most_room = max(plan.room for plan in batch.plans)
+        if batch.roots == 1 or most_room > END_IN_SIGHT:
             return
-        fewer, all_rows = self.costs.span(len(plans) - 1, 2)
+        fewer, all_rows = self._costs.at(batch.context).span(batch.roots - 1, 2)
         own_row = min(1.0, rate * (all_rows - fewer))
-        for plan in plans:
+        for plan in batch.plans:
             # A small lead may yet be lost. Leads wander by about the root of the distance left.
-            still_last = math.exp((plan.room - most_room) / math.sqrt(most_room))
-            plan.tree.root.reach = own_row + (1 - own_row) * still_last
+            ends_last = math.exp((plan.room - most_room) / math.sqrt(most_room))
+            plan.tree.root.reach = own_row + (1 - own_row) * ends_last

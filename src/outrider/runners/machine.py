@@ -46,13 +46,24 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def usable_memory(root: Path = Path("/")) -> int:
-    """Return the bytes that we could take without swapping, within the cgroup's limit."""
+    """Return the bytes that we could take without swapping, within what the cgroup has left."""
     memory = int(psutil.virtual_memory().available)
     for group in _cgroups(root, "memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
-            memory = min(memory, int(limit[0]))
+            memory = min(memory, max(0, int(limit[0]) - _in_use(group)))
     return memory
+
+
+def _in_use(group: Path) -> int:
+    """Return a control group's bytes, less the cached files that the kernel drops when it must."""
+    usage = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
+    words = _words(group / "memory.stat")
+    stats = dict(zip(words[::2], words[1::2], strict=False))
+    files = (
+        stats.get(f"total_{name}", stats.get(name, 0)) for name in ("active_file", "inactive_file")
+    )
+    return max(0, int(usage[0]) - sum(map(int, files))) if usage else 0
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -1,12 +1,16 @@
 """What the models of one engine share: threads, kernels and memory."""
 
+import weakref
+from collections.abc import Sequence
+
 import numpy as np
 
 from outrider import _core
 from outrider.architectures.protocol import AttentionShape
 from outrider.cache.budget import Budget
+from outrider.cache.prefix_tree import PrefixTree
 from outrider.errors import OutriderError, size_text
-from outrider.runners.cpu import machine
+from outrider.runners import machine
 from outrider.sampling.logits import FloatArray
 
 
@@ -19,7 +23,7 @@ class Runtime:
             self.pool = _core.Pool(self.threads)
         except RuntimeError as error:
             raise OutriderError(f"Cannot start {self.threads} threads. Ask for fewer.") from error
-        self._kv_memory = kv_memory
+        self.kv_memory = kv_memory
         self._spare = machine.usable_memory()
         self.budget = Budget(kv_memory or self._spare // 2)
 
@@ -31,12 +35,27 @@ class Runtime:
                 f"but {size_text(self._spare)} is free. Try {smaller}."
             )
 
-    def add_weights(self, size: int) -> None:
-        self._spare -= size
-        self.budget.limit = self._kv_memory or self._spare // 2
+    def add_weights(self, weights: object, size: int) -> None:
+        """Count these bytes as taken for as long as `weights` lives."""
+        self._take(size)
+        weakref.finalize(weights, self._take, -size)
 
-    def program(self, shape: AttentionShape) -> _core.Program:
-        return _core.Program(self.kernels, self.pool, shape.page, shape.heads)
+    def prefix_tree(self, owner: object, budget: Budget | None = None) -> PrefixTree:
+        """Return a tree whose blocks leave the budget when its owner is dropped."""
+        tree = PrefixTree(budget or self.budget)
+        weakref.finalize(owner, tree.budget.defer, tree.clear)
+        return tree
+
+    def close(self) -> None:
+        self.budget.evict_all()
+        self.pool.stop()
+
+    def program(self, shape: AttentionShape, tables: Sequence[int] = ()) -> _core.Program:
+        return _core.Program(self.kernels, self.pool, shape.page, shape.heads, tables)
 
     def multiply(self, x: FloatArray, matrix: _core.Matrix) -> FloatArray:
         return _core.multiply(self.kernels, self.pool, np.ascontiguousarray(x), matrix)
+
+    def _take(self, size: int) -> None:
+        self._spare -= size
+        self.budget.limit = self.kv_memory or self._spare // 2

@@ -1,0 +1,143 @@
+"""The kinds of cache that a layer can need.
+
+A text is cut into pages of PAGE_SLOTS tokens, and a kind keeps at most one block for each. The
+prefix tree and the scheduler know only `CacheKind`, so no model is a special case to them.
+"""
+
+import abc
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from outrider import _core
+
+PAGE_SLOTS = _core.PAGE_SLOTS
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SLOTS)
+
+
+@dataclass(frozen=True)
+class CacheKind:
+    """By default every page is needed, and a block serves any beginning of its tokens."""
+
+    divisible: ClassVar[bool] = True  # False if a block serves only the text that ends with it
+
+    def first_page(self, length: int) -> int:
+        """Return the first page that is needed to go on after `length` tokens."""
+        return 0
+
+    def resume_points(self, length: int, likely: Iterable[int]) -> set[int]:
+        """Return where reading `length` tokens must pause and share, so others can resume there.
+
+        `likely` are the places at which later prompts are expected to differ from this one.
+        """
+        return set()
+
+
+@dataclass(frozen=True)
+class Snapshot(CacheKind):
+    """A copy of a state that sums up all earlier tokens, as a recurrent layer's does."""
+
+    divisible = False
+
+    def first_page(self, length: int) -> int:
+        return pages_for(length) - 1
+
+    def resume_points(self, length: int, likely: Iterable[int]) -> set[int]:
+        # With one at each doubling, at least half of any shared prefix can be reused.
+        doublings = (PAGE_SLOTS << n for n in range((length // PAGE_SLOTS).bit_length()))
+        return {length, *likely, *doublings}
+
+
+@dataclass(frozen=True)
+class PagedKind(CacheKind, abc.ABC):
+    """A slot for each token, in pages that a pass writes to."""
+
+    @property
+    @abc.abstractmethod
+    def page_bytes(self) -> int: ...
+
+    @abc.abstractmethod
+    def new_page(self, copy_of: Any = None) -> Any: ...
+
+    @abc.abstractmethod
+    def gather(self, pages: Sequence[Any], slots: Sequence[int], first: int) -> None:
+        """Copy these slots, which ascend, to `first`, `first + 1` and so on."""
+
+    def slots_to_reserve(self, unread: int, at_once: int) -> int:
+        """Return the room that reading some tokens takes, with `at_once` of them in a pass."""
+        return unread
+
+    def most_pages(self, length: int, at_once: int) -> int:
+        """Return the most pages that a sequence holds on its way to this length."""
+        return pages_for(length)
+
+
+@dataclass(frozen=True)
+class FullAttention(PagedKind):
+    """The keys and values of some layers, for every token."""
+
+    layers: int
+    kv_heads: int
+    head_size: int
+
+    @property
+    def page_bytes(self) -> int:
+        return self._shape().bytes
+
+    def new_page(self, copy_of: Any = None) -> _core.Page:
+        page = _core.Page(self._shape())
+        if copy_of is not None:
+            page.copy_from(copy_of)
+        return page
+
+    def gather(self, pages: Sequence[Any], slots: Sequence[int], first: int) -> None:
+        _core.gather_slots(pages, slots, first)
+
+    def _shape(self) -> _core.PageShape:
+        return _core.PageShape(self.layers, self.kv_heads, self.head_size)
+
+
+@dataclass(frozen=True)
+class SlidingAttention(FullAttention):
+    """The keys and values of layers that see only the last `window` tokens."""
+
+    window: int
+
+    def first_page(self, length: int) -> int:
+        return max(0, length + 1 - self.window) // PAGE_SLOTS
+
+    def resume_points(self, length: int, likely: Iterable[int]) -> set[int]:
+        return {point for point in likely if point < length - PAGE_SLOTS}  # see PageTable.commit
+
+    def slots_to_reserve(self, unread: int, at_once: int) -> int:
+        return min(unread, at_once)
+
+    def most_pages(self, length: int, at_once: int) -> int:
+        return min(pages_for(length), pages_for(self.window + at_once) + 2)
+
+
+@dataclass(frozen=True)
+class HiddenStates(PagedKind):
+    """The inputs of some layers, for drafters that read them."""
+
+    layers: tuple[int, ...]
+    hidden_size: int
+
+    @property
+    def page_bytes(self) -> int:
+        return 4 * PAGE_SLOTS * len(self.layers) * self.hidden_size
+
+    def new_page(self, copy_of: Any = None) -> Any:
+        shape = (PAGE_SLOTS, len(self.layers), self.hidden_size)
+        return np.empty(shape, np.float32) if copy_of is None else copy_of.copy()
+
+    def gather(self, pages: Sequence[Any], slots: Sequence[int], first: int) -> None:
+        for place, slot in enumerate(slots, first):
+            pages[place // PAGE_SLOTS][place % PAGE_SLOTS] = pages[slot // PAGE_SLOTS][
+                slot % PAGE_SLOTS
+            ]

@@ -1,0 +1,44 @@
+"""Chunked prefill: which of the running requests' tokens go into the next pass."""
+
+from outrider.engine.request import Request
+from outrider.speculation.batch import Plan
+
+_OLDEST_SHARE = 4  # the oldest prompt gets at least one in this many rows, so that it never starves
+
+
+def plans_for(requests: list[Request], prefill_rows: int) -> dict[Request, Plan]:
+    """Give every decoding request its root, and share `prefill_rows` among the prompts."""
+    plans, granted = (
+        {},
+        _share_rows([request for request in requests if request.unread], prefill_rows),
+    )
+    for request in requests:
+        assert request.state is not None
+        count, tokens = granted.get(request, 0), request.text.tokens
+        end = request.read + count
+        if count < request.unread or (count and end in request.resume_points):
+            room = 0
+        elif count or not request.written:
+            room = 1  # the first token never waits for a drafter to read the prompt
+        else:
+            room = min(request.room, request.state.longest - len(tokens) + 1)
+        if count or room:
+            plans[request] = Plan(request, request.state, room, tokens[request.read : end])
+    return plans
+
+
+def _share_rows(prompts: list[Request], rows: int) -> dict[Request, int]:
+    """After the oldest prompt's share, the one that is nearest its end goes first."""
+    if not prompts:
+        return {}
+    granted = {prompts[0]: min(_before_pause(prompts[0]), max(1, rows // _OLDEST_SHARE))}
+    rows -= granted[prompts[0]]
+    for request in sorted(prompts, key=lambda request: request.unread):
+        more = min(rows, _before_pause(request) - granted.get(request, 0))
+        granted[request], rows = granted.get(request, 0) + more, rows - more
+    return granted
+
+
+def _before_pause(request: Request) -> int:
+    ahead = (point - request.read for point in request.resume_points if point > request.read)
+    return min([request.unread, *ahead])

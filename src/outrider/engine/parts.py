@@ -1,0 +1,122 @@
+"""Putting an engine together: the target's runner, the drafters, the scheduler and its thread."""
+
+import functools
+import logging
+import time
+from dataclasses import dataclass
+
+from outrider.chat.template import ChatTemplate
+from outrider.drafters.protocol import RunningTarget, Target
+from outrider.engine.active_drafters import (
+    ActiveDrafters,
+    Chosen,
+    Drafters,
+    listed,
+    warn_of_unused_methods,
+)
+from outrider.engine.admission import Admission
+from outrider.engine.model_defaults import end_tokens, model_defaults
+from outrider.engine.prompts import Encoder
+from outrider.engine.scheduler import Scheduler
+from outrider.engine.worker import Worker
+from outrider.errors import OutriderError
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.model import Model
+from outrider.pairing.automatic import Confirm, automatic_draft
+from outrider.runners.loading import Loader, unused_gpu
+from outrider.runners.runtime import Runtime
+from outrider.speculation.planner.constants import MOST_GUESSES
+from outrider.speculation.planner.planner import Planner
+from outrider.speculation.undo import Undo
+
+log = logging.getLogger("outrider")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`Engine`'s arguments of the same names, once they are checked."""
+
+    draft_tokens: int | None
+    max_context: int | None
+    max_sequences: int
+    prefill_chunk: int
+    threads: int | None
+    kv_memory: int | None
+    offline: bool
+    confirm: Confirm | None
+
+
+class Parts:
+    """All that an open engine holds."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.runtime, offline = Runtime(settings.threads, settings.kv_memory), settings.offline
+        checkpoint = Checkpoint.find(model, offline)
+        name, loader = checkpoint.short_name, Loader(self.runtime, offline, settings.max_context)
+        tokenizer = loader.tokenizer(model, checkpoint)
+        defaults, ends = model_defaults(checkpoint.generation), end_tokens(checkpoint, tokenizer)
+        _note_template(model, checkpoint, tokenizer.template)
+        stated = checkpoint.config.text_model().get("max_position_embeddings")
+        _check_context(settings.max_context, name, stated if isinstance(stated, int) else 0)
+
+        runner = self.runner = loader.runner(model, checkpoint)  # only now is much downloaded
+        _check_context(settings.max_context, name, runner.max_context)
+        if hint := unused_gpu(model):
+            logging.getLogger("outrider.progress").info(hint)
+        if runner.compatibility.undo is Undo.NONE:
+            log.warning("%s cannot take guesses back. %s.", name, runner.compatibility)
+
+        clock, chunk = time.perf_counter, settings.prefill_chunk
+        planner = Planner(
+            runner.vocab_size, clock, settings.draft_tokens, runner.compatibility.trees
+        )
+        self.scheduler = Scheduler(runner, planner, settings.max_sequences, chunk)
+        self.worker = Worker(self.scheduler)
+        self.encoder = Encoder(name, tokenizer, runner.vocab_size, runner.max_context)
+        self.admission = Admission(defaults, ends, self.encoder, runner, clock, chunk)
+
+        load_draft = Loader(self.runtime, offline, runner.max_context + MOST_GUESSES).load
+        inside = RunningTarget(
+            runner, self.scheduler.state_of, self.runtime, checkpoint, model.cache, offline
+        )
+        self.target = Target(name, runner.vocab_size, tokenizer, load_draft, inside)
+        find_draft = functools.partial(
+            automatic_draft, checkpoint, tokenizer, model, offline, settings.confirm
+        )
+        self.active = ActiveDrafters(self.target, find_draft, self.worker.call)
+        self.chosen: Chosen = []  # for requests that name no drafters of their own
+        if settings.draft_tokens is None:
+            self.scheduler.on_solo_answer = self.active.note_answer
+
+    def choose(self, drafters: Drafters) -> Chosen:
+        if self.runner.compatibility.undo is Undo.NONE:
+            listed(drafters)  # none is used, but a wrong name is still refused
+            return []
+        return self.active.choose(drafters)
+
+    def use(self, drafters: Drafters) -> None:
+        self.chosen = self.choose(drafters)
+        if not self.runner.compatibility.trees:
+            why = f"{self.target.name} verifies only chains, which have no place for extra rows"
+            warn_of_unused_methods((each for each, _ in self.chosen), ["extra_rows"], why)
+
+    def close(self, reason: str) -> None:
+        self.worker.close(reason)
+        self.runner.forget()
+        self.runtime.close()
+        self.scheduler.on_solo_answer = None  # this ends a cycle, so the weights are freed at once
+
+
+def _check_context(asked: int | None, name: str, held: int) -> None:
+    if asked and 0 < held < asked:
+        raise OutriderError(f"max_context is {asked:,}, but {name} holds {held:,} tokens.")
+
+
+def _note_template(model: Model, checkpoint: Checkpoint, template: ChatTemplate) -> None:
+    """Plain text needs no template, so a broken one does not keep the model from loading."""
+    if not checkpoint.is_downloaded() and (problem := template.problem()):
+        log.warning("%s Chats with %s will fail.", problem, checkpoint.short_name)
+    elif model.think is not None and not template.can_switch_thinking():
+        log.warning(
+            "%s has no switch for thinking, so think changes nothing.", checkpoint.short_name
+        )

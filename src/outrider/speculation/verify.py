@@ -1,0 +1,41 @@
+"""Verifying guesses: one pass of the target over the trees of all sequences."""
+
+from collections.abc import Sequence
+
+from outrider.sampling.logits import Logits, as_row
+from outrider.speculation.batch import Batch, Plan, dropped_if_it_fails
+from outrider.speculation.drafter import Review
+from outrider.speculation.runner import Feed, Outputs, Runner
+
+
+def verify(batch: Batch, runner: Runner) -> Sequence[Outputs]:
+    """Return, for each plan, the target's output after the root and after each guess."""
+    return runner.forward([_feed(plan) for plan in batch.plans])
+
+
+def _feed(plan: Plan) -> Feed:
+    """Lay out a plan's rows: its part of the prompt, then its tree, then any extra rows."""
+    tokens, parents = list(plan.prefill), list(range(-1, len(plan.prefill) - 1))
+    root = len(tokens)
+    for node in plan.tree.rows if plan.decodes else ():
+        tokens.append(node.token)
+        parents.append(root + (node.parent.row or 0) if node.parent else root - 1)
+    for _, extra in plan.extra_rows:
+        parents += [root if parent < 0 else len(tokens) + parent for parent in extra.parents]
+        tokens += extra.tokens
+    return Feed(plan.state, tokens, parents, outputs=len(tokens) - root)
+
+
+def show_logits(plan: Plan, logits: Logits) -> None:
+    """Let each drafter review the pass."""
+    if not (drafters := list(plan.sequence.drafters)):
+        return
+    rows = [as_row(row) for row in logits]
+    verified = [(node.token, row) for node, row in zip(plan.tree.rows, rows, strict=False)]
+    own, start = {}, len(verified)
+    for drafter, extra in plan.extra_rows:
+        own[drafter.name] = rows[start : start + len(extra.tokens)]
+        start += len(extra.tokens)
+    for drafter in drafters:
+        with dropped_if_it_fails(drafter, [plan]):
+            drafter.review(plan.text, Review(verified, own.get(drafter.name, ())))
