@@ -1,4 +1,4 @@
-"""Sampling's arithmetic on a GPU, so that logits stay there. `decoding/logits.py` is its twin."""
+"""Sampling's arithmetic on a GPU, so that logits stay there. `sampling/logits.py` is its twin."""
 
 import numpy as np
 import torch
