@@ -12,12 +12,12 @@ namespace {
 
 // Long enough to bridge the Python between two passes: waking a thread costs more than an
 // operation.
-constexpr auto kPatience = std::chrono::milliseconds(2);
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
-// Spins until `ready`, and returns false if patience runs out first.
+// Spins until `ready`, and returns false if kSpinTime passes first.
 template <class Ready>
 bool spin_until(Ready ready) {
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
     for (int i = 0; i < 256; ++i) {
       if (ready()) return true;

@@ -128,7 +128,7 @@ class Llama:
             self.norm(p, f"{layer}.attention_norm", p.residual, p.normed)
             self.project(p, layer)
             program.attend(p.qkv, layer, _core.AttentionRule(*rule), p.attended)
-            if layer == len(self.rules) - 1:  # a prompt's rows have now stored all that they owe
+            if layer == len(self.rules) - 1:  # a prompt's rows are needed only for their keys
                 program.keep_output_rows([p.residual, p.attended])
             self.add_to_residual(p, p.attended, f"{layer}.out")
             self.norm(p, f"{layer}.mlp_norm", p.residual, p.normed)

@@ -19,7 +19,7 @@ log = logging.getLogger("outrider")
 
 Recipe = functools.partial[Engine]
 
-_PATIENCE = 5  # seconds for an address to answer; Ray's own retries go on for minutes
+_TIMEOUT = 5  # seconds for an address to answer; Ray's own retries go on for minutes
 _LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # loopback only
 
 
@@ -67,7 +67,7 @@ def _knock(address: str) -> None:
         parts = urlsplit(f"//{address}")
         if not parts.port or not parts.hostname or "/" in address:
             raise ValueError("--ray takes local, auto or the head's host:port")
-        socket.create_connection((parts.hostname, parts.port), _PATIENCE).close()
+        socket.create_connection((parts.hostname, parts.port), _TIMEOUT).close()
     except (OSError, ValueError) as error:
         raise OutriderError(f"Cannot reach Ray at {address}: {first_line(error)}.") from error
 

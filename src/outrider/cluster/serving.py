@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from outrider.cluster.connection import Recipe, connected
 from outrider.errors import OutriderError
 from outrider.server.app import Settings, make_app
-from outrider.server.bodies import PATIENCE, read_body
+from outrider.server.bodies import CLIENT_TIMEOUT, read_body
 from outrider.server.errors import ApiError
 from outrider.server.streaming import hang_up
 
@@ -72,7 +72,7 @@ class _Front:
         messages, begun = handle.answer.remote({key: scope[key] for key in _SCOPE}, body), False
         try:
             async for message in messages:
-                await asyncio.wait_for(send(message), PATIENCE)
+                await asyncio.wait_for(send(message), CLIENT_TIMEOUT)
                 begun = True
         except self._lost as error:
             lost = ApiError("The replica was lost. Try again.", status=503)

@@ -9,7 +9,7 @@ from outrider.sampling.logits import FloatArray, Row, as_row
 from outrider.speculation.drafter import Ask, Guess
 
 _WIDTH = 4  # guesses after one node
-_SHARPNESS = 1.4  # the target's pick is a drafter's favourite more often than the drafter believes
+_SHARPNESS = 1.4  # the target's pick is a drafter's top token more often than the drafter says
 
 
 def ranked(

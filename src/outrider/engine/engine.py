@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import functools
 import logging
+import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -87,6 +88,7 @@ class Engine:
         listed(drafters)  # a wrong name is refused before a long download
         parts = Parts(model, settings)
         self._open_parts: Parts | None = parts
+        self._closing = threading.RLock()
         try:
             parts.use(drafters)
         except Exception:
@@ -102,9 +104,10 @@ class Engine:
 
     def close(self) -> None:
         """End all requests with an error, and free the threads and the memory."""
-        if parts := self._open_parts:
-            parts.close(_CLOSED)
-            self._final_metrics, self._open_parts = parts.scheduler.metrics, None
+        with self._closing:
+            if parts := self._open_parts:
+                parts.close(_CLOSED)
+                self._final_metrics, self._open_parts = parts.scheduler.metrics, None
 
     def __enter__(self) -> Self:
         return self

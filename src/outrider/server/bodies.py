@@ -12,7 +12,7 @@ from outrider.server.errors import ApiError
 
 LARGEST_BODY = 4_000_000  # bytes
 DEEPEST = 64  # levels of JSON
-PATIENCE = 60  # seconds for a client to send its body, or to take a piece of the answer
+CLIENT_TIMEOUT = 60  # seconds for a client to send its body, or to take a piece of the answer
 
 Fields = TypeVar("Fields", bound=BaseModel)
 
@@ -29,13 +29,13 @@ async def read_body(request: Request) -> bytes:
         raise too_large
     body = bytearray()
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(CLIENT_TIMEOUT):
             async for piece in request.stream():
                 body += piece
                 if len(body) > LARGEST_BODY:
                     raise too_large
     except TimeoutError as error:
-        raise ApiError(f"The body did not arrive within {PATIENCE} s.", status=408) from error
+        raise ApiError(f"The body did not arrive within {CLIENT_TIMEOUT} s.", status=408) from error
     return bytes(body)
 
 

@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from outrider.engine.results import Chunk
 from outrider.errors import OutriderError
-from outrider.server.bodies import PATIENCE
+from outrider.server.bodies import CLIENT_TIMEOUT
 from outrider.server.errors import ApiError, json_response
 from outrider.server.requests import Choice
 from outrider.server.responses import ResponseWriter
@@ -55,13 +55,13 @@ class StreamedResponse(Response):
             response = json_response(self._reply.whole(answers))
         except OutriderError as error:
             response = ApiError(str(error)).response()
-        await asyncio.wait_for(response(scope, receive, send), PATIENCE)
+        await asyncio.wait_for(response(scope, receive, send), CLIENT_TIMEOUT)
         return response.status_code
 
     async def _send_events(self, send: Send) -> int:
         async def event(data: object, more: bool = True) -> None:
             body = f"data: {json.dumps(data) if more else data}\n\n".encode()
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(CLIENT_TIMEOUT):
                 await send({"type": "http.response.body", "body": body, "more_body": more})
 
         status = 200

@@ -59,8 +59,8 @@ def likeliest_tokens(answers: Iterable[NDArray[np.int32]], vocab_size: int) -> T
     """Choose the draft vocabulary. Tokenizers number common pieces first, which fills the gaps."""
     counts = np.bincount(np.concatenate(list(answers)), minlength=vocab_size)
     size = min(vocab_size, max(_DRAFT_VOCABULARY, vocab_size // 6))
-    merit = counts + size / (size / 2 + np.arange(vocab_size))
-    return torch.from_numpy(np.sort(np.argsort(-merit)[:size]))
+    score = counts + size / (size / 2 + np.arange(vocab_size))
+    return torch.from_numpy(np.sort(np.argsort(-score)[:size]))
 
 
 class Student(nn.Module):

@@ -31,12 +31,12 @@ class Prediction:
         if not candidates:
             return None
 
-        def merit(place: int) -> tuple[int, bool, int, int]:
+        def score(place: int) -> tuple[int, bool, int, int]:
             ahead = place - self._cursor
             head_start = _HEAD_START if 0 <= ahead <= _NEAR else 0
             return self._length(tail, place) + head_start, ahead >= 0, -abs(ahead), place
 
-        length, _, _, place = max(map(merit, candidates))
+        length, _, _, place = max(map(score, candidates))
         if committed and self._length(tail, place) >= _CONVINCING:
             self._cursor = place
         return Match(self._tokens[place], length)

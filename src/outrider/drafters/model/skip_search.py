@@ -55,7 +55,7 @@ def _search(model: CpuRunner, tokens: list[int]) -> tuple[int, ...]:
     ranking = _least_influence_first(model, state, chain)
     truth = model.exit_logits([(state, chain[1:])]).argmax(axis=1)
 
-    def merit(skip: tuple[int, ...]) -> float:
+    def score(skip: tuple[int, ...]) -> float:
         """Tokens per unit of work with one guess a step, each drafted after the true text."""
         state.reserve(len(tokens))
         slots = [
@@ -66,12 +66,12 @@ def _search(model: CpuRunner, tokens: list[int]) -> tuple[int, ...]:
         return float(1 + agreement) / (2 - len(skip) / model.layers)
 
     counts = {max(1, round(share * model.layers)) for share in _SHARES}
-    merits = {skip: merit(skip) for skip in (tuple(ranking[:count]) for count in sorted(counts))}
-    best = max(merits, key=merits.__getitem__)
+    scores = {skip: score(skip) for skip in (tuple(ranking[:count]) for count in sorted(counts))}
+    best = max(scores, key=scores.__getitem__)
     for newcomer in ranking[len(best) :][:_SWAPS]:  # in place of the most doubtful layer
         rival = (newcomer, *best[:-1])
-        merits[rival] = merit(rival)
-        best = max(best, rival, key=merits.__getitem__)
+        scores[rival] = score(rival)
+        best = max(best, rival, key=scores.__getitem__)
     return tuple(sorted(best))
 
 
