@@ -17,7 +17,7 @@ def knee(rows):
 
 
 class ScriptedState:
-    owed, longest = 0, 1 << 30
+    to_replay, longest = 0, 1 << 30
 
     def __init__(self):
         self.tokens, self.nodes = [], []

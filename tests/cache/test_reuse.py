@@ -116,13 +116,14 @@ def test_a_bounded_prefix_cache_keeps_what_requests_share_and_stays_flat(target)
     engine.bound_prefix_cache()
     results = [engine.generate([*TEXT[:64], n, *TEXT[:20]], exactly(1)) for n in range(2, 60)]
     assert min(result.metrics.cached_tokens for result in results[1:]) >= 64
-    assert engine.status().kv_bytes <= 4 * PAGE_BYTES
+    assert engine.status().kv_bytes <= 16 * PAGE_BYTES
 
 
 @pytest.mark.parametrize("family", ["lfm2", "mamba2"])
 def test_a_recurrent_model_resumes_from_snapshots(target, family):
     model = MODELS[family]()
     engine = Engine(Model(model, tokenizer=target), drafters="none")
+    engine.bound_prefix_cache()
 
     def cached(*prompts):
         results = engine.generate_many(prompts, SAMPLING)
@@ -159,9 +160,9 @@ texts = st.builds(
 def test_a_match_is_the_longest_that_a_plain_search_finds(earlier, text, kind):
     tree = PrefixTree(budget := Budget(1000))
     for each in filter(None, earlier):
-        first = 0 if kind.divisible else kind.first_page(len(each))
+        first = 0 if kind.resumes_mid_page else kind.first_page(len(each))
         release(tree.insert(each, None, kind, first, lambda page: Block(page, 1, budget)))
-    usable = [each for each in earlier if kind.divisible or each == text[: len(each)]]
+    usable = [each for each in earlier if kind.resumes_mid_page or each == text[: len(each)]]
     match = tree.match(text, None, [kind])
     assert match.length == max((shared_length(each, text) for each in usable), default=0)
     assert all(block.value == page for page, block in enumerate(match.blocks[kind]) if block)

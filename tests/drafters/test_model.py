@@ -56,3 +56,11 @@ def test_only_the_ends_of_a_long_prompt_are_read(target, plain):
     assert 0 < result.metrics.accepted < result.metrics.drafted
     ends = prompt[:48] + prompt[-48:]
     assert drafter._runner.open(ends).tokens == ends
+
+
+def test_a_draft_whose_pass_fails_gives_back_its_pages(target, draft):
+    engine = Engine(target, drafters=(drafter := DraftModel(draft)), draft_tokens=3)
+    drafter._runner.forward = lambda feeds: 1 / 0
+    assert len(engine.generate("Hello", LONG).tokens) == 120
+    engine.forget()
+    assert engine.status().kv_bytes == 0

@@ -3,6 +3,8 @@
 import gc
 import os
 import signal
+import subprocess
+import sys
 import tempfile
 import threading
 import weakref
@@ -120,3 +122,29 @@ def test_an_idle_engine_works_on_after_a_fork_and_a_busy_one_says_why_not(target
     assert gate.reached.wait(30) and passes_in_a_child(refuses)
     gate.open.set()
     assert stream.result().tokens == expected
+
+
+def test_an_exit_handler_can_still_use_the_engine(target, tmp_path):
+    script = (
+        "import atexit, sys, outrider\n"
+        "atexit.register(lambda: engine.save_memory(sys.argv[2]))\n"
+        "engine = outrider.Engine(sys.argv[1], drafters='lookup')"
+    )
+    subprocess.run([sys.executable, "-c", script, target, tmp_path / "memory"], timeout=60)
+    assert (tmp_path / "memory").exists()
+
+
+@pytest.mark.full
+def test_a_new_torch_engine_works_in_a_forked_child(tmp_path):
+    script = (
+        "import multiprocessing, sys\n"
+        "from outrider import Engine, Sampling\n"
+        "def answer():\n"
+        "    engine = Engine(sys.argv[1], backend='torch', threads=2)\n"
+        "    return engine.generate([5] * 99, Sampling(max_tokens=9)).tokens\n"
+        "expected = answer()\n"
+        "with multiprocessing.get_context('fork').Pool(1) as pool:\n"
+        "    assert pool.apply_async(answer).get(30) == expected"
+    )
+    folder = tiny.save(tiny.random_llama(hidden_size=256, intermediate_size=1024), tmp_path)
+    subprocess.run([sys.executable, "-c", script, folder], timeout=120, check=True)

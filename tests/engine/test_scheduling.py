@@ -284,3 +284,13 @@ def test_a_drafter_is_loaded_on_the_thread_that_calls_it(target):
     engine = Engine(target, drafters=Bound(), draft_tokens=1)
     for drafters in (None, None, Bound()):
         assert engine.generate("a", exactly(6), drafters=drafters).metrics.drafted == 4
+
+
+def test_a_short_prompt_is_not_held_up_by_the_long_one_whose_prefix_it_waits_for():
+    rig = Rig(prose(3000))
+    rig.submit([], prompt_length=2000, salt="another")
+    rig.submit([], prompt_length=2500)
+    short = rig.submit([], prompt_length=40)
+    for _ in range(4):
+        rig.scheduler.step()
+    assert short.written

@@ -297,3 +297,16 @@ def test_an_endless_subtree_is_read_only_as_far_as_it_gets_rows(draft_tokens):
     metrics = result.metrics
     assert result.tokens == rig.script[1:] and 400 < metrics.accepted < metrics.drafted
     assert drafter.calls < 1.5 * metrics.steps and drafter.asks < 2 * metrics.drafted
+
+
+def test_a_long_subtree_is_not_charged_to_every_call():
+    class Chain(Oracle):
+        def after(self, text, path):
+            rig.now += 0.0001
+            ((token, _, _),) = super().guess(text, path)
+            yield Subtree(token, 0.99, children=self.after(text, (*path, token)))
+
+        guess = after
+
+    rig = Rig(prose(1500), cost=lambda rows: 0.002 + 0.0001 * rows)
+    assert rig.run([Chain(rig.answers, sometimes(0.01))]).metrics.tokens_per_step > 10

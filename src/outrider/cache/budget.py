@@ -4,6 +4,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
 
+_LEAST_KEPT = 16  # blocks that a bounded cache may keep; on torch, running sequences hold none
+
 
 class Budget:
     """Counts blocks, and evicts the least recently used of those that no sequence holds."""
@@ -43,7 +45,7 @@ class Budget:
         next(iter(self._idle_blocks)).uncache()
 
     def _add_idle(self, block: "Block") -> None:
-        self._most_held = max(self._most_held, self.used - self.idle)
+        self._most_held = max(self._most_held, self.used - self.idle, _LEAST_KEPT * block.size)
         self._idle_blocks[block] = None
         self.idle += block.size
         while self.bound_idle and self.idle > self._most_held:
@@ -60,7 +62,7 @@ class Block:
     __slots__ = ("_budget", "_on_uncache", "cached_tokens", "holders", "size", "value")
 
     def __init__(self, value: Any, size: int, budget: Budget) -> None:
-        """Whoever makes a block holds it."""
+        """The count of holders starts at 1, so its maker must release it."""
         self.value, self.size, self.holders = value, size, 1
         self.cached_tokens = 0  # how many of its first tokens the prefix tree offers to others
         self._budget = budget

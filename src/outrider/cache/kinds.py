@@ -24,7 +24,7 @@ def pages_for(tokens: int) -> int:
 class CacheKind:
     """By default every page is needed, and a block serves any beginning of its tokens."""
 
-    divisible: ClassVar[bool] = True  # False if a block serves only the text that ends with it
+    resumes_mid_page: ClassVar[bool] = True  # if not, a text must end where a block does
 
     def first_page(self, length: int) -> int:
         """Return the first page that is needed to go on after `length` tokens."""
@@ -42,7 +42,7 @@ class CacheKind:
 class Snapshot(CacheKind):
     """A copy of a state that sums up all earlier tokens, as a recurrent layer's does."""
 
-    divisible = False
+    resumes_mid_page = False
 
     def first_page(self, length: int) -> int:
         return pages_for(length) - 1

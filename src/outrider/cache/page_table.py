@@ -29,16 +29,16 @@ class PageTable:
         assert block is not None
         return block.value[place % PAGE_SLOTS]
 
-    def bytes_to_grow(self, committed: int, slots: int, take_over: bool) -> int:
-        """With `take_over`, a last page is taken out of the prefix tree rather than copied."""
+    def bytes_to_grow(self, committed: int, slots: int, uncache_last: bool) -> int:
+        """With `uncache_last`, a shared last page leaves the prefix tree and is not copied."""
         shared = self._shared_last_page(committed)
-        copies = shared is not None and not (take_over and shared.holders == 1)
+        copies = shared is not None and not (uncache_last and shared.holders == 1)
         return (max(0, pages_for(slots) - len(self._blocks)) + copies) * self._page_bytes
 
-    def grow(self, committed: int, slots: int, take_over: bool) -> None:
+    def grow(self, committed: int, slots: int, uncache_last: bool) -> None:
         """Make the slots from `committed` up to `slots` writable. The budget must have room."""
         if shared := self._shared_last_page(committed):
-            if take_over and shared.holders == 1:
+            if uncache_last and shared.holders == 1:
                 shared.uncache()
             else:
                 self._blocks[committed // PAGE_SLOTS] = self._new_block(shared.value)

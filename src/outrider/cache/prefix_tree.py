@@ -56,7 +56,7 @@ class _Entry:
 
     def best_block(self, tokens: Tokens, kind: CacheKind) -> tuple[int, Block | None]:
         """Find the child's block that serves the most of these tokens, and how many."""
-        if kind.divisible:
+        if kind.resumes_mid_page:
             entries = self.near(tokens)
         else:
             beginnings = (tokens[:length] for length in range(1, len(tokens) + 1))
@@ -77,7 +77,7 @@ class PrefixTree:
 
     def match(self, tokens: Sequence[int], salt: Hashable, kinds: Iterable[CacheKind]) -> Match:
         """Find the longest prefix, to the token, for which every kind has the blocks it needs."""
-        kinds = sorted(kinds, key=lambda kind: not kind.divisible)
+        kinds = sorted(kinds, key=lambda kind: not kind.resumes_mid_page)
         pages, path = [*_pages(tokens), ()], [self._roots.get(salt) or _Entry(None, ())]
         while len(page := pages[len(path) - 1]) == PAGE_SLOTS and page in path[-1].children:
             path.append(path[-1].children[page])

@@ -95,7 +95,7 @@ class Drafter:
         """Do slow work, such as a download, on the caller's thread, so that no request waits."""
 
     def load(self, target: Target) -> None:
-        """Get ready, once, on the thread that makes all later calls."""
+        """Get ready, once, on the thread that later asks for guesses."""
 
     def open_sequence(self, text: Text) -> Any:
         """Return an object for what this drafter knows of one text. It may have a `close`."""

@@ -33,10 +33,16 @@ def _share_rows(prompts: list[Request], rows: int) -> dict[Request, int]:
         return {}
     granted = {prompts[0]: min(_before_pause(prompts[0]), max(1, rows // _OLDEST_SHARE))}
     rows -= granted[prompts[0]]
-    for request in sorted(prompts, key=lambda request: request.unread):
+    for request in sorted(prompts, key=_until_someone_goes_on):
         more = min(rows, _before_pause(request) - granted.get(request, 0))
         granted[request], rows = granted.get(request, 0) + more, rows - more
     return granted
+
+
+def _until_someone_goes_on(request: Request) -> int:
+    """Count the tokens to the end of a prompt, or of a prefix that another request waits for."""
+    ahead = (length - request.read for length in request.awaited if length > request.read)
+    return min([request.unread, *ahead])
 
 
 def _before_pause(request: Request) -> int:

@@ -33,6 +33,7 @@ class Request(Sequence):
         self.all_drafters = drafters  # with those that have failed, which may still hold memory
         self.likely_branches: list[int] = []  # where later prompts may part from this one
         self.resume_points: set[int] = set()  # where its prefill pauses and is shared
+        self.awaited: set[int] = set()  # lengths of its prompt that other requests wait for
         self.state: ModelState | None = None  # None while it waits for memory
         self.mailbox = Mailbox()
         self.finish_reason: FinishReason | None = None

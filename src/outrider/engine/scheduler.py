@@ -22,7 +22,7 @@ from outrider.tokens import shared_length
 
 log = logging.getLogger("outrider")
 
-_WORTH_WAITING = 16  # tokens of a shared prefix; fewer are read again sooner than a step ends
+_WORTH_WAITING = 16  # tokens of a shared prefix; below this, recomputing is quicker than waiting
 
 
 class Scheduler:
@@ -128,6 +128,7 @@ class Scheduler:
                 leader.resume_points |= leader.state.resume_points(
                     len(leader.text.tokens) - 1, [shared]
                 )
+                leader.awaited.add(shared)
                 self._following[request] = leader, shared
                 del self._waiting[request]
                 return True

@@ -71,6 +71,7 @@ class Speculator:
     ) -> None:
         self._fixed = optional_number("draft_tokens", draft_tokens, 0, MOST_GUESSES)
         loader = Loader(Runtime(optional_number("threads", threads, 1, 1024)), offline)
+        loader.runtime.budget.bound_idle = True  # there is no kv_memory to bound a draft's cache
         self._target, active = _target_and_drafters(target, loader)
         self._chosen = active.choose(drafters)
         self._drafters = [drafter for drafter, _ in self._chosen]

@@ -37,7 +37,7 @@ class Worker:
         self._wake: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._awake = False
         self._submitting, self._working = threading.Lock(), threading.RLock()
-        weakref.finalize(self, self._wake.put, None)
+        weakref.finalize(self, self._wake.put, None).atexit = False
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         """Run a job before the next step."""
@@ -81,9 +81,9 @@ class Worker:
                 self._step()
 
     def _step(self) -> None:
+        if self._refusal:  # not raised here, as its traceback would keep the engine in memory
+            return self._scheduler.abort(OutriderError(self._refusal))
         try:
-            if self._refusal:
-                raise OutriderError(self._refusal)
             self._scheduler.step()
         except BaseException as error:  # readers must hear of it, or they would wait forever
             self._scheduler.abort(error)

@@ -58,7 +58,7 @@ class HostRunner:
         self._nodes: Sequence[int] = ()
 
     @property
-    def owed(self) -> int:
+    def to_replay(self) -> int:
         return max(0, len(self.tokens) - len(self._rewinder.held))
 
     def reserve(self, nodes: int) -> bool:
@@ -94,7 +94,7 @@ class HostRunner:
 class UnseenState:
     """The state of a host that runs its own loop, and so takes back wrong guesses itself."""
 
-    owed = 0
+    to_replay = 0
 
     def reserve(self, nodes: int) -> bool:
         return True

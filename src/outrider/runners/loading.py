@@ -1,8 +1,10 @@
 """Choosing a model's backend, and loading it there."""
 
 import logging
+import os
 import platform
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from outrider.runners.protocol import ModelRunner
 from outrider.runners.runtime import Runtime
 
 log = logging.getLogger("outrider.progress")
+
+_FIRST_PROCESS = os.getpid()
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,16 @@ class Loader:
             log.info("%sUsing the torch backend.", why)
         if self.runtime.chosen_threads:
             torch.set_num_threads(self.runtime.threads)
-        module = load_module(checkpoint, model, self.runtime, self.offline)
-        return TransformersRunner(module, checkpoint.short_name, self.runtime, self.max_context)
+
+        def load() -> ModelRunner:
+            module = load_module(checkpoint, model, self.runtime, self.offline)
+            return TransformersRunner(module, checkpoint.short_name, self.runtime, self.max_context)
+
+        if os.getpid() == _FIRST_PROCESS:
+            return load()
+        # After a fork, OpenMP waits forever for the helpers that this thread had in the parent.
+        with ThreadPoolExecutor(1) as fresh_thread:
+            return fresh_thread.submit(load).result()
 
     def _reason_for_torch(self, model: Model, checkpoint: Checkpoint) -> str | None:
         """Return None if the model runs natively, and an empty reason if torch was asked for."""

@@ -35,7 +35,7 @@ class Plan:
         self.prefill = prefill or []  # tokens that are read in front of the root
         self.decodes = room > 0
         # A pass without guesses needs no undo, so it ends a replay that has grown long.
-        self.room = room if state.owed < LONGEST_REPLAY else min(room, 1)
+        self.room = room if state.to_replay < LONGEST_REPLAY else min(room, 1)
         self.is_first = not sequence.written
         self.tree = Tree(sequence.text.tokens[-1])
         self.extra_rows: list[tuple[Guesser, ExtraRows]] = []

@@ -13,7 +13,7 @@ class State(Protocol):
     """
 
     @property
-    def owed(self) -> int:
+    def to_replay(self) -> int:
         """Committed tokens that a restored snapshot lost, and the next pass reads again."""
 
     def reserve(self, nodes: int) -> bool:

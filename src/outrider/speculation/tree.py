@@ -24,7 +24,7 @@ class Node:
         self.sources: dict[str, str] = {}  # which part of each of them
         self.asked: list[str] = []  # who was asked what follows it
         self.chance = 1.0  # of being right, if the parent is
-        self.reach = 1.0  # of being right with all its ancestors, times the root's worth
+        self.reach = 1.0  # of being right with all its ancestors; less if its text ends early
         self.row: int | None = None  # in the target's pass; None if it is not verified
 
     @property

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from outrider.drafters.model.state import DraftState, Tail, score
+from outrider.drafters.model.state import DraftState, Tail, run_draft
 from outrider.drafters.top_k import ranked, top_guesses
 from outrider.models.vocabulary import VocabularyMap
 from outrider.runners.protocol import ModelRunner
@@ -35,7 +35,7 @@ class ThroughSharedTokens:
 
     def guesses(self, asks: Sequence[tuple[DraftState, Ask]]) -> list[list[Guess]]:
         tails = [(draft, draft.draft_tokens.tail(ask.path)) for draft, ask in asks]
-        score(self._runner, tails)
+        run_draft(self._runner, tails)
         return [
             top_guesses(draft.logits.get(tail), ask, self._target_ids)
             for (draft, tail), (_, ask) in zip(tails, asks, strict=True)
@@ -60,7 +60,7 @@ class ThroughText:
     def guesses(self, asks: Sequence[tuple[DraftState, Ask]]) -> list[list[Guess]]:
         fresh = [(draft, ask) for draft, ask in asks if ask.path not in draft.promised]
         tails = [(draft, draft.draft_tokens.tail(ask.path)) for draft, ask in fresh]
-        score(self._runner, tails)
+        run_draft(self._runner, tails)
         firsts = [
             ranked(draft.logits.get(tail), ask, self._noise_ids)
             for (draft, tail), (_, ask) in zip(tails, fresh, strict=True)
@@ -89,7 +89,7 @@ class ThroughText:
                 if len(line) == ahead and self._bytes(line) in self._extensible
             ]
             longer = {i: (*tails[i][1], *lines[i]) for i in going}
-            score(self._runner, [(tails[i][0], longer[i]) for i in going])
+            run_draft(self._runner, [(tails[i][0], longer[i]) for i in going])
             for i in going:
                 draft, ask = asks[i]
                 best = ranked(draft.logits.get(longer[i]), ask, self._noise_ids, ahead)[:1]

@@ -42,6 +42,10 @@ class SelfDraft(Drafter):
         self.name = str(self)
 
     def load(self, target: Target) -> None:
+        self.prefetch_weights(target)
+
+    def prefetch_weights(self, target: Target) -> None:
+        """The search for layers takes seconds. Its result is stored, so a second call is quick."""
         host = target.host_for(self)
         if not isinstance(host.runner, CpuRunner):
             raise OutriderError("self needs the native backend. Choose another drafter.")

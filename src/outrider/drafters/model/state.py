@@ -19,7 +19,7 @@ Tail = tuple[int, ...]  # draft tokens that stand in place of the last one that 
 class DraftState:
     def __init__(self, runner: ModelRunner, text: Text, draft_tokens: DraftTokens) -> None:
         self.draft_tokens = draft_tokens
-        self.logits: dict[Tail, FloatArray | Row] = {}  # of the nodes scored in this step
+        self.logits: dict[Tail, FloatArray | Row] = {}  # of the nodes run in this step
         self.promised: dict[tuple[int, ...], tuple[int, ...]] = {}  # see ThroughText
         self._runner, self._text = runner, text
         self._window = runner.max_context - min(_HEADROOM, runner.max_context // 4)
@@ -80,10 +80,15 @@ class DraftState:
         return Feed(state, tokens, parents, len(missing)), missing
 
     def close(self) -> None:
-        if self._state:
-            self.follow()
-            self._state.close()
-        self._state, self._chain, self._nodes = None, 0, {}
+        followed = False
+        try:
+            if self._state:
+                self.follow()  # which raises if the last pass has failed
+                followed = True
+        finally:
+            state, self._state, self._chain, self._nodes = self._state, None, 0, {}
+            if state:
+                state.close(share=followed)
 
     def _ready(self) -> ModelState:
         """Return a state that fits the draft's context and is not too far behind."""
@@ -103,13 +108,13 @@ class DraftState:
         return tokens[start : gap.start] + tokens[max(gap.stop, start + len(gap)) : -1]
 
 
-def score(runner: ModelRunner, wanted: Iterable[tuple[DraftState, Tail]]) -> None:
+def run_draft(runner: ModelRunner, wanted: Iterable[tuple[DraftState, Tail]]) -> None:
     """Fill in the logits of these tails with one pass, as far as memory allows."""
     tails: dict[DraftState, list[Tail]] = {}
-    for reading, tail in wanted:
-        tails.setdefault(reading, []).append(tail)
-    rows = [(reading, *found) for reading in tails if (found := reading.feed(tails[reading]))]
+    for draft, tail in wanted:
+        tails.setdefault(draft, []).append(tail)
+    rows = [(draft, *found) for draft in tails if (found := draft.feed(tails[draft]))]
     if rows:
         outputs = runner.forward([feed for _, feed, _ in rows])
-        for (reading, _, lines), logits in zip(rows, outputs, strict=True):
-            reading.logits.update(zip(lines, logits, strict=True))
+        for (draft, _, lines), logits in zip(rows, outputs, strict=True):
+            draft.logits.update(zip(lines, logits, strict=True))

@@ -25,7 +25,7 @@ class Slot:
 
 
 class PagedState:
-    owed = 0
+    to_replay = 0
     longest = sys.maxsize
 
     def __init__(
@@ -39,7 +39,7 @@ class PagedState:
         self.tokens = list(tokens[: match.length])
         self.final_state: FloatArray | None = None
         self._salt, self._budget = salt, prefixes.budget
-        self._missed = [match.seen] if match.seen > match.length else []
+        self._branch_points = [match.seen] if match.seen > match.length else []
         self._tables = [PageTable(kind, match.blocks[kind], prefixes) for kind in kinds]
         last = kinds[-1]
         self._kept = last.layers if isinstance(last, HiddenStates) else ()
@@ -57,11 +57,13 @@ class PagedState:
             (table, first + table.kind.slots_to_reserve(nodes, at_once or nodes))
             for table in self._tables
         ]
-        for take_over in (False, True):
-            size = sum(table.bytes_to_grow(committed, slots, take_over) for table, slots in wanted)
+        for uncache_last in (False, True):
+            size = sum(
+                table.bytes_to_grow(committed, slots, uncache_last) for table, slots in wanted
+            )
             if self._budget.make_room(size):
                 for table, slots in wanted:
-                    table.grow(committed, slots, take_over)
+                    table.grow(committed, slots, uncache_last)
                 return True
         return False
 
@@ -121,7 +123,7 @@ class PagedState:
                 table.truncate(length)
 
     def resume_points(self, length: int, likely: Iterable[int]) -> set[int]:
-        likely = [*likely, *self._missed]
+        likely = [*likely, *self._branch_points]
         return {
             point for table in self._tables for point in table.kind.resume_points(length, likely)
         }

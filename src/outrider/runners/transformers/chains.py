@@ -84,7 +84,7 @@ class ChainState(TorchState):
         return [cast(ChainState, feed.state)._forward(feed) for feed in feeds]
 
     @property
-    def owed(self) -> int:
+    def to_replay(self) -> int:
         return len(self.tokens) - len(self._rewinder.held)
 
     def _copy_out(self, page: int) -> tuple[Any, int]:

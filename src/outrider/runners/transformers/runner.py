@@ -35,7 +35,7 @@ class TransformersRunner:
         own = next((n for n in limits if isinstance(n, int) and n > 0), _UNBOUNDED_CONTEXT)
         self.max_context = min(own, max_context or own)
         self._kind, self.compatibility = probe(self._network, name)
-        self.resumes_anywhere = self._kind.kind.divisible
+        self.resumes_anywhere = self._kind.kind.resumes_mid_page
         self._prefixes = runtime.prefix_tree(self, _device_budget(self._network.device, runtime))
         self._original: TransformersRunner | None = None  # its cache lasts as long as a twin lives
         self._head_tokens: torch.Tensor | None = None

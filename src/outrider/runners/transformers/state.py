@@ -28,7 +28,7 @@ class TorchState(abc.ABC):
         self.longest = sys.maxsize
         self._prefixes: PrefixTree | None = None
         self._salt: Hashable = None
-        self._missed: list[int] = []  # where an earlier sequence parted from it, uncached
+        self._branch_points: list[int] = []  # where an earlier sequence parted from it, uncached
         self._network = network
         self._node_tokens: list[int] = []
         self._parents: list[int] = []
@@ -53,7 +53,7 @@ class TorchState(abc.ABC):
         """Make the cache follow a commit. The path's tokens have been added already."""
 
     @property
-    def owed(self) -> int:
+    def to_replay(self) -> int:
         return 0
 
     @property
@@ -71,7 +71,7 @@ class TorchState(abc.ABC):
         """Begin with as many of these tokens as the tree has."""
         self._prefixes, self._salt = prefixes, (salt, self.kept, self.longest)
         length, blocks, seen = prefixes.match(tokens, self._salt, [self.kind])
-        self.tokens, self._missed = list(tokens[:length]), [seen] if seen > length else []
+        self.tokens, self._branch_points = list(tokens[:length]), [seen] if seen > length else []
         try:
             if length:
                 self._copy_in([block.value for block in blocks[self.kind] if block])
@@ -97,10 +97,10 @@ class TorchState(abc.ABC):
             self._keep([])
 
     def resume_points(self, length: int, likely: Iterable[int]) -> set[int]:
-        return self.kind.resume_points(length, [*likely, *self._missed])
+        return self.kind.resume_points(length, [*likely, *self._branch_points])
 
     def share(self) -> None:
-        if self._prefixes is None or not (held := self.tokens[: len(self.tokens) - self.owed]):
+        if self._prefixes is None or not (held := self.tokens[: len(self.tokens) - self.to_replay]):
             return
         budget = self._prefixes.budget
 

@@ -16,7 +16,9 @@ from outrider.speculation.planner.selection import Selection
 from outrider.speculation.tree import Node
 
 Leaf = tuple[Plan, Node]  # a node to expand
-Unread = list[tuple[Node, Iterable[Guess]]]  # guesses, with the children that were offered for them
+PendingChildren = list[
+    tuple[Node, Iterable[Guess]]
+]  # guesses, with the children that were offered for them
 
 
 class Call(NamedTuple):
@@ -37,12 +39,14 @@ class Caller:
         rows = len(call.leaves) + self._catch_up(call)
         start = self._clock()
         answers = call.drafter.guess_many([Ask(plan.text, node.path) for plan, node in call.leaves])
-        unread: dict[Plan, Unread] = {}
+        unread: dict[Plan, PendingChildren] = {}
         for (plan, node), answer in zip(call.leaves, answers, strict=True):
             unread.setdefault(plan, []).extend(self._add(call, plan, node, answer))
-        for plan, offered in unread.items():
-            rows += self._descend(call, plan, offered, selection)
-        call.statistics.costs.record(rows, self._clock() - start)
+        answered = self._clock()
+        call.statistics.costs.record(rows, answered - start)
+        # Subtrees are timed apart: each of their nodes is read only if it repays its own time.
+        if nodes := sum(self._descend(call, *pair, selection) for pair in unread.items()):
+            call.statistics.subtree_node.record((self._clock() - answered) / nodes)
 
     def _catch_up(self, call: Call) -> int:
         """Do what is paid only once outside the call's timing, and return the backlog left."""
@@ -57,17 +61,22 @@ class Caller:
                 left += backlog
         return left
 
-    def _descend(self, call: Call, plan: Plan, offered: Unread, selection: Selection) -> int:
+    def _descend(
+        self, call: Call, plan: Plan, offered: PendingChildren, selection: Selection
+    ) -> int:
         """Read subtrees, likeliest first, while their guesses could get rows. Count the nodes."""
         queue: list[tuple[float, int, Node, Iterable[Guess]]] = []
         arrival, deepest, expanded = itertools.count(), min(plan.room - 1, selection.most), 0
+        timing = call.statistics.subtree_node
+        node_price = selection.rate * timing.seconds if timing.trusted else 0.0
         while expanded < selection.most:
             for node, children in offered:
                 heapq.heappush(queue, (-node.reach, next(arrival), node, children))
             if not queue:
                 break
             _, _, node, children = heapq.heappop(queue)
-            if node.reach <= max(call.thresholds[plan], selection.row_price(expanded + 1)):
+            threshold = max(call.thresholds[plan], selection.row_price(expanded + 1))
+            if node.reach <= threshold + node_price:
                 break
             offered = []
             if len(node.path) < deepest and call.drafter.name not in node.asked:
@@ -75,14 +84,14 @@ class Caller:
                 expanded += 1
         return expanded
 
-    def _add(self, call: Call, plan: Plan, node: Node, answer: Iterable[Guess]) -> Unread:
+    def _add(self, call: Call, plan: Plan, node: Node, answer: Iterable[Guess]) -> PendingChildren:
         name, grammar = call.drafter.name, plan.text.grammar
         given = [(self._checked(guess), guess) for guess in itertools.islice(answer, MOST_CHILDREN)]
         if given and grammar:  # what it forbids never costs a row
             allowed = grammar.allowed(node.path)
             given = [pair for pair in given if allowed[pair[0].token]]
         node.asked.append(name)
-        unread: Unread = []
+        unread: PendingChildren = []
         for (token, confidence, source), guess in given:
             child = plan.tree.child(node, token)
             child.votes[name], child.sources[name] = confidence, source

@@ -7,7 +7,7 @@ MOST_EXTRA_ROWS = 256  # of one drafter, for one sequence
 
 # Exploration.
 EXPLORATION_SHARE = 0.004  # of all time; well within the 1% that we allow ourselves to lose
-FIRST_TRIAL_PRICE = 0.125  # steps, doubling with each trial: a wrong first estimate is soon retried
+FIRST_TRIAL_PRICE = 0.125  # steps: a cap on a trial's charge, which doubles with each trial
 
 # Costs.
 OUTLIER = 1.5  # a timing counts as at most this factor away from its estimate
@@ -33,4 +33,4 @@ PRIOR_CONFIDENCES = (0.5, 0.92)  # hoped for from an unknown drafter, so that it
 PRIOR_EXTRA_ROW_GAIN = 0.15  # tokens a pass, hoped for in the same way
 SHORT_BACKLOG = 16  # tokens that a drafter reads within its call, and not in a pass of their own
 SHORT_ANSWER = 24  # tokens that a new answer is expected to last at least
-END_IN_SIGHT = 256  # tokens of room, within which an answer is expected to use them all
+END_IN_SIGHT = 256  # with at most this many tokens left, an answer is taken to run to max_tokens

@@ -130,7 +130,8 @@ class CostsByContext:
     def at(self, context: int) -> CostCurve:
         doublings = (context // SHORT_CONTEXT).bit_length()
         if doublings not in self._curves:
-            nearest = min(self._curves, key=lambda known: abs(known - doublings))
+            timed = [known for known, curve in self._curves.items() if curve.largest]
+            nearest = min(timed, key=lambda known: abs(known - doublings), default=0)
             self._curves[doublings] = copy.deepcopy(self._curves[nearest])
         return self._curves[doublings]
 

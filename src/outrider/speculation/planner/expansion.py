@@ -65,16 +65,16 @@ class Expansion:
     def _call_if_worthwhile(
         self, drafter: Guesser, thresholds: dict[Plan, float], selection: Selection
     ) -> bool:
-        at_stake = _served(drafter, list(thresholds))
-        with dropped_if_it_fails(drafter, at_stake):
+        affected = _served(drafter, list(thresholds))
+        with dropped_if_it_fails(drafter, affected):
             offers = [
                 offer
-                for plan in at_stake
+                for plan in affected
                 for offer in self._offers(drafter, plan, thresholds[plan], selection)
             ]
             if not offers or not (leaves := self._best_leaves(drafter, offers, selection.rate)):
                 return False
-            at_stake[:] = dict.fromkeys(plan for plan, _ in leaves)
+            affected[:] = dict.fromkeys(plan for plan, _ in leaves)
             self._caller.call(
                 Call(drafter, self._statistics[drafter.name], leaves, thresholds), selection
             )

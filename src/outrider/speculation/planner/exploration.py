@@ -8,7 +8,11 @@ what the trial is expected to lose.
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 
-from outrider.speculation.planner.constants import EXPLORATION_SHARE, FIRST_TRIAL_PRICE
+from outrider.speculation.planner.constants import (
+    EXPLORATION_SHARE,
+    FIRST_TRIAL_PRICE,
+    PRIOR_WEIGHT,
+)
 
 
 class Exploration:
@@ -30,7 +34,7 @@ class Exploration:
         elif not self._step_seconds or self._saved[option] < price:
             self._wanted[option] = price
             return False
-        self._saved[option] -= price
+        self._saved[option] = max(self._saved[option] - price, -PRIOR_WEIGHT * price)
         self._trials[option] += price < loss
         return True
 

@@ -34,6 +34,7 @@ class DrafterStatistics:
     def __init__(self) -> None:
         self.costs = CostCurve()  # of one call, by the nodes that it expands
         self.backlog_token = Timing()  # of catching up with a long text
+        self.subtree_node = Timing()  # of reading one more node of a subtree
         self._asks = float(PRIOR_WEIGHT)
         # By band: how many top guesses fell into it, and the sum of their confidences.
         self._counts, self._sums = [0.0] * BANDS, [0.0] * BANDS

@@ -33,16 +33,19 @@ _SIZE = ("tree size",)  # as an option to explore; no drafter can have this name
 
 @dataclass
 class _RecentRatio:
-    above: float = 0.0
-    below: float = 0.0
+    numerator: float = 0.0
+    denominator: float = 0.0
 
     @property
     def value(self) -> float:
-        return self.above / self.below if self.below else 0.0
+        return self.numerator / self.denominator if self.denominator else 0.0
 
-    def add(self, above: float, below: float) -> None:
+    def add(self, numerator: float, denominator: float) -> None:
         kept = 1 - 1 / SHORT_MEMORY
-        self.above, self.below = self.above * kept + above, self.below * kept + below
+        self.numerator, self.denominator = (
+            self.numerator * kept + numerator,
+            self.denominator * kept + denominator,
+        )
 
 
 class Planner:
@@ -157,6 +160,6 @@ class Planner:
         fewer, all_rows = self._costs.at(batch.context).span(batch.roots - 1, 2)
         own_row = min(1.0, rate * (all_rows - fewer))
         for plan in batch.plans:
-            # A small lead may yet be lost. Leads wander by about the root of the distance left.
+            # A small lead may yet be lost. Leads vary by the square root of the tokens left.
             ends_last = math.exp((plan.room - most_room) / math.sqrt(most_room))
             plan.tree.root.reach = own_row + (1 - own_row) * ends_last
