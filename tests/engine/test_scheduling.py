@@ -193,7 +193,11 @@ def test_a_request_that_could_never_fit_is_refused_at_once(target):
 @pytest.mark.full
 def test_two_thousand_requests_leave_memory_flat(target, draft):
     engine = Engine(
-        target, drafters=f"lookup(memory=2000),model:{draft}", draft_tokens=2, threads=1
+        target,
+        drafters=f"lookup(memory=2000),model:{draft}",
+        draft_tokens=2,
+        threads=1,
+        kv_memory=100 * PAGE_BYTES,
     )
 
     def serve(numbers):
@@ -210,7 +214,7 @@ def test_two_thousand_requests_leave_memory_flat(target, draft):
         tracemalloc.stop()
     assert engine.metrics.requests == 2000
     assert after[0] - before[0] < 20_000  # 50 bytes a request
-    assert after[1] == before[1]
+    assert after[1] == before[1] == 100 * PAGE_BYTES
 
 
 def test_a_short_prompt_passes_a_long_one_which_still_moves():
