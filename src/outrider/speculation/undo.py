@@ -17,7 +17,7 @@ class Compatibility:
     """What speculation a model allows, and how that is known."""
 
     undo: Undo
-    trees: bool  # whether a pass scores trees, or only chains
+    trees: bool  # whether a pass verifies trees, or only chains
     reason: str
 
     def __str__(self) -> str:
