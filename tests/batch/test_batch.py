@@ -5,7 +5,6 @@ import itertools
 import json
 import resource
 import subprocess
-import sys
 
 import pyarrow
 import pyarrow.parquet
@@ -16,6 +15,7 @@ from outrider.batch import job
 from outrider.batch.answering import Task, answer_rows
 from outrider.sampling.options import derived_seed
 from tests import tiny
+from tests.cli.test_commands import OUTRIDER
 
 SAMPLING = Sampling(temperature=1, seed=7, max_tokens=8)
 PROMPTS = {"a": "one, two", "b": 'a "naïve"\ntype', "c": "three; four"}
@@ -159,17 +159,7 @@ def test_a_cell_that_starts_like_a_formula_stays_text(run):
 
 def test_a_full_disk_ends_with_a_clear_error_and_keeps_finished_rows(target, plain, tmp_path):
     (tmp_path / "in.txt").write_text("the type\n" * 150)
-    command = [
-        sys.executable,
-        "-m",
-        "outrider",
-        "batch",
-        target,
-        "in.txt",
-        "out.csv",
-        "--max-tokens",
-        "4",
-    ]
+    command = [*OUTRIDER, "batch", target, "in.txt", "out.csv", "--max-tokens", "4"]
 
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 import time
 
 import openai
@@ -10,6 +9,7 @@ import psutil
 import pytest
 
 from outrider import Sampling
+from tests.cli.test_commands import OUTRIDER
 from tests.serving import serving
 
 pytestmark = pytest.mark.full
@@ -22,17 +22,7 @@ def batch(target, tmp_path_factory):
 
     def start(output, *more):
         flags = ["--temperature", "0.9", "--seed", "1", "--max-tokens", "40", "--threads", "1"]
-        command = [
-            sys.executable,
-            "-m",
-            "outrider",
-            "batch",
-            target,
-            "in.txt",
-            output,
-            *flags,
-            *more,
-        ]
+        command = [*OUTRIDER, "batch", target, "in.txt", output, *flags, *more]
         return subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True)
 
     unbroken = start("unbroken.jsonl")

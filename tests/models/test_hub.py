@@ -5,7 +5,6 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -18,7 +17,7 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.file_names import matching_gguf
 from outrider.runners import machine
 from tests import tiny
-from tests.cli.test_commands import HELLO, invoke
+from tests.cli.test_commands import HELLO, OUTRIDER, invoke
 from tests.hub import FAULTS, Hub, running
 from tests.models.test_gguf import rewritten
 
@@ -136,7 +135,7 @@ def test_a_hub_that_does_not_answer_gets_one_line(tmp_path):
         deaf.bind(("127.0.0.1", 0))
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
         settings |= {"NO_PROXY": "127.0.0.1", "HF_HOME": str(tmp_path)}
-        command = [sys.executable, "-m", "outrider", "generate", "us/tiny", "Hi"]
+        command = [*OUTRIDER, "generate", "us/tiny", "Hi"]
         run = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert (run.returncode, run.stderr.count("\n")) == (1, 1)
     assert "Cannot reach the hub" in run.stderr

@@ -2,7 +2,6 @@ import errno
 import os
 import shutil
 import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +9,7 @@ import pytest
 from outrider import Engine, Model, OutriderError, Sampling
 from outrider.runners import machine
 from tests import tiny
-from tests.cli.test_commands import invoke
+from tests.cli.test_commands import OUTRIDER, invoke
 
 
 @pytest.fixture
@@ -64,7 +63,7 @@ def test_a_changed_folder_replaces_its_cached_weights(folder, draft, store):
 
 
 def test_two_processes_convert_once_between_them(target, store):
-    command = [sys.executable, "-m", "outrider", "generate", target, "Hi", "--max-tokens", "5"]
+    command = [*OUTRIDER, "generate", target, "Hi", "--max-tokens", "5"]
     runs = [subprocess.Popen(command, stdout=-1, stderr=-1) for _ in range(2)]
     (first, notes), (second, more_notes) = (run.communicate() for run in runs)
     assert [run.returncode for run in runs] == [0, 0]

@@ -20,6 +20,11 @@ class Match(NamedTuple):
     blocks: dict[CacheKind, Blocks]  # which the caller now holds
     seen: int  # the tokens that some earlier sequence began with, whether or not blocks remain
 
+    @property
+    def branch_points(self) -> list[int]:
+        """Where an earlier sequence parted from this one, if nothing is cached to resume there."""
+        return [self.seen] if self.seen > self.length else []
+
 
 def release(blocks: Blocks) -> None:
     """Let go of the last first. It is then evicted first, and what remains is still a prefix."""

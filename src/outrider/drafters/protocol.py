@@ -34,9 +34,8 @@ class Target:
     name: str
     vocab_size: int
     tokenizer: ChatTokenizer | None  # None only in a Speculator that was given no target
-    load_model: Callable[
-        [Model], tuple[ModelRunner, ChatTokenizer]
-    ]  # on the engine's threads and budget
+    # Loads on the engine's threads and budget.
+    load_model: Callable[[Model], tuple[ModelRunner, ChatTokenizer]]
     host: RunningTarget | None = None  # None where another engine runs the target
 
     @property

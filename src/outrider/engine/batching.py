@@ -8,10 +8,8 @@ _OLDEST_SHARE = 4  # the oldest prompt gets at least one in this many rows, so t
 
 def plans_for(requests: list[Request], prefill_rows: int) -> dict[Request, Plan]:
     """Give every decoding request its root, and share `prefill_rows` among the prompts."""
-    plans, granted = (
-        {},
-        _share_rows([request for request in requests if request.unread], prefill_rows),
-    )
+    granted = _share_rows([request for request in requests if request.unread], prefill_rows)
+    plans = {}
     for request in requests:
         assert request.state is not None
         count, tokens = granted.get(request, 0), request.text.tokens
@@ -31,20 +29,17 @@ def _share_rows(prompts: list[Request], rows: int) -> dict[Request, int]:
     """After the oldest prompt's share, the one that is nearest its end goes first."""
     if not prompts:
         return {}
-    granted = {prompts[0]: min(_before_pause(prompts[0]), max(1, rows // _OLDEST_SHARE))}
+    wanted = {request: _tokens_until(request, request.resume_points) for request in prompts}
+    granted = {prompts[0]: min(wanted[prompts[0]], max(1, rows // _OLDEST_SHARE))}
     rows -= granted[prompts[0]]
-    for request in sorted(prompts, key=_until_someone_goes_on):
-        more = min(rows, _before_pause(request) - granted.get(request, 0))
+    # A prefix that another request waits for counts as an end.
+    for request in sorted(prompts, key=lambda request: _tokens_until(request, request.awaited)):
+        more = min(rows, wanted[request] - granted.get(request, 0))
         granted[request], rows = granted.get(request, 0) + more, rows - more
     return granted
 
 
-def _until_someone_goes_on(request: Request) -> int:
-    """Count the tokens to the end of a prompt, or of a prefix that another request waits for."""
-    ahead = (length - request.read for length in request.awaited if length > request.read)
-    return min([request.unread, *ahead])
-
-
-def _before_pause(request: Request) -> int:
-    ahead = (point - request.read for point in request.resume_points if point > request.read)
+def _tokens_until(request: Request, lengths: set[int]) -> int:
+    """Count the tokens to read before the next of these lengths, or else the prompt's end."""
+    ahead = (length - request.read for length in lengths if length > request.read)
     return min([request.unread, *ahead])

@@ -88,10 +88,8 @@ class Eagle(Heads):
         self._cache.clear()
 
     def open_sequence(self, text: Text) -> _Draft:
-        salt = (
-            text.salt,
-            text.tokens[0],
-        )  # the first token is in no position, yet all depend on it
+        # The first token is in no position, yet all depend on it.
+        salt = (text.salt, text.tokens[0])
         return _Draft(PagedState(text.tokens[1:-1], salt, self._kinds, self._cache))
 
     def _follow(self, texts: Sequence[Text], leave: int) -> bool:

@@ -39,16 +39,15 @@ class PagedState:
         self.tokens = list(tokens[: match.length])
         self.final_state: FloatArray | None = None
         self._salt, self._budget = salt, prefixes.budget
-        self._branch_points = [match.seen] if match.seen > match.length else []
+        self._branch_points = match.branch_points
         self._tables = [PageTable(kind, match.blocks[kind], prefixes) for kind in kinds]
         last = kinds[-1]
         self._kept = last.layers if isinstance(last, HiddenStates) else ()
         self._attention_tables = self._tables[:-1] if self._kept else self._tables
         self._parents: list[int] = []  # by slot
         self._nodes: list[Slot] = []  # those that have been fed, in order
-        self._draft_slots: dict[
-            tuple[Hashable, int, int], Slot
-        ] = {}  # by variant, parent and token
+        # By variant, parent and token.
+        self._draft_slots: dict[tuple[Hashable, int, int], Slot] = {}
 
     def reserve(self, nodes: int, at_once: int | None = None) -> bool:
         committed = len(self.tokens)

@@ -70,13 +70,13 @@ class TorchState(abc.ABC):
     def resume(self, tokens: Sequence[int], salt: Hashable, prefixes: PrefixTree) -> None:
         """Begin with as many of these tokens as the tree has."""
         self._prefixes, self._salt = prefixes, (salt, self.kept, self.longest)
-        length, blocks, seen = prefixes.match(tokens, self._salt, [self.kind])
-        self.tokens, self._branch_points = list(tokens[:length]), [seen] if seen > length else []
+        match = prefixes.match(tokens, self._salt, [self.kind])
+        self.tokens, self._branch_points = list(tokens[: match.length]), match.branch_points
         try:
-            if length:
-                self._copy_in([block.value for block in blocks[self.kind] if block])
+            if match.length:
+                self._copy_in([block.value for block in match.blocks[self.kind] if block])
         finally:
-            release(blocks[self.kind])
+            release(match.blocks[self.kind])
 
     def reserve(self, nodes: int, at_once: int | None = None) -> bool:
         return True  # torch allocates as it goes

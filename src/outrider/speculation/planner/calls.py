@@ -16,9 +16,7 @@ from outrider.speculation.planner.selection import Selection
 from outrider.speculation.tree import Node
 
 Leaf = tuple[Plan, Node]  # a node to expand
-PendingChildren = list[
-    tuple[Node, Iterable[Guess]]
-]  # guesses, with the children that were offered for them
+PendingChildren = list[tuple[Node, Iterable[Guess]]]  # guesses, each with its offered children
 
 
 class Call(NamedTuple):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from outrider.speculation.planner.averages import ascending
 from outrider.speculation.planner.constants import (
     LARGE_PASS,
     LEVEL_PACE,
@@ -108,7 +109,9 @@ class CostCurve:
         # A first timing that is no slower than expected cannot have been disturbed much.
         if size not in self._sizes and (timing.trusted or seconds <= expected):
             bisect.insort(self._sizes, size)
-        self._costs = _ascending([self._shape[size] for size in self._sizes])
+        # More rows never cost less, so neighbours that say otherwise are averaged.
+        timings = (self._shape[size] for size in self._sizes)
+        self._costs = ascending((t.seconds, min(t.samples, SHORT_MEMORY)) for t in timings)
 
     def _extrapolated(self, rows: np.ndarray) -> np.ndarray:
         """Go on as the upper half of the curve does. Sizes look cheap until they are timed."""
@@ -134,19 +137,6 @@ class CostsByContext:
             nearest = min(timed, key=lambda known: abs(known - doublings), default=0)
             self._curves[doublings] = copy.deepcopy(self._curves[nearest])
         return self._curves[doublings]
-
-
-def _ascending(timings: list[Timing]) -> list[float]:
-    """More rows never cost less, so neighbours that say otherwise are averaged."""
-    pools: list[tuple[float, int, int]] = []  # mean, weight and number of sizes
-    for timing in timings:
-        mean, weight, count = timing.seconds, min(timing.samples, SHORT_MEMORY), 1
-        while pools and pools[-1][0] > mean:
-            other, other_weight, other_count = pools.pop()
-            mean = (mean * weight + other * other_weight) / (weight + other_weight)
-            weight, count = weight + other_weight, count + other_count
-        pools.append((mean, weight, count))
-    return [mean for mean, _, count in pools for _ in range(count)]
 
 
 def _rounded(rows: int) -> int:

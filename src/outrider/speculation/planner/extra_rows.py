@@ -6,31 +6,27 @@ later.
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from outrider.errors import whole_number
 from outrider.speculation.batch import Plan, dropped_if_it_fails
 from outrider.speculation.drafter import ExtraRows
+from outrider.speculation.planner.averages import RecentRatio
 from outrider.speculation.planner.constants import (
     MOST_EXTRA_ROWS,
     PRIOR_EXTRA_ROW_GAIN,
     PRIOR_WEIGHT,
-    SHORT_MEMORY,
 )
 from outrider.speculation.planner.exploration import Exploration
 from outrider.speculation.tree import Node
 
 
-@dataclass
-class _Record:
-    tokens: float = PRIOR_EXTRA_ROW_GAIN * PRIOR_WEIGHT  # accepted, that came from these rows
-    passes: float = PRIOR_WEIGHT  # that they were in
-
-
 class ExtraRowAdmission:
     def __init__(self, vocab_size: int, exploration: Exploration) -> None:
         self._vocab_size, self._exploration = vocab_size, exploration
-        self._records: defaultdict[tuple[str, str], _Record] = defaultdict(_Record)
+        # By drafter and source: the accepted tokens that came from its rows, per pass with them.
+        self._records: defaultdict[tuple[str, str], RecentRatio] = defaultdict(
+            lambda: RecentRatio(PRIOR_EXTRA_ROW_GAIN * PRIOR_WEIGHT, PRIOR_WEIGHT)
+        )
 
     def add(self, plan: Plan, rate: float, seconds_for: Callable[[int], float]) -> None:
         """`seconds_for` returns the time that so many more rows add to the pass."""
@@ -44,14 +40,14 @@ class ExtraRowAdmission:
 
     def note_accepted(self, guess: Node) -> None:
         for origin in self._records.keys() & guess.sources.items():
-            self._records[origin].tokens += 1 / len(guess.votes)
+            self._records[origin].numerator += 1 / len(guess.votes)
 
     def _admits(self, origin: tuple[str, str], seconds: float, rate: float) -> bool:
-        record, kept = self._records[origin], 1 - 1 / SHORT_MEMORY
-        pays = record.tokens / record.passes >= rate * seconds
+        record = self._records[origin]
+        pays = record.value >= rate * seconds
         if not pays and not self._exploration.allows(origin, seconds):
             return False
-        record.tokens, record.passes = record.tokens * kept, record.passes * kept + 1
+        record.add(0, 1)
         return True
 
     def _checked(self, extra: ExtraRows) -> ExtraRows:

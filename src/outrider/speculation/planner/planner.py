@@ -9,16 +9,15 @@ it is expected to add exceed that price. Three estimates go into this: `costs`, 
 import functools
 import math
 from collections import defaultdict
-from dataclasses import dataclass
 
 from outrider.speculation.batch import Batch
+from outrider.speculation.planner.averages import RecentRatio
 from outrider.speculation.planner.calibration import Calibration
 from outrider.speculation.planner.constants import (
     END_IN_SIGHT,
     LARGE_PASS,
     MARGIN,
     MOST_GUESSES,
-    SHORT_MEMORY,
 )
 from outrider.speculation.planner.costs import Clock, CostCurve, CostsByContext
 from outrider.speculation.planner.expansion import Expansion
@@ -31,23 +30,6 @@ from outrider.speculation.tree import Node
 _SIZE = ("tree size",)  # as an option to explore; no drafter can have this name
 
 
-@dataclass
-class _RecentRatio:
-    numerator: float = 0.0
-    denominator: float = 0.0
-
-    @property
-    def value(self) -> float:
-        return self.numerator / self.denominator if self.denominator else 0.0
-
-    def add(self, numerator: float, denominator: float) -> None:
-        kept = 1 - 1 / SHORT_MEMORY
-        self.numerator, self.denominator = (
-            self.numerator * kept + numerator,
-            self.denominator * kept + denominator,
-        )
-
-
 class Planner:
     def __init__(
         self, vocab_size: int, clock: Clock, draft_tokens: int | None = None, trees: bool = True
@@ -58,8 +40,8 @@ class Planner:
         self._calibration, self._exploration = Calibration(), Exploration()
         self._expansion = Expansion(vocab_size, clock, self._calibration, self._exploration, trees)
         self._extra_rows = ExtraRowAdmission(vocab_size, self._exploration)
-        self._rates: defaultdict[int, _RecentRatio] = defaultdict(_RecentRatio)  # by sequences
-        self._undo = _RecentRatio()  # seconds of snapshots and replays, per step with guesses
+        self._rates: defaultdict[int, RecentRatio] = defaultdict(RecentRatio)  # by sequences
+        self._undo = RecentRatio()  # seconds of snapshots and replays, per step with guesses
 
     def draft(self, batch: Batch) -> None:
         plans = [plan for plan in batch.plans if plan.room > 1 and plan.sequence.drafters]
@@ -117,11 +99,12 @@ class Planner:
             return None
         most = min(2 * max(costs.largest, batch.roots) + 1 - batch.roots, MOST_GUESSES)
         plain, *others = self._pass_seconds(batch, most + 1)
+        decoding = costs.seconds(batch.roots)
         # The rows of a prompt are there in any case, so the margin leaves them out.
-        prefill = max(0.0, plain - costs.seconds(batch.roots))
+        prefill = max(0.0, plain - decoding)
         seconds = [plain, *(each + MARGIN * (each - prefill) + self._undo.value for each in others)]
         # A second is worth what decoding achieves in it, even while a prompt is being read.
-        rate = max(batch.roots / costs.seconds(batch.roots), self._rates[batch.roots].value)
+        rate = max(batch.roots / decoding, self._rates[batch.roots].value)
         trial = (
             None if batch.prefill_rows else functools.partial(self._size_trial, costs, rows, rate)
         )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Protocol
 
+from outrider.speculation.planner.averages import ascending
 from outrider.speculation.tree import Node, Tree
 
 # Given the tokens that each number of guesses loses against the best number, it may pick another.
@@ -90,11 +91,4 @@ def marginal_costs(costs: list[float]) -> list[float]:
 
     These are the slopes of the curve's lower convex hull, so they never fall.
     """
-    runs: list[tuple[float, int]] = []  # (added cost, rows)
-    for before, after in itertools.pairwise(costs):
-        added, rows = after - before, 1
-        while runs and runs[-1][0] * rows > added * runs[-1][1]:
-            earlier = runs.pop()
-            added, rows = added + earlier[0], rows + earlier[1]
-        runs.append((added, rows))
-    return [added / rows for added, rows in runs for _ in range(rows)]
+    return ascending((after - before, 1) for before, after in itertools.pairwise(costs))
