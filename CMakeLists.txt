@@ -11,19 +11,23 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_core NOMINSIZE
-  csrc/ops/attention.cpp
-  csrc/executor/batch.cpp
   csrc/bindings.cpp
-  csrc/ops/experts.cpp
+  csrc/executor/batch.cpp
+  csrc/executor/buffer.cpp
+  csrc/executor/pages.cpp
+  csrc/executor/placement.cpp
+  csrc/executor/pool.cpp
+  csrc/executor/program.cpp
+  csrc/formats/matrix.cpp
   csrc/kernels/kernels.cpp
   csrc/kernels/portable.cpp
-  csrc/executor/pages.cpp
-  csrc/executor/pool.cpp
+  csrc/ops/attention.cpp
+  csrc/ops/experts.cpp
   csrc/ops/product.cpp
-  csrc/executor/program.cpp
   csrc/ops/ranking.cpp
+  csrc/ops/rows.cpp
+  csrc/ops/span.cpp
   csrc/scalar.cpp
-  csrc/formats/matrix.cpp
 )
 target_include_directories(_core PRIVATE csrc)
 target_link_libraries(_core PRIVATE Threads::Threads)
@@ -46,10 +50,13 @@ if(processor MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx2 -mavx2 -mfma -mf16c)
   add_kernel_set(avx2 ${avx2})
   add_kernel_set(avxvnni ${avx2} -mavxvnni)
-  add_kernel_set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_kernel_set(avx512 ${avx512})
+  add_kernel_set(amx ${avx512} -mamx-tile -mamx-int8)
 elseif(processor MATCHES "^(aarch64|arm64)$")
   target_compile_definitions(_core PRIVATE OUTRIDER_ARM)
   add_kernel_set(neon -march=armv8.2-a+dotprod)
+  add_kernel_set(i8mm -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 if(OUTRIDER_SANITIZE)

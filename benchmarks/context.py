@@ -1,46 +1,52 @@
-"""Long prompts: prefill beside llama.cpp's, and a plain pass at 1,000 tokens beside one at 100."""
+"""Prefill and plain decoding by the length of the context, beside another commit of ours."""
 
 import statistics
-import time
 
-import llama_cpp
+from benchmarks.gguf_files import our_model
+from benchmarks.other_commit import OtherCommit
+from benchmarks.setting import parser, real_text
+from outrider import Engine, Sampling
 
-from benchmarks.gguf_files import gguf_file, our_model
-from benchmarks.setting import load_backend, parser, prefilled
-from outrider.speculation.runner import Feed
-
-LONG, SHORT = 1000, 100
-
-
-def timed(work, *arguments):
-    start = time.perf_counter()
-    return work(*arguments), time.perf_counter() - start
+STRETCH = 500  # tokens that are read, at the end of the context
+ANSWER = {"temperature": 0, "max_tokens": 9, "min_tokens": 9}
 
 
 def measure(args, weights: str) -> None:
-    backend, threads = load_backend(our_model(args.model, weights), args.threads), args.threads
-    settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True}
-    peer = llama_cpp.Llama(
-        str(gguf_file(args.model, weights)), n_ctx=2048, verbose=False, **settings
-    )
-    short = prefilled(backend, SHORT)
-    peer.eval(range(32))
-    peer.reset()
-    long, ours = timed(prefilled, backend, LONG)
-    _, theirs = timed(peer.eval, range(LONG))
+    model = our_model(args.model, weights)
+    engine = Engine(model, threads=args.threads, drafters="none")
+    given = {"target": model.name, "weights": model.weights, "threads": args.threads}
 
-    def plain_pass(state) -> None:
-        backend.forward([Feed.chain(state, [1], outputs=1)])
-        state.commit([])
+    def here(prompt: list[int]) -> list[float]:
+        metrics = engine.generate(prompt, Sampling(**ANSWER)).metrics
+        return [metrics.seconds_to_first_token, metrics.decode_seconds]
 
-    ratios = [timed(plain_pass, long)[1] / timed(plain_pass, short)[1] for _ in range(30)]
-    speeds = f"{LONG / ours:.1f} | {LONG / theirs:.1f} | {theirs / ours:.2f}x"
-    print(f"| {weights} | {speeds} | {statistics.median(ratios):.2f}x |", flush=True)
+    with OtherCommit(args.commit, drafters="none", **given) as other:
+        sides = [here, lambda prompt: other.generate(prompt, ANSWER, "none", cold=False)[2:]]
+        text = engine.encode(real_text()[:20_000]) * 10
+        for length in args.contexts:
+            cached, times = text[: length - STRETCH], [[], []]
+            for side in sides:
+                side(text[: length - STRETCH + 8])
+            for turn in range(args.rounds):
+                # Its first token differs from round to round, so that none of it is cached.
+                prompt = [*cached, 1000 + turn, *text[: STRETCH - 1]]
+                for number in (0, 1)[:: -1 if turn % 2 else 1]:
+                    times[number].append(sides[number](prompt))
+            cells = [weights, f"{length:,}"]
+            for column, tokens in enumerate([STRETCH, ANSWER["max_tokens"] - 1]):
+                ours, theirs = (statistics.fmean(t[column] for t in side) for side in times)
+                cells += [f"{tokens / ours:.1f}", f"{tokens / theirs:.1f}", f"{theirs / ours:.2f}x"]
+            print("|", " | ".join(cells), "|", flush=True)
+    engine.close()
 
 
 if __name__ == "__main__":
     flags = parser(__doc__)
-    flags.add_argument("--weights", nargs="+", default=["q8", "q4"])
-    print("| | Prefill | llama.cpp's | Ratio | A pass, long against short |\n" + "|---" * 5 + "|")
-    for each in (arguments := flags.parse_args()).weights:
+    flags.add_argument("commit")
+    flags.add_argument("--weights", nargs="+", default=["q8", "Q4_K_M"])
+    flags.add_argument("--contexts", type=int, nargs="+", default=[500, 6000])
+    flags.add_argument("--rounds", type=int, default=3)
+    arguments = flags.parse_args()
+    print("| | Context | Prefill | There | Ratio | Decoding | There | Ratio |\n" + "|---" * 8 + "|")
+    for each in arguments.weights:
         measure(arguments, each)

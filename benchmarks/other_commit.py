@@ -49,6 +49,9 @@ def python_at(revision: str) -> tuple[list[str], dict[str, str]]:
 class OtherCommit:
     def __init__(self, revision: str, **engine_arguments) -> None:
         python, environment = python_at(revision)
+        # Its own cache, as one commit removes the weight files of an earlier layout.
+        built = Path(environment["PYTHONPATH"].split(os.pathsep)[0])
+        environment["OUTRIDER_CACHE"] = str(built / "cache")
         self._process = subprocess.Popen(
             [*python, "-c", _SERVER, json.dumps(engine_arguments, default=str)],
             stdin=subprocess.PIPE,
@@ -56,6 +59,12 @@ class OtherCommit:
             text=True,
             env=environment,
         )
+
+    def __enter__(self) -> "OtherCommit":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.communicate()
 
     def generate(self, prompt: list[int], options: dict, drafters: str, cold: bool = True) -> list:
         """Return the tokens, the logprobs as text, and the seconds before and after the first."""

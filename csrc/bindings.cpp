@@ -32,12 +32,20 @@ auto aligned(const A& array, size_t to = alignof(typename A::Scalar)) {
 }
 
 template <class T>
-nb::ndarray<nb::numpy, T> to_numpy(std::vector<T> values, std::initializer_list<size_t> shape,
+using Shared = std::shared_ptr<std::vector<T>>;
+
+template <class T>
+nb::ndarray<nb::numpy, T> to_numpy(Shared<T> values, std::initializer_list<size_t> shape,
                                    std::initializer_list<int64_t> strides = {}) {
-  values.reserve(1);  // an empty array still needs an address
-  auto* kept = new std::vector<T>(std::move(values));
-  nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
-  return {kept->data(), shape, owner, strides};
+  values->reserve(1);  // an empty array still needs an address
+  nb::capsule owner(new Shared<T>(values),
+                    [](void* p) noexcept { delete static_cast<Shared<T>*>(p); });
+  return {values->data(), shape, owner, strides};
+}
+
+template <class T>
+nb::ndarray<nb::numpy, T> to_numpy(std::vector<T> values, std::initializer_list<size_t> shape) {
+  return to_numpy(std::make_shared<std::vector<T>>(std::move(values)), shape);
 }
 
 int vocabulary_size(const Array<const float, 1>& logits) {
@@ -45,15 +53,15 @@ int vocabulary_size(const Array<const float, 1>& logits) {
   return int(logits.size());
 }
 
-// Touches every cache line in stripes, as a pass does, but computes nothing: the floor of its time.
+// Touches every cache line, along several streams, but computes nothing: the floor of a pass's time.
 unsigned read_through(Pool& pool, const uint8_t* bytes, size_t size) {
-  constexpr size_t kTask = 1 << 18;
+  constexpr size_t kTask = 1 << 18, kStripes = 4;
   const size_t stripe = size / kStripes;
   std::atomic<unsigned> total{0};
   pool.run(int((stripe + kTask - 1) / kTask), [&](int task, int) {
     unsigned sum = 0;
     for (size_t at = task * kTask; at < std::min(stripe, (task + 1) * kTask); at += 64) {
-      for (int s = 0; s < kStripes; ++s) sum += bytes[s * stripe + at];
+      for (size_t s = 0; s < kStripes; ++s) sum += bytes[s * stripe + at];
     }
     total += sum;
   });
@@ -82,19 +90,19 @@ auto run_program(Program& program, const std::vector<Segment>& segments,
 
 auto multiply(const std::string& kernels, Pool& pool, Array<const float, 2> x,
               const Matrix& matrix) {
-  const size_t rows = x.shape(0), inputs = matrix.shape.inputs, outputs = matrix.shape.outputs;
+  const size_t rows = x.shape(0), inputs = matrix.shape.inputs;
   require(rows > 0 && rows <= kMostRows && x.shape(1) == inputs, "multiply: the shapes differ");
   std::vector<float> padded(rows * padded_width(inputs));
   const Rows in{padded.data(), padded_width(inputs)};
   for (size_t row = 0; row < rows; ++row) std::copy_n(aligned(x) + row * inputs, inputs, in[row]);
-  Output out{std::vector<float>(rows * padded_width(outputs)), rows, outputs,
-             padded_width(outputs)};
+  Buffer out(matrix.shape.outputs);
   {
     nb::gil_scoped_release release;
+    RowQueue queue(pool);
     Multiplier(find_kernels(kernels), pool)
-        .run(int(rows), in, matrix, {out.values.data(), out.stride}, false);
+        .run(queue, int(rows), in, {matrix}, out.rows(int(rows)), false);
   }
-  return to_numpy(std::move(out));
+  return to_numpy(out.take(int(rows)));
 }
 
 void bind_weights(nb::module_& m) {
@@ -106,6 +114,7 @@ void bind_weights(nb::module_& m) {
       by_gguf_name[Block::kGgufName] = Block::kName;
     });
   }
+  m.attr("TILE") = kTile;
   m.attr("GGUF_FORMATS") = by_gguf_name;
   m.def("packed_bytes", [](Format format, int64_t outputs, int64_t inputs) {
     return MatrixShape(format, outputs, inputs).bytes();
@@ -159,11 +168,17 @@ void bind_program(nb::module_& m) {
   m.attr("MOST_ROWS") = kMostRows;
   m.def("kernel_sets", [] {
     std::vector<std::string> names;
-    for (const Kernels* set : usable_kernels()) names.push_back(set->name);
+    for (const Kernels& set : usable_kernels()) names.push_back(set.name);
     return names;
   });
+  nb::class_<MemoryNode>(m, "MemoryNode").def(nb::init<int, std::vector<int>>());
+  nb::class_<Recording>(m, "Recording")
+      .def_ro("start", &Recording::start)
+      .def_ro("ends", &Recording::ends);
   nb::class_<Pool>(m, "Pool")
-      .def(nb::init<int>())
+      .def(nb::init<int, std::vector<MemoryNode>>(), "threads"_a, "nodes"_a = nb::list())
+      .def("record", &Pool::record)
+      .def("take_recordings", &Pool::take_recordings)
       .def("stop", &Pool::stop, nb::call_guard<nb::gil_scoped_release>());
   m.def("read_through", [](Pool& pool, Array<const uint8_t, 1> bytes) {
     nb::gil_scoped_release release;
@@ -183,8 +198,7 @@ void bind_program(nb::module_& m) {
           [](Program* self, const std::string& kernels, std::shared_ptr<Pool> pool,
              const PageShape& shape, int heads, std::vector<int> tables) {
             require(pool != nullptr, "a program needs a pool");
-            new (self) Program(find_kernels(kernels), std::move(pool),
-                               TreeAttention(shape, heads, tables));
+            new (self) Program(find_kernels(kernels), std::move(pool), shape, heads, tables);
           },
           "kernels"_a, "pool"_a, "shape"_a, "heads"_a, "tables"_a = std::vector<int>())
       .def("buffer", &Program::buffer)
@@ -213,22 +227,22 @@ void bind_sampling(nb::module_& m) {
   m.def(
       "rank",
       [](Array<const float, 1> logits, int count, double temperature, uint64_t seed,
-         uint64_t position, std::optional<Array<const int32_t, 1>> noise_ids) {
+         uint64_t position, std::optional<Array<const int32_t, 1>> noise_ids, Pool* pool) {
         require(!noise_ids || noise_ids->size() == logits.size(), "one noise id per logit");
         std::vector<std::pair<int, double>> best;
         for (Ranked r : rank(aligned(logits), vocabulary_size(logits), count, temperature, seed,
-                             position, noise_ids ? aligned(*noise_ids) : nullptr)) {
+                             position, noise_ids ? aligned(*noise_ids) : nullptr, pool)) {
           best.emplace_back(r.token, r.score);
         }
         return best;
       },
       "logits"_a, "count"_a, "temperature"_a = 0.0, "seed"_a = 0, "position"_a = 0,
-      "noise_ids"_a = nb::none());
+      "noise_ids"_a = nb::none(), "pool"_a = nb::none());
   m.def("exponentiate", [](Array<const float, 1> logits, float scale) {
     const int size = vocabulary_size(logits);
     std::vector<float> weights(size + 8);
     std::copy_n(aligned(logits), size, weights.begin());
-    const Softmax sums = usable_kernels()[0]->exponentiate(weights.data(), size, scale);
+    const Softmax sums = usable_kernels()[0].exponentiate(weights.data(), size, scale);
     return std::pair(to_numpy(std::move(weights), {size_t(size)}),
                      sums.largest * double(scale) + logarithm(sums.total));
   });

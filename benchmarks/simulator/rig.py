@@ -47,7 +47,7 @@ class Rig:
         self.script, self.cost = list(script), cost
         self.now, self.passes, self.deepest, self.states = 0.0, [], 0, []
         self.planner = Planner(256, self.clock, draft_tokens)
-        self.scheduler = Scheduler(self, self.planner, 64, prefill_chunk)
+        self.scheduler = Scheduler(self, self.planner, 64, prefill_chunk, prefill_chunk)
 
     @property
     def answers(self):

@@ -53,9 +53,8 @@ Batch::Batch(const std::vector<Segment>& segments, const std::vector<PageShape>&
     }
     pages.emplace_back();
     for (const PageTable& table : s.tables) {
-      std::vector<Half*>& addresses = pages.back().emplace_back();
+      std::vector<uint8_t*>& addresses = pages.back().emplace_back();
       for (const auto& page : table) addresses.push_back(page ? page->data() : nullptr);
-      most_slots = std::max(most_slots, int(table.size()) * kPageSlots);
     }
   }
 }

@@ -26,6 +26,7 @@ struct Row {
   int trunk;                // it sees slots [0, trunk)...
   std::vector<int> branch;  // ...and then these, of which its own is the last
   int position() const { return trunk + int(branch.size()) - 1; }
+  int slot_of(int position) const { return position < trunk ? position : branch[position - trunk]; }
 };
 
 struct Batch {
@@ -33,8 +34,7 @@ struct Batch {
 
   std::vector<Row> rows;
   std::vector<int> output_rows;                        // ascending
-  std::vector<std::vector<std::vector<Half*>>> pages;  // (segment, table, page)
-  int most_slots = 0;                                  // in any segment's pages
+  std::vector<std::vector<std::vector<uint8_t*>>> pages;  // (segment, table, page)
 };
 
 }  // namespace outrider

@@ -8,15 +8,38 @@
 #include <sys/mman.h>
 #endif
 
+#include "executor/pool.h"
 #include "require.h"
 
 namespace outrider {
+
+void HeadLayout::write_key(uint8_t* head, int slot, const int16_t* key, float scale) const {
+  int16_t* pairs = keys(head) + 2 * slot;
+  for (int i = 0; i < size; i += 2) std::memcpy(pairs + i * kPageSlots, key + i, 2 * sizeof *key);
+  key_scales(head)[slot] = scale;
+}
+
+void HeadLayout::write_value(uint8_t* head, int slot, const int16_t* value, float scale) const {
+  int16_t* own = values(head) + slot / 2 * 2 * padded_size() + slot % 2;
+  for (int i = 0; i < size; ++i) own[2 * i] = value[i];
+  value_scales(head)[slot] = scale;
+}
+
+void HeadLayout::copy_slot(uint8_t* source, int from, uint8_t* target, int to) const {
+  int16_t vector[kLargestHead];
+  const int16_t* key = keys(source) + 2 * from;
+  for (int i = 0; i < size; i += 2) std::memcpy(vector + i, key + i * kPageSlots, 2 * sizeof *key);
+  write_key(target, to, vector, key_scales(source)[from]);
+  const int16_t* value = values(source) + from / 2 * 2 * padded_size() + from % 2;
+  for (int i = 0; i < size; ++i) vector[i] = value[2 * i];
+  write_value(target, to, vector, value_scales(source)[from]);
+}
 
 PageShape::PageShape(int layers, int kv_heads, int head_size)
     : layers(layers), kv_heads(kv_heads), head_size(head_size) {
   require(layers > 0 && layers <= 1024 && kv_heads > 0 && kv_heads <= 1024,
           "a model has from 1 to 1024 layers and KV heads");
-  require(head_size > 0 && head_size <= 1024 && head_size % 8 == 0,
+  require(head_size > 0 && head_size <= kLargestHead && head_size % 8 == 0,
           "the head size is a multiple of 8, up to 1024");
 }
 
@@ -32,7 +55,7 @@ Page::Page(const PageShape& shape) : shape_(shape) {
 #ifdef __linux__
   if (huge) madvise(allocation_, (stagger + shape.bytes()) / kHuge * kHuge, MADV_HUGEPAGE);
 #endif
-  data_ = static_cast<Half*>(allocation_) + stagger / sizeof(Half);
+  data_ = static_cast<uint8_t*>(allocation_) + stagger;
 }
 
 Page::~Page() { std::free(allocation_); }
@@ -42,7 +65,7 @@ void Page::copy_from(const Page& other) {
   std::memmove(data_, other.data_, shape_.bytes());
 }
 
-void gather_slots(const PageTable& pages, const std::vector<int>& path, int first) {
+void gather_slots(const PageTable& pages, const std::vector<int>& path, int first, Pool& pool) {
   require(first >= 0, "a slot is out of range");
   for (size_t i = first / kPageSlots; i < pages.size(); ++i) {
     require(pages[i] && pages.back() && pages[i]->shape() == pages.back()->shape(),
@@ -53,23 +76,20 @@ void gather_slots(const PageTable& pages, const std::vector<int>& path, int firs
     require(slot > previous && size_t(slot) < pages.size() * kPageSlots, "a slot is out of range");
     previous = slot;
   }
-  if (path.empty()) return;
+  if (previous == first + int(path.size()) - 1) return;  // the path already lies in place
 
   const PageShape& shape = pages.back()->shape();
-  const size_t size = shape.head_size, end = shape.offset(shape.layers, 0);
-  for (size_t keys = 0; keys < end; keys += 2 * shape.block()) {
-    for (size_t i = 0; i < path.size(); ++i) {
-      const size_t from = path[i], to = first + i;
-      if (from == to) continue;
-      const Half* source = pages[from / kPageSlots]->data() + keys;
-      Half* target = pages[to / kPageSlots]->data() + keys;
-      for (size_t d = 0; d < size; ++d) {
-        target[d * kPageSlots + to % kPageSlots] = source[d * kPageSlots + from % kPageSlots];
+  pool.run(shape.layers * shape.kv_heads, [&](int head, int) {
+    const auto place = [&](int slot) {
+      return pages[slot / kPageSlots]->data() + head * shape.head().bytes();
+    };
+    for (int to = first; const int from : path) {
+      if (from != to) {
+        shape.head().copy_slot(place(from), from % kPageSlots, place(to), to % kPageSlots);
       }
-      std::memmove(target + shape.block() + to % kPageSlots * size,
-                   source + shape.block() + from % kPageSlots * size, size * sizeof(Half));
+      ++to;
     }
-  }
+  });
 }
 
 }  // namespace outrider

@@ -4,13 +4,44 @@
 #include <memory>
 #include <vector>
 
-#include "scalar.h"
+#include "formats/block.h"
 
 namespace outrider {
 
-// A page holds the keys and values of this many slots. For each layer and KV head in turn, it has
-// keys as (dimension, slot) and then values as (slot, dimension). Either way, lanes are outputs.
 constexpr int kPageSlots = 32;
+constexpr int kLargestHead = 1024;
+
+// Queries, keys and values are vectors of 16-bit whole numbers, each with a scale. Processors
+// multiply those twice as fast as floats, and their sums are exact in any order. Each vector is
+// scaled to a Euclidean norm, which bounds the sums within 32 bits.
+constexpr float kKeyNorm = 32700;  // and a query's
+constexpr float kValueNorm = 8000;
+constexpr float kLargestWeightSum = 1 << 18;  // of the weights of values that are summed together
+
+// One layer's and KV head's part of a page. A lane holds two numbers that add to the same output.
+struct HeadLayout {
+  int size;
+
+  OUTRIDER_INLINE int padded_size() const { return (size + kTile - 1) / kTile * kTile; }
+  OUTRIDER_INLINE size_t bytes() const {
+    return kPageSlots * ((size + padded_size()) * sizeof(int16_t) + 2 * sizeof(float));
+  }
+
+  // (size / 2, kPageSlots, 2)
+  OUTRIDER_INLINE int16_t* keys(uint8_t* head) const { return reinterpret_cast<int16_t*>(head); }
+  OUTRIDER_INLINE float* key_scales(uint8_t* head) const {
+    return reinterpret_cast<float*>(keys(head) + size * kPageSlots);
+  }
+  OUTRIDER_INLINE float* value_scales(uint8_t* head) const { return key_scales(head) + kPageSlots; }
+  // (kPageSlots / 2, padded_size, 2)
+  OUTRIDER_INLINE int16_t* values(uint8_t* head) const {
+    return reinterpret_cast<int16_t*>(value_scales(head) + kPageSlots);
+  }
+
+  void write_key(uint8_t* head, int slot, const int16_t* key, float scale) const;
+  void write_value(uint8_t* head, int slot, const int16_t* value, float scale) const;
+  void copy_slot(uint8_t* source, int from, uint8_t* target, int to) const;
+};
 
 struct PageShape {
   int layers, kv_heads, head_size;
@@ -18,13 +49,14 @@ struct PageShape {
   PageShape(int layers, int kv_heads, int head_size);
   bool operator==(const PageShape&) const = default;
 
-  size_t block() const { return size_t(head_size) * kPageSlots; }  // one head's keys, or values
-  size_t offset(int layer, int head) const {
-    return (size_t(layer) * kv_heads + head) * 2 * block();
+  HeadLayout head() const { return {head_size}; }
+  size_t offset(int layer, int kv_head) const {
+    return (size_t(layer) * kv_heads + kv_head) * head().bytes();
   }
-  size_t bytes() const { return offset(layers, 0) * sizeof(Half); }
+  size_t bytes() const { return offset(layers, 0); }
 };
 
+// The keys and values of kPageSlots slots, for each layer and KV head in turn.
 class Page {
  public:
   explicit Page(const PageShape& shape);
@@ -32,19 +64,21 @@ class Page {
   ~Page();
 
   const PageShape& shape() const { return shape_; }
-  Half* data() const { return data_; }
+  uint8_t* data() const { return data_; }
   void copy_from(const Page& other);
 
  private:
   PageShape shape_;
   void* allocation_;
-  Half* data_;
+  uint8_t* data_;
 };
 
 // Slot s is in page s / kPageSlots. Pages behind a sliding window are null.
 using PageTable = std::vector<std::shared_ptr<Page>>;
 
+class Pool;
+
 // Copies the slots of `path`, which ascend, to `first`, `first + 1` and so on.
-void gather_slots(const PageTable& pages, const std::vector<int>& path, int first);
+void gather_slots(const PageTable& pages, const std::vector<int>& path, int first, Pool& pool);
 
 }  // namespace outrider

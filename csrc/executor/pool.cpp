@@ -40,9 +40,19 @@ int checked(int threads) {
 std::atomic<unsigned> forks{0};  // between the first process and this one
 [[maybe_unused]] const int counting_forks = pthread_atfork(nullptr, nullptr, [] { ++forks; });
 
+uint64_t tagged(uint32_t round, int count) { return uint64_t(round) << 32 | uint32_t(count); }
+uint32_t round_of(uint64_t word) { return uint32_t(word >> 32); }
+int count_of(uint64_t word) { return int(uint32_t(word)); }
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
 }  // namespace
 
-Pool::Pool(int threads) : shares_(checked(threads)), forks_seen_(forks) {
+Pool::Pool(int threads, std::vector<MemoryNode> nodes)
+    : shares_(checked(threads)), nodes_(std::move(nodes)), forks_seen_(forks) {
+  if (nodes_.size() == 1 || nodes_.size() > size_t(threads)) nodes_.clear();
   try {
     start();
   } catch (...) {
@@ -65,7 +75,7 @@ bool Pool::forget_threads_after_fork() {
   if (forks_seen_ == forks) return false;
   forks_seen_ = forks;
   new std::vector<std::thread>(std::exchange(workers_, {}));
-  helpers_ = 0;
+  sleepers_ = 0;
   return true;
 }
 
@@ -74,42 +84,97 @@ void Pool::stop() {
   const auto lock = forked ? std::unique_lock<std::mutex>() : std::unique_lock(running_);
   forget_threads_after_fork();
   stopping_ = true;
-  round_ += 2;
-  round_.notify_all();
+  wake_sleepers();
   for (std::thread& worker : std::exchange(workers_, {})) worker.join();
 }
 
 void Pool::run(int tasks, const Work& work) {
   if (tasks == 1) return work(0, 0);
   std::lock_guard lock(running_);
+  if (recording_) return run_recorded(tasks, work);
   if (forget_threads_after_fork() && !stopping_) start();
-  for (int thread = 0; thread < size(); ++thread) {
-    shares_[thread].next.store(int(int64_t(tasks) * thread / size()), std::memory_order_relaxed);
-    shares_[thread].end = int(int64_t(tasks) * (thread + 1) / size());
-  }
+  const Tagged job = tagged(++round_, tasks);
   work_ = &work;
-  ++round_;
-  round_.notify_all();
-  take_tasks(0);
-  ++round_;
-  while (!spin_until([&] { return helpers_ == 0; })) continue;
+  finished_.store(0, std::memory_order_relaxed);
+  job_ = job;
+  if (sleepers_) wake_sleepers();
+  work_on(job, 0);
+  // Workers help only a few others, so what is left of an absent thread's share is the caller's.
+  for (int owner = 1; owner < size() && finished_ < tasks; ++owner) {
+    if (const int count = take_tasks(job, owner, 0)) finished_ += count;
+  }
+  while (!spin_until([&] { return finished_ == tasks; })) continue;
 }
 
-void Pool::take_tasks(int thread) {
-  for (int i = 0; i < size(); ++i) {
-    Share& share = shares_[(thread + i) % size()];
-    for (int task; (task = share.next++) < share.end;) (*work_)(task, thread);
+// A thread helps those that are 1, 2, 4 and so on places after it, so few touch any one counter.
+void Pool::work_on(Tagged job, int thread) {
+  int count = take_tasks(job, thread, thread);
+  for (int distance = 1; distance < size(); distance *= 2) {
+    count += take_tasks(job, (thread + distance) % size(), thread);
   }
+  if (count) finished_ += count;
+}
+
+// A counter that is tagged with an earlier round stands for 0, so nobody has to reset it.
+int Pool::take_tasks(Tagged job, int owner, int thread) {
+  const auto start_of = [&](int share) { return int(int64_t(count_of(job)) * share / size()); };
+  const int first = start_of(owner), end = start_of(owner + 1);
+  std::atomic<Tagged>& counter = shares_[owner].taken;
+  int count = 0;
+  for (Tagged seen = counter; first < end;) {
+    const bool begun = round_of(seen) == round_of(job);
+    const int taken = begun ? count_of(seen) : 0;
+    if (first + taken == end || (!begun && job_ != job)) break;  // this thread may have come late
+    if (const Tagged next = tagged(round_of(job), taken + 1);
+        counter.compare_exchange_weak(seen, next)) {
+      (*work_)(first + taken, thread);  // the round cannot end before this task has
+      seen = next;
+      ++count;
+    }
+  }
+  return count;
 }
 
 void Pool::serve(int thread) {
-  for (uint32_t seen = 0; !stopping_;) {
-    if (!spin_until([&] { return round_ != seen; })) round_.wait(seen);
-    seen = round_;
-    if (seen % 2 == 0) continue;
-    ++helpers_;
-    if (round_ == seen) take_tasks(thread);  // still open, and now `run` will wait for us
-    --helpers_;
+  if (!nodes_.empty()) pin_this_thread(nodes_[thread * nodes_.size() / size()]);
+  for (Tagged seen = 0; !stopping_;) {
+    const auto called = [&] { return job_ != seen || stopping_; };
+    if (!spin_until(called)) {
+      ++sleepers_;
+      if (const uint32_t alarms = alarms_; !called()) alarms_.wait(alarms);
+      --sleepers_;
+    }
+    work_on(seen = job_, thread);
+  }
+}
+
+void Pool::wake_sleepers() {
+  ++alarms_;
+  alarms_.notify_all();
+}
+
+void Pool::place(const void* data, size_t bytes) const {
+  for (size_t n = 0; n < nodes_.size(); ++n) {
+    const size_t first = bytes * n / nodes_.size(), end = bytes * (n + 1) / nodes_.size();
+    move_to_node(static_cast<const char*>(data) + first, end - first, nodes_[n]);
+  }
+}
+
+void Pool::record() {
+  std::lock_guard lock(running_);
+  recording_ = true;
+}
+
+std::vector<Recording> Pool::take_recordings() {
+  std::lock_guard lock(running_);
+  return std::exchange(recordings_, {});
+}
+
+void Pool::run_recorded(int tasks, const Work& work) {
+  Recording& recording = recordings_.emplace_back(Recording{now(), std::vector<double>(tasks)});
+  for (int task = 0; task < tasks; ++task) {
+    work(task, 0);
+    recording.ends[task] = now();
   }
 }
 

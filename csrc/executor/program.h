@@ -6,15 +6,11 @@
 #include <mutex>
 #include <vector>
 
+#include "executor/buffer.h"
 #include "ops/attention.h"
 #include "ops/experts.h"
 
 namespace outrider {
-
-struct Output {
-  std::vector<float> values;  // (rows, stride)
-  size_t rows, width, stride;
-};
 
 struct Input {
   int buffer;
@@ -29,7 +25,9 @@ using Tap = std::pair<int, int>;  // a stage, and the buffer to return as it is 
 // pass may run any of those.
 class Program {
  public:
-  Program(const Kernels& kernels, std::shared_ptr<Pool> pool, TreeAttention attention);
+  // `tables` gives each layer's page table, counted from 0. If it is empty, all share one.
+  Program(const Kernels& kernels, std::shared_ptr<Pool> pool, const PageShape& shape, int heads,
+          std::vector<int> tables = {});
 
   int buffer(int width);
   int stage();  // begins the next one; the first is 0
@@ -58,26 +56,21 @@ class Program {
                           const std::vector<Input>& given, const std::vector<Tap>& wanted);
 
  private:
-  struct Buffer {
-    int width;
-    size_t stride;  // whole blocks, padded with zeros
-    std::vector<float> values;
-  };
-
   using Operation = std::function<void(const Batch&)>;
+  // It makes `size` columns of y from column `first` on. Both pointers are to that column.
+  using RowFunction = std::function<void(const float* x, float* y, int first, int size)>;
 
   Buffer& at(int buffer) const;
-  float* rows_of(Buffer& buffer) const;
-  Output copy_of(Buffer& buffer) const;
   void need_every_row() const;
   void gate(decltype(Kernels::swiglu) kernel, int gate_and_up, int out);
-  void row_by_row(int in, int out, std::function<void(const float* x, float* y)> work);
+  void row_by_row(int in, int out, bool divisible, RowFunction work);
   void norm(decltype(Kernels::rms_norm) kernel, int in, std::vector<float> weight, float epsilon,
             int out);
 
   const Kernels& kernels_;
   std::shared_ptr<Pool> pool_;
   TreeAttention attention_;
+  RowQueue queue_;
   Multiplier multiplier_;
   Mixer mixer_;
   std::mutex mutex_;

@@ -5,25 +5,39 @@
 
 namespace outrider {
 
-// One block of one row's activations.
-//
-// The scale keeps the magnitudes of inputs i, i + 1, i + 16 and i + 17 (i even) to a sum of at most
-// 258. Their products with 8-bit weights then add up exactly in 16 bits, as 258 * 127 < 2^15, which
-// spares AVX2 a quarter of its multiplications. Most blocks meet the bound anyway.
-struct ActivationBlock {
-  int8_t values[kBlock];
-  float scale;
-  float minus_total;   // -scale * sum(values), which a block's minimum multiplies
-  int32_t offsets[2];  // -zero * sum(values), of the whole or of each half: where a sum starts
+// One superblock of one row, rounded to 8 bits.
+struct alignas(64) Activations {
+  int8_t values[kParts][kBlock];
+  float scales[kParts];        // for K formats, the first serves all blocks
+  int32_t offsets[kParts][2];  // -zero * sum(values), of a block or each half: where its sum starts
+  int16_t sums[kParts];        // of each block's values, which its minimum multiplies
 };
 
-static inline void note_sums(ActivationBlock& block, int first_half, int second_half, Coding c) {
-  block.minus_total = block.scale * float(-(first_half + second_half));
-  block.offsets[0] = -c.zero * (c.halves == 1 ? first_half + second_half : first_half);
-  block.offsets[1] = -c.zero * second_half;
-}
+// What a format needs of its activations. Formats with the same coding share them.
+struct Coding {
+  bool one_scale;  // for the whole superblock, so that its sum is a whole number
+  int zero;
+
+  bool operator==(const Coding&) const = default;
+};
+
+constexpr int kZeroOfKFormats = 32;  // Q6_K's. The others have minimums, and read no offsets.
+
+template <class Block>
+constexpr Coding kCodingOf = Block::kSpan == 1 ? Coding{false, Block::kZero}
+                                               : Coding{true, kZeroOfKFormats};
 
 constexpr float kLargestValue = 127.0f;
-constexpr float kLargestGroup = 256.0f;  // before rounding, which adds at most 4 * 0.5
+
+// The two bounds below let sums stay in 16 bits. They hold before rounding, which adds at most 0.5
+// to each value. Most activations meet them anyway; for the others the scale is raised.
+
+// With a scale for each block: the magnitudes of inputs i, i + 1, i + 16 and i + 17 (i even) add up
+// to at most 258, and 258 * 127 < 2^15. That spares AVX2 a quarter of its multiplications.
+constexpr float kLargestGroup = 256.0f;
+
+// With one scale: the magnitudes in half a block add up to at most 1023, and 1023 * 32 < 2^15.
+// One instruction then applies a K format's multiplier and adds the result.
+constexpr float kLargestHalf = 1014.0f;
 
 }  // namespace outrider

@@ -18,11 +18,11 @@ struct Bf16Block : Traits {
     return std::bit_cast<float>(uint32_t(values[i / 2][output][i % 2]) << 16);
   }
 
-  // Inputs i and i + 1 of a whole tile.
+  // Inputs i and i + 1 of the outputs from `lane` on.
   template <class Isa>
-  OUTRIDER_INLINE void pair(int i, ptrdiff_t gap, typename Isa::Floats& even,
+  OUTRIDER_INLINE void pair(int i, int lane, typename Isa::Floats& even,
                             typename Isa::Floats& odd) const {
-    const auto both = Isa::words(values[i / 2], gap);
+    const auto both = Isa::words(values[i / 2][lane]);
     even = Isa::as_floats(both << 16);
     odd = Isa::as_floats(both & 0xffff0000u);
   }

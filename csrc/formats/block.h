@@ -4,7 +4,8 @@
 //
 //   kName, kGgufName   its names here and in GGUF
 //   unpack             one block of one output as plain numbers, which defines what it means
-//   quad, scale, min   the same for a whole tile, as the vectors of an `Isa` (kernels/multiply.h)
+//   quad, scale        the same for the outputs from `lane` on, as the vectors of an `Isa` (see
+//                      kernels/multiply.h). A K format also has `multiplier`, and may have `min_*`.
 //   quantize           optional: fills one output from floats
 //   from_gguf          optional: fills one output from kGgufBytes bytes. It returns false if a
 //                      value has no place here or is not a number.
@@ -22,20 +23,17 @@
 
 namespace outrider {
 
-constexpr int kBlock = 32;  // inputs that share one scale
-constexpr int kTile = 8;    // outputs that are computed side by side, one per 32-bit lane
+constexpr int kBlock = 32;  // inputs
+constexpr int kParts = 8;   // blocks in a superblock
+constexpr int kSuperblock = kParts * kBlock;
+constexpr int kTile = 16;  // outputs that are stored side by side, one per 32-bit lane
 constexpr float kSmallestScale = 1e-30f;
-
-// How a format's unsigned values stand for whole numbers.
-struct Coding {
-  int zero;    // the value that means 0
-  int halves;  // 2 if inputs 0-15 and 16-31 have scales of their own, else 1
-};
 
 // A format inherits these, states its kBits per value, and restates those that differ.
 struct Traits {
-  static constexpr int kSpan = 1;
-  static constexpr Coding kCoding{0, 1};
+  static constexpr int kSpan = 1;    // the blocks that share a float scale: 1, or kParts if K format
+  static constexpr int kZero = 0;    // the unsigned value that stands for 0
+  static constexpr int kHalves = 1;  // 2 if inputs 0-15 and 16-31 of a block are summed apart
   static constexpr bool kHasMins = false;
   static constexpr bool kFloats = false;  // multiplied as floats, with no quantised activations
 };
@@ -44,16 +42,17 @@ struct Traits {
 // and never sums across lanes.
 using Quads = uint8_t[kTile][4];  // (output, input % 4)
 
-// One block of one output. A weight is scale * value - min.
+// One block of one output. A weight is scale * multiplier * value - min_scale * min.
 struct Unpacked {
   int8_t values[kBlock];
-  float scales[2], min = 0;
+  float scale, min_scale = 0;
+  int multipliers[2] = {1, 1}, min = 0;  // a multiplier for each half
 };
 
-// `width` bits of every byte in a tile's quads, from bit `shift` up.
+// `width` bits of every byte in a vector of quads, from bit `shift` up.
 template <class Isa>
-OUTRIDER_INLINE auto bits(const Quads& quads, ptrdiff_t gap, int shift, int width) {
-  return Isa::words(quads, gap) >> shift & ((1u << width) - 1) * 0x01010101u;
+OUTRIDER_INLINE auto bits(const Quads& quads, int lane, int shift, int width) {
+  return Isa::words(quads[lane]) >> shift & ((1u << width) - 1) * 0x01010101u;
 }
 
 // 4 bits for each input. The low nibbles hold inputs 0-15, and the high ones 16-31.
@@ -65,8 +64,8 @@ struct Nibbles {
     quads[i / 4 % 4][output][i % 4] |= uint8_t((value & 15) << i / 16 * 4);
   }
   template <class Isa>
-  OUTRIDER_INLINE auto quad(int i, ptrdiff_t gap) const {
-    return bits<Isa>(quads[i % 4], gap, i / 4 * 4, 4);
+  OUTRIDER_INLINE auto quad(int i, int lane) const {
+    return bits<Isa>(quads[i % 4], lane, i / 4 * 4, 4);
   }
 };
 

@@ -44,7 +44,9 @@ void read_blocks(const Block* tile, int output, int inputs, float* out) {
       for (int i = 0; i < size; ++i) out[i] = tile[b].weight(output, i);
     } else {
       const Unpacked w = tile[b / Block::kSpan].unpack(b % Block::kSpan, output);
-      for (int i = 0; i < size; ++i) out[i] = w.scales[i / 16] * w.values[i] - w.min;
+      for (int i = 0; i < size; ++i) {
+        out[i] = w.scale * w.multipliers[i / 16] * w.values[i] - w.min_scale * w.min;
+      }
     }
   }
 }
@@ -65,7 +67,7 @@ size_t MatrixShape::tile_bytes() const {
 }
 
 Coding MatrixShape::coding() const {
-  return with_block(format, []<class Block>(const Block*) { return Block::kCoding; });
+  return with_block(format, []<class Block>(const Block*) { return kCodingOf<Block>; });
 }
 
 bool MatrixShape::has_floats() const {
@@ -82,7 +84,7 @@ void Matrix::read_row(int output, float* out) const {
 void check_stack(const Stack& stack, int outputs, int inputs) {
   int64_t total = 0;
   for (const Matrix& matrix : stack) {
-    require(total % kTile == 0 && matrix.shape.inputs == inputs, "multiply: widths differ");
+    require(matrix.shape.inputs == inputs, "multiply: widths differ");
     total += matrix.shape.outputs;
   }
   require(total == outputs, "multiply: widths differ");

@@ -8,25 +8,25 @@ namespace outrider {
 struct Q4Block : Traits {
   static constexpr const char *kName = "q4", *kGgufName = "Q4_0";
   static constexpr int kBits = 4, kGgufBytes = 18;
-  static constexpr Coding kCoding{8, 1};
+  static constexpr int kZero = 8;
 
   Half scales[kTile];
   Nibbles values;
 
   Unpacked unpack(int, int output) const {
     Unpacked w;
-    w.scales[0] = w.scales[1] = from_half(scales[output]);
-    for (int i = 0; i < kBlock; ++i) w.values[i] = int8_t(values.get(output, i) - kCoding.zero);
+    w.scale = from_half(scales[output]);
+    for (int i = 0; i < kBlock; ++i) w.values[i] = int8_t(values.get(output, i) - kZero);
     return w;
   }
 
   template <class Isa>
-  OUTRIDER_INLINE auto quad(int, int i, ptrdiff_t gap) const {
-    return values.quad<Isa>(i, gap);
+  OUTRIDER_INLINE auto quad(int, int i, int lane) const {
+    return values.quad<Isa>(i, lane);
   }
   template <class Isa>
-  OUTRIDER_INLINE auto scale(int, int, ptrdiff_t gap) const {
-    return Isa::halves(scales, gap);
+  OUTRIDER_INLINE auto scale(int lane) const {
+    return Isa::halves(scales + lane);
   }
 
   void quantize(const float* x, int output) {

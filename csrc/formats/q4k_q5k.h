@@ -1,5 +1,5 @@
-// GGUF's Q4_K and Q5_K, which differ in one bit a weight. Each block has a small whole scale and
-// minimum, in units of two floats that 8 blocks share.
+// GGUF's Q4_K and Q5_K, which differ in one bit a weight. Each block has a small whole multiplier
+// and minimum, in units of two floats that the superblock shares.
 #pragma once
 
 #include <type_traits>
@@ -12,24 +12,28 @@ template <int Bits>
 struct MinBlock : Traits {
   static constexpr const char* kName = Bits == 4 ? "q4k" : "q5k";
   static constexpr const char* kGgufName = Bits == 4 ? "Q4_K" : "Q5_K";
-  static constexpr int kBits = Bits, kSpan = 8, kGgufBytes = 16 + 32 * Bits;
+  static constexpr int kBits = Bits, kSpan = kParts, kGgufBytes = 16 + 32 * Bits;
+  static constexpr int kHalves = Bits == 4 ? 1 : 2;  // so that each sum fits 16 bits
   static constexpr bool kHasMins = true;
 
   struct FourBits {
-    int8_t scales[kTile], mins[kTile];
     Nibbles values;
   };
   struct FiveBits : FourBits {
     Quads high;  // bit i belongs to inputs 4i to 4i + 3
   };
-  Half unit[kTile], min_unit[kTile];
-  std::conditional_t<Bits == 4, FourBits, FiveBits> parts[kSpan];
+  Half scales[kTile], min_scales[kTile];
+  int8_t multipliers[kParts][kTile];
+  int8_t mins[kParts / 2][kTile][2];  // those of two blocks share a lane
+  std::conditional_t<Bits == 4, FourBits, FiveBits> parts[kParts];
 
   Unpacked unpack(int part, int output) const {
     const auto& p = parts[part];
     Unpacked w;
-    w.scales[0] = w.scales[1] = from_half(unit[output]) * p.scales[output];
-    w.min = from_half(min_unit[output]) * p.mins[output];
+    w.scale = from_half(scales[output]);
+    w.min_scale = from_half(min_scales[output]);
+    w.multipliers[0] = w.multipliers[1] = multipliers[part][output];
+    w.min = mins[part / 2][output][part % 2];
     for (int i = 0; i < kBlock; ++i) {
       w.values[i] = int8_t(p.values.get(output, i));
       if constexpr (Bits == 5) w.values[i] |= (p.high[output][i % 4] >> i / 4 & 1) << 4;
@@ -38,36 +42,46 @@ struct MinBlock : Traits {
   }
 
   template <class Isa>
-  OUTRIDER_INLINE auto quad(int part, int i, ptrdiff_t gap) const {
-    const auto low = parts[part].values.template quad<Isa>(i, gap);
+  OUTRIDER_INLINE auto quad(int part, int i, int lane) const {
+    const auto low = parts[part].values.template quad<Isa>(i, lane);
     if constexpr (Bits == 5) {
-      return low | bits<Isa>(parts[part].high, gap, i, 1) << 4;
+      return low | bits<Isa>(parts[part].high, lane, i, 1) << 4;
     } else {
       return low;
     }
   }
   template <class Isa>
-  OUTRIDER_INLINE auto scale(int part, int, ptrdiff_t gap) const {
-    return Isa::halves(unit, gap) * Isa::bytes(parts[part].scales, gap);
+  OUTRIDER_INLINE auto scale(int lane) const {
+    return Isa::halves(scales + lane);
   }
   template <class Isa>
-  OUTRIDER_INLINE auto min(int part, ptrdiff_t gap) const {
-    return Isa::halves(min_unit, gap) * Isa::bytes(parts[part].mins, gap);
+  OUTRIDER_INLINE auto multiplier(int part, int, int lane) const {
+    return Isa::multipliers(multipliers[part] + lane);
+  }
+  template <class Isa>
+  OUTRIDER_INLINE auto min_scale(int lane) const {
+    return Isa::halves(min_scales + lane);
+  }
+  template <class Isa>
+  OUTRIDER_INLINE auto min_pair(int pair, int lane) const {
+    return Isa::widened(mins[pair][lane]);
   }
 
   bool from_gguf(const uint8_t* bytes, int output) {
     const uint8_t *six = bytes + 4, *low = bytes + kGgufBytes - 128;
-    for (int n = 0; n < kSpan; ++n) {
+    for (int n = 0; n < kParts; ++n) {
       auto& p = parts[n];
       // 12 bytes hold 16 numbers of 6 bits. The later blocks use the earlier ones' spare bits.
-      p.scales[output] = int8_t(n < 4 ? six[n] & 63 : (six[n + 4] & 15) | six[n - 4] >> 6 << 4);
-      p.mins[output] = int8_t(n < 4 ? six[n + 4] & 63 : six[n + 4] >> 4 | six[n] >> 6 << 4);
+      multipliers[n][output] =
+          int8_t(n < 4 ? six[n] & 63 : (six[n + 4] & 15) | six[n - 4] >> 6 << 4);
+      mins[n / 2][output][n % 2] =
+          int8_t(n < 4 ? six[n + 4] & 63 : six[n + 4] >> 4 | six[n] >> 6 << 4);
       for (int i = 0; i < kBlock; ++i) {
         p.values.set(output, i, low[n / 2 * kBlock + i] >> n % 2 * 4);
         if constexpr (Bits == 5) p.high[output][i % 4] |= (bytes[16 + i] >> n & 1) << i / 4;
       }
     }
-    return read_half(bytes, unit[output]) && read_half(bytes + 2, min_unit[output]);
+    return read_half(bytes, scales[output]) && read_half(bytes + 2, min_scales[output]);
   }
 };
 

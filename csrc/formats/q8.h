@@ -8,25 +8,25 @@ namespace outrider {
 struct Q8Block : Traits {
   static constexpr const char *kName = "q8", *kGgufName = "Q8_0";
   static constexpr int kBits = 8, kGgufBytes = 34;
-  static constexpr Coding kCoding{128, 1};  // for processors that must flip the sign bit
+  static constexpr int kZero = 128;  // for processors that must flip the sign bit
 
   Half scales[kTile];
   Quads values[8];  // signed, from -127 to 127
 
   Unpacked unpack(int, int output) const {
     Unpacked w;
-    w.scales[0] = w.scales[1] = from_half(scales[output]);
+    w.scale = from_half(scales[output]);
     for (int i = 0; i < kBlock; ++i) w.values[i] = int8_t(values[i / 4][output][i % 4]);
     return w;
   }
 
   template <class Isa>
-  OUTRIDER_INLINE auto quad(int, int i, ptrdiff_t gap) const {
-    return Isa::words(values[i], gap) ^ (Isa::kSignedWeights ? 0 : 0x80808080u);
+  OUTRIDER_INLINE auto quad(int, int i, int lane) const {
+    return Isa::words(values[i][lane]) ^ (Isa::kSignedWeights ? 0 : 0x80808080u);
   }
   template <class Isa>
-  OUTRIDER_INLINE auto scale(int, int, ptrdiff_t gap) const {
-    return Isa::halves(scales, gap);
+  OUTRIDER_INLINE auto scale(int lane) const {
+    return Isa::halves(scales + lane);
   }
 
   void quantize(const float* x, int output) {

@@ -1,4 +1,5 @@
-// Float kernels, written once over `V`: eight float lanes, as each kernel set defines them.
+// Float kernels, written once over `V`: eight float lanes, as each kernel set defines them. Where
+// lanes do not meet in a sum, `V::Widest` gives the same bits.
 //
 // This header is compiled with each set's own flags. It must not call inline functions of the
 // standard library, or the linker might hand an AVX2 copy of one to the portable set.
@@ -8,11 +9,46 @@
 
 namespace outrider {
 
+template <class V>  // only so that each kernel set has a copy of its own
+float larger(float a, float b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+V magnitudes(V v) {
+  return V::max(v, V::all(0) - v);
+}
+
+template <class V>
+float largest_lane(V v) {
+  float lanes[8];
+  v.store(lanes);
+  float largest = lanes[0];
+  for (float lane : lanes) largest = larger<V>(lane, largest);
+  return largest;
+}
+
 template <class V>
 float sum_lanes(V v) {
   float x[8];
   v.store(x);
   return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
+}
+
+template <class V>
+float sum_of_squares(const float* x, int size) {
+  V squares = V::all(0);
+  for (int i = 0; i < size; i += 8) squares = V::fma(V::load(x + i), V::load(x + i), squares);
+  return sum_lanes(squares);
+}
+
+// Calls `use<W>(i)` for each vector of `size` floats, with the widest type W that fits.
+template <class V, class Use>
+OUTRIDER_INLINE void each_vector(int size, Use use) {
+  using Widest = typename V::Widest;
+  int i = 0;
+  for (; i + Widest::kLanes <= size; i += Widest::kLanes) use.template operator()<Widest>(i);
+  for (; i < size; i += 8) use.template operator()<V>(i);
 }
 
 // e^x = 2^n * e^r, with n = round(x / ln 2). The clamp keeps results clear of subnormals.
@@ -38,14 +74,11 @@ Softmax exponentiate(float* x, int size, float scale) {
   for (int i = size; i < padded; ++i) x[i] = x[0];
   V peaks = V::load(x);
   for (int i = 8; i < padded; i += 8) peaks = V::max(peaks, V::load(x + i));
-  float lanes[8];
-  peaks.store(lanes);
-  float largest = lanes[0];
-  for (float lane : lanes) largest = lane > largest ? lane : largest;
+  const float largest = largest_lane(peaks);
 
-  for (int i = 0; i < padded; i += 8) {
-    exp_lanes((V::load(x + i) - V::all(largest)) * V::all(scale)).store(x + i);
-  }
+  each_vector<V>(padded, [&]<class W>(int i) {
+    exp_lanes((W::load(x + i) - W::all(largest)) * W::all(scale)).store(x + i);
+  });
   for (int i = size; i < padded; ++i) x[i] = 0;
   V total = V::all(0);
   for (int i = 0; i < padded; i += 8) total = total + V::load(x + i);
@@ -54,10 +87,10 @@ Softmax exponentiate(float* x, int size, float scale) {
 
 template <class V>
 void rms_norm(const float* x, const float* weight, int size, float epsilon, float* out) {
-  V squares = V::all(0);
-  for (int i = 0; i < size; i += 8) squares = V::fma(V::load(x + i), V::load(x + i), squares);
-  const V scale = V::all(1.0f / __builtin_sqrtf(sum_lanes(squares) / float(size) + epsilon));
-  for (int i = 0; i < size; i += 8) (V::load(x + i) * scale * V::load(weight + i)).store(out + i);
+  const float scale = 1.0f / __builtin_sqrtf(sum_of_squares<V>(x, size) / float(size) + epsilon);
+  each_vector<V>(size, [&]<class W>(int i) {
+    (W::load(x + i) * W::all(scale) * W::load(weight + i)).store(out + i);
+  });
 }
 
 template <class V>
@@ -78,34 +111,30 @@ inline V gelu_lanes(V v) {
 
 template <class V>
 void gelu(float* x, int size) {
-  for (int i = 0; i < size; i += 8) gelu_lanes(V::load(x + i)).store(x + i);
+  each_vector<V>(size, [&]<class W>(int i) { gelu_lanes(W::load(x + i)).store(x + i); });
 }
 
 template <class V>
 void geglu(const float* gate, const float* up, int size, float* out) {
-  for (int i = 0; i < size; i += 8)
-    (gelu_lanes(V::load(gate + i)) * V::load(up + i)).store(out + i);
+  each_vector<V>(size, [&]<class W>(int i) {
+    (gelu_lanes(W::load(gate + i)) * W::load(up + i)).store(out + i);
+  });
 }
 
 template <class V>
 void soft_cap(float* x, int size, float scale, float cap) {
-  for (int i = 0; i < size; i += 8) {
-    const V power = exp_lanes(V::load(x + i) * V::all(2 * scale / cap));
-    ((power - V::all(1)) / (power + V::all(1)) * V::all(cap)).store(x + i);
-  }
+  each_vector<V>(size, [&]<class W>(int i) {
+    const W power = exp_lanes(W::load(x + i) * W::all(2 * scale / cap));
+    ((power - W::all(1)) / (power + W::all(1)) * W::all(cap)).store(x + i);
+  });
 }
 
 template <class V>
 void swiglu(const float* gate, const float* up, int size, float* out) {
-  for (int i = 0; i < size; i += 8) {
-    const V g = V::load(gate + i);
-    (g / (V::all(1) + exp_lanes(V::all(0) - g)) * V::load(up + i)).store(out + i);
-  }
-}
-
-template <class V>
-void to_halves(const float* x, int size, Half* out) {
-  for (int i = 0; i < size; i += 8) V::load(x + i).store_halves(out + i);
+  each_vector<V>(size, [&]<class W>(int i) {
+    const W g = W::load(gate + i);
+    (g / (W::all(1) + exp_lanes(W::all(0) - g)) * W::load(up + i)).store(out + i);
+  });
 }
 
 }  // namespace outrider

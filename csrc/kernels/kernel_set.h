@@ -3,28 +3,42 @@
 
 #include "kernels/attention.h"
 #include "kernels/multiply.h"
+#include "kernels/quantize.h"
+#include "kernels/softmax.h"
 
 namespace outrider {
 
-template <class V>
-constexpr Kernels kernel_set(const char* name, int rows_at_once,
-                             decltype(Kernels::quantize) quantize,
-                             decltype(Kernels::multiply) multiply) {
+// `V` is a vector of 8 floats. The portable set brings its own three products.
+template <class V, class Isa>
+constexpr Kernels kernels_without_products(const char* name) {
+  using Widest = typename V::Widest;
   return {
       .name = name,
-      .rows_at_once = rows_at_once,
-      .quantize = quantize,
-      .multiply = multiply,
-      .attend = attend<V>,
+      .quantize = quantize<V, Isa>,
+      .multiply = nullptr,
+      .rotate = rotate<V>,
+      .round_head = round_head<V>,
+      .score_keys = nullptr,
+      .weigh = weigh<Widest>,
+      .add_values = nullptr,
+      .merge = merge<V>,
       .rms_norm = rms_norm<V>,
       .layer_norm = layer_norm<V>,
       .gelu = gelu<V>,
       .swiglu = swiglu<V>,
       .geglu = geglu<V>,
       .soft_cap = soft_cap<V>,
-      .to_halves = to_halves<V>,
       .exponentiate = exponentiate<V>,
   };
+}
+
+template <class V, class Isa>
+constexpr Kernels kernel_set(const char* name) {
+  Kernels set = kernels_without_products<V, Isa>(name);
+  set.multiply = multiply<Isa>;
+  set.score_keys = score_keys<Isa>;
+  set.add_values = add_values<Isa>;
+  return set;
 }
 
 }  // namespace outrider

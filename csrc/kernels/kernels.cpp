@@ -3,49 +3,102 @@
 #include <stdexcept>
 #if defined(OUTRIDER_X86)
 #include <cpuid.h>
-#elif defined(OUTRIDER_ARM) && defined(__linux__)
+#endif
+#if defined(__linux__)
 #include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace outrider {
+namespace {
 
-std::vector<RowGroup> group_rows(int rows, int largest) {
-  std::vector<RowGroup> groups;
-  for (int left = (rows + largest - 1) / largest, first = 0; left > 0; --left) {
-    groups.push_back({first, (rows - first) / left});
-    first += groups.back().size;
-  }
-  return groups;
+[[maybe_unused]] Kernels with_product(Kernels set, const char* name,
+                                      decltype(Kernels::multiply) multiply) {
+  set.name = name;
+  set.multiply = multiply;
+  return set;
 }
 
-std::vector<const Kernels*> usable_kernels() {
-  std::vector<const Kernels*> sets;
 #if defined(OUTRIDER_X86)
-  // Every processor with these two also has F16C.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
-      sets.push_back(&kAvx512Kernels);
-    }
-    sets.push_back(&kAvx2Kernels);
-    // This set has only been compiled, never run, so it is used only if it is named.
-    unsigned features, other;
-    if (__get_cpuid_count(7, 1, &features, &other, &other, &other) && features & 1 << 4) {
-      sets.push_back(&kAvxVnniKernels);
-    }
-  }
-#elif defined(OUTRIDER_ARM) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&kNeonKernels);
-#elif defined(OUTRIDER_ARM) && defined(__APPLE__)
-  sets.push_back(&kNeonKernels);  // every Mac with an Arm processor has the dot product
+
+bool has_avx_vnni() {
+  unsigned features, other;
+  return __get_cpuid_count(7, 1, &features, &other, &other, &other) && features & 1 << 4;
+}
+
+// Linux gives a process the tile registers only if it asks, and may refuse.
+bool may_use_amx() {
+#ifdef __linux__
+  constexpr unsigned kTilesAndInt8 = 3 << 24, kRequestPermission = 0x1023, kTileData = 18;
+  unsigned features, other;
+  return __get_cpuid_count(7, 0, &other, &other, &other, &features) &&
+         (features & kTilesAndInt8) == kTilesAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
 #endif
-  sets.push_back(&kPortableKernels);
+}
+
+std::vector<Kernels> tuned_kernels() {
+  // Every processor with these two also has F16C.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {};
+  std::vector<Kernels> sets;
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
+    sets.push_back(kAvx512Kernels);
+    // This product has not been timed, so it is used only if it is named.
+    if (may_use_amx()) sets.push_back(with_product(kAvx512Kernels, "amx", multiply_with_amx));
+  }
+  if (has_avx_vnni()) sets.push_back(kAvxVnniKernels);
+  sets.push_back(kAvx2Kernels);
+  return sets;
+}
+
+#elif defined(OUTRIDER_ARM) && (defined(__linux__) || defined(__APPLE__))
+
+#ifdef __linux__
+bool has_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+bool has_i8mm() { return getauxval(AT_HWCAP2) & 1 << 13; }
+#else
+bool has_dot_product() { return true; }  // as every Mac with an Arm processor has
+bool has_i8mm() {
+  int present = 0;
+  size_t size = sizeof present;
+  return !sysctlbyname("hw.optional.arm.FEAT_I8MM", &present, &size, nullptr, 0) && present;
+}
+#endif
+
+std::vector<Kernels> tuned_kernels() {
+  if (!has_dot_product()) return {};
+  std::vector<Kernels> sets{kNeonKernels};
+  // This product has run only in an emulator, so it is used only if it is named.
+  if (has_i8mm()) sets.push_back(with_product(kNeonKernels, "i8mm", multiply_with_i8mm));
+  return sets;
+}
+
+#else
+
+std::vector<Kernels> tuned_kernels() { return {}; }
+
+#endif
+
+}  // namespace
+
+const std::vector<Kernels>& usable_kernels() {
+  static const std::vector<Kernels> sets = [] {
+    std::vector<Kernels> all = tuned_kernels();
+    all.push_back(kPortableKernels);
+    return all;
+  }();
   return sets;
 }
 
 const Kernels& find_kernels(const std::string& name) {
-  for (const Kernels* set : usable_kernels()) {
-    if (name == set->name) return *set;
+  for (const Kernels& set : usable_kernels()) {
+    if (name == set.name) return set;
   }
   throw std::invalid_argument("this processor has no kernel set named " + name);
 }

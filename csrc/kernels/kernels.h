@@ -9,55 +9,59 @@
 #include "executor/pages.h"
 #include "formats/activations.h"
 #include "formats/formats.h"
+#include "kernels/prefetcher.h"
 
 namespace outrider {
 
-// Rows are multiplied in groups of nearly equal size. A group's activations lie together as
-// (blocks, size), so that a kernel reaches them all through one pointer.
-struct RowGroup {
-  int first, size;
-};
-std::vector<RowGroup> group_rows(int rows, int largest);
+// A panel is a few neighbouring tiles of a matrix.
+constexpr int kPanelTiles = 4, kPanelRows = 256;
+constexpr int kRowPadding = 16;  // a kernel may read so many more rows of activations than it has
 
-// A core fetches from memory much faster along several streams than along one. So a matrix is read
-// as this many stripes of tiles, side by side.
-constexpr int kStripes = 4;
-
-// out = activations x weights^T, for tiles [first, end) of each stripe.
+// out = activations x panel^T.
 struct Product {
   Format format;
-  const void* weights;                 // (tiles, blocks / kSpan) of the format's struct
-  const ActivationBlock* activations;  // (rows * blocks), group after group
-  const float* in;                     // (rows, in_stride): what a format of floats reads instead
-  const RowGroup* groups;
-  float* out;  // (rows, out_stride)
-  int tiles, blocks, group_count, in_stride, out_stride;
-  int first, end, stripe;  // in tiles; the last stripe may be shorter
-  bool accumulate;         // add to `out` instead of replacing it
-};
-
-// One head of one row. It sees slots [0, trunk), and then the slots of `branch` in order, but
-// none whose position is below `first`.
-struct Query {
-  const float* vector;  // (head_size)
-  float* out;           // (head_size)
-  int first, trunk;
-  const int* branch;  // (branch_size), ascending
-  int branch_size;
+  const uint8_t* weights;  // (tiles, tile_bytes)
+  size_t tile_bytes;
+  int tiles, outputs;  // at most kPanelTiles; the last tile may have fewer outputs than it holds
+  int blocks, rows;    // at most kPanelRows
+  const Activations* activations;  // (superblocks, activation_stride)
+  const float* in;                 // (rows, in_stride): what a format of floats reads instead
+  float* out;                      // (rows, out_stride)
+  size_t activation_stride, in_stride, out_stride;
+  bool accumulate;  // add to `out` instead of replacing it
 };
 
 constexpr int kQueriesAtOnce = 6;
 
-// Queries that share one KV head of one sequence, so that its keys and values are read once.
-struct Attention {
-  Half* const* pages;
-  size_t offset;  // of this layer's and head's keys in a page
-  int head_size;
-  float scale, cap;  // a cap of 0 is none
-  const Query* queries;
-  int count;      // at most kQueriesAtOnce
-  float* scores;  // scratch: (count, score_stride)
-  int score_stride;
+// Either product of attention, for queries that share one KV head: queries x keys, or
+// weights x values. Both are sums of whole numbers, and so exact in any order.
+struct HeadProduct {
+  HeadLayout layout;
+  uint8_t* const* pages;  // from the first that holds a slot of [first, end)
+  size_t offset;          // of this layer's and head's part of a page
+  int first, end;         // slots, counted from the start of that page
+  int count;              // of queries, at most kQueriesAtOnce
+  const int16_t* in[kQueriesAtOnce];
+  float* out[kQueriesAtOnce];
+  Prefetcher* ahead;
+  size_t pace;  // by which to advance `ahead` for each page
+};
+
+// Attention over some of a query's keys. Weights are powers of 2, relative to the largest score.
+struct PartialSoftmax {
+  float largest, total;
+  float step;  // the worth of 1 in the sum of the weighted values
+};
+
+// The attention weights of one query's keys, from their scores.
+struct Weighing {
+  float* scores;  // (count), with room for kPadding more. They are overwritten.
+  const float* value_scales;
+  int count;
+  float factor;  // which turns a score into the exponent of a power of 2
+  int16_t* weights;  // (count), with the same room, which gets zeros
+
+  static constexpr int kPadding = 16;
 };
 
 struct Softmax {
@@ -67,24 +71,35 @@ struct Softmax {
 // Sizes are multiples of 8 unless noted.
 struct Kernels {
   const char* name;
-  int rows_at_once;  // as many as the registers hold sums for
-  void (*quantize)(const float* x, int blocks, Coding, ActivationBlock* out, int out_stride);
+  void (*quantize)(const float* x, int blocks, Coding, Activations& out);  // at most kParts blocks
   void (*multiply)(const Product&);
-  void (*attend)(const Attention&);
+
+  void (*rotate)(float* head, const float* turns, int pairs);  // turns: cosines, then sines
+  // Rounds a vector to whole numbers whose Euclidean norm is about `norm`, and returns their scale.
+  float (*round_head)(const float* x, int size, float norm, int16_t* out);
+  void (*score_keys)(const HeadProduct&);  // with the keys' scales; it may fill whole pages
+  PartialSoftmax (*weigh)(const Weighing&);
+  void (*add_values)(const HeadProduct&);
+  // Merges the next part of a query's attention into `sum` and `so_far`, whose step is 1.
+  void (*merge)(const float* part, PartialSoftmax, int size, float* sum, PartialSoftmax& so_far);
+
   void (*rms_norm)(const float* x, const float* weight, int size, float epsilon, float* out);
   void (*layer_norm)(const float* x, const float* weight, int size, float epsilon, float* out);
   void (*gelu)(float* x, int size);
   void (*swiglu)(const float* gate, const float* up, int size, float* out);
   void (*geglu)(const float* gate, const float* up, int size, float* out);
   void (*soft_cap)(float* x, int size, float scale, float cap);  // cap * tanh(x * scale / cap)
-  void (*to_halves)(const float* x, int size, Half* out);
   // x = exp((x - largest) * scale). Any size, but `x` needs room up to the next multiple of 8.
   Softmax (*exponentiate)(float* x, int size, float scale);
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512Kernels, kNeonKernels;
 
-std::vector<const Kernels*> usable_kernels();  // on this processor, the default first
+// Two more sets are another set with a product of their own.
+void multiply_with_amx(const Product&);
+void multiply_with_i8mm(const Product&);
+
+const std::vector<Kernels>& usable_kernels();  // on this processor, the default first
 const Kernels& find_kernels(const std::string& name);
 
 }  // namespace outrider

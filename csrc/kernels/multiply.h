@@ -1,186 +1,233 @@
-// Rows times a matrix, written once over `Isa` under the rules of kernels/elementwise.h.
+// Rows times a panel, written once over `Isa` under the rules of kernels/elementwise.h.
 //
-// An Isa has vectors of Ints and Floats with one output in each lane: a tile, or the tiles of two
-// stripes, which lie `gap` bytes apart. Its `dot` adds four products of bytes to each lane.
+// An Isa has vectors of Ints and Floats with one output in each lane, and these operations:
+//
+//   dot(sums, w, x)             adds four products of bytes to each lane
+//   total(sums)                 those sums as 32-bit numbers, if `dot` keeps them in another form
+//   add_multiple(t, sums, m)    t + sums * m, for sums that fit 16 bits and m from `multipliers`
+//   dot_shorts(sums, a, b)      adds two products of 16-bit numbers to each lane
 #pragma once
 
-#include "kernels/kernels.h"
+#include <type_traits>
+
+#include "kernels/panel.h"
 
 namespace outrider {
 
-// The weights whose outputs share a vector.
-template <class Block>
-struct Column {
-  const Block* block;
-  ptrdiff_t gap;
-
-  // Inputs 4i to 4i + 3 of one block, as bytes.
-  template <class Isa>
-  OUTRIDER_INLINE auto quad(int part, int i) const {
-    return block->template quad<Isa>(part, i, gap);
-  }
+// The work of the innermost loops: S columns times R rows, over one superblock.
+struct Sweep {
+  int parts;
+  const Activations* activations;  // (R)
+  const float* in;                 // (R, in_stride)
+  size_t in_stride;
+  float* sums;  // (R, kPanelWidth)
+  Prefetcher& ahead;
+  size_t pace;  // by which to advance `ahead` for each block
 };
 
+// Whether the products of a format's stored values need no offset to be the true ones.
+template <class Isa, class Block>
+constexpr bool kUnbiased = Block::kZero == 0 || (Isa::kSignedWeights && Block::kBits == 8);
+
 // The exact dot products of S columns with R rows, over a block or one half of it.
-template <class Isa, class Block, int S, int R>
-OUTRIDER_INLINE void dot_products(const Column<Block> (&w)[S], int part, int half,
-                                  const ActivationBlock* a, typename Isa::Ints (&dots)[S][R]) {
-  constexpr int kQuads = 8 / Block::kCoding.halves;
-  constexpr bool kUnbiased =
-      Block::kCoding.zero == (Isa::kSignedWeights ? 128 : -1) || Block::kCoding.zero == 0;
+template <class Isa, class W, int S, int R>
+OUTRIDER_INLINE void dot_products(const W* w, int part, int half, const Activations* a,
+                                  typename Isa::Ints (&dots)[S][R]) {
+  using Block = typename W::Block;
+  constexpr int kQuads = 8 / Block::kHalves;
 #pragma GCC unroll 8
   for (int step = 0; step < kQuads; ++step) {
     // The two nibbles of a byte come in turn, so that one load serves both.
     const int i = kQuads == 8 ? step / 2 + step % 2 * 4 : half * 4 + step;
     typename Isa::Ints values[S];
-#pragma GCC unroll 2
-    for (int s = 0; s < S; ++s) values[s] = w[s].template quad<Isa>(part, i);
-#pragma GCC unroll 8
+#pragma GCC unroll 4
+    for (int s = 0; s < S; ++s) values[s] = w[s].quad(part, i);
+#pragma GCC unroll 16
     for (int r = 0; r < R; ++r) {
-      const auto x = Isa::word(a[r].values + 4 * i);
-#pragma GCC unroll 2
+      const auto x = Isa::word(a[r].values[part] + 4 * i);
+#pragma GCC unroll 4
       for (int s = 0; s < S; ++s) {
-        if (step == 0)
-          dots[s][r] = kUnbiased ? typename Isa::Ints{} : Isa::word(a[r].offsets + half);
+        if (step == 0) {
+          dots[s][r] = kUnbiased<Isa, Block> ? typename Isa::Ints{}
+                                             : Isa::word(a[r].offsets[part] + half);
+        }
         dots[s][r] = Isa::dot(dots[s][r], values[s], x);
       }
     }
   }
 }
 
-template <class Isa, class Block, int S, int R>
-OUTRIDER_INLINE void add_block(const Column<Block> (&w)[S], int part, const ActivationBlock* a,
-                               typename Isa::Floats (*sums)[R]) {
-  using Floats = typename Isa::Floats;
-#pragma GCC unroll 2
-  for (int half = 0; half < Block::kCoding.halves; ++half) {
-    typename Isa::Ints dots[S][R];
-    if constexpr (requires { Isa::own_dot_products(w, part, a, dots); }) {
-      Isa::own_dot_products(w, part, a, dots);
-    } else {
-      dot_products<Isa>(w, part, half, a, dots);
-    }
-#pragma GCC unroll 2
-    for (int s = 0; s < S; ++s) {
-      const auto [block, gap] = w[s];
-      const Floats scales = block->template scale<Isa>(part, half, gap);
-      Floats mins;
-      if constexpr (Block::kHasMins) mins = block->template min<Isa>(part, gap);
-#pragma GCC unroll 8
-      for (int r = 0; r < R; ++r) {
-        Floats& sum = sums[s][r];
-        sum = Floats::fma(Isa::to_floats(dots[s][r]), scales * Floats::all(a[r].scale), sum);
-        if constexpr (Block::kHasMins) sum = Floats::fma(mins, Floats::all(a[r].minus_total), sum);
-      }
-    }
-  }
-}
-
-template <class Isa, class Block, int S, int R>
-OUTRIDER_INLINE void add_floats(const Column<Block> (&w)[S], const float* x, size_t stride,
-                                typename Isa::Floats (*sums)[R]) {
-  using Floats = typename Isa::Floats;
-#pragma GCC unroll 2
-  for (int i = 0; i < kBlock; i += 2) {
-#pragma GCC unroll 2
-    for (int s = 0; s < S; ++s) {
-      Floats even, odd;
-      w[s].block->template pair<Isa>(i, w[s].gap, even, odd);
-#pragma GCC unroll 8
-      for (int r = 0; r < R; ++r) {
-        sums[s][r] = Floats::fma(even, Floats::all(x[r * stride + i]), sums[s][r]);
-        sums[s][r] = Floats::fma(odd, Floats::all(x[r * stride + i + 1]), sums[s][r]);
-      }
-    }
-  }
-}
-
-constexpr size_t kPrefetchDistance = 640;
-
-// Where to prefetch, from the block being multiplied: `lead` bytes on, less `lag` for each block.
-struct Prefetch {
-  size_t lead, lag;
+// An Isa may have a better way for some formats. Its results need no `total`.
+template <class Isa, class W, int S, int R>
+constexpr bool kHasOwnWay = requires(const W* w, typename Isa::Ints (&dots)[S][R]) {
+  Isa::own_dot_products(w, 0, 0, nullptr, dots);
 };
 
-// One tile of each stripe, times one group of rows.
-template <class Isa, class Block, int R = Isa::kRows>
-void sweep(const Product& p, int tile, RowGroup group, Prefetch ahead) {
-  if constexpr (R > 1) {
-    if (group.size < R) return sweep<Isa, Block, R - 1>(p, tile, group, ahead);
+template <class Isa, class W, int S, int R>
+OUTRIDER_INLINE void best_dot_products(const W* w, int part, int half, const Activations* a,
+                                       typename Isa::Ints (&dots)[S][R]) {
+  if constexpr (kHasOwnWay<Isa, W, S, R>) {
+    Isa::own_dot_products(w, part, half, a, dots);
+  } else {
+    dot_products<Isa>(w, part, half, a, dots);
   }
+}
+
+// Calls use(s, r) for each column and row, in straight code, so that their sums stay in registers.
+template <int S, int R, class Use>
+OUTRIDER_INLINE void each_sum(Use use) {
+#pragma GCC unroll 4
+  for (int s = 0; s < S; ++s) {
+#pragma GCC unroll 16
+    for (int r = 0; r < R; ++r) use(s, r);
+  }
+}
+#define OUTRIDER_EACH_SUM [&](int s, int r) __attribute__((always_inline))
+
+template <class Isa>
+OUTRIDER_INLINE float* sum_at(float* sums, int column, int row) {
+  return sums + row * kPanelWidth + column * Isa::Floats::kLanes;
+}
+
+// Formats with a float scale for each block.
+template <class Isa, int S, int R, class W>
+OUTRIDER_INLINE void add_blocks(const W* w, const Sweep job) {
   using Floats = typename Isa::Floats;
-  constexpr int kTiles = Floats::kLanes / kTile, kColumns = kStripes / kTiles;
-  constexpr int S = Isa::template kTogether<Block, R>;  // columns that share each broadcast
-  constexpr size_t kBytes = sizeof(Block) / Block::kSpan;
-  const size_t blocks = p.blocks;
-
-  uintptr_t starts[kStripes];  // a stripe that has ended repeats the first, and is not stored
-  for (int s = 0, t = tile; s < kStripes; ++s, t += p.stripe) {
-    starts[s] = uintptr_t(p.weights) + (t < p.tiles ? t : tile) * blocks * kBytes;
-  }
-  Floats sums[kColumns][R];
-#pragma GCC unroll 32
-  for (int i = 0; i < kColumns * R; ++i) sums[i / R][i % R] = Floats::all(0);
-
-  const ActivationBlock* a = p.activations + group.first * blocks;
-  for (size_t b = 0; b < blocks; ++b, a += R, ahead.lead -= ahead.lag) {
+  Floats sums[S][R];
+  each_sum<S, R>(OUTRIDER_EACH_SUM { sums[s][r] = Floats::load(sum_at<Isa>(job.sums, s, r)); });
 #pragma GCC unroll 1
-    for (int first = 0; first < kColumns; first += S) {
-      asm("" : "+r"(a) : "r"(first));  // or the compiler hoists every broadcast, only to spill it
-      Column<Block> w[S];
+  for (int part = 0; part < job.parts; ++part) {
+    job.ahead.advance(job.pace);
+    typename Isa::Ints dots[S][R];
+    best_dot_products<Isa>(w, part, 0, job.activations, dots);
+    each_sum<S, R>(OUTRIDER_EACH_SUM {
+      const auto dot = kHasOwnWay<Isa, W, S, R> ? dots[s][r] : Isa::total(dots[s][r]);
+      const Floats scale = w[s].scale(part) * Floats::all(job.activations[r].scales[part]);
+      sums[s][r] = Floats::fma(Isa::to_floats(dot), scale, sums[s][r]);
+    });
+  }
+  each_sum<S, R>(OUTRIDER_EACH_SUM { sums[s][r].store(sum_at<Isa>(job.sums, s, r)); });
+}
+
+// Scales the whole-number sum of a K format's superblock, and adds it to `sum`.
+template <class Isa, class W>
+OUTRIDER_INLINE void add_total(const W& w, typename Isa::Ints total, const Activations& a,
+                               float* sum) {
+  using Floats = typename Isa::Floats;
+  const Floats scale = Floats::all(a.scales[0]);
+  Floats result = Floats::fma(Isa::to_floats(total), w.scale(0) * scale, Floats::load(sum));
+  if constexpr (W::Block::kHasMins) {
+    typename Isa::Ints mins{};
+#pragma GCC unroll 4
+    for (int pair = 0; pair < kParts / 2; ++pair) {
+      mins = Isa::dot_shorts(mins, w.min_pair(pair), Isa::word(a.sums + 2 * pair));
+    }
+    result = Floats::fma(Isa::to_floats(mins), w.min_scale() * Floats::all(-a.scales[0]), result);
+  }
+  result.store(sum);
+}
+
+// K formats, whose superblock is summed in whole numbers.
+template <class Isa, int S, int R, class W>
+OUTRIDER_INLINE void add_superblock(const W* w, const Sweep job) {
+  typename Isa::Ints totals[S][R];
+  each_sum<S, R>(OUTRIDER_EACH_SUM { totals[s][r] = typename Isa::Ints{}; });
+#pragma GCC unroll 1
+  for (int part = 0; part < kParts; ++part) {
+    job.ahead.advance(job.pace);
 #pragma GCC unroll 2
-      for (int s = 0; s < S; ++s) {
-        const uintptr_t* own = starts + (first + s) * kTiles;
-        w[s] = {reinterpret_cast<const Block*>(own[0]) + b / Block::kSpan,
-                ptrdiff_t(own[kTiles - 1] - own[0])};
-#pragma GCC unroll 2
-        for (int t = 0; t < kTiles; ++t) {
-#pragma GCC unroll 8
-          for (size_t line = 0; line < kBytes; line += 64) {
-            __builtin_prefetch(reinterpret_cast<void*>(own[t] + b * kBytes + ahead.lead + line));
-          }
-        }
-      }
-      if constexpr (Block::kFloats) {
-        const float* x = p.in + size_t(group.first) * p.in_stride + b * kBlock;
-        add_floats<Isa>(w, x, p.in_stride, sums + first);
-      } else {
-        add_block<Isa>(w, b % Block::kSpan, a, sums + first);
-      }
+    for (int half = 0; half < W::Block::kHalves; ++half) {
+      typename Isa::Ints dots[S][R];
+      best_dot_products<Isa>(w, part, half, job.activations, dots);
+      each_sum<S, R>(OUTRIDER_EACH_SUM {
+        totals[s][r] = Isa::add_multiple(totals[s][r], dots[s][r], w[s].multiplier(part, half));
+      });
     }
   }
+  each_sum<S, R>(OUTRIDER_EACH_SUM {
+    add_total<Isa>(w[s], totals[s][r], job.activations[r], sum_at<Isa>(job.sums, s, r));
+  });
+}
 
-  float results[R][kStripes * kTile];
-#pragma GCC unroll 32
-  for (int i = 0; i < kColumns * R; ++i) {
-    sums[i / R][i % R].store(results[i % R] + i / R * Floats::kLanes);
+template <class Isa, int S, int R, class W>
+OUTRIDER_INLINE void add_floats(const W* w, const Sweep job) {
+  using Floats = typename Isa::Floats;
+  Floats sums[S][R];
+  each_sum<S, R>(OUTRIDER_EACH_SUM { sums[s][r] = Floats::load(sum_at<Isa>(job.sums, s, r)); });
+  for (int part = 0; part < job.parts; ++part) {
+    job.ahead.advance(job.pace);
+#pragma GCC unroll 1
+    for (int i = 0; i < kBlock; i += 2) {
+      each_sum<S, R>(OUTRIDER_EACH_SUM {
+        const float* x = job.in + r * job.in_stride + part * kBlock + i;
+        Floats even, odd;
+        w[s].block(part).template pair<Isa>(i, w[s].lane, even, odd);
+        sums[s][r] = Floats::fma(even, Floats::all(x[0]), sums[s][r]);
+        sums[s][r] = Floats::fma(odd, Floats::all(x[1]), sums[s][r]);
+      });
+    }
   }
-  for (int s = 0, t = tile; s < kStripes && t < p.tiles; ++s, t += p.stripe) {
-    for (int r = 0; r < R; ++r) {
-      float* __restrict out = p.out + size_t(group.first + r) * p.out_stride + t * kTile;
-      float* result = results[r] + s * kTile;
-      if (p.accumulate) {
-        for (int i = 0; i < kTile; ++i) result[i] += out[i];
-      }
-      __builtin_memcpy(out, result, sizeof(float) * kTile);
+  each_sum<S, R>(OUTRIDER_EACH_SUM { sums[s][r].store(sum_at<Isa>(job.sums, s, r)); });
+}
+
+// All of a panel's columns times a group of R rows.
+template <class Isa, class W, int R>
+[[gnu::noinline]] void sweep(const W* columns, int count, Sweep job) {
+  using Block = typename W::Block;
+  constexpr int S = Isa::template kTogether<Block, R>;  // columns that share each broadcast
+  job.pace = (job.pace * S + count - 1) / count;
+#pragma GCC unroll 1
+  for (int first = 0; first < count; first += S, job.sums += S * Isa::Floats::kLanes) {
+    asm("" : "+r"(job.activations));  // or the compiler hoists every broadcast, only to spill it
+    if constexpr (Block::kFloats) {
+      add_floats<Isa, S, R>(columns + first, job);
+    } else if constexpr (Block::kSpan == 1) {
+      add_blocks<Isa, S, R>(columns + first, job);
+    } else {
+      add_superblock<Isa, S, R>(columns + first, job);
     }
   }
 }
 
-// Several groups take several sweeps over the same tiles while those are in cache. Each sweep
-// fetches its share of the next tiles, so that memory never waits for arithmetic.
+template <class Isa, int Least, int R, class W>
+OUTRIDER_INLINE void sweep_rows(int rows, const W* columns, int count, const Sweep& job) {
+  if constexpr (R > Least) {
+    if (rows < R) return sweep_rows<Isa, Least, R - 1>(rows, columns, count, job);
+  }
+  sweep<Isa, W, R>(columns, count, job);
+}
+
+// Takes the rows in groups of nearly equal size, from Least to Most.
+template <class Isa, int Least, int Most, class W, class Step>
+OUTRIDER_INLINE void sweep_groups(const Product& p, const W* columns, Step& step, PanelSums* sums) {
+  const int groups = (p.rows + Most - 1) / Most, size = p.rows / groups, larger = p.rows % groups;
+  const size_t pace = (Step::kBytes + groups * step.parts - 1) / (groups * step.parts);
+  for (int group = 0, first = 0; group < groups; ++group) {
+    const int rows = size + (group < larger);
+    const Activations* activations = W::Block::kFloats ? nullptr : step.activations + first;
+    sweep_rows<Isa, Least, Most>(rows, columns, step.column_count,
+                                 {step.parts, activations, step.in + first * p.in_stride,
+                                  p.in_stride, sums[first], step.ahead, pace});
+    first += rows;
+  }
+}
+
 template <class Isa>
 void multiply(const Product& p) {
   with_block(p.format, [&]<class Block>(const Block*) {
-    constexpr size_t kBytes = sizeof(Block) / Block::kSpan;
-    const int sweeps = p.group_count;
-    const size_t share = (kBytes + sweeps - 1) / sweeps;  // bytes per block
-    for (int tile = p.first; tile < p.end; ++tile) {
-      for (int i = 0; i < sweeps; ++i) {
-        const size_t lead = sweeps == 1 ? kPrefetchDistance : p.blocks * (kBytes + i * share);
-        sweep<Isa, Block>(p, tile, p.groups[i], {lead, kBytes - share});
+    using Step = PanelStep<Isa, Block>;
+    for_each_superblock<Isa, Block>(p, [&](Step& step, PanelSums* sums) {
+      if constexpr (!Block::kFloats && Isa::template kUnpacks<Block>) {
+        constexpr int kMost = Isa::kUnpackedRows;
+        if (p.rows >= (kMost - 1) * (kMost - 2)) {  // then no group has fewer than kMost - 1
+          UnpackedColumn<Isa, Block> unpacked[Step::kMostColumns];
+          const int even_count = (step.column_count + 1) / 2 * 2;
+          for (int c = 0; c < even_count; ++c) unpacked[c].fill(step.columns[c], step.parts);
+          return sweep_groups<Isa, kMost - 1, kMost>(p, unpacked, step, sums);
+        }
       }
-    }
+      sweep_groups<Isa, 1, Isa::kRows>(p, step.columns, step, sums);
+    });
   });
 }
 

@@ -9,8 +9,6 @@
 namespace outrider {
 namespace {
 
-constexpr int kRows = 6;
-
 struct Lanes {
   using Widest = Lanes;
   static constexpr int kLanes = 8;
@@ -25,7 +23,6 @@ struct Lanes {
   // clang-format off
   static Lanes all(float value) { return each([&](int) { return value; }); }
   static Lanes load(const float* p) { return each([&](int i) { return p[i]; }); }
-  static Lanes load_halves(const Half* p) { return each([&](int i) { return from_half(p[i]); }); }
   static Lanes fma(Lanes a, Lanes b, Lanes c) {
     return each([&](int i) { return std::fma(a.x[i], b.x[i], c.x[i]); });
   }
@@ -43,13 +40,14 @@ struct Lanes {
     return each([&](int i) { return std::bit_cast<float>(std::bit_cast<uint32_t>(x[i]) << 23); });
   }
   void store(float* p) const { std::copy_n(x, 8, p); }
-  void store_halves(Half* p) const { std::transform(x, x + 8, p, to_half); }
+  void store_shorts(int16_t* p) const { for (int i = 0; i < 8; ++i) p[i] = std::lrint(x[i]); }
   // clang-format on
 };
 
-void quantize(const float* x, int blocks, Coding coding, ActivationBlock* first, int stride) {
-  for (int b = 0; b < blocks; ++b, x += kBlock) {
-    ActivationBlock* out = first + size_t(b) * stride;
+struct Rounding {
+  static constexpr bool kPairedSums = false;
+
+  static float block_scale(const float* x) {
     float scale = kSmallestScale;
     for (int i = 0; i < kBlock; ++i) scale = std::max(scale, std::fabs(x[i]) * (1 / kLargestValue));
     for (int i = 0; i < 16; i += 2) {
@@ -57,70 +55,98 @@ void quantize(const float* x, int blocks, Coding coding, ActivationBlock* first,
           (std::fabs(x[i]) + std::fabs(x[i + 16])) + (std::fabs(x[i + 1]) + std::fabs(x[i + 17]));
       scale = std::max(scale, group * (1 / kLargestGroup));
     }
-    const float inverse = 1 / scale;
-    out->scale = scale;
-    int sums[2] = {};
-    for (int i = 0; i < kBlock; ++i) {
-      out->values[i] = int8_t(std::lrint(x[i] * inverse));
-      sums[i / 16] += out->values[i];
-    }
-    note_sums(*out, sums[0], sums[1], coding);
+    return scale;
   }
-}
 
-// Adds block b of one output to its sum for each row of a group.
-template <class Block>
-void add_weights(const Product& p, const Block* tile, int output, int b, RowGroup group,
-                 float* sums) {
-  constexpr int kHalves = Block::kCoding.halves, kSize = kBlock / kHalves;
-  const Unpacked w = tile[b / Block::kSpan].unpack(b % Block::kSpan, output);
-  const ActivationBlock* a = p.activations + size_t(group.first) * p.blocks + b * group.size;
-  for (int r = 0; r < group.size; ++r, ++a) {
-    for (int half = 0; half < kHalves; ++half) {
-      int32_t dot = 0;
-      for (int i = half * kSize; i < (half + 1) * kSize; ++i) dot += w.values[i] * a->values[i];
-      sums[r] = std::fma(float(dot), w.scales[half] * a->scale, sums[r]);
+  static BlockSums round_block(const float* x, float inverse, int8_t* out) {
+    BlockSums sums{};
+    for (int i = 0; i < kBlock; ++i) {
+      out[i] = int8_t(std::lrint(x[i] * inverse));
+      sums.of[i / 16][i / 2 % 2] += out[i];
     }
-    if (Block::kHasMins) sums[r] = std::fma(w.min, a->minus_total, sums[r]);
+    return sums;
+  }
+};
+
+// Adds the blocks of one output that share a scale, from block b on, to its sum for each row.
+template <class Block>
+void add_weights(const Product& p, const Block* tile, int output, int b, float* sums) {
+  Unpacked w[Block::kSpan];
+  for (int n = 0; n < Block::kSpan; ++n) w[n] = tile[b / Block::kSpan].unpack(n, output);
+  for (int r = 0; r < p.rows; ++r) {
+    const Activations& a = p.activations[b / kParts * p.activation_stride + r];
+    int32_t total = 0, mins = 0;
+    for (int n = 0; n < Block::kSpan; ++n) {
+      const int8_t* x = a.values[b % kParts + n];
+      for (int half : {0, 1}) {
+        int32_t dot = 0;
+        for (int i = 16 * half; i < 16 * half + 16; ++i) dot += w[n].values[i] * x[i];
+        total += w[n].multipliers[half] * dot;
+      }
+      mins += w[n].min * a.sums[b % kParts + n];
+    }
+    const float scale = a.scales[b % kParts];
+    sums[r] = std::fma(float(total), w[0].scale * scale, sums[r]);
+    if (Block::kHasMins) sums[r] = std::fma(float(mins), w[0].min_scale * -scale, sums[r]);
   }
 }
 
 template <class Block>
   requires Block::kFloats
-void add_weights(const Product& p, const Block* tile, int output, int b, RowGroup group,
-                 float* sums) {
-  for (int r = 0; r < group.size; ++r) {
-    const float* x = p.in + size_t(group.first + r) * p.in_stride + b * kBlock;
+void add_weights(const Product& p, const Block* tile, int output, int b, float* sums) {
+  for (int r = 0; r < p.rows; ++r) {
+    const float* x = p.in + r * p.in_stride + b * kBlock;
     for (int i = 0; i < kBlock; ++i) sums[r] = std::fma(tile[b].weight(output, i), x[i], sums[r]);
-  }
-}
-
-template <class Block>
-void multiply_tile(const Product& p, int tile, RowGroup group) {
-  const auto* blocks =
-      static_cast<const Block*>(p.weights) + size_t(tile) * p.blocks / Block::kSpan;
-  for (int output = 0; output < kTile; ++output) {
-    float sums[kRows] = {};
-    for (int b = 0; b < p.blocks; ++b) add_weights(p, blocks, output, b, group, sums);
-    for (int r = 0; r < group.size; ++r) {
-      float& out = p.out[size_t(group.first + r) * p.out_stride + tile * kTile + output];
-      out = p.accumulate ? out + sums[r] : sums[r];
-    }
   }
 }
 
 void multiply_plainly(const Product& p) {
   with_block(p.format, [&]<class Block>(const Block*) {
-    for (int first = p.first; first < p.end; ++first) {
-      for (int tile = first; tile < p.tiles; tile += p.stripe) {
-        for (int i = 0; i < p.group_count; ++i) multiply_tile<Block>(p, tile, p.groups[i]);
+    for (int output = 0; output < p.outputs; ++output) {
+      const auto* tile = reinterpret_cast<const Block*>(p.weights + output / kTile * p.tile_bytes);
+      float sums[kPanelRows] = {};
+      for (int b = 0; b < p.blocks; b += Block::kSpan) add_weights(p, tile, output % kTile, b, sums);
+      for (int r = 0; r < p.rows; ++r) {
+        float& out = p.out[r * p.out_stride + output];
+        out = p.accumulate ? out + sums[r] : sums[r];
       }
     }
   });
 }
 
+// Slots that no query sees may hold anything, so these sums are unsigned, and may wrap.
+void score_keys_plainly(const HeadProduct& p) {
+  for (int slot = p.first; slot < p.end; ++slot) {
+    uint8_t* head = p.pages[slot / kPageSlots] + p.offset;
+    const int16_t* key = p.layout.keys(head) + slot % kPageSlots * 2;
+    for (int q = 0; q < p.count; ++q) {
+      uint32_t dot = 0;
+      for (int i = 0; i < p.layout.size; ++i) dot += p.in[q][i] * key[i / 2 * 2 * kPageSlots + i % 2];
+      p.out[q][slot] = float(int32_t(dot)) * p.layout.key_scales(head)[slot % kPageSlots];
+    }
+  }
+}
+
+void add_values_plainly(const HeadProduct& p) {
+  for (int q = 0; q < p.count; ++q) {
+    uint32_t sums[kLargestHead] = {};
+    for (int slot = p.first; slot < p.end; ++slot) {
+      const int16_t* value = p.layout.values(p.pages[slot / kPageSlots] + p.offset) +
+                             slot % kPageSlots / 2 * 2 * p.layout.padded_size() + slot % 2;
+      for (int i = 0; i < p.layout.size; ++i) sums[i] += p.in[q][slot] * value[2 * i];
+    }
+    for (int i = 0; i < p.layout.size; ++i) p.out[q][i] = float(int32_t(sums[i]));
+  }
+}
+
 }  // namespace
 
-const Kernels kPortableKernels = kernel_set<Lanes>("portable", kRows, quantize, multiply_plainly);
+constinit const Kernels kPortableKernels = [] {
+  Kernels set = kernels_without_products<Lanes, Rounding>("portable");
+  set.multiply = multiply_plainly;
+  set.score_keys = score_keys_plainly;
+  set.add_values = add_values_plainly;
+  return set;
+}();
 
 }  // namespace outrider

@@ -1,14 +1,29 @@
 #include "ops/attention.h"
 
 #include <algorithm>
+#include <climits>
+#include <limits>
 
 #include "require.h"
 #include "scalar.h"
 
 namespace outrider {
+namespace {
 
-TreeAttention::TreeAttention(const PageShape& shape, int heads, std::vector<int> tables)
-    : shape_(shape), heads_(heads), tables_(std::move(tables)) {
+constexpr int kMostQueries = 16 * kQueriesAtOnce;  // that share one read of the keys from memory
+constexpr int kTasksPerThread = 4;
+constexpr size_t kMostUnmergedBytes = 32 << 20;
+
+void clear(SpanResult result, int width) {
+  *result.softmax = {-std::numeric_limits<float>::infinity(), 0, 1};
+  std::fill_n(result.values, width, 0);
+}
+
+}  // namespace
+
+TreeAttention::TreeAttention(const Kernels& kernels, Pool& pool, const PageShape& shape, int heads,
+                             std::vector<int> tables)
+    : kernels_(kernels), pool_(pool), shape_(shape), heads_(heads), tables_(std::move(tables)) {
   require(heads > 0 && heads <= 1024 && heads % shape.kv_heads == 0,
           "the heads are a multiple of the KV heads, up to 1024");
   if (tables_.empty()) tables_.resize(shape.layers);
@@ -18,6 +33,10 @@ TreeAttention::TreeAttention(const PageShape& shape, int heads, std::vector<int>
     if (size_t(table) == table_shapes_.size()) table_shapes_.emplace_back(shape).layers = 0;
     places_.push_back(table_shapes_[table].layers++);
   }
+  Scratch scratch{{kernels, shape.head()}, {}, {}};
+  scratch.latest.reserve(kQueriesAtOnce, shape.head().padded_size());
+  scratch.merged.reserve(kMostQueries, shape.head().padded_size());
+  scratch_.assign(pool.size(), scratch);
 }
 
 int TreeAttention::add_rule(const AttentionRule& rule) {
@@ -31,9 +50,15 @@ int TreeAttention::add_rule(const AttentionRule& rule) {
   return int(number);
 }
 
-void TreeAttention::prepare(const Batch& batch, int threads) {
-  const int rows = int(batch.rows.size());
-  turns_.resize(rules_.size() * rows * shape_.head_size);
+void TreeAttention::Results::reserve(size_t count, int padded_size) {
+  width = padded_size;
+  if (values.size() < count * width) values.resize(count * width);
+  if (softmaxes.size() < count) softmaxes.resize(count);
+}
+
+void TreeAttention::prepare(const Batch& batch) {
+  const size_t rows = batch.rows.size(), size = shape_.head_size;
+  turns_.resize(rules_.size() * rows * size);
   float* turns = turns_.data();
   for (const AttentionRule& rule : rules_) {
     const int half = int(rule.frequencies.size());
@@ -43,94 +68,194 @@ void TreeAttention::prepare(const Batch& batch, int threads) {
         turns[i] = turn.cos * rule.magnitude;
         turns[half + i] = turn.sin * rule.magnitude;
       }
-      turns += shape_.head_size;
+      turns += size;
     }
   }
 
-  bundles_.clear();
-  for (int query = 0; query < rows * group(); ++query) {
-    const auto segment = [&](int q) { return batch.rows[q / group()].segment; };
-    if (query == 0 || bundles_.back().count == kQueriesAtOnce ||
-        segment(query) != segment(query - 1)) {
-      bundles_.push_back({query, 0});
-    }
-    ++bundles_.back().count;
-  }
-  scores_.resize(size_t(threads) * kQueriesAtOnce * (batch.most_slots + 8));
-}
-
-static void rotate(float* head, const float* turns, int half) {
-  const float *cos = turns, *sin = cos + half;
-  for (int i = 0; i < half; ++i) {
-    const float x = head[i], y = head[half + i];
-    head[i] = x * cos[i] - y * sin[i];
-    head[half + i] = y * cos[i] + x * sin[i];
-  }
-}
-
-void TreeAttention::store(const Batch& batch, int layer, int rule, int kv_head, float* qkv,
-                          size_t stride, const Kernels& kernels) const {
-  const int size = shape_.head_size, half = int(rules_[rule].frequencies.size());
-  for (int r = 0; r < int(batch.rows.size()); ++r, qkv += stride) {
-    float* key = qkv + (heads_ + kv_head) * size;
-    const float* value = key + shape_.kv_heads * size;
-    const float* turns = &turns_[(rule * batch.rows.size() + r) * size];
-    for (int i = 0; i < group(); ++i) rotate(qkv + (kv_head * group() + i) * size, turns, half);
-    rotate(key, turns, half);
-
-    const Row& row = batch.rows[r];
-    const int within = row.slot % kPageSlots;
-    Half* keys = batch.pages[row.segment][tables_[layer]][row.slot / kPageSlots] +
-                 shape_.offset(places_[layer], kv_head);
-    Half rounded[1024];
-    kernels.to_halves(key, size, rounded);
-    for (int d = 0; d < size; ++d) keys[d * kPageSlots + within] = rounded[d];
-    kernels.to_halves(value, size, keys + shape_.block() + within * size);
-  }
-}
-
-void TreeAttention::run(const Batch& batch, int layer, int rule, float* qkv, size_t qkv_stride,
-                        float* out, size_t out_stride, const Kernels& kernels, Pool& pool) {
-  const int table = tables_[layer], window = rules_[rule].window;
-  const auto first_seen = [&](const Row& row) {
-    return window ? std::max(0, row.position() + 1 - window) : 0;
-  };
+  queries_ = int(rows) * group();
+  spans_ = 0;
+  int furthest = 0;  // that a slot lies past its position
   for (const Row& row : batch.rows) {
-    require(batch.pages[row.segment][table][first_seen(row) / kPageSlots],
+    spans_ = std::max(spans_, row.position() / kSpanSlots + 1);
+    furthest = std::max(furthest, row.slot - row.position());
+  }
+  for (Scratch& scratch : scratch_) scratch.spans.reserve(furthest);
+  vectors_.resize(rows * heads_ * size);
+  scales_.resize(rows * heads_);
+  divisions_.clear();
+  for (const AttentionRule& rule : rules_) {
+    if (divisions_.emplace_back(divide(batch, rule)).by_span) {
+      by_span_.reserve(result_of(shape_.kv_heads, 0, 0), shape_.head().padded_size());
+    }
+  }
+}
+
+std::vector<TreeAttention::Piece> TreeAttention::pieces_of(const Batch& batch,
+                                                           const AttentionRule& rule, int size,
+                                                           bool by_span) const {
+  const auto row_of = [&](int query) -> const Row& { return batch.rows[query / group()]; };
+  std::vector<Piece> pieces;
+  for (int query = 0; query < queries_;) {
+    Piece piece{query, 0, INT_MAX, 0};
+    for (; query < queries_ && piece.count < size; ++query, ++piece.count) {
+      const Row& row = row_of(query);
+      if (row.segment != row_of(piece.first).segment) break;
+      piece.first_span = std::min(piece.first_span, rule.first_seen(row) / kSpanSlots);
+      piece.end_span = std::max(piece.end_span, row.position() / kSpanSlots + 1);
+    }
+    for (; by_span && piece.first_span + 1 < piece.end_span; ++piece.first_span) {
+      pieces.push_back({piece.first, piece.count, piece.first_span, piece.first_span + 1});
+    }
+    pieces.push_back(piece);
+  }
+  return pieces;
+}
+
+// Where tasks are too few, dividing the spans comes first, as it reads no key twice.
+TreeAttention::Division TreeAttention::divide(const Batch& batch, const AttentionRule& rule) const {
+  Division division{pieces_of(batch, rule, kMostQueries, false), false};
+  const auto too_few = [&] {
+    const size_t tasks = division.pieces.size() * shape_.kv_heads;
+    return pool_.size() > 1 && tasks < size_t(pool_.size()) * kTasksPerThread;
+  };
+  const size_t unmerged = result_of(shape_.kv_heads, 0, 0) * shape_.head_size * sizeof(float);
+  division.by_span = too_few() && spans_ > 1 && unmerged <= kMostUnmergedBytes;
+  for (int size = kMostQueries; too_few() && size >= kQueriesAtOnce; size /= 2) {
+    division.pieces = pieces_of(batch, rule, size, division.by_span);
+  }
+  return division;
+}
+
+void TreeAttention::run(RowQueue& before, const Batch& batch, int number, int rule, Rows qkv,
+                        Rows out) {
+  const Layer layer{batch, rules_[rule], divisions_[rule], tables_[number], places_[number], out};
+  for (const Row& row : batch.rows) {
+    require(batch.pages[row.segment][layer.table][layer.rule.first_seen(row) / kPageSlots],
             "a page that a row sees is missing");
   }
-  pool.run(shape_.kv_heads,
-           [&](int kv_head, int) { store(batch, layer, rule, kv_head, qkv, qkv_stride, kernels); });
+  const int size = shape_.head_size, rows = int(batch.rows.size());
+  before.add({qkv_width(), kSuperblock % size == 0, [&](int row, int first, int end) {
+                const float* turns = &turns_[(size_t(rule) * rows + row) * size];
+                for (int at = first; at < end; at += size) {
+                  store(layer, turns, row, at / size, qkv[row] + at);
+                }
+              }});
+  before.run(rows);
 
-  const int bundles = int(bundles_.size()), size = shape_.head_size;
-  const int score_stride = batch.most_slots + 8;
-  pool.run(shape_.kv_heads * bundles, [&](int task, int thread) {
-    const int kv_head = task / bundles;
-    const Bundle bundle = bundles_[task % bundles];
-    Query queries[kQueriesAtOnce];
-    for (int i = 0; i < bundle.count; ++i) {
-      const int r = (bundle.first + i) / group();
-      const int column = (kv_head * group() + (bundle.first + i) % group()) * size;
-      const Row& row = batch.rows[r];
-      queries[i] = {qkv + r * qkv_stride + column,
-                    out + r * out_stride + column,
-                    first_seen(row),
-                    row.trunk,
-                    row.branch.data(),
-                    int(row.branch.size())};
-    }
-    kernels.attend({
-        .pages = batch.pages[batch.rows[bundle.first / group()].segment][table].data(),
-        .offset = shape_.offset(places_[layer], kv_head),
-        .head_size = size,
-        .scale = rules_[rule].scale,
-        .cap = rules_[rule].cap,
-        .queries = queries,
-        .count = bundle.count,
-        .scores = &scores_[size_t(thread) * kQueriesAtOnce * score_stride],
-        .score_stride = score_stride,
-    });
+  pool_.run(shape_.kv_heads * int(layer.division.pieces.size()),
+            [&](int task, int thread) { attend(layer, task, scratch_[thread]); });
+  if (!layer.division.by_span) return;
+  pool_.run(shape_.kv_heads * queries_, [&](int task, int thread) {
+    merge_spans(layer, task / queries_, task % queries_, scratch_[thread]);
   });
+}
+
+// `head` counts the heads of queries, then those of keys, and then those of values.
+void TreeAttention::store(const Layer& layer, const float* turns, int r, int head, float* vector) {
+  const int size = shape_.head_size;
+  const bool is_value = head >= heads_ + shape_.kv_heads;
+  if (!is_value) kernels_.rotate(vector, turns, int(layer.rule.frequencies.size()));
+  if (head < heads_) {
+    const size_t at = size_t(r) * heads_ + head;
+    scales_[at] = kernels_.round_head(vector, size, kKeyNorm, &vectors_[at * size]);
+    return;
+  }
+  int16_t rounded[kLargestHead];
+  const float scale = kernels_.round_head(vector, size, is_value ? kValueNorm : kKeyNorm, rounded);
+  const Row& row = layer.batch.rows[r];
+  uint8_t* place = layer.batch.pages[row.segment][layer.table][row.slot / kPageSlots] +
+                   shape_.offset(layer.place, (head - heads_) % shape_.kv_heads);
+  const auto write = is_value ? &HeadLayout::write_value : &HeadLayout::write_key;
+  (shape_.head().*write)(place, row.slot % kPageSlots, rounded, scale);
+}
+
+size_t TreeAttention::result_of(int kv_head, int query, int span) const {
+  return (size_t(kv_head) * queries_ + query) * spans_ + span;
+}
+
+Query TreeAttention::query_at(const Layer& layer, int kv_head, int query) const {
+  const Row& row = layer.batch.rows[query / group()];
+  const size_t at = size_t(query / group()) * heads_ + head_of(kv_head, query);
+  return {&vectors_[at * shape_.head_size], scales_[at] * layer.rule.scale, &row,
+          layer.rule.first_seen(row)};
+}
+
+StoredHead TreeAttention::stored(const Layer& layer, int kv_head, const Piece& piece) const {
+  const int segment = layer.batch.rows[piece.first / group()].segment;
+  return {layer.batch.pages[segment][layer.table].data(), shape_.offset(layer.place, kv_head)};
+}
+
+// For the span that follows this one: the task's next, or else the next task's first.
+Prefetcher TreeAttention::prefetcher(const Layer& layer, int task, int span) const {
+  const std::vector<Piece>& pieces = layer.division.pieces;
+  const int count = int(pieces.size());
+  Prefetcher ahead;
+  if (++span == pieces[task % count].end_span) span = pieces[++task % count].first_span;
+  if (task / count == shape_.kv_heads) return ahead;
+
+  const Piece& piece = pieces[task % count];
+  const StoredHead head = stored(layer, task / count, piece);
+  const int last = layer.batch.rows[(piece.first + piece.count - 1) / group()].slot / kPageSlots;
+  for (int page = span * kSpanSlots / kPageSlots;
+       page <= last && ahead.count < Prefetcher::kMostStreams; ++page) {
+    if (head.pages[page]) ahead.streams[ahead.count++] = uintptr_t(head.pages[page] + head.offset);
+  }
+  return ahead;
+}
+
+void TreeAttention::attend(const Layer& layer, int task, Scratch& scratch) {
+  const auto& [pieces, by_span] = layer.division;
+  const int kv_head = task / int(pieces.size());
+  const Piece& piece = pieces[task % pieces.size()];
+  Query queries[kMostQueries];
+  for (int i = 0; i < piece.count; ++i) {
+    queries[i] = query_at(layer, kv_head, piece.first + i);
+    if (!by_span) clear(scratch.merged[i], scratch.merged.width);
+  }
+
+  const int groups = (piece.count + kQueriesAtOnce - 1) / kQueriesAtOnce;
+  for (int span = piece.first_span; span < piece.end_span; ++span) {
+    Prefetcher ahead = prefetcher(layer, task, span);
+    for (int g = 0; g < groups; ++g) {
+      Query seeing[kQueriesAtOnce];
+      SpanResult results[kQueriesAtOnce];
+      int numbers[kQueriesAtOnce];
+      size_t count = 0;
+      for (int i = piece.count * g / groups; i < piece.count * (g + 1) / groups; ++i) {
+        if (!queries[i].sees(span)) continue;
+        seeing[count] = queries[i];
+        results[count] =
+            by_span ? by_span_[result_of(kv_head, piece.first + i, span)] : scratch.latest[count];
+        numbers[count++] = i;
+      }
+      if (count == 0) continue;
+      scratch.spans.attend(stored(layer, kv_head, piece), span, {seeing, count}, layer.rule.cap,
+                           results, ahead, shape_.head().bytes() / groups);
+      for (size_t i = 0; i < count && !by_span; ++i) merge(results[i], scratch.merged[numbers[i]]);
+    }
+  }
+  for (int i = 0; i < piece.count && !by_span; ++i) {
+    write_out(layer, kv_head, piece.first + i, scratch.merged[i]);
+  }
+}
+
+void TreeAttention::merge_spans(const Layer& layer, int kv_head, int number, Scratch& scratch) {
+  const Query query = query_at(layer, kv_head, number);
+  clear(scratch.merged[0], scratch.merged.width);
+  for (int span = query.first / kSpanSlots; span <= query.last_span(); ++span) {
+    merge(by_span_[result_of(kv_head, number, span)], scratch.merged[0]);
+  }
+  write_out(layer, kv_head, number, scratch.merged[0]);
+}
+
+void TreeAttention::merge(SpanResult next, SpanResult so_far) const {
+  kernels_.merge(next.values, *next.softmax, shape_.head_size, so_far.values, *so_far.softmax);
+}
+
+void TreeAttention::write_out(const Layer& layer, int kv_head, int query, SpanResult merged) const {
+  float* out = layer.out[query / group()] + head_of(kv_head, query) * shape_.head_size;
+  const float inverse = 1 / merged.softmax->total;
+  for (int i = 0; i < shape_.head_size; ++i) out[i] = merged.values[i] * inverse;
 }
 
 }  // namespace outrider

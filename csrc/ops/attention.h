@@ -3,9 +3,8 @@
 
 #include <vector>
 
-#include "executor/batch.h"
-#include "executor/pool.h"
-#include "kernels/kernels.h"
+#include "ops/rows.h"
+#include "ops/span.h"
 
 namespace outrider {
 
@@ -18,12 +17,14 @@ struct AttentionRule {
   float cap;                        // that scores approach smoothly; 0 is none
 
   bool operator==(const AttentionRule&) const = default;
+  int first_seen(const Row& row) const {
+    return window ? std::max(0, row.position() + 1 - window) : 0;
+  }
 };
 
 class TreeAttention {
  public:
-  // `tables` gives each layer's page table, counted from 0. If it is empty, all share one.
-  TreeAttention(const PageShape& shape, int heads, std::vector<int> tables = {});
+  TreeAttention(const Kernels&, Pool&, const PageShape&, int heads, std::vector<int> tables);
 
   int add_rule(const AttentionRule& rule);  // returns its number
 
@@ -32,30 +33,79 @@ class TreeAttention {
   int query_width() const { return heads_ * shape_.head_size; }
   int qkv_width() const { return (heads_ + 2 * shape_.kv_heads) * shape_.head_size; }
 
-  void prepare(const Batch& batch, int threads);  // the work that all layers share
+  void prepare(const Batch& batch);  // the work that all layers share
 
-  // qkv: (rows, qkv_stride), which is rotated in place. out: (rows, out_stride).
-  void run(const Batch& batch, int layer, int rule, float* qkv, size_t qkv_stride, float* out,
-           size_t out_stride, const Kernels& kernels, Pool& pool);
+  // It first runs the work in `before`, which may be what makes `qkv`. That is rotated in place.
+  void run(RowQueue& before, const Batch& batch, int layer, int rule, Rows qkv, Rows out);
 
  private:
-  // Consecutive queries of one segment. Query q is row q / group, at head q % group of a KV head.
-  struct Bundle {
-    int first, count;
+  // What a task does for one KV head: consecutive queries of one segment, over some spans. Query q
+  // is row q / group, at head q % group of that KV head.
+  struct Piece {
+    int first, count, first_span, end_span;
+  };
+
+  // How the layers of one rule divide their work in this pass.
+  struct Division {
+    std::vector<Piece> pieces;
+    bool by_span;  // then each piece has one span, and its results are merged afterwards
+  };
+
+  // What the tasks of one layer share.
+  struct Layer {
+    const Batch& batch;
+    const AttentionRule& rule;
+    const Division& division;
+    int table, place;
+    Rows out;
+  };
+
+  // Some queries' attention: a softmax and a vector of the padded head size for each.
+  struct Results {
+    std::vector<PartialSoftmax> softmaxes;
+    std::vector<float> values;
+    int width = 0;
+
+    void reserve(size_t count, int padded_size);
+    SpanResult operator[](size_t i) { return {&softmaxes[i], &values[i * width]}; }
+  };
+
+  struct Scratch {
+    SpanAttention spans;
+    Results latest, merged;
   };
 
   int group() const { return heads_ / shape_.kv_heads; }
-  void store(const Batch& batch, int layer, int rule, int kv_head, float* qkv, size_t stride,
-             const Kernels& kernels) const;
+  int head_of(int kv_head, int query) const { return kv_head * group() + query % group(); }
+  size_t result_of(int kv_head, int query, int span) const;
+  Query query_at(const Layer&, int kv_head, int query) const;
+  StoredHead stored(const Layer&, int kv_head, const Piece&) const;
+  Prefetcher prefetcher(const Layer&, int task, int span) const;
 
+  std::vector<Piece> pieces_of(const Batch&, const AttentionRule&, int size, bool by_span) const;
+  Division divide(const Batch&, const AttentionRule&) const;
+  void store(const Layer&, const float* turns, int row, int head, float* vector);
+  void attend(const Layer&, int task, Scratch&);
+  void merge_spans(const Layer&, int kv_head, int query, Scratch&);
+  void merge(SpanResult next, SpanResult so_far) const;
+  void write_out(const Layer&, int kv_head, int query, SpanResult merged) const;
+
+  const Kernels& kernels_;
+  Pool& pool_;
   PageShape shape_;
   int heads_;
   std::vector<int> tables_, places_;  // by layer: its table, and its place in that table's pages
   std::vector<PageShape> table_shapes_;
   std::vector<AttentionRule> rules_;
-  std::vector<float> turns_;  // (rules, rows, head_size): cosines, then sines
-  std::vector<Bundle> bundles_;
-  std::vector<float> scores_;  // (threads, kQueriesAtOnce, slots + 8)
+
+  // Of the pass that is running.
+  int queries_ = 0, spans_ = 0;      // for each KV head; up to the last position
+  std::vector<float> turns_;         // (rules, rows, head_size): cosines, then sines
+  std::vector<Division> divisions_;  // by rule
+  std::vector<int16_t> vectors_;     // the queries: (rows, heads, head_size)
+  std::vector<float> scales_;        // (rows, heads)
+  Results by_span_;                  // (kv_heads, queries, spans)
+  std::vector<Scratch> scratch_;     // by thread
 };
 
 }  // namespace outrider

@@ -48,10 +48,13 @@ void Mixer::run(const Mixture& mixture, int rows, Rows in, Rows router_logits, R
     scratch_.assign(count * (in.stride + wide + narrow), 0);
     const Rows x{scratch_.data(), in.stride}, both{x[count], wide}, gated{both[count], narrow};
     for (int i = 0; i < count; ++i) std::copy_n(in[visits[i].row], in.stride, x[i]);
-    multiplier_.run(count, x, expert.gate_and_up, both, false);
-    each_row(pool_, count, 2 * inner,
-             [&](int i) { kernels_.swiglu(both[i], both[i] + inner, inner, gated[i]); });
-    multiplier_.run(count, gated, expert.down, x, false);
+    queue_.clear();  // of what a pass that failed has left
+    multiplier_.run(queue_, count, x, expert.gate_and_up, both, false);
+    queue_.add({inner, true, [&](int i, int first, int end) {
+                  kernels_.swiglu(both[i] + first, both[i] + inner + first, end - first,
+                                  gated[i] + first);
+                }});
+    multiplier_.run(queue_, count, gated, {expert.down}, x, false);
     for (int i = 0; i < count; ++i) {
       float* y = out[visits[i].row];
       for (int j = 0; j < expert.down.shape.outputs; ++j) y[j] += visits[i].weight * x[i][j];

@@ -23,7 +23,7 @@ struct Mixture {
 class Mixer {
  public:
   Mixer(const Kernels& kernels, Pool& pool)
-      : kernels_(kernels), pool_(pool), multiplier_(kernels, pool) {}
+      : kernels_(kernels), queue_(pool), multiplier_(kernels, pool) {}
 
   // Adds to each row of `out` its experts' results, in the order of their numbers.
   void run(const Mixture& mixture, int rows, Rows in, Rows router_logits, Rows out);
@@ -37,7 +37,7 @@ class Mixer {
   std::vector<std::vector<Visit>> route(const Mixture& mixture, int rows, Rows logits) const;
 
   const Kernels& kernels_;
-  Pool& pool_;
+  RowQueue queue_;
   Multiplier multiplier_;
   std::vector<float> scratch_;
 };

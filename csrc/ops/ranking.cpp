@@ -16,6 +16,7 @@ constexpr double kLn2 = 0.6931471805599454;  // rounded up
 constexpr int kNoiseBits = 40;
 constexpr double kLargestNoise = (kNoiseBits + 2) * kLn2;
 constexpr int kRun = 32;
+constexpr int kFewestShared = 4096;  // logits for one thread
 
 // SplitMix64's finaliser (Steele, Lea and Flood, 2014). A seed means one text, so this and the
 // functions below must never change.
@@ -43,16 +44,18 @@ bool none_reaches(const float* logits, double level) {
   return !reaching;
 }
 
-}  // namespace
+struct Noise {
+  double temperature;
+  uint64_t stream;
+  const int32_t* ids;
+};
 
-std::vector<Ranked> rank(const float* logits, int size, int count, double temperature,
-                         uint64_t seed, uint64_t position, const int32_t* noise_ids) {
-  require(count > 0, "rank at least one token");
-  require(temperature >= 0 && temperature <= 1e30, "the temperature is out of range");
-  const uint64_t stream = mix(mix(seed + kGolden) + position * kGolden);
-  std::vector<Ranked> best;
+// Ranks tokens [first, size) into `best`, which has room for one more than `count`.
+void rank_some(const float* logits, int first, int size, int count, Noise noise,
+               std::vector<Ranked>& best) {
+  const auto [temperature, stream, noise_ids] = noise;
   double bar = -std::numeric_limits<double>::infinity();  // the score to beat
-  for (int token = 0; token < size; ++token) {
+  for (int token = first; token < size; ++token) {
     if (token % kRun == 0 && token + kRun <= size &&
         none_reaches(logits + token, bar - temperature * kLargestNoise)) {
       token += kRun - 1;
@@ -70,6 +73,33 @@ std::vector<Ranked> rank(const float* logits, int size, int count, double temper
     if (int(best.size()) > count) best.pop_back();
     if (int(best.size()) == count) bar = best.back().score;
   }
+}
+
+}  // namespace
+
+std::vector<Ranked> rank(const float* logits, int size, int count, double temperature,
+                         uint64_t seed, uint64_t position, const int32_t* noise_ids, Pool* pool) {
+  require(count > 0, "rank at least one token");
+  require(temperature >= 0 && temperature <= 1e30, "the temperature is out of range");
+  const Noise noise{temperature, mix(mix(seed + kGolden) + position * kGolden), noise_ids};
+  const int runs = (size + kRun - 1) / kRun;
+  const int parts = pool ? std::clamp(size / kFewestShared, 1, pool->size()) : 1;
+  const auto start_of = [&](int part) {
+    return std::min(size, int(int64_t(runs) * part / parts) * kRun);
+  };
+  std::vector<std::vector<Ranked>> found(parts);
+  for (int part = 0; part < parts; ++part) {
+    found[part].reserve(std::min(count, start_of(part + 1) - start_of(part)) + 1);
+  }
+  const auto rank_part = [&](int part, int) {
+    rank_some(logits, start_of(part), start_of(part + 1), count, noise, found[part]);
+  };
+  pool ? pool->run(parts, rank_part) : rank_part(0, 0);
+
+  std::vector<Ranked> best;
+  for (const std::vector<Ranked>& part : found) best.insert(best.end(), part.begin(), part.end());
+  std::stable_sort(best.begin(), best.end(), [](Ranked a, Ranked b) { return a.score > b.score; });
+  best.resize(std::min<size_t>(count, best.size()));
   return best;
 }
 

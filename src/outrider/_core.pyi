@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+TILE: int  # outputs that are stored side by side
 PAGE_SLOTS: int
 MOST_ROWS: int
 GGUF_FORMATS: dict[str, str]  # for each of GGUF's tensor types that we keep, our format's name
@@ -23,7 +24,7 @@ class Format(enum.Enum):
 
 def packed_bytes(format: Format, outputs: int, inputs: int, /) -> int: ...
 def pack(format: Format, values: NDArray[np.float32], /) -> NDArray[np.uint8]:
-    """Quantise (outputs, inputs). Parts whose outputs are multiples of 8 can be joined."""
+    """Quantise (outputs, inputs). Parts whose outputs are multiples of TILE can be joined."""
 
 def repack(format: Format, inputs: int, rows: NDArray[np.uint8], /) -> NDArray[np.uint8] | None:
     """Rearrange GGUF's blocks, given as (outputs, bytes). Return None if a value would change."""
@@ -45,10 +46,24 @@ class Page:
     def __init__(self, shape: PageShape, /) -> None: ...
     def copy_from(self, other: Page, /) -> None: ...
 
-def gather_slots(pages: Sequence[Page | None], path: Sequence[int], first: int, /) -> None: ...
+def gather_slots(pages: Sequence[Page | None], path: Sequence[int], first: int, pool: Pool, /) -> None: ...
+
+class MemoryNode:
+    def __init__(self, number: int, cpus: Sequence[int], /) -> None: ...
+
+class Recording:
+    """One parallel operation whose tasks ran in turn, on the clock of `time.monotonic`."""
+
+    @property
+    def start(self) -> float: ...
+    @property
+    def ends(self) -> list[float]: ...
 
 class Pool:
-    def __init__(self, threads: int, /) -> None: ...
+    def __init__(self, threads: int, nodes: Sequence[MemoryNode] = ()) -> None: ...
+    def record(self) -> None:
+        """From now on, run every task on the caller's thread, and time it."""
+    def take_recordings(self) -> list[Recording]: ...
     def stop(self) -> None: ...
 
 def read_through(pool: Pool, data: NDArray[np.uint8], /) -> int:
@@ -130,6 +145,7 @@ def rank(
     seed: int = 0,
     position: int = 0,
     noise_ids: NDArray[np.int32] | None = None,
+    pool: Pool | None = None,
 ) -> list[tuple[int, float]]:
     """Return the best (token, logit + temperature * noise), with ties to the lowest token."""
 

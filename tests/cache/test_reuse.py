@@ -155,7 +155,7 @@ texts = st.builds(
 @given(
     st.lists(texts, max_size=6),
     texts,
-    st.sampled_from([CacheKind(), Snapshot(), SlidingAttention(1, 1, 8, 40)]),
+    st.sampled_from([CacheKind(), Snapshot(), SlidingAttention(1, 1, 8, 40, pool=None)]),
 )
 def test_a_match_is_the_longest_that_a_plain_search_finds(earlier, text, kind):
     tree = PrefixTree(budget := Budget(1000))

@@ -11,7 +11,7 @@ from outrider import _core
 
 Q8, SHAPE = _core.Format.q8, _core.PageShape(1, 1, 8)
 RULE = _core.AttentionRule([1, 0.1, 0.01, 0], 1, 0.3, 0, 0)
-MATRIX = _core.Matrix(Q8, 8, 8, np.zeros(272, np.uint8))
+MATRIX = _core.Matrix(Q8, 8, 8, np.zeros(544, np.uint8))
 REFUSED = (ValueError, TypeError)
 
 
@@ -86,7 +86,7 @@ def test_a_wrong_segment_is_refused_and_the_program_stays_usable(wrong):
         lambda p: p.rms_norm(0, [1] * 8, 0, 0),
         lambda p: p.layer_norm(0, [1] * 24, 0, 1),
         lambda p: p.gelu(p.buffer(12)),
-        lambda p: p.add_positions(_core.Matrix(Q8, 8, 32, np.zeros(272, np.uint8)), 0),
+        lambda p: p.add_positions(_core.Matrix(Q8, 8, 32, np.zeros(544, np.uint8)), 0),
         lambda p: p.add_bias([1], 0),
         lambda p: p.keep_output_rows([9]),
         lambda p: (p.keep_output_rows([0]), p.attend(0, 0, RULE, 1), run(p, [segment()], 1)),
@@ -98,12 +98,12 @@ def test_a_wrong_segment_is_refused_and_the_program_stays_usable(wrong):
             "portable",
             _core.Pool(1),
             np.zeros((1, 33), np.float32),
-            _core.Matrix(Q8, 8, 32, np.zeros(272, np.uint8)),
+            _core.Matrix(Q8, 8, 32, np.zeros(544, np.uint8)),
         ),
         lambda p: p.multiply(0, [MATRIX], 1),
-        lambda p: _core.Matrix(Q8, 9, 32, np.zeros(272, np.uint8)),
+        lambda p: _core.Matrix(Q8, 17, 32, np.zeros(544, np.uint8)),
         lambda p: _core.Matrix(Q8, 8, 32, np.zeros(273, np.uint8)[1:]),
-        lambda p: _core.Matrix(Q8, 8, 32, np.zeros(272, np.uint8)).row(8),
+        lambda p: _core.Matrix(Q8, 8, 32, np.zeros(544, np.uint8)).row(8),
         lambda p: _core.pack(Q8, np.full((1, 32), np.nan, np.float32)),
         lambda p: _core.pack(Q8, np.zeros((0, 32), np.float32)),
         lambda p: _core.packed_bytes(Q8, 2**40, 1),
@@ -116,9 +116,9 @@ def test_a_wrong_segment_is_refused_and_the_program_stays_usable(wrong):
         lambda p: _core.Page(SHAPE).copy_from(_core.Page(_core.PageShape(2, 1, 8))),
         lambda p: _core.Program("portable", None, SHAPE, 1),
         lambda p: _core.Program("abacus", _core.Pool(1), SHAPE, 1),
-        lambda p: _core.gather_slots([_core.Page(SHAPE)], [32], 0),
-        lambda p: _core.gather_slots([_core.Page(SHAPE)], [3, 2], 0),
-        lambda p: _core.gather_slots([None], [0], 0),
+        lambda p: _core.gather_slots([_core.Page(SHAPE)], [32], 0, _core.Pool(1)),
+        lambda p: _core.gather_slots([_core.Page(SHAPE)], [3, 2], 0, _core.Pool(1)),
+        lambda p: _core.gather_slots([None], [0], 0, _core.Pool(1)),
         lambda p: _core.rank(np.zeros(0, np.float32), 1),
         lambda p: _core.rank(np.zeros(4, np.float32), 0),
         lambda p: _core.rank(np.zeros(4, np.float32), 1, np.nan),

@@ -56,25 +56,59 @@ def test_a_product_has_the_same_bits_however_it_is_computed(format, rows, width,
         np.testing.assert_array_equal(alone[0], expected[-1])
 
 
-@pytest.mark.parametrize("name", sorted(_core.GGUF_FORMATS.keys() - {"BF16"}))
-def test_gguf_blocks_keep_their_values_and_multiply_alike_everywhere(name):
-    kind, format = gguf.GGMLQuantizationType[name], _core.GGUF_FORMATS[name]
-    random, (values, size) = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[kind]
-    blocks = random.integers(0, 256, (77, 512 // values, size), np.uint8)
+QUANTISED = sorted(_core.GGUF_FORMATS.keys() - {"BF16"})
+
+
+def gguf_matrix(name, outputs, inputs, fill=None):
+    """Random blocks of a GGUF type, or blocks whose bytes are all `fill`, with small scales."""
+    kind, format = gguf.GGMLQuantizationType[name], _core.Format[_core.GGUF_FORMATS[name]]
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(0).integers(0, 256, (outputs, inputs // values, size), np.uint8)
+    if fill is not None:
+        blocks[...] = fill
     blocks[blocks == 128] = 127
-    blocks[..., [-1] if format == "q6k" else [1, 3] if "k" in format else [1]] &= (
-        0x9F  # small scales
-    )
-    blocks = blocks.reshape(77, -1)
-    packed = _core.repack(_core.Format[format], 512, blocks)
-    weights = _core.Matrix(_core.Format[format], 77, 512, packed)
-    expected = gguf.dequantize(blocks, kind)
+    scales = [-1] if name == "Q6_K" else [1, 3] if "K" in name else [1]
+    blocks[..., scales] = blocks[..., scales] & 0x9F | 0x04
+    blocks = blocks.reshape(outputs, -1)
+    weights = _core.Matrix(format, outputs, inputs, _core.repack(format, inputs, blocks))
+    return weights, gguf.dequantize(blocks, kind)
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_gguf_blocks_keep_their_values(name):
+    weights, expected = gguf_matrix(name, 77, 512)
     np.testing.assert_array_equal([weights.row(i) for i in range(77)], expected)
-    for rows in range(1, 10):
-        x = random.normal(size=(rows, 512)).astype(np.float32)
-        found = [_core.multiply(k, _core.Pool(2), x, weights) for k in _core.kernel_sets()]
-        np.testing.assert_allclose(found[0], x @ expected.T, atol=0.03 * (x @ expected.T).std() * 3)
-        assert all(np.array_equal(each, found[-1]) for each in found)
+    x = np.random.default_rng(0).normal(size=(9, 512)).astype(np.float32)
+    found, exact = _core.multiply("portable", _core.Pool(1), x, weights), x @ expected.T
+    assert (found - exact).std() < 0.01 * exact.std()
+
+
+@pytest.mark.parametrize("name", [*QUANTISED, "BF16"])
+def test_every_kernel_set_gives_the_portable_bits_at_every_row_count(name):
+    random = np.random.default_rng(0)
+    inputs = 512 if "K" in name else 352
+    bf16 = name == "BF16" and matrix(random.normal(size=(107, inputs)), "bf16")
+    weights, _ = bf16 or gguf_matrix(name, 107, inputs)
+    x = random.standard_t(3, (530, inputs)).astype(np.float32)
+    pools = [_core.Pool(1), _core.Pool(2)]
+    expected = _core.multiply("portable", pools[0], x, weights)
+    for kernels in _core.kernel_sets()[:-1]:
+        for rows in [*range(1, 201), 256, 257, 530]:
+            found = _core.multiply(kernels, pools[rows // 2 % 2], x[:rows], weights)
+            assert np.array_equal(found, expected[:rows]), (kernels, rows)
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize("fill", [0xFF, [0] * 192 + [0x81] * 18])
+def test_the_largest_values_of_k_formats_do_not_overflow_16_bit_sums(name, fill):
+    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][1]
+    weights, w = gguf_matrix(name, 16, 256, np.resize(fill, size))
+    patterns = [[1], [-1], [1, 1, 0, 0], [0, 0, -1, -1], [1] * 16 + [0] * 240]
+    x = np.array([np.resize(pattern, 256) for pattern in patterns] * 5, np.float32)
+    for kernels in _core.kernel_sets():
+        for rows in (5, 25):
+            found = _core.multiply(kernels, _core.Pool(1), x[:rows], weights)
+            np.testing.assert_allclose(found, x[:rows] @ w.T, rtol=0.01)
 
 
 @pytest.mark.parametrize("kernels", _core.kernel_sets())
@@ -86,36 +120,6 @@ def test_the_largest_values_do_not_overflow_16_bit_sums(kernels, format):
     weights, w = matrix(np.vstack([signs, -signs, np.ones((1, 64)), [[-1] + [1] * 63]]), format)
     found = product(kernels, 1, inputs, weights, 64, 10, range(6))
     np.testing.assert_allclose(found, x @ w.T, atol=1e-3)
-
-
-@pytest.mark.parametrize("kernels", _core.kernel_sets())
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(2, 2, 8), (9, 3, 64), (7, 1, 40)])
-@pytest.mark.parametrize(("window", "cap"), [(0, 0), (2, 0), (37, 1.5)])
-def test_each_node_attends_to_its_ancestors_only(kernels, heads, kv_heads, size, window, cap):
-    random, shape = np.random.default_rng(0), _core.PageShape(1, kv_heads, size)
-    parents = [*range(-1, 59), *(int(random.integers(57, node)) for node in range(60, 75))]
-    table, qkv = matrix(random.normal(size=(75, (heads + 2 * kv_heads) * size)))
-    frequencies = 100.0 ** -np.linspace(0, 1, size // 2)
-    program = _core.Program(kernels, _core.Pool(2), shape, heads)
-    x, y = program.buffer(qkv.shape[1]), program.buffer(heads * size)
-    program.embed(table, x)
-    program.attend(x, 0, _core.AttentionRule(frequencies, 1, size**-0.5, window, cap), y)
-    pages = [_core.Page(shape) for _ in range(3)]
-    segment = _core.Segment([pages], 0, parents, range(75), range(75), 75)
-    (found,) = program.run([segment], [0], [], [(0, y)])
-
-    lines = []
-    for node, parent in enumerate(parents):
-        lines.append([*(lines[parent] if parent >= 0 else []), node])
-        q, k, v = np.split(
-            qkv[lines[-1]].reshape(-1, heads + 2 * kv_heads, size), [heads, -kv_heads], 1
-        )
-        turns = np.exp(1j * np.outer(range(len(q)), frequencies))[:, None]
-        q, k = ((a[..., : size // 2] + 1j * a[..., size // 2 :]) * turns for a in (q, k))
-        k, v = (np.repeat(a, heads // kv_heads, axis=1) for a in (k, v))
-        scores, v = (q[-1] * k.conj()).real.sum(-1)[-window:] / size**0.5, v[-window:]
-        weights = special.softmax(cap * np.tanh(scores / cap) if cap else scores, axis=0)
-        np.testing.assert_allclose(found[node], (weights[..., None] * v).sum(0).ravel(), atol=4e-3)
 
 
 @pytest.mark.parametrize("kernels", _core.kernel_sets())

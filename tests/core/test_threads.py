@@ -1,5 +1,7 @@
 """Work that is large enough to be split among threads. CI runs this under ThreadSanitizer too."""
 
+import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 from outrider import _core
 from tests.core.test_kernels import matrix
 
-WIDTH, HEADS, KV_HEADS, ROWS = 512, 8, 4, 40  # a product is 16 tasks, and the rows are shared too
+WIDTH, HEADS, KV_HEADS, ROWS = 512, 8, 4, 40  # enough for products and rows to be shared
 SHAPE = _core.PageShape(1, KV_HEADS, WIDTH // HEADS)
 
 
@@ -48,3 +50,63 @@ def test_a_pool_that_is_stopped_under_its_callers_still_does_all_the_work(weight
         pool.stop()
         for found in results:
             np.testing.assert_array_equal(found, expected)
+
+
+def test_from_1_to_64_threads_give_the_same_bits(weights):
+    expected = layer(_core.Pool(1), weights)
+    for threads in range(2, 65):
+        pool = _core.Pool(threads)
+        if threads % 16:  # the work is still divided for that many, which is what could differ
+            pool.stop()
+        assert np.array_equal(layer(pool, weights), expected), threads
+
+
+def test_memory_nodes_that_the_system_refuses_change_nothing(weights):
+    nodes = [_core.MemoryNode(0, [0]), _core.MemoryNode(999, [-1, 1000, 10**6])]
+    expected = layer(_core.Pool(1), weights)
+    np.testing.assert_array_equal(layer(_core.Pool(4, nodes), weights), expected)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="Linux")
+def test_workers_are_pinned_to_their_memory_nodes():
+    cpus, before = sorted(os.sched_getaffinity(0)), set(os.listdir("/proc/self/task"))
+    pool = _core.Pool(4, [_core.MemoryNode(0, cpus[:1]), _core.MemoryNode(0, cpus[-1:])])
+    workers = sorted(map(int, set(os.listdir("/proc/self/task")) - before))
+    expected, deadline = [{cpus[0]}, {cpus[-1]}, {cpus[-1]}], time.monotonic() + 10
+    while list(map(os.sched_getaffinity, workers)) != expected:
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+    pool.stop()
+
+
+def test_a_recording_times_every_task_and_changes_no_bit(weights):
+    pool, start = _core.Pool(8), time.monotonic()
+    pool.record()
+    np.testing.assert_array_equal(layer(pool, weights), layer(_core.Pool(1), weights))
+    times = [at for each in pool.take_recordings() for at in (each.start, *each.ends)]
+    assert len(times) > 100 and [start, *times] == sorted([start, *times])
+    assert not pool.take_recordings()
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_threads_rank_logits_as_one_does_with_ties_to_the_lowest_token(temperature):
+    logits = np.random.default_rng(0).integers(0, 9, 50_001).astype(np.float32)
+    logits[[50_000, 20_000]], logits[:9000] = 30, -np.inf
+    expected = _core.rank(logits, 20, temperature, 3, 5)
+    assert _core.rank(logits, 20, temperature, 3, 5, None, _core.Pool(7)) == expected
+    assert {token for token, _ in expected[:2]} == {20_000, 50_000}
+
+
+def test_logits_that_are_handed_over_are_never_written_again():
+    program = _core.Program("portable", _core.Pool(1), SHAPE, HEADS)
+    logits = program.buffer(20_000)
+    program.scale(logits, 2)
+    segment = _core.Segment([[_core.Page(SHAPE)]], 0, [-1], [0], [0], 1)
+
+    def run(value):
+        given = [(logits, np.full((1, 20_000), value, np.float32))]
+        return program.run([segment], [0], given, [(0, logits)])[0]
+
+    kept = [run(value)[0, -5:] for value in range(5)]
+    assert [each[0] for each in kept] == [0, 2, 4, 6, 8]
+    assert len({run(9).ctypes.data for _ in range(6)}) == 1  # one that is let go is used again

@@ -20,7 +20,7 @@ from tests.engine.test_scheduling import Gate, exactly
 
 def resources():
     process = psutil.Process()
-    mapped = [m.path for m in process.memory_maps(grouped=False) if "weights-v1" in m.path]
+    mapped = [m.path for m in process.memory_maps(grouped=False) if "weights-v2" in m.path]
     return process.num_threads(), process.num_fds(), len(mapped)
 
 

@@ -6,7 +6,7 @@ prefix tree and the scheduler know only `CacheKind`, so no model is a special ca
 
 import abc
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -84,6 +84,7 @@ class FullAttention(PagedKind):
     layers: int
     kv_heads: int
     head_size: int
+    pool: _core.Pool = field(kw_only=True, compare=False)  # whose threads copy its slots
 
     @property
     def page_bytes(self) -> int:
@@ -96,7 +97,7 @@ class FullAttention(PagedKind):
         return page
 
     def gather(self, pages: Sequence[Any], slots: Sequence[int], first: int) -> None:
-        _core.gather_slots(pages, slots, first)
+        _core.gather_slots(pages, slots, first, self.pool)
 
     def _shape(self) -> _core.PageShape:
         return _core.PageShape(self.layers, self.kv_heads, self.head_size)

@@ -12,7 +12,7 @@ from outrider.bench.comparison import markdown
 from outrider.cli.terminal import harmless, note
 from outrider.errors import OutriderError, size_text
 from outrider.models.model import cache_folder
-from outrider.runners.cpu.weights import FOLDER
+from outrider.runners.cpu.weights import FOLDER, RETIRED_FOLDERS
 
 _KINDS = {
     "weights": FOLDER,
@@ -43,7 +43,7 @@ def cache(
     root = cache_folder(cache_dir)
     entries = {
         path: kind
-        for kind, folder in _KINDS.items()
+        for kind, folder in [*_KINDS.items(), *(("weights", old) for old in RETIRED_FOLDERS)]
         for path in sorted((root / folder).glob("*"))
         if path.suffix != ".lock" and (kind != "heads" or path.is_dir())
     }

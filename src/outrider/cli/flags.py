@@ -80,7 +80,7 @@ class EngineFlags(SourceFlags):
     max_context: Annotated[int | None, Option(help="Most tokens in prompt and answer.")] = None
     max_sequences: Annotated[int, Option(help="Most requests in one pass.")] = 16
     kv_memory: Annotated[int | None, Option(help="Bytes for keys and values.")] = None
-    prefill_chunk: Annotated[int, Option(help="Most prompt tokens in one pass.")] = 48
+    prefill_chunk: Annotated[int | None, Option(help="Most prompt tokens in one pass.")] = None
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run code that comes with the model.")
     ] = False

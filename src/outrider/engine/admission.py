@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, cast
 
+from outrider import _core
 from outrider.chat.template import Message, Variables
 from outrider.drafters.forced import Forced
 from outrider.drafters.protocol import Drafter
@@ -32,11 +33,12 @@ class Admission:
         target: ModelRunner,
         clock: Clock,
         prefill_chunk: int,
+        pool: _core.Pool,
     ) -> None:
         self.defaults = defaults
         self._end_tokens = {token for token in end_tokens if token < target.vocab_size}
         self._encoder = encoder
-        self._target = target
+        self._target, self._pool = target, pool
         self._clock, self._prefill_chunk = clock, prefill_chunk
         self._forced = Forced()
 
@@ -89,6 +91,7 @@ class Admission:
             tokenizer=encoder.tokenizer,
             is_answer=is_chat(prompt),
             now=now,
+            pool=self._pool,
         )
         if text.messages and not self._target.resumes_anywhere:
             request.likely_branches = self._start_of_last_message(text, variables)

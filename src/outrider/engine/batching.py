@@ -3,6 +3,7 @@
 from outrider.engine.request import Request
 from outrider.speculation.batch import Plan
 
+PREFILL_CHUNK = 48  # by default: a pass with so many rows holds other answers up only briefly
 _OLDEST_SHARE = 4  # the oldest prompt gets at least one in this many rows, so that it never starves
 
 

@@ -49,7 +49,8 @@ class Engine:
         max_sequences: The most requests in one pass. Others wait their turn.
         kv_memory: Bytes for the caches of all models, with earlier prefixes.
             By default, half of what is free.
-        prefill_chunk: The most prompt tokens in one pass.
+        prefill_chunk: The most prompt tokens in one pass. By default 48, and more for a request
+            that is alone.
         offline: Never use the network.
         confirm: Is put the question before `auto` downloads a draft model above 3 GB. Without it,
             the answer is no.
@@ -68,7 +69,7 @@ class Engine:
         max_context: int | None = None,
         max_sequences: int = 16,
         kv_memory: int | None = None,
-        prefill_chunk: int = 48,
+        prefill_chunk: int | None = None,
         offline: bool = False,
         confirm: Confirm | None = None,
         think: bool | None = None,
@@ -79,7 +80,7 @@ class Engine:
             optional_number("draft_tokens", draft_tokens, 0, MOST_GUESSES),
             optional_number("max_context", max_context, 2),
             whole_number("max_sequences", max_sequences, 1, 1024),
-            whole_number("prefill_chunk", prefill_chunk, 1, 1024),
+            optional_number("prefill_chunk", prefill_chunk, 1, 1024),
             optional_number("threads", threads, 1, 1024),
             optional_number("kv_memory", kv_memory, 1),
             offline,

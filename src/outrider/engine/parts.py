@@ -15,6 +15,7 @@ from outrider.engine.active_drafters import (
     warn_of_unused_methods,
 )
 from outrider.engine.admission import Admission
+from outrider.engine.batching import PREFILL_CHUNK
 from outrider.engine.model_defaults import end_tokens, model_defaults
 from outrider.engine.prompts import Encoder
 from outrider.engine.scheduler import Scheduler
@@ -39,7 +40,7 @@ class Settings:
     draft_tokens: int | None
     max_context: int | None
     max_sequences: int
-    prefill_chunk: int
+    prefill_chunk: int | None
     threads: int | None
     kv_memory: int | None
     offline: bool
@@ -66,14 +67,15 @@ class Parts:
         if runner.compatibility.undo is Undo.NONE:
             log.warning("%s cannot take guesses back. %s.", name, runner.compatibility)
 
-        clock, chunk = time.perf_counter, settings.prefill_chunk
+        clock, chunk = time.perf_counter, settings.prefill_chunk or PREFILL_CHUNK
+        lone_chunk = settings.prefill_chunk or runner.lone_chunk
         planner = Planner(
             runner.vocab_size, clock, settings.draft_tokens, runner.compatibility.trees
         )
-        self.scheduler = Scheduler(runner, planner, settings.max_sequences, chunk)
+        self.scheduler = Scheduler(runner, planner, settings.max_sequences, chunk, lone_chunk)
         self.worker = Worker(self.scheduler)
         self.encoder = Encoder(name, tokenizer, runner.vocab_size, runner.max_context)
-        self.admission = Admission(defaults, ends, self.encoder, runner, clock, chunk)
+        self.admission = Admission(defaults, ends, self.encoder, runner, clock, chunk, self.runtime.pool)
 
         load_draft = Loader(self.runtime, offline, runner.max_context + MOST_GUESSES).load
         inside = RunningTarget(

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from outrider import _core
 from outrider.drafters.protocol import Drafter
 from outrider.engine.mailbox import Mailbox
 from outrider.engine.results import Checked, Chunk, FinishReason, Piece, Result
@@ -28,6 +29,7 @@ class Request(Sequence):
         tokenizer: Tokenizer,
         is_answer: bool,
         now: float,
+        pool: _core.Pool | None = None,
     ) -> None:
         super().__init__(text, drafters, now)
         self.all_drafters = drafters  # with those that have failed, which may still hold memory
@@ -42,7 +44,7 @@ class Request(Sequence):
         self._limit = limit
         self._end_tokens = end_tokens
         self._tokenizer = tokenizer
-        self._sampler = Sampler(options, text.seed, text.tokens, end_tokens, text.grammar)
+        self._sampler = Sampler(options, text.seed, text.tokens, end_tokens, text.grammar, pool)
         self._stream = TextStream(options.stop or (), is_answer and tokenizer.pads_first_word)
         self._pieces: list[Piece] = []
         self._sent = 0

@@ -29,12 +29,14 @@ class Scheduler:
     """Serves requests in order of arrival. Only the worker's thread calls it."""
 
     def __init__(
-        self, target: ModelRunner, planner: Planner, max_sequences: int, prefill_chunk: int
+        self, target: ModelRunner, planner: Planner, max_sequences: int, prefill_chunk: int, lone_chunk: int
     ) -> None:
+        """`lone_chunk` takes the place of `prefill_chunk` while there is only one request."""
         self.metrics = Metrics()
         self.on_solo_answer: Callable[[Metrics, list[Drafter]], None] | None = None
         self._target, self._planner = target, planner
         self._max_sequences, self._prefill_chunk = max_sequences, prefill_chunk
+        self._lone_chunk = lone_chunk
         self._requests: dict[Mailbox, Request] = {}  # all that have not ended
         self._cancelled: deque[Mailbox] = deque()  # which readers add to, from any thread
         self._waiting: OrderedDict[Request, None] = OrderedDict()
@@ -66,7 +68,8 @@ class Scheduler:
             with self._failing([request]):
                 self._keep_running(request)
         self._admit_waiting()
-        if plans := plans_for(self._running, self._prefill_chunk):
+        prefill_rows = self._prefill_rows()
+        if plans := plans_for(self._running, prefill_rows):
             with self._failing(list(plans)):
                 draining = len(plans) == len(self._requests)
                 step(Batch(list(plans.values()), draining), self._planner, self._target)
@@ -78,6 +81,14 @@ class Scheduler:
     def abort(self, error: BaseException) -> None:
         for request in list(self._requests.values()):
             self._end(request, error=error)
+
+    def _prefill_rows(self) -> int:
+        if len(self._requests) == len(self._running) == 1:
+            (only,) = self._running
+            with self._failing([only]):
+                if only.unread > self._prefill_chunk and self._reserve(only, self._lone_chunk):
+                    return self._lone_chunk
+        return self._prefill_chunk
 
     def _deliver(self, request: Request, plan: Plan) -> None:
         if request.error:
@@ -159,9 +170,9 @@ class Scheduler:
         if not request.written:
             request.metrics.cached_tokens = request.read
 
-    def _reserve(self, request: Request) -> bool:
+    def _reserve(self, request: Request, chunk: int | None = None) -> bool:
         assert request.state is not None
-        return request.state.reserve(request.unread + 1, at_once=self._prefill_chunk + 1)
+        return request.state.reserve(request.unread + 1, at_once=(chunk or self._prefill_chunk) + 1)
 
     def _wait_first(self, request: Request) -> None:
         self._waiting[request] = None

@@ -45,6 +45,16 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cores
 
 
+def memory_nodes(root: Path = Path("/")) -> list[tuple[int, list[int]]]:
+    """Return each NUMA node that has processors in our affinity mask, with those processors."""
+    nodes = []
+    for folder in root.glob("sys/devices/system/node/node[0-9]*"):
+        own = {int(cpu.name.removeprefix("cpu")) for cpu in folder.glob("cpu[0-9]*")}
+        if usable := sorted(own & os.sched_getaffinity(0)):
+            nodes.append((int(folder.name.removeprefix("node")), usable))
+    return sorted(nodes)
+
+
 def usable_memory(root: Path = Path("/")) -> int:
     """Return the bytes that we could take without swapping, within what the cgroup has left."""
     memory = int(psutil.virtual_memory().available)

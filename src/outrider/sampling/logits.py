@@ -48,13 +48,14 @@ class Logits(Protocol):
     def __iter__(self) -> Iterator[FloatArray | Row]: ...
 
 
-def as_row(logits: FloatArray | Row) -> Row:
-    return ArrayRow(logits) if isinstance(logits, np.ndarray) else logits
+def as_row(logits: FloatArray | Row, pool: _core.Pool | None = None) -> Row:
+    return ArrayRow(logits, pool) if isinstance(logits, np.ndarray) else logits
 
 
 class ArrayRow:
-    def __init__(self, values: FloatArray) -> None:
+    def __init__(self, values: FloatArray, pool: _core.Pool | None = None) -> None:
         self.values = values  # (vocab,)
+        self._pool = pool  # whose threads share the ranking
 
     def __len__(self) -> int:
         return len(self.values)
@@ -65,10 +66,10 @@ class ArrayRow:
     def edited(self, tokens: TokenArray, values: FloatArray) -> "ArrayRow":
         changed = self.values.copy()
         changed[tokens] = values
-        return ArrayRow(changed)
+        return ArrayRow(changed, self._pool)
 
     def only(self, allowed: NDArray[np.bool_]) -> "ArrayRow":
-        return ArrayRow(np.where(allowed, self.values, np.float32(-np.inf)))
+        return ArrayRow(np.where(allowed, self.values, np.float32(-np.inf)), self._pool)
 
     def cut(self, temperature: float, top_k: int, top_p: float, min_p: float) -> "ArrayRow":
         floor = _floor(self.values, temperature, top_k, top_p, min_p)
@@ -78,7 +79,7 @@ class ArrayRow:
         self, count: int, noise: Noise = (0.0, 0, 0), ids: NDArray[np.int32] | None = None
     ) -> list[tuple[int, float]]:
         return _core.rank(
-            self.values if ids is None else self.values[: len(ids)], count, *noise, ids
+            self.values if ids is None else self.values[: len(ids)], count, *noise, ids, self._pool
         )
 
     def log_total(self) -> float:

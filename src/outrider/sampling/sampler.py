@@ -12,6 +12,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from outrider import _core
 from outrider.errors import OutriderError
 from outrider.sampling.logits import FloatArray, Row, as_row
 from outrider.sampling.options import Sampling
@@ -48,7 +49,9 @@ class Sampler:
         prompt: Sequence[int],
         end_tokens: Collection[int],
         grammar: Grammar | None = None,
+        pool: _core.Pool | None = None,
     ) -> None:
+        self._pool = pool
         self._options = options
         self._seed = seed
         self._start = self._position = len(prompt)
@@ -62,7 +65,7 @@ class Sampler:
 
     def pick(self, logits: FloatArray | Row) -> int:
         noise = (self._options.temperature or 0.0, self._seed, self._position)
-        best = self.process(as_row(logits)).best(1, noise)
+        best = self.process(as_row(logits, self._pool)).best(1, noise)
         if not best:
             raise OutriderError("No token can follow: all are forbidden, or the logits are NaN.")
         token = best[0][0]

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import logging
+import re
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,11 +21,12 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf.file import GgufFile
 from outrider.models.tensors import Tensors, finite
 from outrider.progress import progress_bar
-from outrider.runners.cpu.weights import SPAN, Layout, MappedWeights, Placement, check_shapes
+from outrider.runners.cpu.weights import RETIRED_FOLDERS, SPAN, Layout, MappedWeights, Placement, check_shapes
 
 log = logging.getLogger("outrider.progress")
 
 _VALUES_AT_ONCE = 1 << 21
+_CACHED_NAME = re.compile(r".*-[0-9a-f]{16}\.(q8|q4|bf16|gguf)(\.lock|\..*\.partial)?")
 _MOST_THREADS = 8  # each holds some 15 MB
 
 
@@ -39,6 +41,8 @@ def convert(checkpoint: Checkpoint, layout: Layout, path: Path, threads: int) ->
         if path.exists():
             log.info("The cached weights of %s are stale or damaged.", checkpoint.short_name)
             path.unlink()
+        for name in RETIRED_FOLDERS:
+            _remove_retired(path.parent.with_name(name))
         if layout.size > (free := shutil.disk_usage(path.parent).free):
             raise OutriderError(
                 f"{checkpoint.short_name} needs {size_text(layout.size)} of disk space in "
@@ -53,6 +57,16 @@ def convert(checkpoint: Checkpoint, layout: Layout, path: Path, threads: int) ->
         if weights := MappedWeights.open(path, layout, version, threads):
             return weights
     raise OutriderError(f"{path} did not read back as it was written. Check the disk.")
+
+
+def _remove_retired(folder: Path) -> None:
+    """Remove the files of an earlier layout. The folder may be a link, and may hold others' too."""
+    for path in folder.glob("*"):
+        if _CACHED_NAME.fullmatch(path.name):
+            with contextlib.suppress(OSError):  # another process or user may have it
+                path.unlink()
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 @contextlib.contextmanager
@@ -121,7 +135,7 @@ def _pieces(tensors: Tensors, place: Placement, pool: ThreadPoolExecutor) -> Ite
         )
         return packed.tobytes()
 
-    step = max(8, _VALUES_AT_ONCE // (place.weight.inputs or 1) // 8 * 8)  # whole tiles
+    step = max(1, _VALUES_AT_ONCE // (place.weight.inputs or 1) // _core.TILE) * _core.TILE
     jobs = [
         (name, start, min(start + step, rows))
         for name, rows in place.weight.parts.items()

@@ -45,6 +45,7 @@ class CpuRunner:
         self.vocab_size, self.hidden_size = architecture.vocab_size, architecture.hidden_size
         self.layers = architecture.attention.layers
         self.max_context = min(architecture.max_context, max_context or architecture.max_context)
+        self.lone_chunk = min(512, max(192, 32 * runtime.threads))  # so a pass stays brief
         self.format = model.weights or ("gguf" if checkpoint.gguf else "q8")
         layout = _layout(checkpoint, architecture.weights(), model.weights)
         runtime.check_room(checkpoint.short_name, layout.size, self.format)
@@ -53,7 +54,9 @@ class CpuRunner:
 
         self.architecture, self._runtime = architecture, runtime
         self._embedding = self.weights.matrix(architecture.embedding)
-        self._attention_kinds, self._tables = _attention_kinds(architecture, self.max_context)
+        self._attention_kinds, self._tables = _attention_kinds(
+            architecture, self.max_context, runtime.pool
+        )
         self.resumes_anywhere = not any(
             isinstance(k, SlidingAttention) for k in self._attention_kinds
         )
@@ -167,14 +170,16 @@ class CpuRunner:
 
 
 def _attention_kinds(
-    model: Architecture, max_context: int
+    model: Architecture, max_context: int, pool: _core.Pool
 ) -> tuple[list[FullAttention], list[int]]:
     """Return one kind for all the layers that have the same window, and each layer's kind."""
     windows = [rule.window if rule.window < max_context else 0 for rule in model.rules]
     distinct, kinds = list(dict.fromkeys(windows)), []
     for window in distinct:
         shape = (windows.count(window), model.attention.kv_heads, model.attention.head_size)
-        kinds.append(SlidingAttention(*shape, window) if window else FullAttention(*shape))
+        kinds.append(
+            SlidingAttention(*shape, window, pool=pool) if window else FullAttention(*shape, pool=pool)
+        )
     return kinds, [distinct.index(window) for window in windows]
 
 

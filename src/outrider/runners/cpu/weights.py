@@ -23,7 +23,9 @@ from outrider.architectures.protocol import Weight
 from outrider.errors import OutriderError, first_line
 from outrider.models.tensors import Tensors
 
-FOLDER = "weights-v1"  # a new layout takes a new folder
+# A new layout takes a new folder. Every kernel set reads this one, so machines can share it.
+FOLDER = "weights-v2"
+RETIRED_FOLDERS = ("weights-v1",)  # emptied by the next conversion
 SPAN = 64 << 20
 
 
@@ -49,17 +51,28 @@ class Placement:
     size: int
 
 
+def _runs(weight: Weight, format_of: FormatOf) -> list[tuple[str | None, list[str]]]:
+    """Join neighbouring parts of one format into one matrix, wherever they meet between tiles."""
+    runs: list[tuple[str | None, list[str]]] = []
+    for part in weight.parts:
+        format = format_of(weight, part) if weight.inputs else None
+        if runs and runs[-1][0] == format and not (format and weight.parts[runs[-1][1][-1]] % _core.TILE):
+            runs[-1][1].append(part)
+        else:
+            runs.append((format, [part]))
+    return runs
+
+
 class Layout:
     def __init__(self, weights: Mapping[str, Weight], format_of: FormatOf) -> None:
         self.placements: dict[str, list[Placement]] = {name: [] for name in weights}
         self.size = 0
         for name, weight in weights.items():
-            formats = {part: weight.inputs and format_of(weight, part) for part in weight.parts}
-            for format, parts in itertools.groupby(formats, formats.get):
+            for format, parts in _runs(weight, format_of):
                 run = replace(weight, parts={part: weight.parts[part] for part in parts})
                 kind, size = None, 4 * run.outputs
-                if run.inputs is not None:
-                    kind = _core.Format[str(format)]
+                if format and run.inputs:
+                    kind = _core.Format[format]
                     size = _core.packed_bytes(kind, run.outputs, run.inputs)
                 self.placements[name].append(Placement(run, kind, self.size, size))
                 self.size += -(-size // 64) * 64

@@ -34,6 +34,7 @@ class TransformersRunner:
         limits = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len"))
         own = next((n for n in limits if isinstance(n, int) and n > 0), _UNBOUNDED_CONTEXT)
         self.max_context = min(own, max_context or own)
+        self.lone_chunk = 192 if self._network.device.type == "cpu" else 1024
         self._kind, self.compatibility = probe(self._network, name)
         self.resumes_anywhere = self._kind.kind.resumes_mid_page
         self._prefixes = runtime.prefix_tree(self, _device_budget(self._network.device, runtime))

@@ -1,0 +1,116 @@
+// Walking through a panel of weights, under the rules of kernels/elementwise.h.
+//
+// A panel is multiplied one superblock at a time, by all the rows. So those weights stay in the
+// first-level cache, while the activations stream past in the order in which they are stored.
+#pragma once
+
+#include "kernels/kernels.h"
+
+namespace outrider {
+
+constexpr int kPanelWidth = kPanelTiles * kTile;
+using PanelSums = float[kPanelWidth];  // of one row
+
+// One superblock of the outputs that share a vector, as it is stored.
+template <class Isa, class Format>
+struct Column {
+  using Block = Format;
+  const Block* first;
+  int lane;
+
+  OUTRIDER_INLINE const Block& block(int part) const { return first[part / Block::kSpan]; }
+  // Inputs 4i to 4i + 3 of one block, as bytes.
+  OUTRIDER_INLINE auto quad(int part, int i) const {
+    return block(Block::kSpan == 1 ? part : 0).template quad<Isa>(part, i, lane);
+  }
+  OUTRIDER_INLINE auto scale(int part) const { return block(part).template scale<Isa>(lane); }
+  OUTRIDER_INLINE auto multiplier(int part, int half) const {
+    return first->template multiplier<Isa>(part, half, lane);
+  }
+  OUTRIDER_INLINE auto min_scale() const { return first->template min_scale<Isa>(lane); }
+  OUTRIDER_INLINE auto min_pair(int pair) const { return first->template min_pair<Isa>(pair, lane); }
+};
+
+// The same as whole vectors. For many rows, unpacking once is cheaper than in every sweep.
+template <class Isa, class Format>
+struct UnpackedColumn {
+  using Block = Format;
+  typename Isa::Ints quads[kParts][8], multipliers[kParts][Block::kHalves], mins[kParts / 2];
+  typename Isa::Floats scales[kParts / Block::kSpan], min_scales;
+
+  OUTRIDER_INLINE void fill(const Column<Isa, Block> w, int parts) {
+    for (int part = 0; part < parts; ++part) {
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) quads[part][i] = w.quad(part, i);
+      if (part % Block::kSpan == 0) scales[part / Block::kSpan] = w.scale(part);
+      if constexpr (Block::kSpan > 1) {
+        for (int h = 0; h < Block::kHalves; ++h) multipliers[part][h] = w.multiplier(part, h);
+      }
+    }
+    if constexpr (Block::kHasMins) {
+      for (int pair = 0; pair < kParts / 2; ++pair) mins[pair] = w.min_pair(pair);
+      min_scales = w.min_scale();
+    }
+  }
+
+  OUTRIDER_INLINE auto quad(int part, int i) const { return quads[part][i]; }
+  OUTRIDER_INLINE auto scale(int part) const { return scales[part / Block::kSpan]; }
+  OUTRIDER_INLINE auto multiplier(int part, int half) const { return multipliers[part][half]; }
+  OUTRIDER_INLINE auto min_scale() const { return min_scales; }
+  OUTRIDER_INLINE auto min_pair(int pair) const { return mins[pair]; }
+};
+
+// One superblock of a panel, and of the rows that it is multiplied by.
+template <class Isa, class Block>
+struct PanelStep {
+  static constexpr int kLanes = Isa::Floats::kLanes, kMostColumns = kPanelWidth / kLanes;
+  static constexpr size_t kBytes = sizeof(Block) * kParts / Block::kSpan;  // of one tile
+
+  Column<Isa, Block> columns[kMostColumns];  // past the panel's end, they repeat its first tile
+  int column_count, parts;
+  const Activations* activations;  // (rows)
+  const float* in;                 // (rows, in_stride)
+  Prefetcher ahead;                // the next superblock, to be advanced by kBytes in all
+};
+
+// Calls `add(step, sums)` for each superblock, and then stores the sums.
+template <class Isa, class Block, int RowsAtOnce = 1, class Add>
+OUTRIDER_INLINE void for_each_superblock(const Product& p, Add add) {
+  using Step = PanelStep<Isa, Block>;
+  using Floats = typename Isa::Floats;
+  alignas(64) PanelSums sums[kPanelRows];
+  __builtin_memset(sums, 0, (p.rows + RowsAtOnce - 1) / RowsAtOnce * RowsAtOnce * sizeof(PanelSums));
+
+  for (int done = 0; done * kParts < p.blocks; ++done) {
+    const int left = p.blocks - done * kParts;
+    const uint8_t* weights = p.weights + done * Step::kBytes;
+    Step step;
+    step.column_count = p.tiles * kTile / Step::kLanes;
+    step.parts = left < kParts ? left : kParts;
+    step.activations = Block::kFloats ? nullptr : p.activations + done * p.activation_stride;
+    step.in = p.in + done * kSuperblock;
+    for (int c = 0; c < Step::kMostColumns; ++c) {
+      const int tile = c < step.column_count ? c * Step::kLanes / kTile : 0;
+      step.columns[c] = {reinterpret_cast<const Block*>(weights + tile * p.tile_bytes),
+                         c * Step::kLanes % kTile};
+    }
+    // A thread's next task is usually the next panel.
+    const uintptr_t next = left > kParts ? uintptr_t(weights) + Step::kBytes
+                                         : uintptr_t(p.weights) + p.tiles * p.tile_bytes;
+    step.ahead.count = p.tiles;
+    for (int tile = 0; tile < p.tiles; ++tile) step.ahead.streams[tile] = next + tile * p.tile_bytes;
+    add(step, sums);
+  }
+
+  for (int r = 0; r < p.rows; ++r) {
+    float* out = p.out + r * p.out_stride;
+    int i = 0;
+    for (; i + Step::kLanes <= p.outputs; i += Step::kLanes) {
+      const Floats sum = Floats::load(sums[r] + i);
+      (p.accumulate ? Floats::load(out + i) + sum : sum).store(out + i);
+    }
+    for (; i < p.outputs; ++i) out[i] = p.accumulate ? out[i] + sums[r][i] : sums[r][i];
+  }
+}
+
+}  // namespace outrider
