@@ -50,8 +50,8 @@ def load_backend(model: Model, threads: int) -> CpuRunner:
 def prefilled(backend: CpuRunner, length: int) -> ModelState:
     state = backend.open([])
     state.reserve(length + 64)
-    for start in range(0, length, 48):
-        chunk = range(start, min(start + 48, length))
+    for start in range(0, length, backend.lone_chunk):
+        chunk = range(start, min(start + backend.lone_chunk, length))
         backend.forward([Feed.chain(state, chunk)])
         state.commit(range(len(chunk)))
     return state

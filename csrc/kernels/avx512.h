@@ -37,12 +37,12 @@ inline float largest_lane(WideLanes v) { return largest_lane(Lanes::max(v.low(),
 struct Avx512 : Rounding {
   using Floats = WideLanes;
   using Ints = uint32_t __attribute__((vector_size(64)));
-  static constexpr int kRows = ROWS, kUnpackedRows = UROWS;
+  static constexpr int kMostRows = 8;
   static constexpr bool kSignedWeights = false, kPairedSums = false;
   template <class Block, int R>
   static constexpr int kTogether = 2;
   template <class Block>
-  static constexpr bool kUnpacks = UNPACK;
+  static constexpr bool kUnpacks = true;
 
   static Ints words(const void* p) { return Ints(_mm512_loadu_si512(p)); }
   static Ints word(const void* p) {

@@ -6,6 +6,9 @@
 //   total(sums)                 those sums as 32-bit numbers, if `dot` keeps them in another form
 //   add_multiple(t, sums, m)    t + sums * m, for sums that fit 16 bits and m from `multipliers`
 //   dot_shorts(sums, a, b)      adds two products of 16-bit numbers to each lane
+//
+// It also states kMostRows, up to which one sweep is faster than two, kTogether, the columns in a
+// sweep, and kUnpacks, whether unpacking a format first pays with many rows.
 #pragma once
 
 #include <type_traits>
@@ -13,6 +16,9 @@
 #include "kernels/panel.h"
 
 namespace outrider {
+
+constexpr int kGroupRows = 6;      // whose sums stay in registers
+constexpr int kWorthUnpacking = 40;  // rows; with so many, no group has fewer than kGroupRows - 1
 
 // The work of the innermost loops: S columns times R rows, over one superblock.
 struct Sweep {
@@ -200,7 +206,8 @@ OUTRIDER_INLINE void sweep_rows(int rows, const W* columns, int count, const Swe
 // Takes the rows in groups of nearly equal size, from Least to Most.
 template <class Isa, int Least, int Most, class W, class Step>
 OUTRIDER_INLINE void sweep_groups(const Product& p, const W* columns, Step& step, PanelSums* sums) {
-  const int groups = (p.rows + Most - 1) / Most, size = p.rows / groups, larger = p.rows % groups;
+  const int groups = p.rows <= Most ? 1 : (p.rows + kGroupRows - 1) / kGroupRows;
+  const int size = p.rows / groups, larger = p.rows % groups;
   const size_t pace = (Step::kBytes + groups * step.parts - 1) / (groups * step.parts);
   for (int group = 0, first = 0; group < groups; ++group) {
     const int rows = size + (group < larger);
@@ -218,15 +225,14 @@ void multiply(const Product& p) {
     using Step = PanelStep<Isa, Block>;
     for_each_superblock<Isa, Block>(p, [&](Step& step, PanelSums* sums) {
       if constexpr (!Block::kFloats && Isa::template kUnpacks<Block>) {
-        constexpr int kMost = Isa::kUnpackedRows;
-        if (p.rows >= (kMost - 1) * (kMost - 2)) {  // then no group has fewer than kMost - 1
+        if (p.rows >= kWorthUnpacking) {
           UnpackedColumn<Isa, Block> unpacked[Step::kMostColumns];
           const int even_count = (step.column_count + 1) / 2 * 2;
           for (int c = 0; c < even_count; ++c) unpacked[c].fill(step.columns[c], step.parts);
-          return sweep_groups<Isa, kMost - 1, kMost>(p, unpacked, step, sums);
+          return sweep_groups<Isa, kGroupRows - 1, kGroupRows>(p, unpacked, step, sums);
         }
       }
-      sweep_groups<Isa, 1, Isa::kRows>(p, step.columns, step, sums);
+      sweep_groups<Isa, 1, Isa::kMostRows>(p, step.columns, step, sums);
     });
   });
 }

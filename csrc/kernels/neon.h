@@ -51,7 +51,7 @@ struct Neon {
     Ints operator^(uint32_t mask) const { return {low ^ mask, high ^ mask}; }
     Ints operator|(Ints b) const { return {low | b.low, high | b.high}; }
   };
-  static constexpr int kRows = 6, kUnpackedRows = 6;
+  static constexpr int kMostRows = 6;
   static constexpr bool kSignedWeights = true, kPairedSums = false;
   template <class Block, int R>
   static constexpr int kTogether = R <= 3 ? 2 : 1;

@@ -9,6 +9,7 @@
 namespace outrider {
 
 constexpr int kPanelWidth = kPanelTiles * kTile;
+constexpr int kMemoryBoundRows = 6;  // up to which a product mostly waits for memory
 using PanelSums = float[kPanelWidth];  // of one row
 
 // One superblock of the outputs that share a vector, as it is stored.
@@ -98,6 +99,7 @@ OUTRIDER_INLINE void for_each_superblock(const Product& p, Add add) {
     const uintptr_t next = left > kParts ? uintptr_t(weights) + Step::kBytes
                                          : uintptr_t(p.weights) + p.tiles * p.tile_bytes;
     step.ahead.count = p.tiles;
+    step.ahead.nearest = p.rows > kMemoryBoundRows;
     for (int tile = 0; tile < p.tiles; ++tile) step.ahead.streams[tile] = next + tile * p.tile_bytes;
     add(step, sums);
   }

@@ -3,18 +3,6 @@
 
 #include "formats/block.h"
 
-#ifndef HINT //TUNE
-#define HINT 2 //TUNE
-#endif //TUNE
-#ifndef ROWS //TUNE
-#define ROWS 8 //TUNE
-#endif //TUNE
-#ifndef UROWS //TUNE
-#define UROWS 6 //TUNE
-#endif //TUNE
-#ifndef UNPACK //TUNE
-#define UNPACK true //TUNE
-#endif //TUNE
 namespace outrider {
 
 // A core fetches much faster along several streams than along one, so they advance side by side.
@@ -23,12 +11,16 @@ struct Prefetcher {
 
   uintptr_t streams[kMostStreams];  // addresses, which need not be valid
   int count = 0;
+  // More lines can be on their way to the second-level cache than to the first. So that is the
+  // place to fetch to, unless arithmetic is the limit.
+  bool nearest = false;
   size_t due = 0, done = 0;  // bytes of each stream
 
   OUTRIDER_INLINE void advance(size_t bytes) {
     for (due += bytes; done < due; done += 64) {
       for (int s = 0; s < count; ++s) {
-        __builtin_prefetch(reinterpret_cast<const void*>(streams[s] + done), 0, HINT);
+        const void* line = reinterpret_cast<const void*>(streams[s] + done);
+        nearest ? __builtin_prefetch(line, 0, 3) : __builtin_prefetch(line, 0, 2);
       }
     }
   }

@@ -97,7 +97,7 @@ struct Rounding {
 struct Isa256 : Rounding {
   using Floats = Lanes;
   using Ints = uint32_t __attribute__((vector_size(32)));
-  static constexpr int kRows = 6, kUnpackedRows = 6;
+  static constexpr int kMostRows = 6;
 
   static Ints words(const void* p) { return Ints(load(p)); }
   static Ints word(const void* p) { return Ints(broadcast(p)); }

@@ -6,7 +6,7 @@ namespace outrider {
 namespace {
 
 constexpr int kTasksPerThread = 8;  // so that the threads end together
-constexpr int kFewestRows = 32;     // of a task, if there are more: enough to repay the unpacking
+constexpr int kFewestRows = 48;     // of a task, if there are more: enough to repay the unpacking
 
 int divided_up(int64_t count, int size) { return int((count + size - 1) / size); }
 

@@ -104,9 +104,9 @@ def test_the_largest_values_of_k_formats_do_not_overflow_16_bit_sums(name, fill)
     size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][1]
     weights, w = gguf_matrix(name, 16, 256, np.resize(fill, size))
     patterns = [[1], [-1], [1, 1, 0, 0], [0, 0, -1, -1], [1] * 16 + [0] * 240]
-    x = np.array([np.resize(pattern, 256) for pattern in patterns] * 5, np.float32)
+    x = np.array([np.resize(pattern, 256) for pattern in patterns] * 9, np.float32)
     for kernels in _core.kernel_sets():
-        for rows in (5, 25):
+        for rows in (5, 45):
             found = _core.multiply(kernels, _core.Pool(1), x[:rows], weights)
             np.testing.assert_allclose(found, x[:rows] @ w.T, rtol=0.01)
 

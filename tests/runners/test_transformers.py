@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from outrider import Engine, Model, OutriderError, Sampling, Undo
 from outrider.runners.loading import unused_gpu
-from outrider.runners.transformers.device_logits import DeviceRow
+from outrider.runners.transformers.device_logits import device_rows
 from outrider.runners.transformers.few_rows import FewRows
 from outrider.sampling.logits import ArrayRow
 from tests import tiny
@@ -140,10 +140,13 @@ def test_torch_is_picked_for_an_architecture_that_we_lack_and_drafts_for_native(
     st.sampled_from([0, 0.1]),
 )
 def test_a_row_on_a_device_picks_what_an_array_does(device, seed, top_k, top_p, min_p):
-    values = np.random.default_rng(seed).normal(0, 3, 500).astype(np.float32)
+    values, depths = np.random.default_rng(seed).normal(0, 3, (3, 500)).astype(np.float32), [1, 2, 2]
     picks = [
-        [token for token, _ in row.cut(0.8, top_k, top_p, min_p).best(3, (0.8, seed, 17))]
-        for row in (ArrayRow(values), DeviceRow(torch.tensor(values, device=device)))
+        [
+            [token for token, _ in row.cut(0.8, top_k, top_p, min_p).best(3, (0.8, seed, 17 + depth))]
+            for row, depth in zip(rows, depths, strict=True)
+        ]
+        for rows in (map(ArrayRow, values), device_rows(torch.tensor(values, device=device), depths))
     ]
     assert picks[0] == picks[1]
 

@@ -104,11 +104,11 @@ class ChainState(TorchState):
 
     def _forward(self, feed: Feed) -> Tensor:
         """Run one pass for each branch. A target has one; a draft model may be asked for more."""
-        nodes = self._add(feed)
+        nodes = self.add(feed)
         wanted, logits = nodes[len(nodes) - feed.outputs :], dict[int, Tensor]()
         for node in reversed(wanted or nodes[-1:]):
             if node not in logits:
-                line = self._line(node)
+                line = self.line(node)
                 shown = [n for n in line if n in wanted and n not in logits]
                 result = self._read(line, len(shown), guessing=feed.outputs > 1 or nodes.start > 0)
                 logits |= zip(shown, result.logits, strict=True)
@@ -120,7 +120,7 @@ class ChainState(TorchState):
         start = len(self._rewinder.held)
         self._rewinder.read(tokens[start:], guessing)
         result = self._memory.read(tokens, start, outputs)
-        self._note(line, result.states, result.final)
+        self.note(line, result.states, result.final)
         return result
 
     def _go_back(self, tokens: Sequence[int]) -> None:
@@ -156,7 +156,7 @@ class PlainState(ChainState):
     def _forward(self, feed: Feed) -> Tensor:
         if feed.outputs:
             return super()._forward(feed)
-        self._add(feed)
+        self.add(feed)
         return torch.empty(0, 0)
 
     def _read(self, line: list[int], outputs: int, guessing: bool) -> Output:

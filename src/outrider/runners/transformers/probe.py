@@ -4,17 +4,22 @@ Each way reads a few tokens at once with wrong ones among them, takes those back
 logits must be those of single steps, before the undo and after it.
 """
 
+import logging
+
 import torch
 from torch import Tensor
 
 from outrider.errors import OutriderError, first_line
 from outrider.runners.transformers.chains import ChainState, PlainState, SnapshotState
+from outrider.runners.transformers.fixed_step import FixedStep
 from outrider.runners.transformers.loading import memory_errors
 from outrider.runners.transformers.network import Network
 from outrider.runners.transformers.state import TorchState
 from outrider.runners.transformers.trees import TreeState, obstacle_to_trees
 from outrider.speculation.runner import Feed
 from outrider.speculation.undo import Compatibility, Undo
+
+log = logging.getLogger("outrider")
 
 _TOLERANCE = {torch.float32: 2e-3, torch.float64: 2e-3, torch.float16: 0.02}
 _ROUGH_TOLERANCE = 0.08  # for bfloat16 and below; relative to the spread of the logits
@@ -28,9 +33,7 @@ _WAYS: list[tuple[type[TorchState], Undo, str]] = [
 def probe(
     network: Network, name: str, trees: bool = True
 ) -> tuple[type[TorchState], Compatibility]:
-    size = network.module.get_input_embeddings().weight.shape[0]
-    tokens = [(size // 7 + 37 * n * n) % size for n in range(11)]
-    prompt, truth, wrong = tokens[:5], tokens[5:9], tokens[9:]
+    prompt, truth, wrong = _trial_tokens(network)
     try:
         with memory_errors(name):
             state = PlainState(network)
@@ -58,6 +61,32 @@ def probe(
             return kind, Compatibility(undo, kind is TreeState, reason)
         failures.append(f"{way} failed ({fault})")
     return PlainState, Compatibility(Undo.NONE, False, "; ".join(failures))
+
+
+def probe_fixed_step(network: Network) -> FixedStep | None:
+    """Return a step of fixed shape, if it gives the logits of the model's own pass."""
+    prompt, truth, wrong = _trial_tokens(network)
+    try:
+        states = [TreeState(network), TreeState(network)]
+        for state in states:
+            _read(network, state, prompt, 0)
+        feeds = [Feed(s, [*truth[:2], *wrong], [-1, 0, 0, 2], 4) for s in states]
+        step = FixedStep(network, states[0].stacked()[..., :1, :])
+        step.check_that_it_never_waits()
+        (expected,) = TreeState.forward(network, feeds[:1])
+        if not (fault := _fault(network, step.forward(feeds[1]), expected)):
+            return step
+    except Exception as error:  # a model can refuse in any manner
+        fault = f"{type(error).__name__}: {first_line(error)[:80]}"
+    log.info("Each pass is launched from Python, as a step of fixed shape failed (%s).", fault)
+    return None
+
+
+def _trial_tokens(network: Network) -> tuple[list[int], list[int], list[int]]:
+    """Return a prompt, the tokens that follow it, and two wrong guesses."""
+    size = network.module.get_input_embeddings().weight.shape[0]
+    tokens = [(size // 7 + 37 * n * n) % size for n in range(11)]
+    return tokens[:5], tokens[5:9], tokens[9:]
 
 
 def _trial(

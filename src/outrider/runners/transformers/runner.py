@@ -10,10 +10,10 @@ import torch
 from outrider import _core
 from outrider.cache.budget import Budget
 from outrider.runners.runtime import Runtime
-from outrider.runners.transformers.device_logits import DeviceRow
+from outrider.runners.transformers.device_logits import device_rows
 from outrider.runners.transformers.loading import memory_errors
 from outrider.runners.transformers.network import Network
-from outrider.runners.transformers.probe import probe
+from outrider.runners.transformers.probe import probe, probe_fixed_step
 from outrider.runners.transformers.state import TorchState
 from outrider.sampling.logits import FloatArray, Logits
 from outrider.speculation.runner import Feed
@@ -36,6 +36,10 @@ class TransformersRunner:
         self.max_context = min(own, max_context or own)
         self.lone_chunk = 192 if self._network.device.type == "cpu" else 1024
         self._kind, self.compatibility = probe(self._network, name)
+        # On a CPU, launching costs little and rows of padding cost much.
+        on_cuda = self._network.device.type == "cuda"
+        fixed = on_cuda and self.compatibility.trees and not self._network.original_context
+        self.fixed_step = probe_fixed_step(self._network) if fixed else None
         self.resumes_anywhere = self._kind.kind.resumes_mid_page
         self._prefixes = runtime.prefix_tree(self, _device_budget(self._network.device, runtime))
         self._original: TransformersRunner | None = None  # its cache lasts as long as a twin lives
@@ -62,15 +66,23 @@ class TransformersRunner:
             alike = {n: feed for n, feed in enumerate(feeds) if limits[n] == longest}
             self._network.long = longest != self._network.original_context
             with memory_errors(self._name):
-                by_feed |= zip(
-                    alike, self._kind.forward(self._network, [*alike.values()]), strict=True
-                )
+                by_feed |= zip(alike, self._pass([*alike.values()]), strict=True)
         scores = [by_feed[n] for n in range(len(feeds))]
         if self._head_tokens is not None:
             scores = [rows[:, self._head_tokens] if len(rows) else rows for rows in scores]
         if self._network.device.type == "cpu":
             return [rows.contiguous().numpy() for rows in scores]
-        return [[DeviceRow(row) for row in rows] for rows in scores]
+        if not any(feed.outputs for feed in feeds):  # or the next pass would be timed for this one
+            getattr(torch, self._network.device.type).synchronize()
+        return [
+            device_rows(rows, cast(TorchState, feed.state).last_depths(feed.outputs))
+            for feed, rows in zip(feeds, scores, strict=True)
+        ]
+
+    def _pass(self, feeds: Sequence[Feed]) -> list[torch.Tensor]:
+        if self.fixed_step and len(feeds) == 1 and self.fixed_step.suits(feeds[0]):
+            return [self.fixed_step.forward(feeds[0])]
+        return self._kind.forward(self._network, feeds)
 
     def with_head(self, tokens: Sequence[int]) -> "TransformersRunner":
         twin = copy.copy(self)

@@ -57,6 +57,17 @@ class TorchState(abc.ABC):
         return 0
 
     @property
+    def node_count(self) -> int:
+        return len(self._parents)
+
+    def last_depths(self, count: int) -> list[int]:
+        """Return how many ancestors each of the last nodes has."""
+        depths: list[int] = []
+        for parent in self._parents:
+            depths.append(depths[parent] + 1 if parent >= 0 else 0)
+        return depths[len(depths) - count :]
+
+    @property
     def final_state(self) -> FloatArray | None:
         return None if self._final is None else _array(self._final)
 
@@ -120,20 +131,21 @@ class TorchState(abc.ABC):
         states = [None if state is None else state.clone() for state in self._states[start:stop]]
         return states, sum(state.nbytes for state in states if state is not None)
 
-    def _add(self, feed: Feed) -> range:
+    def add(self, feed: Feed) -> range:
         """Note a feed's rows, and return their nodes."""
         self._node_tokens += feed.tokens
         self._parents += feed.parents
         self._states += [None] * len(feed.tokens)
         return range(len(self._parents) - len(feed.tokens), len(self._parents))
 
-    def _line(self, node: int) -> list[int]:
+    def line(self, node: int) -> list[int]:
+        """Return the nodes from the top of the tree down to this one."""
         line = [node]
         while (parent := self._parents[line[-1]]) >= 0:
             line.append(parent)
         return line[::-1]
 
-    def _note(self, nodes: Sequence[int], states: Tensor | None, final: Tensor | None) -> None:
+    def note(self, nodes: Sequence[int], states: Tensor | None, final: Tensor | None) -> None:
         """Keep the hidden states of a pass. Each tensor's last row is the last node's."""
         if states is not None and self.kept == self._network.kept:
             for node, state in zip(reversed(nodes), states.flip(0), strict=False):

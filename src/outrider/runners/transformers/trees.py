@@ -35,6 +35,13 @@ def obstacle_to_trees(config: Any) -> str | None:
     return f"it has {min(kinds | keys)}" if kinds or keys else None
 
 
+def windows_by_kind(config: Any) -> dict[str, int]:
+    """Return the window of each kind of layer that a model has; 0 stands for none."""
+    window = getattr(config, "sliding_window", None) or 0
+    kinds = getattr(config, "layer_types", None) or [_SLIDING if window else _FULL]
+    return {kind: window if kind == _SLIDING else 0 for kind in kinds}
+
+
 class TreeState(TorchState):
     kind = CacheKind()
 
@@ -42,6 +49,28 @@ class TreeState(TorchState):
         super().__init__(network)
         # By layer and half, each (1, heads, slots, size).
         self._stores: dict[tuple[int, int], Tensor] = {}
+        self.fixed_cache: Tensor | None = None  # if set, the stores are its parts
+
+    def stacked(self) -> Tensor:
+        """Return a copy of all stores, as (layers, 2, 1, heads, slots, size)."""
+        return torch.stack([self._stores[key] for key in sorted(self._stores)]).unflatten(0, (-1, 2))
+
+    def move_into(self, cache: Tensor) -> None:
+        held = len(self.tokens) + self.node_count
+        cache.zero_()  # a masked slot is still multiplied by 0, so it must hold no NaN
+        for key, store in self._stores.items():
+            cache[key][:, :, :held] = store[:, :, :held]
+        self._stores, self.fixed_cache = _stores_in(cache), cache
+
+    def move_out(self) -> None:
+        if self.fixed_cache is not None:
+            self._stores, self.fixed_cache = _stores_in(self.fixed_cache.clone()), None
+
+    def close(self, share: bool = True) -> None:
+        try:
+            super().close(share)
+        finally:
+            self._stores, self.fixed_cache = {}, None
 
     @classmethod
     def forward(cls, network: Network, feeds: Sequence[Feed]) -> list[Tensor]:
@@ -50,7 +79,7 @@ class TreeState(TorchState):
 
     @staticmethod
     def _forward_packed(network: Network, feeds: Sequence[Feed]) -> list[Tensor]:
-        parts = [(state := cast(TreeState, f.state), state._add(f)) for f in feeds]
+        parts = [(state := cast(TreeState, f.state), state.add(f)) for f in feeds]
         views = [state._view(nodes) for state, nodes in parts]
         ends = list(itertools.accumulate(len(feed.tokens) for feed in feeds))
         tokens = [token for feed in feeds for token in feed.tokens]
@@ -67,13 +96,16 @@ class TreeState(TorchState):
         for (state, nodes), end, count in zip(parts, ends, counts, strict=True):
             states = None if result.states is None else result.states[:end]
             final = None if result.final is None else result.final[shown : shown + count]
-            state._note(nodes, states, final)
+            state.note(nodes, states, final)
             shown += count
         return list(torch.split(result.logits, counts))
 
     def _copy_out(self, page: int) -> tuple[Any, int]:
         start, stop = page * PAGE_SLOTS, min((page + 1) * PAGE_SLOTS, len(self.tokens))
-        stores = {key: store[:, :, start:stop].clone() for key, store in self._stores.items()}
+        if self.fixed_cache is None:
+            stores = {key: store[:, :, start:stop].clone() for key, store in self._stores.items()}
+        else:
+            stores = _stores_in(self.fixed_cache[..., start:stop, :].clone())
         states, states_size = self._copied_states(start, stop)
         return (stores, states), states_size + sum(store.nbytes for store in stores.values())
 
@@ -85,9 +117,9 @@ class TreeState(TorchState):
     def _keep(self, path: Sequence[int]) -> None:
         if path and path[-1] != len(path) - 1:  # otherwise the path already lies in place
             first = len(self.tokens) - len(path)
-            slots = torch.tensor(path, device=self._network.device) + first
-            for store in self._stores.values():
-                store[:, :, first : len(self.tokens)] = store[:, :, slots.to(store.device)]
+            slots = (torch.tensor(path) + first).to(self._network.device, non_blocking=True)
+            for store in self._stores.values() if self.fixed_cache is None else [self.fixed_cache]:
+                store[..., first : len(self.tokens), :] = store[..., slots.to(store.device), :]
 
     def _view(self, nodes: range) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
         """Return which slots each of these nodes sees, and every slot's position."""
@@ -107,8 +139,13 @@ class TreeState(TorchState):
             larger = new.new_empty((*new.shape[:2], stop + stop // 4 + 64, new.shape[3]))
             larger[:, :, :start] = held[:, :, :start]
             held = self._stores[key] = larger
+            self.fixed_cache = None  # every layer outgrows it in the same pass
         held[:, :, start:stop] = new
         return held[:, :, :stop]
+
+
+def _stores_in(cache: Tensor) -> dict[tuple[int, int], Tensor]:
+    return {divmod(number, 2): store for number, store in enumerate(cache.flatten(0, 1))}
 
 
 class _PackedCache(DynamicCache):
@@ -135,14 +172,12 @@ class _PackedCache(DynamicCache):
 def _masks(
     network: Network, views: list[tuple[NDArray[np.bool_], NDArray[np.int64]]]
 ) -> Tensor | dict[str, Tensor]:
-    window = getattr(network.config, "sliding_window", None) or 0
-    kinds = set(getattr(network.config, "layer_types", None) or [_SLIDING if window else _FULL])
     rows, slots = (sum(seen.shape[axis] for seen, _ in views) for axis in (0, 1))
     masks = {}
-    for kind in kinds:
+    for kind, window in windows_by_kind(network.config).items():
         hidden, row, slot = np.ones((rows, slots), bool), 0, 0
         for seen, positions in views:
-            if kind == _SLIDING:
+            if window:
                 seen = seen & (positions[-len(seen) :, None] - positions < window)
             hidden[row : row + len(seen), slot : slot + len(positions)] = ~seen
             row, slot = row + len(seen), slot + len(positions)
