@@ -40,7 +40,9 @@ def replayed(tasks: np.ndarray, threads: int) -> float:
     free, last = [(0.0, thread) for thread in range(threads)], 0.0
     while free:
         now, thread = heapq.heappop(free)
-        owners = [(thread + d) % threads for d in (distances if thread else [*distances, *range(threads)])]
+        owners = [
+            (thread + d) % threads for d in (distances if thread else [*distances, *range(threads)])
+        ]
         if share := next((shares[owner] for owner in owners if shares[owner]), None):
             heapq.heappush(free, (now + share.pop(), thread))
         last = max(last, now)
@@ -79,7 +81,9 @@ def simulate(model: Model, threads: int, barrier: float) -> None:
         prompt = list(range(CONTEXT if guesses == 0 else 16))
         engine.generate(prompt, Sampling(temperature=0.7, seed=0, max_tokens=12))
         engine.close()
-        shares = [losses(found, start, end, threads, barrier) for start, end, found in steps if found]
+        shares = [
+            losses(found, start, end, threads, barrier) for start, end, found in steps if found
+        ]
         cases = {"prefill": shares[0]} if guesses == 0 else {}
         for case, parts in (cases | {name: np.median(shares[2:9], axis=0)}).items():
             cells = " | ".join(f"{share:.1%}" for share in [*parts, sum(parts)])
@@ -87,7 +91,9 @@ def simulate(model: Model, threads: int, barrier: float) -> None:
 
 
 def measure_threads(model: Model, counts: list[int]) -> None:
-    print("| Threads | read, ms | 1 row | 8 rows | 16 rows | Prefill, tokens/s |\n" + "|---" * 6 + "|")
+    print(
+        "| Threads | read, ms | 1 row | 8 rows | 16 rows | Prefill, tokens/s |\n" + "|---" * 6 + "|"
+    )
     for threads in counts:
         times = measure(model, threads, 32, [0, 1, 8, 16], 5)
         backend, length = load_backend(model, threads), min(PREFILL, 48 * threads)

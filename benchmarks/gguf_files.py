@@ -9,7 +9,7 @@ from outrider.convert.job import write_gguf
 from outrider.models.checkpoint import Checkpoint
 
 CALIBRATION = heapq.__about__ + difflib.SequenceMatcher.__doc__  # not the text that is scored
-PEER_FORMAT = {"q8": "Q8_0", "q4": "Q4_0", "Q4_K_M": "Q4_K_M"}
+PEER_FORMAT = {"q8": "Q8_0", "q4": "Q4_0", "Q8_0": "Q8_0", "Q4_K_M": "Q4_K_M"}
 
 
 def gguf_file(name: str, weights: str) -> Path:

@@ -37,7 +37,7 @@ def write_random(path: Path) -> None:
     for key, name in (KEYS | {"vocab_size": "vocab_size"}).items():
         if name in SHAPE:
             writer.add_uint32(f"llama.{key}", SHAPE[name])
-    naming = Naming("llama", 32, 128)
+    naming = Naming(Llama.GGUF, 32, 128)
     for weight in Llama(Config(path, SHAPE)).weights().values():
         for name, rows in weight.parts.items():
             kind, values = None, np.ones(rows, np.float32)

@@ -2,6 +2,8 @@
 
 import argparse
 import datetime
+import functools
+import itertools
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -13,6 +15,7 @@ from outrider.runners.cpu.runner import CpuRunner
 from outrider.runners.protocol import ModelState
 from outrider.runners.runtime import Runtime
 from outrider.speculation.runner import Feed
+from outrider.tokens import shared_length
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SECOND_TARGET = "HuggingFaceTB/SmolLM3-3B"
@@ -28,6 +31,9 @@ def parser(description: str | None, prompts: bool = False) -> argparse.ArgumentP
         flags.add_argument("--prompts", type=Path, help="JSONL; by default, Outrider's own set")
         flags.add_argument("--count", type=int, default=16, help="how many prompts to take")
         flags.add_argument("--max-tokens", type=int, default=128)
+        flags.add_argument(
+            "--prompt-tokens", type=int, help="put documents in front of each prompt, up to so many"
+        )
         flags.add_argument("--think", action=argparse.BooleanOptionalAction, default=False)
     return flags
 
@@ -35,7 +41,23 @@ def parser(description: str | None, prompts: bool = False) -> argparse.ArgumentP
 def encoded_prompts(engine: Engine, args: argparse.Namespace) -> list[tuple[str, list[int]]]:
     variables = {"enable_thinking": args.think, **pinned(DATE)}
     lines = read_prompts(args.prompts)[: args.count]
-    return [(line.task, line.tokens(engine, variables=variables)) for line in lines]
+    prompts = [(line.task, line.tokens(engine, variables=variables)) for line in lines]
+    return [
+        (task, _lengthened(engine, p, args.prompt_tokens or 0, variables)) for task, p in prompts
+    ]
+
+
+def _lengthened(engine: Engine, prompt: list[int], length: int, variables: dict) -> list[int]:
+    """Begin the user's message with documentation that has nothing to do with it."""
+    if length <= len(prompt):
+        return prompt
+    start = shared_length(
+        prompt, engine.encode([{"role": "user", "content": "~"}], variables=variables)
+    )
+    tokens_of = functools.partial(engine._parts.encoder.loose_tokens, "text")
+    gap, text = tokens_of("\n\n---\n\n"), tokens_of(real_text())
+    filler = list(itertools.islice(itertools.cycle(text), max(0, length - len(prompt) - len(gap))))
+    return [*prompt[:start], *filler, *gap, *prompt[start:]]
 
 
 def real_text() -> str:

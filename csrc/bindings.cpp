@@ -165,6 +165,7 @@ void bind_pages(nb::module_& m) {
 }
 
 void bind_program(nb::module_& m) {
+  m.attr("ARITHMETIC") = kArithmetic;
   m.attr("MOST_ROWS") = kMostRows;
   m.def("kernel_sets", [] {
     std::vector<std::string> names;

@@ -13,6 +13,9 @@
 
 namespace outrider {
 
+// A release that changes the bits of any result raises this.
+constexpr int kArithmetic = 2;
+
 // A panel is a few neighbouring tiles of a matrix.
 constexpr int kPanelTiles = 4, kPanelRows = 256;
 constexpr int kRowPadding = 16;  // a kernel may read so many more rows of activations than it has

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+ARITHMETIC: int  # a version, which changes whenever the bits of any result do
 TILE: int  # outputs that are stored side by side
 PAGE_SLOTS: int
 MOST_ROWS: int
@@ -46,7 +47,9 @@ class Page:
     def __init__(self, shape: PageShape, /) -> None: ...
     def copy_from(self, other: Page, /) -> None: ...
 
-def gather_slots(pages: Sequence[Page | None], path: Sequence[int], first: int, pool: Pool, /) -> None: ...
+def gather_slots(
+    pages: Sequence[Page | None], path: Sequence[int], first: int, pool: Pool, /
+) -> None: ...
 
 class MemoryNode:
     def __init__(self, number: int, cpus: Sequence[int], /) -> None: ...

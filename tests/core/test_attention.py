@@ -65,7 +65,9 @@ def test_each_node_attends_to_its_ancestors_only_with_the_same_bits_everywhere(s
     for kernels in _core.kernel_sets():
         for threads in (1, 16)[: 1 if kernels == "portable" else 2]:
             layer = Layer(shape, rule, kernels, threads)
-            np.testing.assert_array_equal(layer.run(qkv[:first], 0, parents[:first]), expected[:first])
+            np.testing.assert_array_equal(
+                layer.run(qkv[:first], 0, parents[:first]), expected[:first]
+            )
             tree = [parent - first for parent in parents[first:]]
             np.testing.assert_array_equal(layer.run(qkv[first:], first, tree), expected[first:])
             for position in range(first, len(deepest)):  # as plain decoding would

@@ -140,13 +140,22 @@ def test_torch_is_picked_for_an_architecture_that_we_lack_and_drafts_for_native(
     st.sampled_from([0, 0.1]),
 )
 def test_a_row_on_a_device_picks_what_an_array_does(device, seed, top_k, top_p, min_p):
-    values, depths = np.random.default_rng(seed).normal(0, 3, (3, 500)).astype(np.float32), [1, 2, 2]
+    values, depths = (
+        np.random.default_rng(seed).normal(0, 3, (3, 500)).astype(np.float32),
+        [1, 2, 2],
+    )
     picks = [
         [
-            [token for token, _ in row.cut(0.8, top_k, top_p, min_p).best(3, (0.8, seed, 17 + depth))]
+            [
+                token
+                for token, _ in row.cut(0.8, top_k, top_p, min_p).best(3, (0.8, seed, 17 + depth))
+            ]
             for row, depth in zip(rows, depths, strict=True)
         ]
-        for rows in (map(ArrayRow, values), device_rows(torch.tensor(values, device=device), depths))
+        for rows in (
+            map(ArrayRow, values),
+            device_rows(torch.tensor(values, device=device), depths),
+        )
     ]
     assert picks[0] == picks[1]
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from outrider._core import ARITHMETIC
 from outrider.batch.answering import COLUMNS, Answer, Task
 from outrider.batch.journal import Journal
 from outrider.batch.outputs import writer_for
@@ -92,6 +93,13 @@ def _answer(job: Job, journal: Journal, answerer: Answerer) -> None:
         log.info("Going on after %s of %s rows.", f"{done:,}", f"{total:,}")
     if done == total:
         return
+    if done and journal.facts.get("arithmetic", 1) != ARITHMETIC:
+        log.warning(
+            "This job was begun by a release that rounds differently. Its %s finished rows are "
+            "kept. The other answers are as accurate, but may not be the ones that it would give.",
+            f"{done:,}",
+        )
+    journal.note({"arithmetic": ARITHMETIC})
     sampling = dataclasses.replace(job.task.sampling, seed=journal.facts["seed"])
     if "date" not in journal.facts:  # so that a job's prompts stay the same past midnight
         journal.note({"date": str(job.task.date or datetime.date.today())})

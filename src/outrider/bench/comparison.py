@@ -85,6 +85,20 @@ class Comparison:
         times = [a.seconds_to_first_token for a in self._answers(mode) if a.seconds_to_first_token]
         return statistics.fmean(times) if times else None
 
+    def whole_seconds(self, mode: str, reader: str | None = None) -> float:
+        """Add up the requests. Where a prompt was cached, `reader`'s time to read it counts."""
+        readers = self._answers(reader or self.modes[0])
+        return sum(
+            (answer.seconds_to_first_token or read.seconds_to_first_token or 0)
+            + answer.decode_seconds
+            for answer, read in zip(self._answers(mode), readers, strict=True)
+        )
+
+    def whole_speed(self, mode: str, reader: str | None = None) -> float:
+        """Return tokens per second of whole requests, as engines' answers may differ in length."""
+        tokens = sum(len(answer.tokens) for answer in self._answers(mode))
+        return tokens / self.whole_seconds(mode, reader)
+
     def tokens_per_step(self, mode: str) -> float | None:
         answers = self._answers(mode)
         steps = sum(answer.steps or 0 for answer in answers)
@@ -108,12 +122,14 @@ class Comparison:
             "tokens per step",
             "accepted",
             "first token, s",
+            "whole time, s",
             "same tokens",
         ]
         rows = [["tokens per second", *self.tasks, *figures]]
         for mode in self.modes:
             plain, per_step = plain_of(mode), self.tokens_per_step(mode)
             first_token = self.seconds_to_first_token(mode)
+            reader = plain if self.seconds_to_first_token(plain) else None
             rows.append(
                 [
                     mode,
@@ -122,6 +138,7 @@ class Comparison:
                     f"{per_step:.2f}" if per_step else "",
                     "" if (share := self.acceptance(mode)) is None else f"{share:.0%}",
                     f"{first_token:.2f}" if first_token else "",
+                    f"{self.whole_seconds(mode, reader):.1f}",
                     "{} of {}".format(*self.same_tokens(mode, plain)),
                 ]
             )

@@ -20,6 +20,7 @@ _KINDS = {
     "heads": "heads",
     "training": "training-v1",
     "pairs": "pairs",
+    "planner": "planner-v1",
     "skips": "skips",
     "snapshots": "snapshots-v1",
 }

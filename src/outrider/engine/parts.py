@@ -19,11 +19,13 @@ from outrider.engine.batching import PREFILL_CHUNK
 from outrider.engine.model_defaults import end_tokens, model_defaults
 from outrider.engine.prompts import Encoder
 from outrider.engine.scheduler import Scheduler
+from outrider.engine.stored_estimates import StoredEstimates
 from outrider.engine.worker import Worker
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.pairing.automatic import Confirm, automatic_draft
+from outrider.runners import machine
 from outrider.runners.loading import Loader, unused_gpu
 from outrider.runners.runtime import Runtime
 from outrider.speculation.planner.constants import MOST_GUESSES
@@ -69,13 +71,24 @@ class Parts:
 
         clock, chunk = time.perf_counter, settings.prefill_chunk or PREFILL_CHUNK
         lone_chunk = settings.prefill_chunk or runner.lone_chunk
+        # A model that the user has loaded has no name by which to know it again.
+        planned = settings.draft_tokens is None and model.loaded is None
+        setting = f"{machine.description()}, {self.runtime.threads} threads, {runner.setting}"
+        self._stored = StoredEstimates(model.cache, checkpoint.label, setting) if planned else None
         planner = Planner(
-            runner.vocab_size, clock, settings.draft_tokens, runner.compatibility.trees
+            runner.vocab_size,
+            clock,
+            settings.draft_tokens,
+            runner.compatibility.trees,
+            self._stored.estimates if self._stored else None,
         )
         self.scheduler = Scheduler(runner, planner, settings.max_sequences, chunk, lone_chunk)
+        self.scheduler.on_answer = self._stored.note_answer if self._stored else None
         self.worker = Worker(self.scheduler)
         self.encoder = Encoder(name, tokenizer, runner.vocab_size, runner.max_context)
-        self.admission = Admission(defaults, ends, self.encoder, runner, clock, chunk, self.runtime.pool)
+        self.admission = Admission(
+            defaults, ends, self.encoder, runner, clock, chunk, self.runtime.pool
+        )
 
         load_draft = Loader(self.runtime, offline, runner.max_context + MOST_GUESSES).load
         inside = RunningTarget(
@@ -104,6 +117,8 @@ class Parts:
 
     def close(self, reason: str) -> None:
         self.worker.close(reason)
+        if self._stored:
+            self._stored.write()
         self.runner.forget()
         self.runtime.close()
         self.scheduler.on_solo_answer = None  # this ends a cycle, so the weights are freed at once

@@ -29,11 +29,17 @@ class Scheduler:
     """Serves requests in order of arrival. Only the worker's thread calls it."""
 
     def __init__(
-        self, target: ModelRunner, planner: Planner, max_sequences: int, prefill_chunk: int, lone_chunk: int
+        self,
+        target: ModelRunner,
+        planner: Planner,
+        max_sequences: int,
+        prefill_chunk: int,
+        lone_chunk: int,
     ) -> None:
         """`lone_chunk` takes the place of `prefill_chunk` while there is only one request."""
         self.metrics = Metrics()
         self.on_solo_answer: Callable[[Metrics, list[Drafter]], None] | None = None
+        self.on_answer: Callable[[], None] | None = None
         self._target, self._planner = target, planner
         self._max_sequences, self._prefill_chunk = max_sequences, prefill_chunk
         self._lone_chunk = lone_chunk
@@ -211,6 +217,10 @@ class Scheduler:
             self._release(request, share=error is None)  # a failed pass may have left it half done
             if last:
                 remember_answer(request.all_drafters, request.text)
+                cut_off = last.finish_reason == "length"
+                self._planner.estimates.lengths.note(request.written, cut_off)
+            if last and self.on_answer:
+                self.on_answer()
             if last and request.ran_alone and self.on_solo_answer:
                 self.on_solo_answer(request.metrics, request.all_drafters)
         finally:

@@ -3,6 +3,8 @@
 import contextlib
 import math
 import os
+import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +12,10 @@ import psutil
 
 from outrider import _core
 from outrider.errors import OutriderError
+
+_PROCESSOR_FACT = re.compile(
+    r"(?m)^(?:model name|cpu family|model|CPU implementer|CPU part)\s*: (.*)"
+)
 
 
 def kernel_set() -> str:
@@ -20,6 +26,14 @@ def kernel_set() -> str:
             f"OUTRIDER_ISA is {chosen!r}, but this processor runs only {', '.join(usable)}."
         )
     return chosen
+
+
+def description(root: Path = Path("/")) -> str:
+    """Tell this kind of machine from others: its processor, its cores and its memory."""
+    facts = [platform.machine(), f"{os.cpu_count()} processors"]
+    with contextlib.suppress(OSError), (root / "proc/cpuinfo").open(errors="replace") as file:
+        facts += _PROCESSOR_FACT.findall(file.read(4096).partition("\n\n")[0])
+    return ", ".join([*facts, f"{round(psutil.virtual_memory().total / 2**30)} GiB"])
 
 
 def usable_cores(root: Path = Path("/")) -> int:

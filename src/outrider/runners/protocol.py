@@ -48,6 +48,7 @@ class ModelRunner(Protocol):
     hidden_size: int
     layers: int
     max_context: int
+    setting: str  # what its speed depends on, besides the model, the processor and the threads
     lone_chunk: int  # the prompt tokens to read in one pass, when no other request waits for it
     compatibility: Compatibility
     resumes_anywhere: bool  # False if a prefix is reusable only at its resume points

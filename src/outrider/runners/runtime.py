@@ -20,7 +20,9 @@ class Runtime:
         self.chosen_threads = threads is not None
         self.threads = threads or machine.usable_cores()
         try:
-            self.pool = _core.Pool(self.threads, [_core.MemoryNode(*node) for node in machine.memory_nodes()])
+            self.pool = _core.Pool(
+                self.threads, [_core.MemoryNode(*node) for node in machine.memory_nodes()]
+            )
         except RuntimeError as error:
             raise OutriderError(f"Cannot start {self.threads} threads. Ask for fewer.") from error
         self.kv_memory = kv_memory

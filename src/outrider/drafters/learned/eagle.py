@@ -61,7 +61,9 @@ class Eagle(Heads):
             self._embedding = self._matrix(table).row
         self._layer = EagleLayer(config, files, len(self._layers), self._matrix, host.runtime)
         shape = config.attention
-        self._kinds = [FullAttention(shape.layers, shape.kv_heads, shape.head_size, pool=host.runtime.pool)]
+        self._kinds = [
+            FullAttention(shape.layers, shape.kv_heads, shape.head_size, pool=host.runtime.pool)
+        ]
         self._cache = host.runtime.prefix_tree(self)
         target.keep_states(self._layers)
 

@@ -21,7 +21,14 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf.file import GgufFile
 from outrider.models.tensors import Tensors, finite
 from outrider.progress import progress_bar
-from outrider.runners.cpu.weights import RETIRED_FOLDERS, SPAN, Layout, MappedWeights, Placement, check_shapes
+from outrider.runners.cpu.weights import (
+    RETIRED_FOLDERS,
+    SPAN,
+    Layout,
+    MappedWeights,
+    Placement,
+    check_shapes,
+)
 
 log = logging.getLogger("outrider.progress")
 

@@ -56,7 +56,11 @@ def _runs(weight: Weight, format_of: FormatOf) -> list[tuple[str | None, list[st
     runs: list[tuple[str | None, list[str]]] = []
     for part in weight.parts:
         format = format_of(weight, part) if weight.inputs else None
-        if runs and runs[-1][0] == format and not (format and weight.parts[runs[-1][1][-1]] % _core.TILE):
+        if (
+            runs
+            and runs[-1][0] == format
+            and not (format and weight.parts[runs[-1][1][-1]] % _core.TILE)
+        ):
             runs[-1][1].append(part)
         else:
             runs.append((format, [part]))

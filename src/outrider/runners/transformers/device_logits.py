@@ -59,7 +59,9 @@ class DeviceRow:
         return DeviceRow(_Rows(changed, [0]), 0)
 
     def only(self, allowed: NDArray[np.bool_]) -> "DeviceRow":
-        return DeviceRow(_Rows(self._alone().masked_fill(~self._moved(allowed), -torch.inf), [0]), 0)
+        return DeviceRow(
+            _Rows(self._alone().masked_fill(~self._moved(allowed), -torch.inf), [0]), 0
+        )
 
     def cut(self, temperature: float, top_k: int, top_p: float, min_p: float) -> "DeviceRow":
         if top_p == 1 and not min_p and not 0 < top_k < len(self):
@@ -92,7 +94,9 @@ class DeviceRow:
         return sorted((p for p in pairs if p[1] > -np.inf), key=lambda p: (-p[1], p[0]))
 
     def log_total(self) -> float:
-        totals: list[float] = self._rows.once("total", lambda: self._rows.values.logsumexp(1).tolist())
+        totals: list[float] = self._rows.once(
+            "total", lambda: self._rows.values.logsumexp(1).tolist()
+        )
         return totals[self._row]
 
     def _alone(self) -> Tensor:

@@ -124,7 +124,9 @@ class FixedStep:
                 self._graphs[size] = self._captured(inputs.to(cache.device), cache)
             finally:
                 self._compiling.release()
-        return self._graphs.get(size) or (lambda rows: self._model.run(rows.to(cache.device), cache))
+        return self._graphs.get(size) or (
+            lambda rows: self._model.run(rows.to(cache.device), cache)
+        )
 
     def _captured(self, inputs: Tensor, cache: Tensor) -> Pass:
         """The first run only warms up. What it writes to the cache, the replay writes again."""

@@ -38,6 +38,8 @@ class TransformersRunner:
         self._kind, self.compatibility = probe(self._network, name)
         # On a CPU, launching costs little and rows of padding cost much.
         on_cuda = self._network.device.type == "cuda"
+        device = torch.cuda.get_device_name(module.device) if on_cuda else module.device.type
+        self.setting = f"{self._network.dtype} on {device}, torch {torch.__version__}"
         fixed = on_cuda and self.compatibility.trees and not self._network.original_context
         self.fixed_step = probe_fixed_step(self._network) if fixed else None
         self.resumes_anywhere = self._kind.kind.resumes_mid_page

@@ -53,7 +53,8 @@ class TreeState(TorchState):
 
     def stacked(self) -> Tensor:
         """Return a copy of all stores, as (layers, 2, 1, heads, slots, size)."""
-        return torch.stack([self._stores[key] for key in sorted(self._stores)]).unflatten(0, (-1, 2))
+        stores = torch.stack([self._stores[key] for key in sorted(self._stores)])
+        return stores.view(-1, 2, *stores.shape[1:])
 
     def move_into(self, cache: Tensor) -> None:
         held = len(self.tokens) + self.node_count

@@ -3,7 +3,8 @@
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from outrider.speculation.planner.constants import (
     CONFIDENCE_BANDS,
@@ -40,6 +41,12 @@ class Reliability:
         self._errors[band] = self._errors[band] * kept + right - confidence
         self._counts[band] = self._counts[band] * kept + 1
 
+    def dump(self) -> list[Any]:
+        return [self._errors, self._counts]
+
+    def restore(self, stored: list[Any]) -> None:
+        self._errors, self._counts = stored
+
 
 class Correction:
     """How much better a drafter does on one sequence than usual, as a shift of the log-odds.
@@ -71,6 +78,7 @@ class Correction:
 
 
 Corrections = Mapping[str, Correction]  # one sequence's, by drafter
+Pattern = tuple[frozenset[str], frozenset[str]]  # the drafters that voted for a token, and for any
 
 
 class Calibration:
@@ -78,7 +86,7 @@ class Calibration:
 
     def __init__(self) -> None:
         self._alone: defaultdict[str, Reliability] = defaultdict(Reliability)
-        self._together: defaultdict[Hashable, Reliability] = defaultdict(Reliability)
+        self._together: defaultdict[Pattern, Reliability] = defaultdict(Reliability)
 
     def chance(self, drafter: str, confidence: float, corrections: Corrections) -> float:
         return corrections[drafter].apply(self._alone[drafter].chance(confidence))
@@ -107,7 +115,23 @@ class Calibration:
                 corrections[drafter].learn(self._alone[drafter].chance(confidence), right)
                 self._alone[drafter].learn(confidence, right)
 
-    def _pooled(self, parent: Node, corrections: Corrections) -> list[tuple[Hashable, float]]:
+    def dump(self, drafters: Collection[str]) -> list[Any]:
+        alone = {name: each.dump() for name, each in self._alone.items() if name in drafters}
+        together = [
+            [sorted(agreeing), sorted(voters), each.dump()]
+            for (agreeing, voters), each in self._together.items()
+            if voters.issubset(drafters)
+        ]
+        return [alone, together]
+
+    def restore(self, stored: list[Any]) -> None:
+        alone, together = stored
+        for name, each in alone.items():
+            self._alone[name].restore(each)
+        for agreeing, voters, each in together:
+            self._together[frozenset(agreeing), frozenset(voters)].restore(each)
+
+    def _pooled(self, parent: Node, corrections: Corrections) -> list[tuple[Pattern | None, float]]:
         """Return each child's pattern of votes (None if one drafter guessed), and a first estimate.
 
         A vote gives its token odds against "none of this drafter's guesses". Votes for one token

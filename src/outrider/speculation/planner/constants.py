@@ -4,6 +4,7 @@
 MOST_GUESSES = 64  # in one pass when planned, or for each sequence when fixed
 MOST_CHILDREN = 8  # of one node, from one drafter
 MOST_EXTRA_ROWS = 256  # of one drafter, for one sequence
+MOST_STORED_DRAFTERS = 32  # whose statistics are kept on disk, for one model
 
 # Exploration.
 EXPLORATION_SHARE = 0.004  # of all time; well within the 1% that we allow ourselves to lose

@@ -3,7 +3,8 @@
 import bisect
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -109,6 +110,23 @@ class CostCurve:
         # A first timing that is no slower than expected cannot have been disturbed much.
         if size not in self._sizes and (timing.trusted or seconds <= expected):
             bisect.insort(self._sizes, size)
+        self._smooth()
+
+    def dump(self) -> list[Any]:
+        shape = [
+            [size, *astuple(self._shape[size]), self.passes_since(size)] for size in self._sizes
+        ]
+        return [self._level, astuple(self._prefill_row), shape]
+
+    def restore(self, stored: list[Any]) -> None:
+        self._level, prefill_row, shape = stored
+        self._prefill_row = Timing(*prefill_row)
+        for size, seconds, samples, untimed in shape:
+            self._shape[size], self._last_timed[size] = Timing(seconds, samples), -untimed
+        self._sizes = sorted(self._shape)
+        self._smooth()
+
+    def _smooth(self) -> None:
         # More rows never cost less, so neighbours that say otherwise are averaged.
         timings = (self._shape[size] for size in self._sizes)
         self._costs = ascending((t.seconds, min(t.samples, SHORT_MEMORY)) for t in timings)
@@ -137,6 +155,13 @@ class CostsByContext:
             nearest = min(timed, key=lambda known: abs(known - doublings), default=0)
             self._curves[doublings] = copy.deepcopy(self._curves[nearest])
         return self._curves[doublings]
+
+    def dump(self) -> list[Any]:
+        return [[doublings, curve.dump()] for doublings, curve in self._curves.items()]
+
+    def restore(self, stored: list[Any]) -> None:
+        for doublings, curve in stored:
+            self._curves.setdefault(doublings, CostCurve()).restore(curve)
 
 
 def _rounded(rows: int) -> int:

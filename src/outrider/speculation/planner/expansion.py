@@ -7,28 +7,22 @@ from collections import defaultdict
 
 from outrider.speculation.batch import Plan, dropped_if_it_fails
 from outrider.speculation.drafter import Guesser
-from outrider.speculation.planner.calibration import Calibration
 from outrider.speculation.planner.calls import Call, Caller, Leaf
-from outrider.speculation.planner.constants import SHORT_ANSWER
 from outrider.speculation.planner.costs import Clock
-from outrider.speculation.planner.exploration import Exploration
-from outrider.speculation.planner.gain import DrafterStatistics, ExpectedGain
+from outrider.speculation.planner.estimates import Estimates
+from outrider.speculation.planner.gain import ExpectedGain
 from outrider.speculation.planner.selection import Selection
 from outrider.speculation.tree import Node
 
 
 class Expansion:
     def __init__(
-        self,
-        vocab_size: int,
-        clock: Clock,
-        calibration: Calibration,
-        exploration: Exploration,
-        branching: bool,
+        self, vocab_size: int, clock: Clock, estimates: Estimates, branching: bool
     ) -> None:
-        self._calibration, self._exploration, self._branching = calibration, exploration, branching
-        self._caller = Caller(vocab_size, clock, calibration, branching)
-        self._statistics: defaultdict[str, DrafterStatistics] = defaultdict(DrafterStatistics)
+        self._calibration, self._exploration = estimates.calibration, estimates.exploration
+        self._statistics, self._lengths = estimates.drafters, estimates.lengths
+        self._caller = Caller(vocab_size, clock, estimates.calibration, branching)
+        self._branching = branching
         self._gains: dict[tuple[str, Plan], ExpectedGain] = {}  # of this step
         self._trials: dict[str, Node] = {}  # by drafter: the root where a right guess would pay
         self._turn = 0  # rotates trials among the sequences
@@ -186,8 +180,10 @@ class Expansion:
     def _backlog_seconds(self, drafter: Guesser, plan: Plan) -> float:
         """Return this step's share of the time that a drafter needs to catch up with the text."""
         backlog = drafter.backlog(plan.text)
-        # An answer tends to go on for as long as it already has, at about 2 tokens a step.
-        steps_left = max(1.0, min(plan.room, SHORT_ANSWER + plan.sequence.written) / 2)
+        if not backlog:
+            return 0.0
+        tokens_left = self._lengths.tokens_left(plan.sequence.written, plan.room)
+        steps_left = max(1.0, tokens_left / 2)  # at about 2 tokens a step
         tokens = max(backlog / steps_left, min(backlog, 2))  # those 2 come again in every step
         return tokens * self._statistics[drafter.name].backlog_token.seconds
 

@@ -6,7 +6,8 @@ what the trial is expected to lose.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
+from typing import Any
 
 from outrider.speculation.planner.constants import (
     EXPLORATION_SHARE,
@@ -41,6 +42,14 @@ class Exploration:
     def follow_up(self, option: Hashable) -> None:
         """A trial would have paid. So the next is allowed at once, and saved up for afterwards."""
         self._promising.add(option)
+
+    def dump(self, drafters: Collection[str]) -> dict[str, Any]:
+        """With these kept, short runs save up for a trial together, and none gets it cheaply."""
+        return {name: [self._saved[name], self._trials[name]] for name in drafters}
+
+    def restore(self, stored: dict[str, Any]) -> None:
+        for name, (saved, trials) in stored.items():
+            self._saved[name], self._trials[name] = saved, trials
 
     def note_step(self, seconds: float) -> None:
         self._step_seconds = seconds

@@ -1,12 +1,17 @@
 """What one more call of a drafter is expected to add, and what it costs."""
 
+from collections import deque
 from collections.abc import Callable
+from dataclasses import astuple
+from typing import Any
 
 from outrider.speculation.planner.calibration import BANDS, band_of
 from outrider.speculation.planner.constants import (
     LONG_MEMORY,
     PRIOR_CONFIDENCES,
     PRIOR_WEIGHT,
+    SHORT_ANSWER,
+    SHORT_MEMORY,
 )
 from outrider.speculation.planner.costs import CostCurve, Timing
 
@@ -61,6 +66,35 @@ class DrafterStatistics:
             ]
         )
 
+    def dump(self) -> list[Any]:
+        timings = astuple(self.backlog_token), astuple(self.subtree_node)
+        return [self.costs.dump(), timings, self._asks, self._counts, self._sums]
+
+    def restore(self, stored: list[Any]) -> None:
+        costs, timings, self._asks, self._counts, self._sums = stored
+        self.costs.restore(costs)
+        self.backlog_token, self.subtree_node = (Timing(*timing) for timing in timings)
+
     def _add(self, confidence: float, weight: float) -> None:
         self._counts[band_of(confidence)] += weight
         self._sums[band_of(confidence)] += weight * confidence
+
+
+class AnswerLengths:
+    """How long an answer is likely to go on, judging by the latest ones."""
+
+    def __init__(self) -> None:
+        self.latest: deque[int] = deque(maxlen=SHORT_MEMORY)
+
+    def note(self, written: int, cut_off: bool) -> None:
+        self.latest.append(written + _usual_rest(written) if cut_off else written)
+
+    def tokens_left(self, written: int, room: int) -> float:
+        """Average over the answers that got further than this one has, and one usual answer."""
+        rests = [length - written for length in self.latest if length > written]
+        return sum(min(rest, room) for rest in (*rests, _usual_rest(written))) / (len(rests) + 1)
+
+
+def _usual_rest(written: int) -> int:
+    """With nothing else known, an answer tends to go on for as long as it already has."""
+    return SHORT_ANSWER + written

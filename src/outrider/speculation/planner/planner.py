@@ -8,20 +8,17 @@ it is expected to add exceed that price. Three estimates go into this: `costs`, 
 
 import functools
 import math
-from collections import defaultdict
 
 from outrider.speculation.batch import Batch
-from outrider.speculation.planner.averages import RecentRatio
-from outrider.speculation.planner.calibration import Calibration
 from outrider.speculation.planner.constants import (
     END_IN_SIGHT,
     LARGE_PASS,
     MARGIN,
     MOST_GUESSES,
 )
-from outrider.speculation.planner.costs import Clock, CostCurve, CostsByContext
+from outrider.speculation.planner.costs import Clock, CostCurve
+from outrider.speculation.planner.estimates import Estimates
 from outrider.speculation.planner.expansion import Expansion
-from outrider.speculation.planner.exploration import Exploration
 from outrider.speculation.planner.extra_rows import ExtraRowAdmission
 from outrider.speculation.planner.selection import ByCost, FixedCount, Selection
 from outrider.speculation.sequence import Sequence
@@ -32,16 +29,20 @@ _SIZE = ("tree size",)  # as an option to explore; no drafter can have this name
 
 class Planner:
     def __init__(
-        self, vocab_size: int, clock: Clock, draft_tokens: int | None = None, trees: bool = True
+        self,
+        vocab_size: int,
+        clock: Clock,
+        draft_tokens: int | None = None,
+        trees: bool = True,
+        estimates: Estimates | None = None,
     ) -> None:
         self.clock = clock
+        known = self.estimates = estimates or Estimates()
         self._fixed, self._branching = draft_tokens, trees
-        self._costs = CostsByContext()  # of verifying, accepting and committing
-        self._calibration, self._exploration = Calibration(), Exploration()
-        self._expansion = Expansion(vocab_size, clock, self._calibration, self._exploration, trees)
+        self._costs, self._rates, self._undo = known.costs, known.rates, known.undo
+        self._calibration, self._exploration = known.calibration, known.exploration
+        self._expansion = Expansion(vocab_size, clock, known, trees)
         self._extra_rows = ExtraRowAdmission(vocab_size, self._exploration)
-        self._rates: defaultdict[int, RecentRatio] = defaultdict(RecentRatio)  # by sequences
-        self._undo = RecentRatio()  # seconds of snapshots and replays, per step with guesses
 
     def draft(self, batch: Batch) -> None:
         plans = [plan for plan in batch.plans if plan.room > 1 and plan.sequence.drafters]
