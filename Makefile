@@ -5,7 +5,7 @@ PROMPT ?= Write a Python function that checks whether a number is prime, and exp
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 CORE := $(wildcard csrc/*.* csrc/*/*)
-CXX_FILES := $(CORE) $(wildcard tests/*/*.cpp)
+CXX_FILES := $(CORE) $(wildcard tests/*/*.cpp tests/*/*.h)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(CORE)
 
 .PHONY: run test test-full test-sanitized lint format race

@@ -121,14 +121,12 @@ class PeerServer:
                 for prompt in prompts:
                     for name, server in servers.items():
                         timings = server.complete(prompt, max_tokens)["timings"]
-                        # The prompt is read alike in all the guessing modes.
-                        reading = timings["prompt_ms"] if mode == "plain" else 0
-                        seconds[name] += (reading + timings["predicted_ms"]) / 1000
+                        seconds[name] += (timings["prompt_ms"] + timings["predicted_ms"]) / 1000
             for name, spent in seconds.items():
                 print(f"{mode} with {name or 'no flags'}: {spent:.1f} s", file=sys.stderr)
             if seconds:
                 best[mode] = settings[min(seconds, key=seconds.get)]
-        if "draft" in best and "n-gram" in best and "suffix" in best["n-gram"][-1]:
+        if "draft" in best and "n-gram" in best and ":" in best["n-gram"][-1]:  # ik's stages chain
             best["both"] = [*best["n-gram"], *best["draft"][len(best["plain"]) :]]
         return best
 

@@ -74,7 +74,9 @@ def server_modes(args, weights: str, engine: Engine, prompts: list[tuple[str, li
     known = json.loads(stored.read_text()) if stored.exists() else {}
     if (key := f"{args.peer_server} {files[0].name} {args.threads}") not in known:
         sample = [
-            engine.encode([{"role": "user", "content": text}], variables={"enable_thinking": False})
+            engine._parts.encoder.encode(
+                [{"role": "user", "content": text}], variables={"enable_thinking": False}
+            )
             for text in SEARCH_PROMPTS
         ]
         known[key] = peer.best_flags(sample, SEARCH_TOKENS)

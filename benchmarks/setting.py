@@ -52,7 +52,8 @@ def _lengthened(engine: Engine, prompt: list[int], length: int, variables: dict)
     if length <= len(prompt):
         return prompt
     start = shared_length(
-        prompt, engine.encode([{"role": "user", "content": "~"}], variables=variables)
+        prompt,
+        engine._parts.encoder.encode([{"role": "user", "content": "~"}], variables=variables),
     )
     tokens_of = functools.partial(engine._parts.encoder.loose_tokens, "text")
     gap, text = tokens_of("\n\n---\n\n"), tokens_of(real_text())

@@ -53,7 +53,8 @@ int vocabulary_size(const Array<const float, 1>& logits) {
   return int(logits.size());
 }
 
-// Touches every cache line, along several streams, but computes nothing: the floor of a pass's time.
+// Touches every cache line, along several streams, but computes nothing: the floor of a pass's
+// time.
 unsigned read_through(Pool& pool, const uint8_t* bytes, size_t size) {
   constexpr size_t kTask = 1 << 18, kStripes = 4;
   const size_t stripe = size / kStripes;

@@ -43,10 +43,10 @@ class Rig:
 
     pads_first_word = False
 
-    def __init__(self, script, cost=knee, draft_tokens=None, prefill_chunk=48):
+    def __init__(self, script, cost=knee, draft_tokens=None, prefill_chunk=48, estimates=None):
         self.script, self.cost = list(script), cost
         self.now, self.passes, self.deepest, self.states = 0.0, [], 0, []
-        self.planner = Planner(256, self.clock, draft_tokens)
+        self.planner = Planner(256, self.clock, draft_tokens, estimates=estimates)
         self.scheduler = Scheduler(self, self.planner, 64, prefill_chunk, prefill_chunk)
 
     @property

@@ -33,7 +33,7 @@ struct Batch {
   Batch(const std::vector<Segment>& segments, const std::vector<PageShape>& shapes);
 
   std::vector<Row> rows;
-  std::vector<int> output_rows;                        // ascending
+  std::vector<int> output_rows;                           // ascending
   std::vector<std::vector<std::vector<uint8_t*>>> pages;  // (segment, table, page)
 };
 

@@ -1,4 +1,5 @@
-// Keeping threads and their memory on the same node. All of it is advice that the system may refuse.
+// Keeping threads and their memory on the same node. All of it is advice that the system may
+// refuse.
 #pragma once
 
 #include <cstddef>

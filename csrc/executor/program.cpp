@@ -8,7 +8,7 @@
 namespace outrider {
 
 Program::Program(const Kernels& kernels, std::shared_ptr<Pool> pool, const PageShape& shape,
- int heads, std::vector<int> tables)
+                 int heads, std::vector<int> tables)
     : kernels_(kernels),
       pool_(std::move(pool)),
       attention_(kernels, *pool_, shape, heads, std::move(tables)),
@@ -78,8 +78,9 @@ void Program::norm(decltype(Kernels::rms_norm) kernel, int in, std::vector<float
   const int width = at(in).width();
   require(at(out).width() == width && weight.size() == size_t(width), "norm: widths differ");
   require(width % 8 == 0, "norm: the width is a multiple of 8");
-  row_by_row(in, out, false,
-             [=](const float* x, float* y, int, int) { kernel(x, weight.data(), width, epsilon, y); });
+  row_by_row(in, out, false, [=](const float* x, float* y, int, int) {
+    kernel(x, weight.data(), width, epsilon, y);
+  });
 }
 
 void Program::rms_norm_heads(int qkv, std::vector<float> weight, float epsilon) {
@@ -106,9 +107,9 @@ void Program::multiply(int in, const Stack& matrices, int out, bool accumulate) 
 void Program::mix(int in, int router_logits, Mixture mixture, int out) {
   std::lock_guard lock(mutex_);
   mixture.check(at(in).width());
-  require(
-      at(out).width() == at(in).width() && size_t(at(router_logits).width()) == mixture.experts.size(),
-      "mix: widths differ");
+  require(at(out).width() == at(in).width() &&
+              size_t(at(router_logits).width()) == mixture.experts.size(),
+          "mix: widths differ");
   stages_.back().push_back([=, this](const Batch&) {
     const auto rows = [&](int buffer) { return at(buffer).rows(rows_); };
     queue_.run(rows_);
@@ -162,7 +163,8 @@ void Program::attend(int qkv, int layer, const AttentionRule& rule, int out) {
 void Program::gelu(int buffer) {
   std::lock_guard lock(mutex_);
   require(at(buffer).width() % 8 == 0, "gelu: the width is a multiple of 8");
-  row_by_row(buffer, buffer, true, [this](const float*, float* y, int, int size) { kernels_.gelu(y, size); });
+  row_by_row(buffer, buffer, true,
+             [this](const float*, float* y, int, int size) { kernels_.gelu(y, size); });
 }
 
 void Program::swiglu(int gate_and_up, int out) { gate(kernels_.swiglu, gate_and_up, out); }
@@ -173,7 +175,8 @@ void Program::gate(decltype(Kernels::swiglu) kernel, int gate_and_up, int out) {
   std::lock_guard lock(mutex_);
   const int width = at(out).width();
   require(at(gate_and_up).width() == 2 * width && width % 8 == 0, "a gate's widths differ");
-  row_by_row(gate_and_up, out, true, [=](const float* x, float* y, int, int size) { kernel(x, x + width, size, y); });
+  row_by_row(gate_and_up, out, true,
+             [=](const float* x, float* y, int, int size) { kernel(x, x + width, size, y); });
 }
 
 void Program::row_by_row(int in, int out, bool divisible, RowFunction work) {

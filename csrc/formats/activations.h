@@ -24,8 +24,8 @@ struct Coding {
 constexpr int kZeroOfKFormats = 32;  // Q6_K's. The others have minimums, and read no offsets.
 
 template <class Block>
-constexpr Coding kCodingOf = Block::kSpan == 1 ? Coding{false, Block::kZero}
-                                               : Coding{true, kZeroOfKFormats};
+constexpr Coding kCodingOf =
+    Block::kSpan == 1 ? Coding{false, Block::kZero} : Coding{true, kZeroOfKFormats};
 
 constexpr float kLargestValue = 127.0f;
 

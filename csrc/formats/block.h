@@ -31,8 +31,8 @@ constexpr float kSmallestScale = 1e-30f;
 
 // A format inherits these, states its kBits per value, and restates those that differ.
 struct Traits {
-  static constexpr int kSpan = 1;    // the blocks that share a float scale: 1, or kParts if K format
-  static constexpr int kZero = 0;    // the unsigned value that stands for 0
+  static constexpr int kSpan = 1;  // the blocks that share a float scale: 1, or kParts if K format
+  static constexpr int kZero = 0;  // the unsigned value that stands for 0
   static constexpr int kHalves = 1;  // 2 if inputs 0-15 and 16-31 of a block are summed apart
   static constexpr bool kHasMins = false;
   static constexpr bool kFloats = false;  // multiplied as floats, with no quantised activations

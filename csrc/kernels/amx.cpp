@@ -48,13 +48,13 @@ using Dots = Avx512::Ints[kUnitRows];
 // Products take the registers in turn, so that one need not wait for the one before.
 template <int Turn>
 OUTRIDER_INLINE void multiply_in_unit(const int8_t* rows, const void* weights, Dots& out) {
-#define OUTRIDER_TURN(sums, x, w)                \
-  if constexpr (Turn == sums) {                  \
-    _tile_zero(sums);                            \
-    _tile_loadd(x, rows, sizeof(Activations));   \
-    _tile_loadd(w, weights, 64);                 \
-    _tile_dpbssd(sums, x, w);                    \
-    _tile_stored(sums, out, 64);                 \
+#define OUTRIDER_TURN(sums, x, w)              \
+  if constexpr (Turn == sums) {                \
+    _tile_zero(sums);                          \
+    _tile_loadd(x, rows, sizeof(Activations)); \
+    _tile_loadd(w, weights, 64);               \
+    _tile_dpbssd(sums, x, w);                  \
+    _tile_stored(sums, out, 64);               \
   }
   OUTRIDER_TURN(0, 4, 6) OUTRIDER_TURN(1, 5, 7) OUTRIDER_TURN(2, 4, 6) OUTRIDER_TURN(3, 5, 7)
 #undef OUTRIDER_TURN

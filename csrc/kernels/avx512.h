@@ -28,7 +28,8 @@ struct WideLanes {
   Lanes high() const { return {_mm512_extractf32x8_ps(x, 1)}; }
   void store(float* p) const { _mm512_storeu_ps(p, x); }
   void store_shorts(int16_t* p) const {
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(x)));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(p),
+                        _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(x)));
   }
 };
 

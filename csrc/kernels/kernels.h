@@ -61,7 +61,7 @@ struct Weighing {
   float* scores;  // (count), with room for kPadding more. They are overwritten.
   const float* value_scales;
   int count;
-  float factor;  // which turns a score into the exponent of a power of 2
+  float factor;      // which turns a score into the exponent of a power of 2
   int16_t* weights;  // (count), with the same room, which gets zeros
 
   static constexpr int kPadding = 16;

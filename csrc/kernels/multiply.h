@@ -17,7 +17,7 @@
 
 namespace outrider {
 
-constexpr int kGroupRows = 6;      // whose sums stay in registers
+constexpr int kGroupRows = 6;        // whose sums stay in registers
 constexpr int kWorthUnpacking = 40;  // rows; with so many, no group has fewer than kGroupRows - 1
 
 // The work of the innermost loops: S columns times R rows, over one superblock.
@@ -54,8 +54,8 @@ OUTRIDER_INLINE void dot_products(const W* w, int part, int half, const Activati
 #pragma GCC unroll 4
       for (int s = 0; s < S; ++s) {
         if (step == 0) {
-          dots[s][r] = kUnbiased<Isa, Block> ? typename Isa::Ints{}
-                                             : Isa::word(a[r].offsets[part] + half);
+          dots[s][r] =
+              kUnbiased<Isa, Block> ? typename Isa::Ints{} : Isa::word(a[r].offsets[part] + half);
         }
         dots[s][r] = Isa::dot(dots[s][r], values[s], x);
       }

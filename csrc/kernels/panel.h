@@ -9,7 +9,7 @@
 namespace outrider {
 
 constexpr int kPanelWidth = kPanelTiles * kTile;
-constexpr int kMemoryBoundRows = 6;  // up to which a product mostly waits for memory
+constexpr int kMemoryBoundRows = 6;    // up to which a product mostly waits for memory
 using PanelSums = float[kPanelWidth];  // of one row
 
 // One superblock of the outputs that share a vector, as it is stored.
@@ -29,7 +29,9 @@ struct Column {
     return first->template multiplier<Isa>(part, half, lane);
   }
   OUTRIDER_INLINE auto min_scale() const { return first->template min_scale<Isa>(lane); }
-  OUTRIDER_INLINE auto min_pair(int pair) const { return first->template min_pair<Isa>(pair, lane); }
+  OUTRIDER_INLINE auto min_pair(int pair) const {
+    return first->template min_pair<Isa>(pair, lane);
+  }
 };
 
 // The same as whole vectors. For many rows, unpacking once is cheaper than in every sweep.
@@ -80,7 +82,8 @@ OUTRIDER_INLINE void for_each_superblock(const Product& p, Add add) {
   using Step = PanelStep<Isa, Block>;
   using Floats = typename Isa::Floats;
   alignas(64) PanelSums sums[kPanelRows];
-  __builtin_memset(sums, 0, (p.rows + RowsAtOnce - 1) / RowsAtOnce * RowsAtOnce * sizeof(PanelSums));
+  __builtin_memset(sums, 0,
+                   (p.rows + RowsAtOnce - 1) / RowsAtOnce * RowsAtOnce * sizeof(PanelSums));
 
   for (int done = 0; done * kParts < p.blocks; ++done) {
     const int left = p.blocks - done * kParts;
@@ -100,7 +103,8 @@ OUTRIDER_INLINE void for_each_superblock(const Product& p, Add add) {
                                          : uintptr_t(p.weights) + p.tiles * p.tile_bytes;
     step.ahead.count = p.tiles;
     step.ahead.nearest = p.rows > kMemoryBoundRows;
-    for (int tile = 0; tile < p.tiles; ++tile) step.ahead.streams[tile] = next + tile * p.tile_bytes;
+    for (int tile = 0; tile < p.tiles; ++tile)
+      step.ahead.streams[tile] = next + tile * p.tile_bytes;
     add(step, sums);
   }
 

@@ -105,7 +105,8 @@ void multiply_plainly(const Product& p) {
     for (int output = 0; output < p.outputs; ++output) {
       const auto* tile = reinterpret_cast<const Block*>(p.weights + output / kTile * p.tile_bytes);
       float sums[kPanelRows] = {};
-      for (int b = 0; b < p.blocks; b += Block::kSpan) add_weights(p, tile, output % kTile, b, sums);
+      for (int b = 0; b < p.blocks; b += Block::kSpan)
+        add_weights(p, tile, output % kTile, b, sums);
       for (int r = 0; r < p.rows; ++r) {
         float& out = p.out[r * p.out_stride + output];
         out = p.accumulate ? out + sums[r] : sums[r];
@@ -121,7 +122,8 @@ void score_keys_plainly(const HeadProduct& p) {
     const int16_t* key = p.layout.keys(head) + slot % kPageSlots * 2;
     for (int q = 0; q < p.count; ++q) {
       uint32_t dot = 0;
-      for (int i = 0; i < p.layout.size; ++i) dot += p.in[q][i] * key[i / 2 * 2 * kPageSlots + i % 2];
+      for (int i = 0; i < p.layout.size; ++i)
+        dot += p.in[q][i] * key[i / 2 * 2 * kPageSlots + i % 2];
       p.out[q][slot] = float(int32_t(dot)) * p.layout.key_scales(head)[slot % kPageSlots];
     }
   }

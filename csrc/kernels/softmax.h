@@ -80,8 +80,8 @@ PartialSoftmax weigh(const Weighing& job) {
     }
   }
 
-  const float step = larger<V>(largest_lane(heaviest) * (1 / kKeyNorm),
-                               weights.total() * (1 / kLargestWeightSum));
+  const float step =
+      larger<V>(largest_lane(heaviest) * (1 / kKeyNorm), weights.total() * (1 / kLargestWeightSum));
   const V inverse = V::all(1 / step);
   for (int i = 0; i < padded; i += kLanes) {
     (V::load(scores + i) * inverse).store_shorts(job.weights + i);

@@ -55,7 +55,8 @@ void SpanAttention::attend(StoredHead head, int span, std::span<const Query> que
   }
   for (int q = 0; q < product.count; ++q) {
     int16_t* weights = &weights_[q * stride_];
-    *results[q].softmax = weigh(queries[q], span, cap, skipped, end, &scores_[q * stride_], weights);
+    *results[q].softmax =
+        weigh(queries[q], span, cap, skipped, end, &scores_[q * stride_], weights);
     product.in[q] = weights + skipped;
     product.out[q] = results[q].values;
   }

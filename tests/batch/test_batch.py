@@ -1,9 +1,11 @@
 import codecs
+import contextlib
 import csv
 import datetime
 import itertools
 import json
 import resource
+import sqlite3
 import subprocess
 
 import pyarrow
@@ -115,6 +117,17 @@ def test_a_stopped_job_goes_on_with_its_drawn_seed_and_repeats_no_row(run, tmp_p
     assert run(LINES, seed=None) == rows and run.answered == 3
     (tmp_path / "out.jsonl").unlink()
     assert run(LINES, seed=None) == rows
+
+
+def test_a_job_begun_with_other_arithmetic_goes_on_and_says_so_once(run, tmp_path, caplog):
+    with pytest.raises(KeyboardInterrupt):
+        run(LINES, most=1)
+    with contextlib.closing(sqlite3.connect(tmp_path / "out.jsonl.job")) as database, database:
+        database.execute("DELETE FROM facts WHERE name = 'arithmetic'")  # as release 0.1 wrote it
+    with pytest.raises(KeyboardInterrupt):
+        run(None, most=1)
+    assert len(run(None)) == run.answered == 3
+    assert caplog.text.count("begun by a release that rounds differently") == 1
 
 
 def test_another_jobs_output_is_never_touched(run, tmp_path):

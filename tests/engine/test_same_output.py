@@ -13,7 +13,9 @@ from tests import tiny
 from tests.guessers import Broken, Dice, Oracle, SecondThoughts
 
 PROMPT = "the type of the object is the type of the object"
-PAGE_BYTES = 2 * 2 * 16 * 2 * 2 * 32  # layers, KV heads, head size, K and V, bytes, slots
+PAGE_BYTES = (
+    2 * 2 * 2 * 32 * (16 * 2 + 4)
+)  # layers, KV heads, K and V, slots, a vector and its scale
 GREEDY = Sampling(max_tokens=60, min_tokens=60, logprobs=2)
 SEEDED = dataclasses.replace(GREEDY, temperature=0.8, seed=5)
 

@@ -42,6 +42,19 @@ def test_a_long_prompt_does_not_stall_a_running_stream():
     assert max(rig.passes) == 52
 
 
+@pytest.mark.parametrize(
+    ("options", "count", "largest"), [({}, 1, 192), ({}, 2, 48), ({"prefill_chunk": 20}, 1, 20)]
+)
+def test_a_request_that_is_alone_reads_its_prompt_in_larger_chunks(target, options, count, largest):
+    engine, passes = Engine(target, drafters="none", threads=2, **options), []
+    forward = engine._parts.runner.forward
+    engine._parts.runner.forward = lambda feeds: (
+        passes.append(sum(len(feed.tokens) - feed.outputs for feed in feeds)) or forward(feeds)
+    )
+    engine.generate_many([[7 + n] * 210 for n in range(count)], exactly(20))
+    assert max(passes) == largest
+
+
 def test_a_cancelled_prefill_ends_before_the_next_pass():
     rig = Rig(prose(1100))
     request = rig.submit([], prompt_length=1000)

@@ -38,8 +38,8 @@ Matrix matrix(Format format, int outputs) {
       for (uint8_t& byte : *bytes) byte = uint8_t(draw());
       for (size_t at = 0; at < bytes->size(); at += sizeof(Block)) {
         Block& block = *reinterpret_cast<Block*>(&(*bytes)[at]);
-        for (Half& unit : block.unit) unit = to_half(6e-5f);
-        if constexpr (Block::kHasMins) std::copy_n(block.unit, kTile, block.min_unit);
+        for (Half& scale : block.scales) scale = to_half(6e-5f);
+        if constexpr (Block::kHasMins) std::copy_n(block.scales, kTile, block.min_scales);
       }
     }
   });
@@ -49,7 +49,7 @@ Matrix matrix(Format format, int outputs) {
 void print_digest(const Kernels& kernels) {
   state = 1;
   const PageShape shape(6, kKvHeads, kSize);
-  Program p(kernels, std::make_shared<Pool>(1), TreeAttention(shape, kHeads));
+  Program p(kernels, std::make_shared<Pool>(1), shape, kHeads);
   const int x = p.buffer(kWidth), y = p.buffer(kWidth), qkv = p.buffer(kQkv), routes = p.buffer(3);
   p.embed(matrix(named("q8"), 64), x);
   for (int layer = 0; layer < 6; ++layer) {
@@ -69,8 +69,10 @@ void print_digest(const Kernels& kernels) {
 
   uint64_t hash = 0;
   double size = 0;
-  const PageTable pages{std::make_shared<Page>(shape), std::make_shared<Page>(shape)};
-  for (int rows = 1, committed = 0; rows <= 9; committed += rows++) {
+  PageTable pages;
+  while (pages.size() < 11) pages.push_back(std::make_shared<Page>(shape));
+  int committed = 0;
+  for (const int rows : {32, 1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 45}) {
     Segment segment{{pages}, committed, {}, {}, {}, rows};
     for (int node = 0; node < rows; ++node) {
       segment.parents.push_back(int(draw() % (node + 1)) - 1);
@@ -78,10 +80,16 @@ void print_digest(const Kernels& kernels) {
       segment.tokens.push_back(draw() % 64);
     }
     const std::vector<Output> outputs = p.run({segment}, {0}, {}, {{0, x}});
-    for (float value : outputs[0].values) {
+    for (float value : *outputs[0].values) {
       size += value * value;
       hash = hash * 1099511628211 ^ std::bit_cast<uint32_t>(value);
     }
+    if (committed == 0) {  // copies of the first page bring the context near a second span
+      for (; committed < 6 * kPageSlots; committed += kPageSlots) {
+        pages[committed / kPageSlots + 1]->copy_from(*pages[0]);
+      }
+    }
+    committed += rows;
   }
   std::printf("digest %s %llx size %g\n", kernels.name, (unsigned long long)hash, size);
   std::fflush(stdout);
@@ -90,5 +98,11 @@ void print_digest(const Kernels& kernels) {
 }  // namespace
 
 int main() {
-  for (const Kernels* set : usable_kernels()) print_digest(*set);
+  for (const Kernels& set : usable_kernels()) print_digest(set);
+#ifdef EMULATED_AMX
+  Kernels emulated = find_kernels("avx512");
+  emulated.name = "emulated_amx";
+  emulated.multiply = multiply_with_amx;
+  print_digest(emulated);
+#endif
 }

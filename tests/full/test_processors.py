@@ -8,9 +8,12 @@ import re
 import shutil
 import struct
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+
+from outrider import _core
 
 pytestmark = [pytest.mark.full, pytest.mark.skipif(platform.machine() != "x86_64", reason="x86")]
 
@@ -18,8 +21,13 @@ CSRC = Path(__file__).parents[2] / "csrc"
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni"
 SETS = {
-    "X86": {"avx2": AVX2, "avxvnni": f"{AVX2} -mavxvnni", "avx512": AVX512},
-    "ARM": {"neon": "-march=armv8.2-a+dotprod"},
+    "X86": {
+        "avx2": AVX2,
+        "avxvnni": f"{AVX2} -mavxvnni",
+        "avx512": AVX512,
+        "amx": f"{AVX512} -mamx-tile -mamx-int8",
+    },
+    "ARM": {"neon": "-march=armv8.2-a+dotprod", "i8mm": "-march=armv8.2-a+dotprod+i8mm"},
 }
 BOCHS = """
 cpu: model=corei7_icelake_u, reset_on_triple_fault=0
@@ -39,7 +47,7 @@ def need(*programs):
         pytest.skip(f"needs {missing[0]}")
 
 
-def build(compiler, family, folder):
+def build(compiler, family, folder, *options):
     need(compiler)
     common = [
         compiler,
@@ -48,11 +56,18 @@ def build(compiler, family, folder):
         "-ffp-contract=off",
         f"-DOUTRIDER_{family}",
         f"-I{CSRC}",
+        *options,
     ]
-    for name, flags in SETS[family].items():
+
+    def compile_set(name):
+        emulation = ["-include", Path(__file__).with_name("emulated_amx.h")]
+        flags = SETS[family][name].split() + emulation * (name == "amx" and bool(options))
         subprocess.run(
-            [*common, *flags.split(), "-c", CSRC / f"kernels/{name}.cpp"], cwd=folder, check=True
+            [*common, *flags, "-c", CSRC / f"kernels/{name}.cpp"], cwd=folder, check=True
         )
+
+    with ThreadPoolExecutor(2) as compilers:
+        list(compilers.map(compile_set, SETS[family]))
     apart = {"bindings", *SETS["X86"], *SETS["ARM"]}
     plain = [file for file in CSRC.rglob("*.cpp") if file.stem not in apart]
     # The rest is read as one file, which takes a third of the time.
@@ -78,7 +93,9 @@ def run(*command):
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    return build("g++", "X86", tmp_path_factory.mktemp("gcc"))
+    sets = _core.kernel_sets()
+    emulating = ["-DEMULATED_AMX"] * ("avx512" in sets and "amx" not in sets)
+    return build("g++", "X86", tmp_path_factory.mktemp("gcc"), *emulating)
 
 
 @pytest.fixture(scope="module")
@@ -88,14 +105,23 @@ def bits(program):
     return only
 
 
+@pytest.mark.skipif("avx512" not in _core.kernel_sets(), reason="its vectors need AVX-512")
+def test_amx_gives_the_same_bits_on_the_processor_or_with_its_instructions_emulated(bits, program):
+    found = run(program)
+    assert found.get("amx", found.get("emulated_amx")) == bits
+
+
 def test_clang_gives_gccs_bits(bits, tmp_path):
     assert set(run(build("clang++", "X86", tmp_path)).values()) == {bits}
 
 
-def test_arm_gives_the_same_bits_with_and_without_the_dot_product(bits, tmp_path):
+def test_arm_gives_the_same_bits_with_and_without_its_integer_products(bits, tmp_path):
     need("qemu-aarch64")
     program = build("aarch64-linux-gnu-g++", "ARM", tmp_path)
-    assert run("qemu-aarch64", "-cpu", "max", program) == {"neon": bits, "portable": bits}
+    assert run("qemu-aarch64", "-cpu", "max", program) == dict.fromkeys(
+        ["neon", "i8mm", "portable"], bits
+    )
+    assert run("qemu-aarch64", "-cpu", "neoverse-n1", program) == {"neon": bits, "portable": bits}
     assert run("qemu-aarch64", "-cpu", "cortex-a53", program) == {"portable": bits}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 
@@ -21,6 +22,21 @@ engine.save_memory("memory")
 answer = lambda engine: engine.generate([5, 6], Sampling(max_tokens=20)).tokens
 print(json.dumps([answer(engine), answer(Engine("model.gguf", drafters="none"))]))
 """
+INTERRUPTED = """
+import os
+from outrider.jobs.batch.journal import Journal
+from outrider.cli import main
+
+record = Journal.record
+
+def record_five(journal, number, answer):
+    record(journal, number, answer | {"text": "from the release"})
+    if journal.counts()[0] == 5:
+        os._exit(1)
+
+Journal.record = record_five
+main()
+"""
 
 
 def test_weights_lookup_memory_and_converted_files_open(target, tmp_path, monkeypatch):
@@ -33,12 +49,25 @@ def test_weights_lookup_memory_and_converted_files_open(target, tmp_path, monkey
     released("-m", "outrider", "convert", target, "model.gguf")
     expected = json.loads(released("-c", WRITER, target))
 
-    def weight_files():
-        return {path: path.stat().st_mtime_ns for path in (cache / "weights-v1").iterdir()}
-
-    before = weight_files()
+    assert list((cache / "weights-v1").glob("*.q8"))
     engines = [Engine(model, drafters="lookup") for model in (target, tmp_path / "model.gguf")]
     engines[0].load_memory(tmp_path / "memory")
     assert engines[0]._lookup().remembered() == [5, 6, 7, 8, 9]
     assert [e.generate([5, 6], Sampling(max_tokens=20)).tokens for e in engines] == expected
-    assert weight_files() == before
+    assert not (cache / "weights-v1").exists()  # rebuilt, and not left behind
+
+
+def test_a_batch_job_that_was_interrupted_keeps_its_rows_and_goes_on(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path / "cache"))
+    python, environment = python_at(RELEASE)
+    rows = "".join(json.dumps({"prompt": f"row {n}"}) + "\n" for n in range(40))
+    (tmp_path / "in.jsonl").write_text(rows)
+    job = ["batch", str(target), "in.jsonl", "out.jsonl", "--max-tokens", "6", "--seed", "1"]
+    subprocess.run([*python, "-c", INTERRUPTED, *job], env=environment, cwd=tmp_path)
+    assert not (tmp_path / "out.jsonl").exists()
+
+    command = [sys.executable, "-m", "outrider", *job]
+    notes = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert "rounds differently. Its 5 finished rows are kept" in notes
+    texts = [json.loads(line)["text"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert len(texts) == 40 and texts.count("from the release") == 5

@@ -15,7 +15,7 @@ from outrider.runners.runtime import Runtime
 from outrider.speculation.runner import Feed
 from tests import tiny
 
-TOLERANCE = 0.003  # at bf16, where only keys and values are rounded
+TOLERANCE = 0.003  # at bf16, where only attention rounds
 TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB, 100).tolist()
 
 
@@ -57,6 +57,7 @@ def error(found, model):
         (torch.float32, {}),
         (torch.bfloat16, {"tie_word_embeddings": True}),
         (torch.float16, {"num_key_value_heads": 4, "head_dim": 24}),
+        (torch.float32, {"num_key_value_heads": 1, "head_dim": 8, "intermediate_size": 88}),
         (torch.float32, {"attention_bias": True, "mlp_bias": True}),
         (torch.float32, {"hidden_size": 48, "num_attention_heads": 6, "vocab_size": 333}),
     ],

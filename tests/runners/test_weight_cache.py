@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from outrider import Engine, Model, OutriderError, Sampling
+from outrider import Engine, Model, OutriderError, Sampling, _core
 from outrider.runners import machine
 from tests import tiny
 from tests.cli.test_commands import OUTRIDER, invoke
@@ -153,3 +153,45 @@ def test_a_kernel_set_that_the_processor_lacks_is_named(target, monkeypatch):
     monkeypatch.setenv("OUTRIDER_ISA", "abacus")
     with pytest.raises(OutriderError, match=r"OUTRIDER_ISA.*portable"):
         Engine(target)
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_conversion_removes_the_earlier_layouts_files_and_no_others(target, store, linked):
+    old = store / ("elsewhere" if linked else "weights-v1")
+    old.mkdir(parents=True)
+    if linked:
+        (store / "weights-v1").symlink_to(old)
+        (old / "notes.gguf").touch()
+    for ending in ("q8", "q8.lock", "gguf", "bf16.0a1b2c3d.partial"):
+        (old / f"Any-Model-1.7B-0123456789abcdef.{ending}").write_bytes(b"old")
+    assert "Any-Model" in invoke("cache", "list", "weights").stdout
+    answer(target)
+    assert [path.name for path in old.iterdir()] == ["notes.gguf"] if linked else not old.exists()
+
+
+def test_every_kernel_set_reads_the_file_that_another_wrote(target, store, monkeypatch):
+    first = answer(target)
+    (file,) = store.rglob("*.q8")
+    written = file.stat().st_mtime_ns
+    for kernels in _core.kernel_sets():
+        monkeypatch.setenv("OUTRIDER_ISA", kernels)
+        assert answer(target) == first
+    assert list(store.rglob("*.q8")) == [file] and file.stat().st_mtime_ns == written
+
+
+def test_memory_nodes_hold_only_the_processors_that_we_may_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {1, 2, 11}, raising=False)
+    for node, cpus in {10: [10, 11], 0: [0, 1, 2], 1: [5], 3: []}.items():
+        for name in ("cpulist", *(f"cpu{cpu}" for cpu in cpus)):
+            (tmp_path / f"sys/devices/system/node/node{node}" / name).mkdir(parents=True)
+    assert machine.memory_nodes(tmp_path) == [(0, [1, 2]), (10, [11])]
+
+
+def test_processors_of_one_name_are_told_apart_but_not_by_their_clock(tmp_path):
+    def described(model, megahertz):
+        facts = f"model\t\t: {model}\nmodel name\t: AMD EPYC\ncpu MHz\t\t: {megahertz}\n\n"
+        (tmp_path / "proc/cpuinfo").write_text(facts)
+        return machine.description(tmp_path)
+
+    (tmp_path / "proc").mkdir()
+    assert described(1, 2500) == described(1, 3100) != described(17, 2500)
