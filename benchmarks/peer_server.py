@@ -84,7 +84,7 @@ class Server:
         self._process.send_signal(signal.SIGSTOP)
 
     def complete(self, prompt: list[int], max_tokens: int) -> dict:
-        request = {"prompt": prompt, "n_predict": max_tokens, "temperature": 0, "top_k": 1}
+        request = {"prompt": prompt, "n_predict": max_tokens, "temperature": 0}
         body = json.dumps(request | {"cache_prompt": False, "repeat_penalty": 1}).encode()
         self._process.send_signal(signal.SIGCONT)
         try:
