@@ -13,50 +13,33 @@ from outrider.drafters import Lookup, Text
 from outrider.engine import mailbox
 from outrider.sampling.sampler import Sampler
 
-SIZES = (2, 4, 8, 16)
-
 
 def user(content: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": content}]
 
 
 def batches(engine: Engine, args) -> None:
-    """Total decode speed. The target has the prompts cached, so prefill does not dilute ratios."""
-    prompts = [tokens for _, tokens in encoded_prompts(engine, args)] * max(SIZES)
+    """Plain decoding's total speed. The prompts are cached, so prefill does not dilute the ratio."""
+    prompts = [tokens for _, tokens in encoded_prompts(engine, args)][:8]
     sampling = Sampling(temperature=0, max_tokens=args.batch_tokens, min_tokens=args.batch_tokens)
-    engine.generate_many(prompts[: args.count], Sampling(max_tokens=1), drafters="none")
-    totals: dict[tuple[int, str], list[float]] = {}
-
-    def run(size: int, drafters: str, groups: list[list[list[int]]]) -> list[list[int]]:
-        engine._lookup().forget()
-        start = time.perf_counter()
-        results = [r for g in groups for r in engine.generate_many(g, sampling, drafters=drafters)]
-        seconds = time.perf_counter() - start
-        totals.setdefault((size, drafters), []).append(len(results) * args.batch_tokens / seconds)
-        return [result.tokens for result in results]
-
-    for turn in range(args.rounds):
-        for size in SIZES:
-            group = prompts[turn * size : (turn + 1) * size]
-            order = ["none", "auto"][:: -1 if turn % 2 else 1]
-            answers = [run(size, drafters, [group]) for drafters in order]
-            if size == 8:
-                answers.append(run(1, "none", [[prompt] for prompt in group]))
-            assert all(tokens == answers[0] for tokens in answers), "the batch changed the text"
-
-    speed = {key: statistics.geometric_mean(speeds) for key, speeds in totals.items()}
-    for size in SIZES:
-        auto, none = speed[size, "auto"], speed[size, "none"]
-        rounds = np.divide(totals[size, "auto"], totals[size, "none"]).round(2)
-        print(f"{size} at once: auto {auto:.1f}, none {none:.1f}: {auto / none:.2f}x {rounds}")
-    together, alone = speed[8, "none"], speed[1, "none"]
-    print(f"8 at once {together:.1f}, one at a time {alone:.1f}: {together / alone:.2f}x")
+    engine.generate_many(prompts, Sampling(max_tokens=1), drafters="none")
+    seconds = {"together": 0.0, "alone": 0.0}
+    for _ in range(args.rounds):
+        answers = []
+        for way, groups in {"together": [prompts], "alone": [[p] for p in prompts]}.items():
+            start = time.perf_counter()
+            results = [engine.generate_many(group, sampling, drafters="none") for group in groups]
+            seconds[way] += time.perf_counter() - start
+            answers.append([result.tokens for group in results for result in group])
+        assert answers[0] == answers[1], "the batch changed the text"
+    ratio = seconds["alone"] / seconds["together"]
+    print(f"{len(prompts)} at once, against one at a time: {ratio:.2f}x")
 
 
 def rewrite(engine: Engine, args) -> None:
     """A small change to a file of about 60 lines, which is also given as the prediction."""
     source = inspect.getsource(mailbox)
-    task = "Rename `_wake` to `_waker`. ResponseWriter with the whole file."
+    task = "Rename `_wake` to `_waker`. Reply with the whole file."
     prompt = user(f"```python\n{source}```\n\n{task}")
     sampling, results = Sampling(temperature=0, max_tokens=len(engine.encode(source))), []
     for drafters in ("auto", "none", "auto"):  # auto on both sides, as the machine's speed drifts
