@@ -19,7 +19,7 @@ def user(content: str) -> list[dict[str, str]]:
 
 
 def batches(engine: Engine, args) -> None:
-    """Plain decoding's total speed. The prompts are cached, so prefill does not dilute the ratio."""
+    """Plain decoding's total speed, with the prompts cached so that prefill does not count."""
     prompts = [tokens for _, tokens in encoded_prompts(engine, args)][:8]
     sampling = Sampling(temperature=0, max_tokens=args.batch_tokens, min_tokens=args.batch_tokens)
     engine.generate_many(prompts, Sampling(max_tokens=1), drafters="none")

@@ -31,21 +31,20 @@ auto aligned(const A& array, size_t to = alignof(typename A::Scalar)) {
   return array.data();
 }
 
-template <class T>
-using Shared = std::shared_ptr<std::vector<T>>;
-
-template <class T>
-nb::ndarray<nb::numpy, T> to_numpy(Shared<T> values, std::initializer_list<size_t> shape,
+// The array keeps `values` alive.
+template <class T, class Values>
+nb::ndarray<nb::numpy, T> to_numpy(std::shared_ptr<Values> values,
+                                   std::initializer_list<size_t> shape,
                                    std::initializer_list<int64_t> strides = {}) {
-  values->reserve(1);  // an empty array still needs an address
-  nb::capsule owner(new Shared<T>(values),
-                    [](void* p) noexcept { delete static_cast<Shared<T>*>(p); });
+  using Shared = std::shared_ptr<Values>;
+  nb::capsule owner(new Shared(values), [](void* p) noexcept { delete static_cast<Shared*>(p); });
   return {values->data(), shape, owner, strides};
 }
 
 template <class T>
 nb::ndarray<nb::numpy, T> to_numpy(std::vector<T> values, std::initializer_list<size_t> shape) {
-  return to_numpy(std::make_shared<std::vector<T>>(std::move(values)), shape);
+  values.reserve(1);  // an empty array still needs an address
+  return to_numpy<T>(std::make_shared<std::vector<T>>(std::move(values)), shape);
 }
 
 int vocabulary_size(const Array<const float, 1>& logits) {
@@ -70,7 +69,7 @@ unsigned read_through(Pool& pool, const uint8_t* bytes, size_t size) {
 }
 
 nb::ndarray<nb::numpy, float> to_numpy(Output out) {
-  return to_numpy(std::move(out.values), {out.rows, out.width}, {int64_t(out.stride), 1});
+  return to_numpy<float>(std::move(out.values), {out.rows, out.width}, {int64_t(out.stride), 1});
 }
 
 auto run_program(Program& program, const std::vector<Segment>& segments,

@@ -1,23 +1,35 @@
 #include "executor/buffer.h"
 
+#include <algorithm>
+#include <cstdlib>
+#include <new>
 #include <utility>
 
 namespace outrider {
+
+ZeroedFloats::ZeroedFloats(size_t size)
+    : values_(static_cast<float*>(std::calloc(std::max<size_t>(size, 1), sizeof(float))),
+              std::free),
+      size_(size) {
+  if (!values_) throw std::bad_alloc();
+}
 
 Rows Buffer::rows(int count) {
   for (auto& lent : lent_) {
     if (!values_ && lent.use_count() == 1) values_ = std::move(lent);
   }
-  if (!values_) values_ = std::make_shared<std::vector<float>>();
   const size_t stride = padded_width(width_);
-  if (values_->size() < count * stride) values_->resize(count * stride);
+  if (!values_ || values_->size() < count * stride) {
+    values_ = std::make_shared<ZeroedFloats>(count * stride);
+  }
   return {values_->data(), stride};
 }
 
 Output Buffer::copy(int count) {
   const Rows all = rows(count);
-  return {std::make_shared<std::vector<float>>(all[0], all[count]), size_t(count), size_t(width_),
-          all.stride};
+  auto values = std::make_shared<ZeroedFloats>(count * all.stride);
+  std::copy(all[0], all[count], values->data());
+  return {std::move(values), size_t(count), size_t(width_), all.stride};
 }
 
 Output Buffer::take(int count) {

@@ -2,14 +2,27 @@
 #pragma once
 
 #include <memory>
-#include <vector>
 
 #include "ops/rows.h"
 
 namespace outrider {
 
+// They begin as zeros that nobody has written. So the system maps their pages when the threads
+// first touch them, side by side, and not while one thread fills them.
+class ZeroedFloats {
+ public:
+  explicit ZeroedFloats(size_t size);
+
+  float* data() const { return values_.get(); }
+  size_t size() const { return size_; }
+
+ private:
+  std::unique_ptr<float, void (*)(void*)> values_;
+  size_t size_;
+};
+
 struct Output {
-  std::shared_ptr<std::vector<float>> values;  // (rows, stride), or more
+  std::shared_ptr<ZeroedFloats> values;  // (rows, stride), or more
   size_t rows, width, stride;
 };
 
@@ -27,7 +40,7 @@ class Buffer {
 
  private:
   int width_;
-  std::shared_ptr<std::vector<float>> values_, lent_[2];
+  std::shared_ptr<ZeroedFloats> values_, lent_[2];
 };
 
 }  // namespace outrider

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 #include <limits>
+#include <utility>
 
 #include "require.h"
 #include "scalar.h"
@@ -11,7 +12,8 @@ namespace outrider {
 namespace {
 
 constexpr int kMostQueries = 16 * kQueriesAtOnce;  // that share one read of the keys from memory
-constexpr int kTasksPerThread = 4;
+constexpr int kPiecesPerThread = 4;
+constexpr int kCostOfStoring = 4;  // a key is written across many lines that are not in the cache
 constexpr size_t kMostUnmergedBytes = 32 << 20;
 
 void clear(SpanResult result, int width) {
@@ -116,7 +118,7 @@ TreeAttention::Division TreeAttention::divide(const Batch& batch, const Attentio
   Division division{pieces_of(batch, rule, kMostQueries, false), false};
   const auto too_few = [&] {
     const size_t tasks = division.pieces.size() * shape_.kv_heads;
-    return pool_.size() > 1 && tasks < size_t(pool_.size()) * kTasksPerThread;
+    return pool_.size() > 1 && tasks < size_t(pool_.size()) * kPiecesPerThread;
   };
   const size_t unmerged = result_of(shape_.kv_heads, 0, 0) * shape_.head_size * sizeof(float);
   division.by_span = too_few() && spans_ > 1 && unmerged <= kMostUnmergedBytes;
@@ -134,12 +136,11 @@ void TreeAttention::run(RowQueue& before, const Batch& batch, int number, int ru
             "a page that a row sees is missing");
   }
   const int size = shape_.head_size, rows = int(batch.rows.size());
-  before.add({qkv_width(), kSuperblock % size == 0, [&](int row, int first, int end) {
-                const float* turns = &turns_[(size_t(rule) * rows + row) * size];
-                for (int at = first; at < end; at += size) {
-                  store(layer, turns, row, at / size, qkv[row] + at);
-                }
-              }});
+  const auto store_heads = [&](int row, int first, int end) {
+    const float* turns = &turns_[(size_t(rule) * rows + row) * size];
+    for (int at = first; at < end; at += size) store(layer, turns, row, at / size, qkv[row] + at);
+  };
+  before.add({qkv_width(), kSuperblock % size == 0, store_heads, kCostOfStoring});
   before.run(rows);
 
   pool_.run(shape_.kv_heads * int(layer.division.pieces.size()),
@@ -185,12 +186,12 @@ StoredHead TreeAttention::stored(const Layer& layer, int kv_head, const Piece& p
   return {layer.batch.pages[segment][layer.table].data(), shape_.offset(layer.place, kv_head)};
 }
 
-// For the span that follows this one: the task's next, or else the next task's first.
+// For one span of a task. Past the task's last span comes the next task's first.
 Prefetcher TreeAttention::prefetcher(const Layer& layer, int task, int span) const {
   const std::vector<Piece>& pieces = layer.division.pieces;
   const int count = int(pieces.size());
   Prefetcher ahead;
-  if (++span == pieces[task % count].end_span) span = pieces[++task % count].first_span;
+  if (span == pieces[task % count].end_span) span = pieces[++task % count].first_span;
   if (task / count == shape_.kv_heads) return ahead;
 
   const Piece& piece = pieces[task % count];
@@ -213,9 +214,13 @@ void TreeAttention::attend(const Layer& layer, int task, Scratch& scratch) {
     if (!by_span) clear(scratch.merged[i], scratch.merged.width);
   }
 
+  // With many threads, most tasks do not follow one that has fetched their first span.
+  if (std::exchange(scratch.next_task, task + 1) != task || task == 0) {
+    prefetcher(layer, task, piece.first_span).advance(shape_.head().bytes());
+  }
   const int groups = (piece.count + kQueriesAtOnce - 1) / kQueriesAtOnce;
   for (int span = piece.first_span; span < piece.end_span; ++span) {
-    Prefetcher ahead = prefetcher(layer, task, span);
+    Prefetcher ahead = prefetcher(layer, task, span + 1);
     for (int g = 0; g < groups; ++g) {
       Query seeing[kQueriesAtOnce];
       SpanResult results[kQueriesAtOnce];

@@ -73,6 +73,7 @@ class TreeAttention {
   struct Scratch {
     SpanAttention spans;
     Results latest, merged;
+    int next_task = 0;  // after this thread's latest
   };
 
   int group() const { return heads_ / shape_.kv_heads; }

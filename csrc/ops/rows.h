@@ -22,6 +22,7 @@ struct RowWork {
   int width;
   bool divisible;  // whether it can be done in pieces of whole superblocks, in any order
   std::function<void(int row, int first, int end)> run;  // on columns [first, end)
+  int cost = 1;  // of a column, against that of a norm or a gate
 };
 
 // Collects such work, so that the threads meet once for all of it, and a row stays in one cache.

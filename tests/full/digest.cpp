@@ -80,7 +80,7 @@ void print_digest(const Kernels& kernels) {
       segment.tokens.push_back(draw() % 64);
     }
     const std::vector<Output> outputs = p.run({segment}, {0}, {}, {{0, x}});
-    for (float value : *outputs[0].values) {
+    for (float value : std::span(outputs[0].values->data(), outputs[0].values->size())) {
       size += value * value;
       hash = hash * 1099511628211 ^ std::bit_cast<uint32_t>(value);
     }
@@ -98,11 +98,19 @@ void print_digest(const Kernels& kernels) {
 }  // namespace
 
 int main() {
-  for (const Kernels& set : usable_kernels()) print_digest(set);
-#ifdef EMULATED_AMX
-  Kernels emulated = find_kernels("avx512");
-  emulated.name = "emulated_amx";
-  emulated.multiply = multiply_with_amx;
-  print_digest(emulated);
+  for (const Kernels& set : usable_kernels()) {
+    print_digest(set);
+#ifdef EMULATED  // then two sets need no more of the processor than the ones that they extend
+    Kernels emulated = set;
+    if (set.name == std::string_view("avx2")) {
+      emulated = kAvxVnniKernels;
+      emulated.name = "emulated_avxvnni";
+      print_digest(emulated);
+    } else if (set.name == std::string_view("avx512")) {
+      emulated.name = "emulated_amx";
+      emulated.multiply = multiply_with_amx;
+      print_digest(emulated);
+    }
 #endif
+  }
 }

@@ -60,8 +60,12 @@ def build(compiler, family, folder, *options):
     ]
 
     def compile_set(name):
-        emulation = ["-include", Path(__file__).with_name("emulated_amx.h")]
-        flags = SETS[family][name].split() + emulation * (name == "amx" and bool(options))
+        flags, emulation = (
+            SETS[family][name].split(),
+            Path(__file__).with_name(f"emulated_{name}.h"),
+        )
+        if "-DEMULATED" in options and emulation.exists():
+            flags += ["-include", emulation]
         subprocess.run(
             [*common, *flags, "-c", CSRC / f"kernels/{name}.cpp"], cwd=folder, check=True
         )
@@ -93,9 +97,7 @@ def run(*command):
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    sets = _core.kernel_sets()
-    emulating = ["-DEMULATED_AMX"] * ("avx512" in sets and "amx" not in sets)
-    return build("g++", "X86", tmp_path_factory.mktemp("gcc"), *emulating)
+    return build("g++", "X86", tmp_path_factory.mktemp("gcc"), "-DEMULATED")
 
 
 @pytest.fixture(scope="module")
@@ -105,10 +107,9 @@ def bits(program):
     return only
 
 
-@pytest.mark.skipif("avx512" not in _core.kernel_sets(), reason="its vectors need AVX-512")
-def test_amx_gives_the_same_bits_on_the_processor_or_with_its_instructions_emulated(bits, program):
-    found = run(program)
-    assert found.get("amx", found.get("emulated_amx")) == bits
+@pytest.mark.skipif("avx2" not in _core.kernel_sets(), reason="its vectors need AVX2")
+def test_avxvnni_gives_the_same_bits_with_its_instructions_emulated(bits, program):
+    assert run(program)["emulated_avxvnni"] == bits
 
 
 def test_clang_gives_gccs_bits(bits, tmp_path):
@@ -125,7 +126,7 @@ def test_arm_gives_the_same_bits_with_and_without_its_integer_products(bits, tmp
     assert run("qemu-aarch64", "-cpu", "cortex-a53", program) == {"portable": bits}
 
 
-def test_avx512_gives_the_same_bits(bits, program, tmp_path):
+def test_avx512_and_emulated_amx_give_the_same_bits(bits, program, tmp_path):
     """qemu lacks AVX-512. Bochs has it, but only in a whole machine, which boots our program."""
     need("bochs")
     elf, image = program.read_bytes(), bytearray(16 * 16 * 63 * 512)
@@ -156,5 +157,6 @@ def test_avx512_gives_the_same_bits(bits, program, tmp_path):
     machine = subprocess.run(command, cwd=tmp_path, input="", capture_output=True, text=True)
     # Bochs's AVX2 does not quite give the hardware's bits, so the two are compared inside it.
     found = digests(machine.stdout)
-    assert found["avx512"] == found["avx2"] and found["portable"] == bits
+    assert found["avx512"] == found["emulated_amx"] == found["avx2"]
+    assert found["portable"] == bits
     assert size(found["avx512"]) == pytest.approx(size(bits), rel=0.01)
