@@ -7,8 +7,8 @@
 
 namespace outrider {
 
-// They begin as zeros that nobody has written. So the system maps their pages when the threads
-// first touch them, side by side, and not while one thread fills them.
+// Floats from calloc. A vector would fill them on one thread, but here the system maps each page
+// when a task first touches it, in parallel.
 class ZeroedFloats {
  public:
   explicit ZeroedFloats(size_t size);

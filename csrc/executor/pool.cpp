@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
 
@@ -52,7 +53,10 @@ double now() {
 
 Pool::Pool(int threads, std::vector<MemoryNode> nodes)
     : shares_(checked(threads)), nodes_(std::move(nodes)), forks_seen_(forks) {
-  if (nodes_.size() == 1 || nodes_.size() > size_t(threads)) nodes_.clear();
+  const auto holds_all = [&](const MemoryNode& node) {
+    return node.cpus.size() >= size_t(threads);
+  };
+  if (nodes_.size() == 1 || std::any_of(nodes_.begin(), nodes_.end(), holds_all)) nodes_.clear();
   try {
     start();
   } catch (...) {
@@ -136,7 +140,11 @@ int Pool::take_tasks(Tagged job, int owner, int thread) {
 }
 
 void Pool::serve(int thread) {
-  if (!nodes_.empty()) pin_this_thread(nodes_[thread * nodes_.size() / size()]);
+  for (size_t n = 0; n < nodes_.size(); ++n) {
+    if (before_node(n, size()) <= size_t(thread) && size_t(thread) < before_node(n + 1, size())) {
+      pin_this_thread(nodes_[n]);
+    }
+  }
   for (Tagged seen = 0; !stopping_;) {
     const auto called = [&] { return job_ != seen || stopping_; };
     if (!spin_until(called)) {
@@ -153,9 +161,19 @@ void Pool::wake_sleepers() {
   alarms_.notify_all();
 }
 
+// Divides threads or bytes among the nodes by their processors, and returns what the first n get.
+size_t Pool::before_node(size_t n, size_t total) const {
+  size_t before = 0, all = 0;
+  for (size_t i = 0; i < nodes_.size(); ++i) {
+    all += nodes_[i].cpus.size();
+    if (i < n) before = all;
+  }
+  return total * before / std::max<size_t>(all, 1);
+}
+
 void Pool::place(const void* data, size_t bytes) const {
   for (size_t n = 0; n < nodes_.size(); ++n) {
-    const size_t first = bytes * n / nodes_.size(), end = bytes * (n + 1) / nodes_.size();
+    const size_t first = before_node(n, bytes), end = before_node(n + 1, bytes);
     move_to_node(static_cast<const char*>(data) + first, end - first, nodes_[n]);
   }
 }

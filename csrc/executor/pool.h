@@ -22,8 +22,8 @@ class Pool {
  public:
   using Work = std::function<void(int task, int thread)>;
 
-  // The caller counts as one thread. Given several memory nodes, the threads are spread over them
-  // in order.
+  // The caller counts as one thread. If no one memory node has processors for all the threads,
+  // they are spread over the nodes in order.
   explicit Pool(int threads, std::vector<MemoryNode> nodes = {});
   ~Pool();
 
@@ -56,6 +56,7 @@ class Pool {
   int take_tasks(Tagged job, int owner, int thread);  // returns how many
   void work_on(Tagged job, int thread);
   void run_recorded(int tasks, const Work& work);
+  size_t before_node(size_t n, size_t total) const;
   void wake_sleepers();
   void start();
   bool forget_threads_after_fork();

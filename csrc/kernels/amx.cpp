@@ -39,10 +39,6 @@ struct SignedColumn : UnpackedColumn<Avx512, Block> {
   }
 };
 
-// Only Q6_K has a multiplier for each half of a block.
-template <class Block>
-constexpr int kCuts = Block::kHalves == 2 && !Block::kHasMins ? 2 : 1;
-
 using Dots = Avx512::Ints[kUnitRows];
 
 // Products take the registers in turn, so that one need not wait for the one before.
@@ -66,14 +62,14 @@ struct Job {
   const SignedColumn<Block>* w;
   const Activations* a;
   float* sums;
-  Dots* dots;  // (kParts * kCuts)
+  Dots* dots;  // (kParts * kHalves)
 };
 
 // The unit multiplies `next`, while vectors scale the products of `done`. Either may be absent.
 template <class Block>
 void overlap(const Job<Block> next, const Job<Block> done, int parts) {
   using Floats = WideLanes;
-  constexpr int kCut = kCuts<Block>;
+  constexpr int kHalves = Block::kHalves;
   Floats sums[kUnitRows] = {};
   Avx512::Ints totals[kUnitRows] = {};
   if (Block::kSpan == 1 && done.w) {
@@ -81,7 +77,7 @@ void overlap(const Job<Block> next, const Job<Block> done, int parts) {
         OUTRIDER_EACH_SUM { sums[r] = Floats::load(sum_at<Avx512>(done.sums, s, r)); });
   }
   const auto one_product = [&]<int Turn>(int n) __attribute__((always_inline)) {
-    const int part = n / kCut, half = n % kCut;
+    const int part = n / kHalves, half = n % kHalves;
     if (part >= parts) return;
     if (next.w) {
       multiply_in_unit<Turn>(next.a->values[part] + 16 * half, next.w->quads[part] + 4 * half,
@@ -99,14 +95,12 @@ void overlap(const Job<Block> next, const Job<Block> done, int parts) {
       const Avx512::Ints by = done.w->multiplier(part, half);
 #pragma GCC unroll 16
       for (int r = 0; r < kUnitRows; ++r) {
-        constexpr bool kFits = kCut == Block::kHalves;  // in 16 bits; else `by` is positive
-        totals[r] = kFits ? Avx512::add_multiple(totals[r], done.dots[n][r], by)
-                          : totals[r] + done.dots[n][r] * by;
+        totals[r] = Avx512::add_multiple(totals[r], done.dots[n][r], by);
       }
     }
   };
 #pragma GCC unroll 1
-  for (int n = 0; n < parts * kCut; n += 4) {
+  for (int n = 0; n < parts * kHalves; n += 4) {
     one_product.template operator()<0>(n);
     one_product.template operator()<1>(n + 1);
     one_product.template operator()<2>(n + 2);
@@ -127,7 +121,7 @@ template <class Block>
 void multiply_superblock(const Product& p, PanelStep<Avx512, Block>& step, PanelSums* sums) {
   SignedColumn<Block> columns[kPanelTiles];
   for (int c = 0; c < step.column_count; ++c) columns[c].fill(step.columns[c], step.parts);
-  Dots dots[2][kParts * kCuts<Block>];
+  Dots dots[2][kParts * Block::kHalves];
   const int jobs = (p.rows + kUnitRows - 1) / kUnitRows * step.column_count;
   Job<Block> done{};
   for (int n = 0; n <= jobs; ++n) {
@@ -149,7 +143,7 @@ void multiply_with_amx(const Product& p) {
   with_block(p.format, [&]<class Block>(const Block*) {
     if constexpr (!Block::kFloats) {
       if (p.rows >= kFewestRows) {
-        configure_unit(kBlock / kCuts<Block>);
+        configure_unit(kBlock / Block::kHalves);
         for_each_superblock<Avx512, Block, kUnitRows>(
             p, [&](auto& step, PanelSums* sums) { multiply_superblock(p, step, sums); });
         return _tile_release();

@@ -40,8 +40,8 @@ struct Avx2 : Isa256 {
   // For 8-bit weights. maddubs wants one unsigned operand, so their signs move to the activations.
   template <class W, int S, int R>
     requires(W::Block::kBits == 8)
-  OUTRIDER_INLINE static void own_dot_products(const W* w, int part, int, const Activations* a,
-                                               Ints (&dots)[S][R]) {
+  OUTRIDER_INLINE static void specialised_dot_products(const W* w, int part, int,
+                                                       const Activations* a, Ints (&dots)[S][R]) {
     const Column<Avx2, Q8Block> own[2] = {w[0], w[S - 1]};
     const auto quad = [&](int s, int i) { return __m256i(own[s].quad(part, i)); };
 #pragma GCC unroll 4

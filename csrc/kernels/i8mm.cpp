@@ -12,8 +12,8 @@ struct I8mm : Neon {
   // An odd last row is paired with itself.
   template <class W, int S, int R>
     requires(R > 1)
-  OUTRIDER_INLINE static void own_dot_products(const W* w, int part, int half, const Activations* a,
-                                               Ints (&dots)[S][R]) {
+  OUTRIDER_INLINE static void specialised_dot_products(const W* w, int part, int half,
+                                                       const Activations* a, Ints (&dots)[S][R]) {
     using Block = typename W::Block;
     constexpr int kQuads = 8 / Block::kHalves, kRowPairs = (R + 1) / 2;
 #pragma GCC unroll 2

@@ -63,17 +63,17 @@ OUTRIDER_INLINE void dot_products(const W* w, int part, int half, const Activati
   }
 }
 
-// An Isa may have a better way for some formats. Its results need no `total`.
+// An Isa may have faster dot products for some formats. Its results need no `total`.
 template <class Isa, class W, int S, int R>
-constexpr bool kHasOwnWay = requires(const W* w, typename Isa::Ints (&dots)[S][R]) {
-  Isa::own_dot_products(w, 0, 0, nullptr, dots);
+constexpr bool kHasSpecialisedDots = requires(const W* w, typename Isa::Ints (&dots)[S][R]) {
+  Isa::specialised_dot_products(w, 0, 0, nullptr, dots);
 };
 
 template <class Isa, class W, int S, int R>
 OUTRIDER_INLINE void best_dot_products(const W* w, int part, int half, const Activations* a,
                                        typename Isa::Ints (&dots)[S][R]) {
-  if constexpr (kHasOwnWay<Isa, W, S, R>) {
-    Isa::own_dot_products(w, part, half, a, dots);
+  if constexpr (kHasSpecialisedDots<Isa, W, S, R>) {
+    Isa::specialised_dot_products(w, part, half, a, dots);
   } else {
     dot_products<Isa>(w, part, half, a, dots);
   }
@@ -107,7 +107,7 @@ OUTRIDER_INLINE void add_blocks(const W* w, const Sweep job) {
     typename Isa::Ints dots[S][R];
     best_dot_products<Isa>(w, part, 0, job.activations, dots);
     each_sum<S, R>(OUTRIDER_EACH_SUM {
-      const auto dot = kHasOwnWay<Isa, W, S, R> ? dots[s][r] : Isa::total(dots[s][r]);
+      const auto dot = kHasSpecialisedDots<Isa, W, S, R> ? dots[s][r] : Isa::total(dots[s][r]);
       const Floats scale = w[s].scale(part) * Floats::all(job.activations[r].scales[part]);
       sums[s][r] = Floats::fma(Isa::to_floats(dot), scale, sums[s][r]);
     });

@@ -17,7 +17,8 @@ void rotate(float* __restrict head, const float* __restrict turns, int pairs) {
 template <class V>
 float round_head(const float* x, int size, float norm, int16_t* out) {
   constexpr float kSmallest = 1e-15f;  // keeps the weights of values clear of subnormals
-  const float scale = larger<V>(__builtin_sqrtf(sum_of_squares<V>(x, size)) / norm, kSmallest);
+  // In this order, a value that is NaN keeps that in its scale.
+  const float scale = larger<V>(kSmallest, __builtin_sqrtf(sum_of_squares<V>(x, size)) / norm);
   const V inverse = V::all(1 / scale);
   for (int i = 0; i < size; i += 8) (V::load(x + i) * inverse).store_shorts(out + i);
   return scale;

@@ -5,8 +5,8 @@
 namespace outrider {
 namespace {
 
-constexpr int kTasksPerThread = 8;  // so that the threads end together
-constexpr int kFewestRows = 48;     // of a task, if there are more: enough to repay the unpacking
+constexpr int kTasksPerThread = 8;   // so that the threads end together
+constexpr int kFewestTaskRows = 48;  // of a task, if there are more: enough to repay the unpacking
 
 int divided_up(int64_t count, int size) { return int((count + size - 1) / size); }
 
@@ -23,7 +23,7 @@ TaskShape task_shape(int tiles, int rows, int threads) {
     return threads > 1 && tasks < threads * kTasksPerThread;
   };
   if (too_few()) shape.tiles /= 2;  // the kernels take at least two tiles at once
-  while (too_few() && shape.rows >= 2 * kFewestRows) shape.rows = divided_up(shape.rows, 2);
+  while (too_few() && shape.rows >= 2 * kFewestTaskRows) shape.rows = divided_up(shape.rows, 2);
   return shape;
 }
 

@@ -54,24 +54,24 @@ struct Noise {
 void rank_some(const float* logits, int first, int size, int count, Noise noise,
                std::vector<Ranked>& best) {
   const auto [temperature, stream, noise_ids] = noise;
-  double bar = -std::numeric_limits<double>::infinity();  // the score to beat
+  double threshold = -std::numeric_limits<double>::infinity();  // the score to beat
   for (int token = first; token < size; ++token) {
     if (token % kRun == 0 && token + kRun <= size &&
-        none_reaches(logits + token, bar - temperature * kLargestNoise)) {
+        none_reaches(logits + token, threshold - temperature * kLargestNoise)) {
       token += kRun - 1;
       continue;
     }
     double score = logits[token];
     if (temperature > 0) {
       const uint64_t hash = mix(stream + uint64_t(noise_ids ? noise_ids[token] : token) * kGolden);
-      if (!(score + temperature * gumbel_at_most(hash) > bar)) continue;
+      if (!(score + temperature * gumbel_at_most(hash) > threshold)) continue;
       score += temperature * gumbel(hash);
     }
-    if (!(score > bar)) continue;
+    if (!(score > threshold)) continue;
     const auto worse = [&](const Ranked& other) { return other.score < score; };
     best.insert(std::find_if(best.begin(), best.end(), worse), {token, score});
     if (int(best.size()) > count) best.pop_back();
-    if (int(best.size()) == count) bar = best.back().score;
+    if (int(best.size()) == count) threshold = best.back().score;
   }
 }
 

@@ -38,7 +38,7 @@ struct SpanResult {
   float* values;  // (padded head size)
 };
 
-// One thread's means to attend to spans.
+// Attends to spans, with one thread's scratch memory.
 class SpanAttention {
  public:
   SpanAttention(const Kernels& kernels, HeadLayout layout) : kernels_(&kernels), layout_(layout) {}

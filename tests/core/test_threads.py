@@ -68,11 +68,13 @@ def test_memory_nodes_that_the_system_refuses_change_nothing(weights):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="Linux")
-def test_workers_are_pinned_to_their_memory_nodes():
+@pytest.mark.parametrize("sizes", [(2, 2), (1, 3), (3, 1)])
+def test_workers_are_pinned_to_memory_nodes_by_their_number_of_processors(sizes):
     cpus, before = sorted(os.sched_getaffinity(0)), set(os.listdir("/proc/self/task"))
-    pool = _core.Pool(4, [_core.MemoryNode(0, cpus[:1]), _core.MemoryNode(0, cpus[-1:])])
+    first, second = cpus[:1] * sizes[0], cpus[-1:] * sizes[1]
+    pool = _core.Pool(4, [_core.MemoryNode(0, first), _core.MemoryNode(0, second)])
     workers = sorted(map(int, set(os.listdir("/proc/self/task")) - before))
-    expected, deadline = [{cpus[0]}, {cpus[-1]}, {cpus[-1]}], time.monotonic() + 10
+    expected, deadline = [{cpu} for cpu in (first + second)[1:]], time.monotonic() + 10
     while list(map(os.sched_getaffinity, workers)) != expected:
         assert time.monotonic() < deadline
         time.sleep(0.001)

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from outrider.bench.comparison import markdown
 from outrider.cli.terminal import harmless, note
+from outrider.engine import stored_estimates
 from outrider.errors import OutriderError, size_text
 from outrider.models.model import cache_folder
 from outrider.runners.cpu.weights import FOLDER, RETIRED_FOLDERS
@@ -20,7 +21,7 @@ _KINDS = {
     "heads": "heads",
     "training": "training-v1",
     "pairs": "pairs",
-    "planner": "planner-v1",
+    "planner": stored_estimates.FOLDER,
     "skips": "skips",
     "snapshots": "snapshots-v1",
 }

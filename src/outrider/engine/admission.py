@@ -33,7 +33,7 @@ class Admission:
         target: ModelRunner,
         clock: Clock,
         prefill_chunk: int,
-        pool: _core.Pool,
+        pool: _core.Pool | None,
     ) -> None:
         self.defaults = defaults
         self._end_tokens = {token for token in end_tokens if token < target.vocab_size}

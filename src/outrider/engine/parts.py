@@ -26,6 +26,7 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.pairing.automatic import Confirm, automatic_draft
 from outrider.runners import machine
+from outrider.runners.cpu.runner import CpuRunner
 from outrider.runners.loading import Loader, unused_gpu
 from outrider.runners.runtime import Runtime
 from outrider.speculation.planner.constants import MOST_GUESSES
@@ -86,9 +87,9 @@ class Parts:
         self.scheduler.on_answer = self._stored.note_answer if self._stored else None
         self.worker = Worker(self.scheduler)
         self.encoder = Encoder(name, tokenizer, runner.vocab_size, runner.max_context)
-        self.admission = Admission(
-            defaults, ends, self.encoder, runner, clock, chunk, self.runtime.pool
-        )
+        # Beside torch, our threads would spin after each token while its own want the cores.
+        pool = self.runtime.pool if isinstance(runner, CpuRunner) else None
+        self.admission = Admission(defaults, ends, self.encoder, runner, clock, chunk, pool)
 
         load_draft = Loader(self.runtime, offline, runner.max_context + MOST_GUESSES).load
         inside = RunningTarget(

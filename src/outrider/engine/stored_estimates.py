@@ -17,7 +17,7 @@ from outrider.files.writing import write_whole
 from outrider.speculation.planner.estimates import Estimates
 
 FOLDER = "planner-v1"  # other estimates take a new folder
-_SECONDS_BETWEEN_WRITES = 10
+_SECONDS_BETWEEN_WRITES = 1  # so an engine that is never closed loses little
 
 
 class StoredEstimates:
@@ -41,7 +41,7 @@ class StoredEstimates:
                 file.write(_checksum(body) + b"\n" + body)
 
     def _read(self) -> Estimates | None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             checksum, _, body = self._path.read_bytes().partition(b"\n")
             if (
                 checksum == _checksum(body)

@@ -69,9 +69,12 @@ def convert(checkpoint: Checkpoint, layout: Layout, path: Path, threads: int) ->
 def _remove_retired(folder: Path) -> None:
     """Remove the files of an earlier layout. The folder may be a link, and may hold others' too."""
     for path in folder.glob("*"):
-        if _CACHED_NAME.fullmatch(path.name):
-            with contextlib.suppress(OSError):  # another process or user may have it
-                path.unlink()
+        if found := _CACHED_NAME.fullmatch(path.name):
+            lock = folder / f"{path.name.removesuffix(found[2] or '')}.lock"
+            # An earlier release may be converting it now, or another user may own it.
+            with contextlib.suppress(OSError), filelock.FileLock(lock, timeout=0):
+                path.unlink(missing_ok=True)
+                lock.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         folder.rmdir()
 

@@ -47,7 +47,7 @@ class CpuRunner:
         self.max_context = min(architecture.max_context, max_context or architecture.max_context)
         self.lone_chunk = min(512, max(192, 32 * runtime.threads))  # so a pass stays brief
         self.format = model.weights or ("gguf" if checkpoint.gguf else "q8")
-        self.setting = f"{self.format} on {runtime.kernels}"
+        self.setting = f"{self.format} on {runtime.kernels} {_core.ARITHMETIC}"
         layout = _layout(checkpoint, architecture.weights(), model.weights)
         runtime.check_room(checkpoint.short_name, layout.size, self.format)
         self.weights = _cached_weights(checkpoint, model, layout, self.format, runtime.threads)

@@ -44,7 +44,7 @@ class Exploration:
         self._promising.add(option)
 
     def dump(self, drafters: Collection[str]) -> dict[str, Any]:
-        """With these kept, short runs save up for a trial together, and none gets it cheaply."""
+        """Return each drafter's saved time and trials, so that a new process goes on from them."""
         return {name: [self._saved[name], self._trials[name]] for name in drafters}
 
     def restore(self, stored: dict[str, Any]) -> None:
