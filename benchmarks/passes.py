@@ -1,4 +1,4 @@
-"""The cost of a pass by its rows, beside the time to merely read the weights."""
+"""The cost of a pass by its rows, beside the time to merely read its weights and keys."""
 
 import statistics
 import time
@@ -15,6 +15,7 @@ def measure(model: Model, threads: int, context: int, sizes: list[int], rounds: 
     """Return milliseconds by rows, once per round. Size 0 stands for the plain read."""
     backend = load_backend(model, threads)
     state, readers = prefilled(backend, context), _core.Pool(threads)
+    keys = np.ones(sum(k.page_bytes * k.most_pages(context, 1) for k in backend._kinds()), np.uint8)
     times = {size: [] for size in sizes}
     for _ in range(rounds):
         for size in sizes:
@@ -25,6 +26,7 @@ def measure(model: Model, threads: int, context: int, sizes: list[int], rounds: 
                 state.commit([])
             else:
                 _core.read_through(readers, backend.weights.bytes)
+                _core.read_through(readers, keys)
             times[size].append(1000 * (time.perf_counter() - start))
     return times
 

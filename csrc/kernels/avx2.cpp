@@ -12,12 +12,6 @@ struct Avx2 : Isa256 {
   template <class Block>
   static constexpr bool kUnpacks = Block::kBits < 8;
 
-  // Makes the compiler finish a sum here. Left alone it reorders integer additions, and spills.
-  static Ints settled(Ints sum) {
-    asm volatile("" : "+x"(sum));
-    return sum;
-  }
-
   // Keeps weights out of registers from here on: loading them again is cheaper than spilling sums.
   static void reload() { asm volatile("" ::: "memory"); }
 

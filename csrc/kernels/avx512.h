@@ -1,4 +1,4 @@
-// The vectors of AVX-512 with VNNI. One of them holds a whole tile.
+// The vectors of AVX-512. One of them holds a whole tile.
 #pragma once
 
 #include "kernels/x86.h"
@@ -35,15 +35,13 @@ struct WideLanes {
 
 inline float largest_lane(WideLanes v) { return largest_lane(Lanes::max(v.low(), v.high())); }
 
-struct Avx512 : Rounding {
+// All of an `Isa` of 512 bits (see kernels/multiply.h) but its products.
+struct Isa512 : Rounding {
   using Floats = WideLanes;
   using Ints = uint32_t __attribute__((vector_size(64)));
   static constexpr int kMostRows = 8;
-  static constexpr bool kSignedWeights = false, kPairedSums = false;
   template <class Block, int R>
   static constexpr int kTogether = 2;
-  template <class Block>
-  static constexpr bool kUnpacks = true;
 
   static Ints words(const void* p) { return Ints(_mm512_loadu_si512(p)); }
   static Ints word(const void* p) {
@@ -59,6 +57,13 @@ struct Avx512 : Rounding {
   }
   static Floats to_floats(Ints x) { return {_mm512_cvtepi32_ps(__m512i(x))}; }
   static Floats as_floats(Ints x) { return {__m512(x)}; }
+};
+
+// With VNNI's dot products.
+struct Avx512 : Isa512 {
+  static constexpr bool kSignedWeights = false, kPairedSums = false;
+  template <class Block>
+  static constexpr bool kUnpacks = true;
 
   // Given the intrinsics, GCC copies the sums to another register before every use.
   static Ints dot(Ints sums, Ints weights, Ints x) {

@@ -46,12 +46,14 @@ std::vector<Kernels> tuned_kernels() {
   // Every processor with these two also has F16C.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {};
   std::vector<Kernels> sets;
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
+  const bool has_avx512 = __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  if (has_avx512 && __builtin_cpu_supports("avx512vnni")) {
     sets.push_back(kAvx512Kernels);
     // This product has not been timed, so it is used only if it is named.
     if (may_use_amx()) sets.push_back(with_product(kAvx512Kernels, "amx", multiply_with_amx));
   }
+  if (has_avx512) sets.push_back(kAvx512BwKernels);
   if (has_avx_vnni()) sets.push_back(kAvxVnniKernels);
   sets.push_back(kAvx2Kernels);
   return sets;

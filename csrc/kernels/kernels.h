@@ -96,7 +96,8 @@ struct Kernels {
   Softmax (*exponentiate)(float* x, int size, float scale);
 };
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512Kernels, kNeonKernels;
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512BwKernels,
+    kAvx512Kernels, kNeonKernels;
 
 // Two more sets are another set with a product of their own.
 void multiply_with_amx(const Product&);

@@ -61,6 +61,13 @@ inline __m256i broadcast(const void* four_bytes) {
   return _mm256_castps_si256(_mm256_broadcast_ss(static_cast<const float*>(four_bytes)));
 }
 
+// Makes the compiler finish a sum here. Left alone it reorders integer additions, and spills.
+template <class Ints>
+OUTRIDER_INLINE Ints settled(Ints sum) {
+  asm volatile("" : "+v"(sum));
+  return sum;
+}
+
 // The part of an `Isa` that kernels/quantize.h needs.
 struct Rounding {
   static float block_scale(const float* x) {

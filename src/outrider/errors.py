@@ -1,6 +1,7 @@
 """The one error that users see, and the checks that raise it where settings enter."""
 
 import contextlib
+import math
 import numbers
 import reprlib
 from collections.abc import Iterator
@@ -59,4 +60,6 @@ def first_line(error: BaseException) -> str:
 
 
 def size_text(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+    if size >= 999.5e6:
+        return f"{size / 1e9:.1f} GB"
+    return f"{size / 1e6:.3g} MB" if size >= 1e5 else f"{math.ceil(size / 1e3)} kB"

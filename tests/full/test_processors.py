@@ -22,13 +22,14 @@ pytestmark = [pytest.mark.full, pytest.mark.skipif(platform.machine() != "x86_64
 
 CSRC = Path(__file__).parents[2] / "csrc"
 AVX2 = "-mavx2 -mfma -mf16c"
-AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni"
+AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
 SETS = {
     "X86": {
         "avx2": AVX2,
         "avxvnni": f"{AVX2} -mavxvnni",
-        "avx512": AVX512,
-        "amx": f"{AVX512} -mamx-tile -mamx-int8",
+        "avx512bw": AVX512,
+        "avx512": f"{AVX512} -mavx512vnni",
+        "amx": f"{AVX512} -mavx512vnni -mamx-tile -mamx-int8",
     },
     "ARM": {"neon": "-march=armv8.2-a+dotprod", "i8mm": "-march=armv8.2-a+dotprod+i8mm"},
 }
