@@ -18,6 +18,7 @@ nanobind_add_module(_core NOMINSIZE
   csrc/executor/placement.cpp
   csrc/executor/pool.cpp
   csrc/executor/program.cpp
+  csrc/executor/recurrent_state.cpp
   csrc/formats/matrix.cpp
   csrc/kernels/kernels.cpp
   csrc/kernels/portable.cpp
@@ -25,6 +26,7 @@ nanobind_add_module(_core NOMINSIZE
   csrc/ops/experts.cpp
   csrc/ops/product.cpp
   csrc/ops/ranking.cpp
+  csrc/ops/recurrence.cpp
   csrc/ops/rows.cpp
   csrc/ops/span.cpp
   csrc/scalar.cpp

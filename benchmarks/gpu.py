@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.large import SHAPE, write_tokenizer
+from benchmarks.large import SHAPE
+from benchmarks.random_files import write_tokenizer
 from outrider import Engine, Model, Sampling
 from outrider.speculation.runner import Feed
 

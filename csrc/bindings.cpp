@@ -155,13 +155,26 @@ void bind_weights(nb::module_& m) {
       });
 }
 
-void bind_pages(nb::module_& m) {
+void bind_caches(nb::module_& m) {
   m.attr("PAGE_SLOTS") = kPageSlots;
   nb::class_<PageShape>(m, "PageShape")
-      .def(nb::init<int, int, int>(), "layers"_a, "kv_heads"_a, "head_size"_a)
+      .def(nb::init<int, int, int, int>(), "layers"_a, "kv_heads"_a, "head_size"_a, "bits"_a = 16)
       .def_prop_ro("bytes", &PageShape::bytes);
   nb::class_<Page>(m, "Page").def(nb::init<const PageShape&>()).def("copy_from", &Page::copy_from);
   m.def("gather_slots", gather_slots);
+  m.attr("MOST_TAPS") = kMostTaps;
+  nb::class_<RecurrentShape>(m, "RecurrentShape")
+      .def(nb::init<int, int, int, int, int, int, int, bool>())
+      .def_prop_ro("bytes", &RecurrentShape::bytes);
+  nb::class_<RecurrentState>(m, "RecurrentState")
+      .def(nb::init<const RecurrentShape&>())
+      .def("copy_from", &RecurrentState::copy_from)
+      .def("free_records", &RecurrentState::free_records)
+      .def("commit", [](RecurrentState& self, const std::vector<int>& records,
+                        const std::string& kernels, Pool& pool) {
+        nb::gil_scoped_release release;
+        self.commit(records, find_kernels(kernels), pool);
+      });
 }
 
 void bind_program(nb::module_& m) {
@@ -187,21 +200,29 @@ void bind_program(nb::module_& m) {
   });
   nb::class_<Segment>(m, "Segment")
       .def(nb::init<std::vector<PageTable>, int, std::vector<int>, std::vector<int>,
-                    std::vector<int>, int>());
+                    std::vector<int>, int, std::shared_ptr<RecurrentState>, int>(),
+           "tables"_a, "committed"_a, "parents"_a, "nodes"_a, "tokens"_a, "outputs"_a,
+           "recurrent"_a = nb::none(), "settled"_a = 0);
   nb::class_<AttentionRule>(m, "AttentionRule")
-      .def(nb::init<std::vector<double>, float, float, int, float>());
-  nb::class_<Expert>(m, "Expert").def(nb::init<Stack, Matrix>());
-  nb::class_<Mixture>(m, "Mixture").def(nb::init<std::vector<Expert>, int, bool>());
+      .def(nb::init<std::vector<double>, float, float, int, float, float, int>(), "frequencies"_a,
+           "magnitude"_a, "scale"_a, "window"_a, "cap"_a, "growth"_a = 0, "growth_period"_a = 1);
+  using Vector = std::vector<float>;
+  nb::class_<DecayRule>(m, "DecayRule").def(nb::init<Vector, Vector>());
+  nb::class_<Expert>(m, "Expert").def(nb::init<Stack, Stack, Vector, Vector, float>());
+  nb::class_<Routing>(m, "Routing").def(nb::init<int, bool, bool, Vector>());
+  nb::class_<Activation>(m, "Activation").def(nb::init<bool, float, float>());
+  nb::class_<Mixture>(m, "Mixture").def(nb::init<std::vector<Expert>, Routing, Activation>());
 
   nb::class_<Program>(m, "Program")
       .def(
           "__init__",
           [](Program* self, const std::string& kernels, std::shared_ptr<Pool> pool,
-             const PageShape& shape, int heads, std::vector<int> tables) {
+             std::vector<PageShape> tables, int heads, std::optional<RecurrentShape> recurrent) {
             require(pool != nullptr, "a program needs a pool");
-            new (self) Program(find_kernels(kernels), std::move(pool), shape, heads, tables);
+            new (self) Program(find_kernels(kernels), std::move(pool), tables, heads, recurrent);
           },
-          "kernels"_a, "pool"_a, "shape"_a, "heads"_a, "tables"_a = std::vector<int>())
+          "kernels"_a, "pool"_a, "tables"_a, "heads"_a, "recurrent"_a = nb::none())
+      .def("end_prologue", &Program::end_prologue)
       .def("buffer", &Program::buffer)
       .def("stage", &Program::stage)
       .def("embed", &Program::embed)
@@ -217,7 +238,14 @@ void bind_program(nb::module_& m) {
       .def("rms_norm_heads", &Program::rms_norm_heads)
       .def("geglu", &Program::geglu)
       .def("add_bias", &Program::add_bias)
-      .def("attend", &Program::attend)
+      .def("attend", &Program::attend, "qkv"_a, "layer"_a, "rule"_a, "out"_a, "table"_a = 0,
+           "sinks"_a = Vector())
+      .def("convolve", &Program::convolve)
+      .def("delta_rule", &Program::delta_rule)
+      .def("times", &Program::times)
+      .def("times_sigmoid", &Program::times_sigmoid)
+      .def("gather_columns", &Program::gather_columns)
+      .def("silu", &Program::silu)
       .def("swiglu", &Program::swiglu)
       .def("keep_output_rows", &Program::keep_output_rows)
       .def("run", run_program);
@@ -254,7 +282,7 @@ void bind_sampling(nb::module_& m) {
 NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);  // an engine may well live until the interpreter exits
   bind_weights(m);
-  bind_pages(m);
+  bind_caches(m);
   bind_program(m);
   bind_sampling(m);
 }

@@ -1,5 +1,6 @@
 #include "scalar.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
@@ -41,6 +42,17 @@ double logarithm(double x) {
 #pragma GCC unroll 8
   for (int n = 15; n >= 1; n -= 2) series = series * (s * s) + 1.0 / n;
   return 2 * s * series + exponent * 0.6931471805599453;
+}
+
+double exponential(double x) {
+  if (std::isnan(x)) return x;
+  x = std::clamp(x, -700.0, 700.0);
+  // e^x = 2^n e^r, where |r| < 0.347.
+  const double n = std::floor(x * 1.4426950408889634 + 0.5), r = x - n * 0.6931471805599453;
+  double series = 1;
+#pragma GCC unroll 9
+  for (int term = 9; term >= 1; --term) series = 1 + series * r * (1.0 / term);
+  return series * std::bit_cast<double>(uint64_t(n + 1023) << 52);
 }
 
 Rotation rotation(double angle) {

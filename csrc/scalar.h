@@ -10,7 +10,8 @@ using Half = uint16_t;  // the bits of an IEEE binary16 number
 float from_half(Half half);
 Half to_half(float value);  // rounds to nearest, ties to even
 
-double logarithm(double x);  // x must be positive and normal
+double logarithm(double x);    // x must be positive and normal
+double exponential(double x);  // x is first brought within -700 and 700
 
 struct Rotation {
   float cos, sin;

@@ -94,7 +94,28 @@ PHI3_ROPE = {
     "long_factor": [1.5, 2.0, 3.0, 4.0, 5.0, 6.0],
 }
 _GEMMA = {"head_dim": 32, "sliding_window": 20, "query_pre_attn_scalar": 32}
-_QUIRKS = {  # each family with all that sets it apart
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 64}
+_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 20,
+    "final_logit_softcapping": 4.0,
+}
+_LFM = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+QUIRKS = {  # each family with all that sets it apart
     "llama": {"rope_scaling": LLAMA3_ROPE},
     "mistral": {"sliding_window": 20},
     "mixtral": {"num_local_experts": 4},
@@ -104,6 +125,33 @@ _QUIRKS = {  # each family with all that sets it apart
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
     "gemma3_text": _GEMMA
     | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT,
+    "qwen3_next": _DELTA_NET | _SHARED_EXPERT,
+    "gemma4_text": _GEMMA4
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "lfm2": _LFM | {"block_multiple_of": 32},
+    "lfm2_moe": _LFM | _EXPERTS | {"num_dense_layers": 1},
+    "lfm3": _LFM
+    | {
+        "layer_types": ["conv", "full_attention", "sliding_attention"],
+        "head_dim": 32,
+        "sliding_window": 20,
+    },
+    "gpt_oss": {
+        "head_dim": 32,
+        "num_local_experts": 6,
+        "sliding_window": 20,
+        "rope_parameters": YARN | {"truncate": False},
+    },
+    "ministral3": {
+        "head_dim": 32,
+        "rope_parameters": YARN
+        | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+    },
     "smollm3": {"num_hidden_layers": 4},
     "phi3": {
         "rope_scaling": PHI3_ROPE,
@@ -112,19 +160,39 @@ _QUIRKS = {  # each family with all that sets it apart
     },
 }
 RANDOM_MODELS = {"gpt2": random_gpt2} | {
-    family: functools.partial(random_model, family, **quirks) for family, quirks in _QUIRKS.items()
+    family: functools.partial(random_model, family, **quirks) for family, quirks in QUIRKS.items()
 }
+
+
+_DRAWN_APART = {  # by the end of a name: a mean and a spread
+    "A_log": (-2.5, 1.5),  # so that some heads forget at once, and some hardly ever
+    "dt_bias": (0, 1),
+    "conv1d.weight": (0, 0.5),
+    "conv.conv.weight": (0, 0.5),
+    "linear_attn.norm.weight": (1, 0.12),
+    "sinks": (1, 1),
+    "scale": (1, 0.12),
+    "layer_scalar": (1, 0.12),
+}
+
+
+def _usual_draw(name, family):
+    is_gain = "norm" in name or bool(re.search(r"ln_.\.weight", name))
+    adds_one = family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+    return is_gain and not adds_one, 0.3 if "embed" in name or "head" in name else 0.12
 
 
 def _randomised(model, noise=0.0):
     values, changes = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
+    buffers = [pair for pair in model.named_buffers() if pair[0].endswith(("_bias", "_scalar"))]
     with torch.no_grad():
-        for name, weight in model.named_parameters():
+        for name, weight in [*model.named_parameters(), *buffers]:
             drawn = torch.randn(weight.shape, generator=values)
             drawn += noise * torch.randn(weight.shape, generator=changes)
-            spread = 0.3 if "embed" in name or "head" in name else 0.12
-            is_gain = "norm" in name or bool(re.search(r"ln_.\.weight", name))
-            weight.copy_(drawn * spread + (is_gain and "gemma" not in model.config.model_type))
+            apart = [draw for end, draw in _DRAWN_APART.items() if name.endswith(end)]
+            has_own = apart and "mamba" not in model.config.model_type
+            mean, spread = apart[0] if has_own else _usual_draw(name, model.config.model_type)
+            weight.copy_(drawn * spread + mean)
     return model.eval()
 
 

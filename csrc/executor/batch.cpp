@@ -22,16 +22,21 @@ void check(const Segment& s, const std::vector<PageShape>& shapes) {
   require(s.outputs >= 0 && size_t(s.outputs) <= s.tokens.size(), "more outputs than rows");
   require(s.committed >= 0 && s.tables.size() == shapes.size(),
           "a page table for each kind of layer");
+  require(s.settled >= 0 && size_t(s.settled) <= s.parents.size(), "more settled nodes than nodes");
   for (size_t i = 0; i < shapes.size(); ++i)
     check(s.tables[i], shapes[i], s.committed + s.parents.size());
   for (int node = 0; node < int(s.parents.size()); ++node) {
     require(s.parents[node] >= -1 && s.parents[node] < node, "a parent comes before its child");
+    const bool follows =
+        node < s.settled ? s.parents[node] == node - 1 : s.parents[node] + 1 >= s.settled;
+    require(follows, "every node follows the settled ones before it");
   }
 }
 
 }  // namespace
 
-Batch::Batch(const std::vector<Segment>& segments, const std::vector<PageShape>& shapes) {
+Batch::Batch(const std::vector<Segment>& segments, const std::vector<PageShape>& shapes)
+    : segments(segments) {
   require(!segments.empty(), "a pass needs rows");
   for (const Segment& s : segments) {
     check(s, shapes);
@@ -57,6 +62,14 @@ Batch::Batch(const std::vector<Segment>& segments, const std::vector<PageShape>&
       for (const auto& page : table) addresses.push_back(page ? page->data() : nullptr);
     }
   }
+}
+
+void Batch::keep_output_rows() {
+  for (size_t i = 0; i < output_rows.size(); ++i) {
+    std::swap(rows[i], rows[output_rows[i]]);
+    output_rows[i] = int(i);
+  }
+  rows.resize(output_rows.size());
 }
 
 }  // namespace outrider

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "executor/pages.h"
+#include "executor/recurrent_state.h"
 
 namespace outrider {
 
@@ -19,6 +20,10 @@ struct Segment {
   std::vector<int> nodes;    // one per row; the other nodes were stored by earlier passes
   std::vector<int> tokens;   // one per row
   int outputs;               // how many of the last rows return a result
+  std::shared_ptr<RecurrentState> recurrent;  // if the model has such layers
+  // Leading nodes that are sure to be committed, as a prompt's are. All other nodes follow them.
+  // They change the recurrent state in the pass that runs them, and have no records.
+  int settled;
 };
 
 struct Row {
@@ -31,10 +36,13 @@ struct Row {
 
 struct Batch {
   Batch(const std::vector<Segment>& segments, const std::vector<PageShape>& shapes);
+  void keep_output_rows();
 
+  const std::vector<Segment>& segments;
   std::vector<Row> rows;
   std::vector<int> output_rows;                           // ascending
   std::vector<std::vector<std::vector<uint8_t*>>> pages;  // (segment, table, page)
+  mutable std::vector<RecurrentState::Claim> claims;      // which last as long as the pass
 };
 
 }  // namespace outrider

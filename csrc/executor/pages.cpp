@@ -1,5 +1,6 @@
 #include "executor/pages.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
@@ -14,29 +15,39 @@
 namespace outrider {
 
 void HeadLayout::write_key(uint8_t* head, int slot, const int16_t* key, float scale) const {
-  int16_t* pairs = keys(head) + 2 * slot;
-  for (int i = 0; i < size; i += 2) std::memcpy(pairs + i * kPageSlots, key + i, 2 * sizeof *key);
+  with_number([&]<class Number>() {
+    Number* pairs = keys<Number>(head) + 2 * slot;
+    for (int i = 0; i < size; i += 2) {
+      const Number pair[2] = {Number(key[i]), Number(key[i + 1])};
+      std::memcpy(pairs + i * kPageSlots, pair, sizeof pair);
+    }
+  });
   key_scales(head)[slot] = scale;
 }
 
 void HeadLayout::write_value(uint8_t* head, int slot, const int16_t* value, float scale) const {
-  int16_t* own = values(head) + slot / 2 * 2 * padded_size() + slot % 2;
-  for (int i = 0; i < size; ++i) own[2 * i] = value[i];
+  with_number([&]<class Number>() {
+    Number* own = values<Number>(head) + slot / 2 * 2 * padded_size() + slot % 2;
+    for (int i = 0, end = size; i < end; ++i) own[2 * i] = Number(value[i]);
+  });
   value_scales(head)[slot] = scale;
 }
 
 void HeadLayout::copy_slot(uint8_t* source, int from, uint8_t* target, int to) const {
-  int16_t vector[kLargestHead];
-  const int16_t* key = keys(source) + 2 * from;
-  for (int i = 0; i < size; i += 2) std::memcpy(vector + i, key + i * kPageSlots, 2 * sizeof *key);
-  write_key(target, to, vector, key_scales(source)[from]);
-  const int16_t* value = values(source) + from / 2 * 2 * padded_size() + from % 2;
-  for (int i = 0; i < size; ++i) vector[i] = value[2 * i];
-  write_value(target, to, vector, value_scales(source)[from]);
+  int16_t key[kLargestHead], value[kLargestHead];
+  with_number([&]<class Number>() {
+    const Number* pairs = keys<Number>(source) + 2 * from;
+    for (int i = 0; i < size; i += 2) std::copy_n(pairs + i * kPageSlots, 2, key + i);
+    const Number* own = values<Number>(source) + from / 2 * 2 * padded_size() + from % 2;
+    for (int i = 0; i < size; ++i) value[i] = own[2 * i];
+  });
+  write_key(target, to, key, key_scales(source)[from]);
+  write_value(target, to, value, value_scales(source)[from]);
 }
 
-PageShape::PageShape(int layers, int kv_heads, int head_size)
-    : layers(layers), kv_heads(kv_heads), head_size(head_size) {
+PageShape::PageShape(int layers, int kv_heads, int head_size, int bits)
+    : layers(layers), kv_heads(kv_heads), head_size(head_size), bits(bits) {
+  require(bits == 8 || bits == 16, "keys and values have 8 or 16 bits");
   require(layers > 0 && layers <= 1024 && kv_heads > 0 && kv_heads <= 1024,
           "a model has from 1 to 1024 layers and KV heads");
   require(head_size > 0 && head_size <= kLargestHead && head_size % 8 == 0,

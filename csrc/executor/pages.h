@@ -18,24 +18,36 @@ constexpr float kKeyNorm = 32700;  // and a query's
 constexpr float kValueNorm = 8000;
 constexpr float kLargestWeightSum = 1 << 18;  // of the weights of values that are summed together
 
+// A cache of 8 bits scales each key and value to its largest number instead.
+constexpr float kLargestByte = 127;
+
 // One layer's and KV head's part of a page. A lane holds two numbers that add to the same output.
+// `Number` is int16_t or int8_t, as `bits` says.
 struct HeadLayout {
-  int size;
+  int size, bits;
 
   OUTRIDER_INLINE int padded_size() const { return (size + kTile - 1) / kTile * kTile; }
   OUTRIDER_INLINE size_t bytes() const {
-    return kPageSlots * ((size + padded_size()) * sizeof(int16_t) + 2 * sizeof(float));
+    return kPageSlots * ((size + padded_size()) * bits / 8 + 2 * sizeof(float));
   }
 
-  // (size / 2, kPageSlots, 2)
-  OUTRIDER_INLINE int16_t* keys(uint8_t* head) const { return reinterpret_cast<int16_t*>(head); }
+  template <class Number>  // (size / 2, kPageSlots, 2)
+  OUTRIDER_INLINE Number* keys(uint8_t* head) const {
+    return reinterpret_cast<Number*>(head);
+  }
   OUTRIDER_INLINE float* key_scales(uint8_t* head) const {
-    return reinterpret_cast<float*>(keys(head) + size * kPageSlots);
+    return reinterpret_cast<float*>(head + size * bits * (kPageSlots / 8));
   }
   OUTRIDER_INLINE float* value_scales(uint8_t* head) const { return key_scales(head) + kPageSlots; }
-  // (kPageSlots / 2, padded_size, 2)
-  OUTRIDER_INLINE int16_t* values(uint8_t* head) const {
-    return reinterpret_cast<int16_t*>(value_scales(head) + kPageSlots);
+  template <class Number>  // (kPageSlots / 2, padded_size, 2)
+  OUTRIDER_INLINE Number* values(uint8_t* head) const {
+    return reinterpret_cast<Number*>(value_scales(head) + kPageSlots);
+  }
+
+  // Calls `use<Number>()`.
+  template <class Use>
+  OUTRIDER_INLINE void with_number(Use use) const {
+    bits == 8 ? use.template operator()<int8_t>() : use.template operator()<int16_t>();
   }
 
   void write_key(uint8_t* head, int slot, const int16_t* key, float scale) const;
@@ -44,12 +56,12 @@ struct HeadLayout {
 };
 
 struct PageShape {
-  int layers, kv_heads, head_size;
+  int layers, kv_heads, head_size, bits;
 
-  PageShape(int layers, int kv_heads, int head_size);
+  PageShape(int layers, int kv_heads, int head_size, int bits = 16);
   bool operator==(const PageShape&) const = default;
 
-  HeadLayout head() const { return {head_size}; }
+  HeadLayout head() const { return {head_size, bits}; }
   size_t offset(int layer, int kv_head) const {
     return (size_t(layer) * kv_heads + kv_head) * head().bytes();
   }

@@ -7,14 +7,26 @@
 
 namespace outrider {
 
-Program::Program(const Kernels& kernels, std::shared_ptr<Pool> pool, const PageShape& shape,
-                 int heads, std::vector<int> tables)
+Program::Program(const Kernels& kernels, std::shared_ptr<Pool> pool, std::vector<PageShape> tables,
+                 int heads, const std::optional<RecurrentShape>& recurrent)
     : kernels_(kernels),
       pool_(std::move(pool)),
-      attention_(kernels, *pool_, shape, heads, std::move(tables)),
+      tables_(std::move(tables)),
       queue_(*pool_),
       multiplier_(kernels, *pool_),
-      mixer_(kernels, *pool_) {}
+      mixer_(kernels, *pool_) {
+  for (const PageShape& shape : tables_) {
+    attentions_.emplace_back(kernels, *pool_, shape, heads, int(attentions_.size()));
+  }
+  if (recurrent) recurrence_.emplace(kernels, *pool_, *recurrent);
+}
+
+void Program::end_prologue() {
+  std::lock_guard lock(mutex_);
+  for (std::vector<Operation>& stage : stages_) {
+    for (Operation& operation : std::exchange(stage, {})) prologue_.push_back(std::move(operation));
+  }
+}
 
 int Program::stage() {
   std::lock_guard lock(mutex_);
@@ -83,14 +95,14 @@ void Program::norm(decltype(Kernels::rms_norm) kernel, int in, std::vector<float
   });
 }
 
-void Program::rms_norm_heads(int qkv, std::vector<float> weight, float epsilon) {
+void Program::rms_norm_heads(int buffer, int size, std::vector<float> weight, float epsilon) {
   std::lock_guard lock(mutex_);
-  const size_t size = attention_.shape().head_size;
-  require(weight.size() <= size_t(at(qkv).width()) && weight.size() % size == 0,
+  require(size > 0 && size % 8 == 0 && weight.size() <= size_t(at(buffer).width()) &&
+              weight.size() % size == 0,
           "rms_norm_heads: widths differ");
-  row_by_row(qkv, qkv, false, [=, this](const float* x, float* y, int, int) {
+  row_by_row(buffer, buffer, false, [=, this](const float* x, float* y, int, int) {
     for (size_t i = 0; i < weight.size(); i += size) {
-      kernels_.rms_norm(x + i, &weight[i], int(size), epsilon, y + i);
+      kernels_.rms_norm(x + i, &weight[i], size, epsilon, y + i);
     }
   });
 }
@@ -104,7 +116,7 @@ void Program::multiply(int in, const Stack& matrices, int out, bool accumulate) 
   });
 }
 
-void Program::mix(int in, int router_logits, Mixture mixture, int out) {
+void Program::mix(int in, int router_logits, Mixture mixture, int out, bool accumulate) {
   std::lock_guard lock(mutex_);
   mixture.check(at(in).width());
   require(at(out).width() == at(in).width() &&
@@ -112,8 +124,7 @@ void Program::mix(int in, int router_logits, Mixture mixture, int out) {
           "mix: widths differ");
   stages_.back().push_back([=, this](const Batch&) {
     const auto rows = [&](int buffer) { return at(buffer).rows(rows_); };
-    queue_.run(rows_);
-    mixer_.run(mixture, rows_, rows(in), rows(router_logits), rows(out));
+    mixer_.run(queue_, mixture, rows_, rows(in), rows(router_logits), rows(out), accumulate);
   });
 }
 
@@ -122,6 +133,43 @@ void Program::add(int in, int out) {
   require(at(in).width() == at(out).width(), "add: widths differ");
   row_by_row(in, out, true, [](const float* x, float* y, int, int size) {
     for (int i = 0; i < size; ++i) y[i] += x[i];
+  });
+}
+
+void Program::times(int in, int out) {
+  std::lock_guard lock(mutex_);
+  require(at(in).width() == at(out).width(), "times: widths differ");
+  row_by_row(in, out, true, [](const float* x, float* y, int, int size) {
+    for (int i = 0; i < size; ++i) y[i] *= x[i];
+  });
+}
+
+void Program::times_sigmoid(int gates, int out) {
+  std::lock_guard lock(mutex_);
+  const int count = at(gates).width(), covered = at(out).width() / count;
+  require(at(out).width() % count == 0, "times_sigmoid: widths differ");
+  row_by_row(gates, out, false, [=, this](const float* x, float* y, int, int) {
+    for (int first = 0; first < count; first += kBlock) {
+      float factors[kBlock];
+      kernels_.sigmoid(x + first, kBlock, factors);
+      for (int gate = 0; gate < std::min(kBlock, count - first); ++gate) {
+        for (int i = 0; i < covered; ++i) *y++ *= factors[gate];
+      }
+    }
+  });
+}
+
+void Program::gather_columns(int in, const std::vector<int>& columns, int out) {
+  std::lock_guard lock(mutex_);
+  require(in != out && columns.size() == size_t(at(out).width()), "gather_columns: widths differ");
+  std::vector<std::pair<int, int>> runs;  // of neighbouring columns: the first, and the end
+  for (int column : columns) {
+    require(column >= 0 && column < at(in).width(), "no such column");
+    if (runs.empty() || runs.back().second != column) runs.emplace_back(column, column);
+    ++runs.back().second;
+  }
+  row_by_row(in, out, false, [runs](const float* x, float* y, int, int) {
+    for (const auto& [first, end] : runs) y = std::copy(x + first, x + end, y);
   });
 }
 
@@ -148,23 +196,67 @@ void Program::soft_cap(int buffer, float cap) {
   });
 }
 
-void Program::attend(int qkv, int layer, const AttentionRule& rule, int out) {
+void Program::attend(int qkv, int layer, const AttentionRule& rule, int out, int table,
+                     std::vector<float> sinks) {
   std::lock_guard lock(mutex_);
-  require(layer >= 0 && layer < attention_.shape().layers, "no such layer");
-  require(at(qkv).width() == attention_.qkv_width() && at(out).width() == attention_.query_width(),
+  require(
+      table >= 0 && size_t(table) < tables_.size() && layer >= 0 && layer < tables_[table].layers,
+      "no such layer");
+  TreeAttention& attention = attentions_[table];
+  const int queries = attention.query_width();
+  const bool stores = at(qkv).width() == attention.qkv_width();
+  require((stores || at(qkv).width() == queries) && at(out).width() == queries,
           "attend: widths differ");
-  const int number = attention_.add_rule(rule);
-  stages_.back().push_back([=, this, &qkv = at(qkv), &out = at(out)](const Batch& batch) {
+  require(sinks.empty() || sinks.size() == size_t(queries / tables_[table].head_size),
+          "a sink for each head");
+  const AttentionLayer own{layer, attention.add_rule(rule), stores, std::move(sinks)};
+  stages_.back().push_back(
+      [own, this, &attention, &qkv = at(qkv), &out = at(out)](const Batch& batch) {
+        if (own.stores) need_every_row();
+        attention.run(queue_, batch, own, qkv.rows(rows_), out.rows(rows_));
+      });
+}
+
+TreeRecurrence& Program::recurrence(int layer) {
+  require(recurrence_ && layer >= 0 && layer < recurrence_->shape().layers, "no such layer");
+  return *recurrence_;
+}
+
+void Program::convolve(int in, int layer, std::vector<float> weights, int out) {
+  std::lock_guard lock(mutex_);
+  const RecurrentShape& shape = recurrence(layer).shape();
+  require(in != out && at(in).width() == shape.channels && at(out).width() == shape.channels &&
+              weights.size() == size_t(shape.taps) * shape.channels,
+          "convolve: widths differ");
+  stages_.back().push_back([=, this, &in = at(in), &out = at(out)](const Batch& batch) {
     need_every_row();
-    attention_.run(queue_, batch, layer, number, qkv.rows(rows_), out.rows(rows_));
+    recurrence_->convolve(queue_, batch, layer, weights, in.rows(rows_), out.rows(rows_));
   });
 }
 
-void Program::gelu(int buffer) {
+void Program::delta_rule(int qkv, int gates, int layer, DecayRule rule, int out) {
   std::lock_guard lock(mutex_);
-  require(at(buffer).width() % 8 == 0, "gelu: the width is a multiple of 8");
-  row_by_row(buffer, buffer, true,
-             [this](const float*, float* y, int, int size) { kernels_.gelu(y, size); });
+  const RecurrentShape& shape = recurrence(layer).shape();
+  const size_t heads = shape.value_heads;
+  require(at(qkv).width() == shape.channels && at(out).width() == shape.value_width() &&
+              size_t(at(gates).width()) == 2 * heads && rule.log_rates.size() == heads &&
+              rule.biases.size() == heads,
+          "delta_rule: widths differ");
+  stages_.back().push_back([=, this](const Batch& batch) {
+    const auto rows = [&](int buffer) { return at(buffer).rows(rows_); };
+    need_every_row();
+    recurrence_->delta_rule(queue_, batch, layer, rule, rows(qkv), rows(gates), rows(out));
+  });
+}
+
+void Program::gelu(int buffer) { activate(kernels_.gelu, buffer); }
+
+void Program::silu(int buffer) { activate(kernels_.silu, buffer); }
+
+void Program::activate(decltype(Kernels::gelu) kernel, int buffer) {
+  std::lock_guard lock(mutex_);
+  require(at(buffer).width() % 8 == 0, "an activation's width is a multiple of 8");
+  row_by_row(buffer, buffer, true, [=](const float*, float* y, int, int size) { kernel(y, size); });
 }
 
 void Program::swiglu(int gate_and_up, int out) { gate(kernels_.swiglu, gate_and_up, out); }
@@ -191,8 +283,8 @@ void Program::row_by_row(int in, int out, bool divisible, RowFunction work) {
 void Program::keep_output_rows(std::vector<int> buffers) {
   std::lock_guard lock(mutex_);
   for (int buffer : buffers) at(buffer);
-  stages_.back().push_back([this, buffers](const Batch& batch) {
-    if (std::exchange(narrowed_, true)) return;
+  stages_.back().push_back([this, buffers](Batch& batch) {
+    if (!may_narrow_ || std::exchange(narrowed_, true)) return;
     if (batch.output_rows.size() == size_t(rows_)) return;
     queue_.run(rows_);
     const std::vector<int>& kept = batch.output_rows;
@@ -203,6 +295,8 @@ void Program::keep_output_rows(std::vector<int> buffers) {
       }
     }
     rows_ = int(kept.size());
+    batch.keep_output_rows();
+    for (TreeAttention& attention : attentions_) attention.begin_pass();
   });
 }
 
@@ -214,9 +308,10 @@ std::vector<Output> Program::run(const std::vector<Segment>& segments,
                                  const std::vector<int>& stages, const std::vector<Input>& given,
                                  const std::vector<Tap>& wanted) {
   std::lock_guard lock(mutex_);
-  const Batch batch(segments, attention_.table_shapes());
+  Batch batch(segments, tables_);
   for (int stage : stages) require(stage >= 0 && size_t(stage) < stages_.size(), "no such stage");
-  attention_.prepare(batch);
+  for (TreeAttention& attention : attentions_) attention.begin_pass();
+  if (recurrence_) recurrence_->begin_pass();
   queue_.clear();  // of what a pass that failed has left
   rows_ = int(batch.rows.size());
   narrowed_ = false;
@@ -230,7 +325,10 @@ std::vector<Output> Program::run(const std::vector<Segment>& segments,
   }
 
   std::vector<Output> outputs;
+  may_narrow_ = false;
+  for (const Operation& operation : prologue_) operation(batch);
   for (const int& stage : stages) {
+    may_narrow_ = outputs.size() == wanted.size() || wanted[outputs.size()].first == stages.back();
     for (const Operation& operation : stages_[stage]) {
       if (rows_ > 0) operation(batch);
     }

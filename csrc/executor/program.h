@@ -4,11 +4,13 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "executor/buffer.h"
 #include "ops/attention.h"
 #include "ops/experts.h"
+#include "ops/recurrence.h"
 
 namespace outrider {
 
@@ -25,12 +27,13 @@ using Tap = std::pair<int, int>;  // a stage, and the buffer to return as it is 
 // pass may run any of those.
 class Program {
  public:
-  // `tables` gives each layer's page table, counted from 0. If it is empty, all share one.
-  Program(const Kernels& kernels, std::shared_ptr<Pool> pool, const PageShape& shape, int heads,
-          std::vector<int> tables = {});
+  // Attention layers keep their keys and values in `tables`, one for each kind of layer.
+  Program(const Kernels& kernels, std::shared_ptr<Pool> pool, std::vector<PageShape> tables,
+          int heads, const std::optional<RecurrentShape>& recurrent = {});
 
   int buffer(int width);
-  int stage();  // begins the next one; the first is 0
+  int stage();          // begins the next one; the first is 0
+  void end_prologue();  // from now on, what has been listed so far runs first in every pass
 
   void embed(const Matrix& table, int out);
   void add_positions(const Matrix& table, int out);  // past the table's end, its last row
@@ -38,30 +41,43 @@ class Program {
   void layer_norm(int in, std::vector<float> weight, float epsilon, int out);
   void multiply(int in, const Stack& matrices, int out, bool accumulate);
   void add(int in, int out);
+  void times(int in, int out);
+  // Multiplies `out` by sigmoids. If the gates are fewer, each covers as many neighbouring columns.
+  void times_sigmoid(int gates, int out);
+  void gather_columns(int in, const std::vector<int>& columns, int out);
   void scale(int buffer, float factor);
   void soft_cap(int buffer, float cap);
   void add_bias(std::vector<float> bias, int out);
   // Normalises each of the first heads on its own. `weight` covers as many as there are to do.
-  void rms_norm_heads(int qkv, std::vector<float> weight, float epsilon);
-  void attend(int qkv, int layer, const AttentionRule& rule, int out);
+  void rms_norm_heads(int buffer, int head_size, std::vector<float> weight, float epsilon);
+  // Layers are counted within their table. `qkv` may hold only queries: see AttentionLayer.
+  void attend(int qkv, int layer, const AttentionRule& rule, int out, int table,
+              std::vector<float> sinks);
+  // Here layers are counted among the recurrent ones. See TreeRecurrence for the arguments.
+  void convolve(int in, int layer, std::vector<float> weights, int out);
+  void delta_rule(int qkv, int gates, int layer, DecayRule rule, int out);
+  void silu(int buffer);
   void gelu(int buffer);
   void swiglu(int gate_and_up, int out);
   void geglu(int gate_and_up, int out);
-  void mix(int in, int router_logits, Mixture mixture, int out);  // adds to `out`
+  void mix(int in, int router_logits, Mixture mixture, int out, bool accumulate);
   // From here on, only the rows whose results were asked for go on, and only in these buffers.
-  // It does nothing if an earlier stage of the pass has done it.
+  // It does nothing if an earlier stage of the pass has done it, or if a tap is yet to come before
+  // the last stage.
   void keep_output_rows(std::vector<int> buffers);
 
   std::vector<Output> run(const std::vector<Segment>& segments, const std::vector<int>& stages,
                           const std::vector<Input>& given, const std::vector<Tap>& wanted);
 
  private:
-  using Operation = std::function<void(const Batch&)>;
+  using Operation = std::function<void(Batch&)>;
   // It makes `size` columns of y from column `first` on. Both pointers are to that column.
   using RowFunction = std::function<void(const float* x, float* y, int first, int size)>;
 
   Buffer& at(int buffer) const;
   void need_every_row() const;
+  TreeRecurrence& recurrence(int layer);
+  void activate(decltype(Kernels::gelu) kernel, int buffer);
   void gate(decltype(Kernels::swiglu) kernel, int gate_and_up, int out);
   void row_by_row(int in, int out, bool divisible, RowFunction work);
   void norm(decltype(Kernels::rms_norm) kernel, int in, std::vector<float> weight, float epsilon,
@@ -69,16 +85,20 @@ class Program {
 
   const Kernels& kernels_;
   std::shared_ptr<Pool> pool_;
-  TreeAttention attention_;
+  std::vector<PageShape> tables_;
+  std::vector<TreeAttention> attentions_;  // by table
+  std::optional<TreeRecurrence> recurrence_;
   RowQueue queue_;
   Multiplier multiplier_;
   Mixer mixer_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Buffer>> buffers_;
+  std::vector<Operation> prologue_;
   std::vector<std::vector<Operation>> stages_{1};
 
   // The state of the pass that is running.
   int rows_ = 0;
+  bool may_narrow_ = false;
   bool narrowed_ = false;  // whether only the output rows are left
 };
 

@@ -10,22 +10,25 @@ struct alignas(64) Activations {
   int8_t values[kParts][kBlock];
   float scales[kParts];        // for K formats, the first serves all blocks
   int32_t offsets[kParts][2];  // -zero * sum(values), of a block or each half: where its sum starts
-  int16_t sums[kParts];        // of each block's values, which its minimum multiplies
+  int16_t sums[2 * kParts];    // of the values that share a minimum: each block's, or each half's
 };
 
 // What a format needs of its activations. Formats with the same coding share them.
 struct Coding {
   bool one_scale;  // for the whole superblock, so that its sum is a whole number
   int zero;
+  bool half_sums;
 
   bool operator==(const Coding&) const = default;
 };
 
-constexpr int kZeroOfKFormats = 32;  // Q6_K's. The others have minimums, and read no offsets.
-
+// A format whose zero is 0 reads no offsets. So it can share those of Q6_K or of Q5_0.
 template <class Block>
-constexpr Coding kCodingOf =
-    Block::kSpan == 1 ? Coding{false, Block::kZero} : Coding{true, kZeroOfKFormats};
+constexpr Coding kCodingOf = {Block::kOneScale,
+                              Block::kZero       ? Block::kZero
+                              : Block::kOneScale ? 32
+                                                 : 16,
+                              Block::kMins == 2};
 
 constexpr float kLargestValue = 127.0f;
 

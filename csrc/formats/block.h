@@ -5,7 +5,8 @@
 //   kName, kGgufName   its names here and in GGUF
 //   unpack             one block of one output as plain numbers, which defines what it means
 //   quad, scale        the same for the outputs from `lane` on, as the vectors of an `Isa` (see
-//                      kernels/multiply.h). A K format also has `multiplier`, and may have `min_*`.
+//                      kernels/multiply.h). With kOneScale it also has `multiplier`. With kMins it
+//                      has `min_scale`, and with both it has `min_pair`.
 //   quantize           optional: fills one output from floats
 //   from_gguf          optional: fills one output from kGgufBytes bytes. It returns false if a
 //                      value has no place here or is not a number.
@@ -15,6 +16,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <tuple>
 
 #include "require.h"
 #include "scalar.h"
@@ -28,13 +30,17 @@ constexpr int kParts = 8;   // blocks in a superblock
 constexpr int kSuperblock = kParts * kBlock;
 constexpr int kTile = 16;  // outputs that are stored side by side, one per 32-bit lane
 constexpr float kSmallestScale = 1e-30f;
+constexpr float kLargestWeight = 5e5f;  // beyond that, a scale would not fit 16 bits
 
-// A format inherits these, states its kBits per value, and restates those that differ.
+// A format inherits these, and restates those that differ. It also states kBits: how many bits the
+// values have that `quad` gives. At 8 they are signed.
 struct Traits {
-  static constexpr int kSpan = 1;  // the blocks that share a float scale: 1, or kParts if K format
-  static constexpr int kZero = 0;  // the unsigned value that stands for 0
-  static constexpr int kHalves = 1;  // 2 if inputs 0-15 and 16-31 of a block are summed apart
-  static constexpr bool kHasMins = false;
+  static constexpr int kSpan = 1;  // the blocks that are stored together: 1 or kParts
+  // Whether a superblock has one float scale and small whole multipliers, as K formats do.
+  static constexpr bool kOneScale = false;
+  static constexpr int kZero = 0;         // the unsigned value that stands for 0
+  static constexpr int kHalves = 1;       // 2 if inputs 0-15 and 16-31 of a block are summed apart
+  static constexpr int kMins = 0;         // in a block: none, one, or one for each half
   static constexpr bool kFloats = false;  // multiplied as floats, with no quantised activations
 };
 
@@ -46,13 +52,19 @@ using Quads = uint8_t[kTile][4];  // (output, input % 4)
 struct Unpacked {
   int8_t values[kBlock];
   float scale, min_scale = 0;
-  int multipliers[2] = {1, 1}, min = 0;  // a multiplier for each half
+  int multipliers[2] = {1, 1}, mins[2] = {};  // for each half
 };
 
 // `width` bits of every byte in a vector of quads, from bit `shift` up.
 template <class Isa>
 OUTRIDER_INLINE auto bits(const Quads& quads, int lane, int shift, int width) {
   return Isa::words(quads[lane]) >> shift & ((1u << width) - 1) * 0x01010101u;
+}
+
+// One byte for each lane, as a number from 0 to 255.
+template <class Isa>
+OUTRIDER_INLINE auto unsigned_bytes(const int8_t* bytes) {
+  return Isa::multipliers(bytes) & 0xff;
 }
 
 // 4 bits for each input. The low nibbles hold inputs 0-15, and the high ones 16-31.
@@ -67,14 +79,67 @@ struct Nibbles {
   OUTRIDER_INLINE auto quad(int i, int lane) const {
     return bits<Isa>(quads[i % 4], lane, i / 4 * 4, 4);
   }
+
+  void from_gguf(const uint8_t* bytes, int output) {  // 16 of them, in the same order
+    for (int i = 0; i < kBlock; ++i) set(output, i, bytes[i % 16] >> i / 16 * 4);
+  }
 };
+
+// 2 bits for each input. Each half of the block has its own bytes.
+struct BitPairs {
+  Quads quads[2];
+
+  int get(int output, int i) const { return quads[i / 16][output][i % 4] >> i / 4 % 4 * 2 & 3; }
+  void set(int output, int i, int value) {
+    quads[i / 16][output][i % 4] |= uint8_t((value & 3) << i / 4 % 4 * 2);
+  }
+  template <class Isa>
+  OUTRIDER_INLINE auto quad(int i, int lane) const {
+    return bits<Isa>(quads[i / 4], lane, i % 4 * 2, 2);
+  }
+};
+
+// 1 bit for each input. Bit i of a byte belongs to inputs 4i to 4i + 3.
+struct SingleBits {
+  Quads quads;
+
+  int get(int output, int i) const { return quads[output][i % 4] >> i / 4 & 1; }
+  void set(int output, int i, int value) { quads[output][i % 4] |= uint8_t((value & 1) << i / 4); }
+  template <class Isa>
+  OUTRIDER_INLINE auto quad(int i, int lane) const {
+    return bits<Isa>(quads, lane, i, 1);
+  }
+};
+
+// The two sets of bits of one value.
+template <class Low, int LowBits, class High>
+struct JoinedBits {
+  Low low;
+  High high;
+
+  int get(int output, int i) const { return high.get(output, i) << LowBits | low.get(output, i); }
+  void set(int output, int i, int value) {
+    low.set(output, i, value);
+    high.set(output, i, value >> LowBits);
+  }
+  template <class Isa>
+  OUTRIDER_INLINE auto quad(int i, int lane) const {
+    return low.template quad<Isa>(i, lane) | high.template quad<Isa>(i, lane) << LowBits;
+  }
+};
+
+// One block of values with 2 to 6 bits each.
+template <int Bits>
+using Values = std::tuple_element_t<
+    Bits - 2, std::tuple<BitPairs, JoinedBits<BitPairs, 2, SingleBits>, Nibbles,
+                         JoinedBits<Nibbles, 4, SingleBits>, JoinedBits<Nibbles, 4, BitPairs>>>;
 
 // The value in a block that is furthest from 0.
 inline float extreme_value(const float* x) {
   float extreme = 0, size = 0;
   bool finite = true;
   for (int i = 0; i < kBlock; ++i) {
-    finite &= std::fabs(x[i]) < 5e5f;  // beyond that, a scale would not fit 16 bits
+    finite &= std::fabs(x[i]) < kLargestWeight;
     extreme = std::fabs(x[i]) > size ? x[i] : extreme;
     size = std::max(size, std::fabs(x[i]));
   }

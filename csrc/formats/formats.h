@@ -4,14 +4,19 @@
 #include <tuple>
 
 #include "formats/bf16.h"
-#include "formats/q4.h"
+#include "formats/iq4.h"
+#include "formats/mxfp4.h"
+#include "formats/q2k.h"
+#include "formats/q3k_q6k.h"
+#include "formats/q4_q5.h"
 #include "formats/q4k_q5k.h"
-#include "formats/q6k.h"
 #include "formats/q8.h"
 
 namespace outrider {
 
-using Formats = std::tuple<Q8Block, Q4Block, Q4KBlock, Q5KBlock, Q6KBlock, Bf16Block>;
+using Formats =
+    std::tuple<Q8Block, Q4Block, Q4KBlock, Q5KBlock, Q6KBlock, Bf16Block, Q5Block, Q41Block,
+               Q51Block, Q2KBlock, Q3KBlock, Iq4NlBlock, Iq4XsBlock, Mxfp4Block>;
 constexpr int kFormats = std::tuple_size_v<Formats>;
 
 enum class Format : int {};  // a place in Formats

@@ -45,7 +45,7 @@ void read_blocks(const Block* tile, int output, int inputs, float* out) {
     } else {
       const Unpacked w = tile[b / Block::kSpan].unpack(b % Block::kSpan, output);
       for (int i = 0; i < size; ++i) {
-        out[i] = w.scale * w.multipliers[i / 16] * w.values[i] - w.min_scale * w.min;
+        out[i] = w.scale * w.multipliers[i / 16] * w.values[i] - w.min_scale * w.mins[i / 16];
       }
     }
   }
@@ -58,7 +58,7 @@ MatrixShape::MatrixShape(Format format, int64_t outputs, int64_t inputs)
   require(outputs > 0 && inputs > 0 && outputs <= kLargestSide && inputs <= kLargestSide,
           "a matrix has from 1 to 2^24 rows and columns");
   const int span = with_block(format, []<class Block>(const Block*) { return Block::kSpan; });
-  require(span == 1 || inputs % (span * kBlock) == 0, "a K format needs a multiple of 256 inputs");
+  require(span == 1 || inputs % (span * kBlock) == 0, "this format needs a multiple of 256 inputs");
 }
 
 size_t MatrixShape::tile_bytes() const {

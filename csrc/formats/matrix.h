@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "formats/activations.h"
 #include "formats/formats.h"
 
 namespace outrider {

@@ -2,8 +2,6 @@
 // and minimum, in units of two floats that the superblock shares.
 #pragma once
 
-#include <type_traits>
-
 #include "formats/block.h"
 
 namespace outrider {
@@ -14,44 +12,30 @@ struct MinBlock : Traits {
   static constexpr const char* kGgufName = Bits == 4 ? "Q4_K" : "Q5_K";
   static constexpr int kBits = Bits, kSpan = kParts, kGgufBytes = 16 + 32 * Bits;
   static constexpr int kHalves = Bits == 4 ? 1 : 2;  // so that each sum fits 16 bits
-  static constexpr bool kHasMins = true;
+  static constexpr bool kOneScale = true;
+  static constexpr int kMins = 1;
 
-  struct FourBits {
-    Nibbles values;
-  };
-  struct FiveBits : FourBits {
-    Quads high;  // bit i belongs to inputs 4i to 4i + 3
-  };
   Half scales[kTile], min_scales[kTile];
   int8_t multipliers[kParts][kTile];
   int8_t mins[kParts / 2][kTile][2];  // those of two blocks share a lane
-  std::conditional_t<Bits == 4, FourBits, FiveBits> parts[kParts];
+  Values<Bits> parts[kParts];
 
   Unpacked unpack(int part, int output) const {
-    const auto& p = parts[part];
     Unpacked w;
     w.scale = from_half(scales[output]);
     w.min_scale = from_half(min_scales[output]);
     w.multipliers[0] = w.multipliers[1] = multipliers[part][output];
-    w.min = mins[part / 2][output][part % 2];
-    for (int i = 0; i < kBlock; ++i) {
-      w.values[i] = int8_t(p.values.get(output, i));
-      if constexpr (Bits == 5) w.values[i] |= (p.high[output][i % 4] >> i / 4 & 1) << 4;
-    }
+    w.mins[0] = w.mins[1] = mins[part / 2][output][part % 2];
+    for (int i = 0; i < kBlock; ++i) w.values[i] = int8_t(parts[part].get(output, i));
     return w;
   }
 
   template <class Isa>
   OUTRIDER_INLINE auto quad(int part, int i, int lane) const {
-    const auto low = parts[part].values.template quad<Isa>(i, lane);
-    if constexpr (Bits == 5) {
-      return low | bits<Isa>(parts[part].high, lane, i, 1) << 4;
-    } else {
-      return low;
-    }
+    return parts[part].template quad<Isa>(i, lane);
   }
   template <class Isa>
-  OUTRIDER_INLINE auto scale(int lane) const {
+  OUTRIDER_INLINE auto scale(int, int lane) const {
     return Isa::halves(scales + lane);
   }
   template <class Isa>
@@ -70,15 +54,14 @@ struct MinBlock : Traits {
   bool from_gguf(const uint8_t* bytes, int output) {
     const uint8_t *six = bytes + 4, *low = bytes + kGgufBytes - 128;
     for (int n = 0; n < kParts; ++n) {
-      auto& p = parts[n];
       // 12 bytes hold 16 numbers of 6 bits. The later blocks use the earlier ones' spare bits.
       multipliers[n][output] =
           int8_t(n < 4 ? six[n] & 63 : (six[n + 4] & 15) | six[n - 4] >> 6 << 4);
       mins[n / 2][output][n % 2] =
           int8_t(n < 4 ? six[n + 4] & 63 : six[n + 4] >> 4 | six[n] >> 6 << 4);
       for (int i = 0; i < kBlock; ++i) {
-        p.values.set(output, i, low[n / 2 * kBlock + i] >> n % 2 * 4);
-        if constexpr (Bits == 5) p.high[output][i % 4] |= (bytes[16 + i] >> n & 1) << i / 4;
+        const int fifth = Bits == 5 ? bytes[16 + i] >> n & 1 : 0;
+        parts[n].set(output, i, (low[n / 2 * kBlock + i] >> n % 2 * 4 & 15) | fifth << 4);
       }
     }
     return read_half(bytes, scales[output]) && read_half(bytes + 2, min_scales[output]);

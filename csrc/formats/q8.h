@@ -25,7 +25,7 @@ struct Q8Block : Traits {
     return Isa::words(values[i][lane]) ^ (Isa::kSignedWeights ? 0 : 0x80808080u);
   }
   template <class Isa>
-  OUTRIDER_INLINE auto scale(int lane) const {
+  OUTRIDER_INLINE auto scale(int, int lane) const {
     return Isa::halves(scales + lane);
   }
 

@@ -72,7 +72,7 @@ void overlap(const Job<Block> next, const Job<Block> done, int parts) {
   constexpr int kHalves = Block::kHalves;
   Floats sums[kUnitRows] = {};
   Avx512::Ints totals[kUnitRows] = {};
-  if (Block::kSpan == 1 && done.w) {
+  if (!Block::kOneScale && done.w) {
     each_sum<1, kUnitRows>(
         OUTRIDER_EACH_SUM { sums[r] = Floats::load(sum_at<Avx512>(done.sums, s, r)); });
   }
@@ -84,12 +84,10 @@ void overlap(const Job<Block> next, const Job<Block> done, int parts) {
                              next.dots[n]);
     }
     if (!done.w) return;
-    if constexpr (Block::kSpan == 1) {
-      const Floats scales = done.w->scale(part);
+    if constexpr (!Block::kOneScale) {
 #pragma GCC unroll 16
       for (int r = 0; r < kUnitRows; ++r) {
-        sums[r] = Floats::fma(Avx512::to_floats(done.dots[n][r]),
-                              scales * Floats::all(done.a[r].scales[part]), sums[r]);
+        sums[r] = add_block<Avx512>(*done.w, part, done.dots[n][r], done.a[r], sums[r]);
       }
     } else {
       const Avx512::Ints by = done.w->multiplier(part, half);
@@ -109,7 +107,7 @@ void overlap(const Job<Block> next, const Job<Block> done, int parts) {
   if (!done.w) return;
   each_sum<1, kUnitRows>(OUTRIDER_EACH_SUM {
     float* sum = sum_at<Avx512>(done.sums, s, r);
-    if constexpr (Block::kSpan == 1) {
+    if constexpr (!Block::kOneScale) {
       sums[r].store(sum);
     } else {
       add_total<Avx512>(*done.w, totals[r], done.a[r], sum);

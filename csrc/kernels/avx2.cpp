@@ -10,7 +10,7 @@ struct Avx2 : Isa256 {
   template <class Block, int R>
   static constexpr int kTogether = R <= 4 || Block::kBits != 8 ? 2 : 1;
   template <class Block>
-  static constexpr bool kUnpacks = Block::kBits < 8;
+  static constexpr bool kUnpacks = !kPlainBytes<Block>;
 
   // Keeps weights out of registers from here on: loading them again is cheaper than spilling sums.
   static void reload() { asm volatile("" ::: "memory"); }
@@ -36,8 +36,26 @@ struct Avx2 : Isa256 {
     requires(W::Block::kBits == 8)
   OUTRIDER_INLINE static void specialised_dot_products(const W* w, int part, int,
                                                        const Activations* a, Ints (&dots)[S][R]) {
-    const Column<Avx2, Q8Block> own[2] = {w[0], w[S - 1]};
-    const auto quad = [&](int s, int i) { return __m256i(own[s].quad(part, i)); };
+    // The weights are loaded anew for each row. Those that take unpacking get it only once.
+    constexpr bool kStored = kPlainBytes<typename W::Block>;
+    std::conditional_t<kStored, W, int> own[S];
+    __m256i unpacked[S][8];
+#pragma GCC unroll 2
+    for (int s = 0; s < S; ++s) {
+      if constexpr (kStored) {
+        own[s] = w[s];
+      } else {
+#pragma GCC unroll 8
+        for (int i = 0; i < 8; ++i) unpacked[s][i] = __m256i(w[s].quad(part, i));
+      }
+    }
+    const auto quad = [&](int s, int i) {
+      if constexpr (kStored) {
+        return __m256i(own[s].quad(part, i));
+      } else {
+        return unpacked[s][i];
+      }
+    };
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) {
       __m256i low_size[S], high_size[S];

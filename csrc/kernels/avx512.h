@@ -51,6 +51,9 @@ struct Isa512 : Rounding {
   }
   static Floats halves(const Half* p) { return {_mm512_cvtph_ps(load(p))}; }
   static Ints widened(const int8_t* p) { return Ints(_mm512_cvtepi8_epi16(load(p))); }
+  static Ints look_up(const int8_t* table, Ints codes) {
+    return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_128(table)), __m512i(codes)));
+  }
   // Each in the low 16 bits of its lane.
   static Ints multipliers(const int8_t* p) {
     return Ints(_mm512_cvtepi8_epi32(load_128(p))) & 0xffff;

@@ -8,7 +8,7 @@ namespace {
 struct Avx512Bw : Isa512 {
   static constexpr bool kSignedWeights = true, kPairedSums = true;
   template <class Block>
-  static constexpr bool kUnpacks = Block::kBits < 8;
+  static constexpr bool kUnpacks = !kPlainBytes<Block>;
 
   static Ints dot(Ints sums, Ints weights, Ints x) {
     const __m512i pairs = _mm512_maddubs_epi16(__m512i(weights), __m512i(x));

@@ -130,10 +130,37 @@ void soft_cap(float* x, int size, float scale, float cap) {
 }
 
 template <class V>
+inline V over_sigmoid(V x) {  // 1 / sigmoid(x)
+  return V::all(1) + exp_lanes(V::all(0) - x);
+}
+
+template <class V>
+void sigmoid(const float* x, int size, float* out) {
+  each_vector<V>(
+      size, [&]<class W>(int i) { (W::all(1) / over_sigmoid(W::load(x + i))).store(out + i); });
+}
+
+template <class V>
+void silu(float* x, int size) {
+  each_vector<V>(
+      size, [&]<class W>(int i) { (W::load(x + i) / over_sigmoid(W::load(x + i))).store(x + i); });
+}
+
+template <class V>
 void swiglu(const float* gate, const float* up, int size, float* out) {
   each_vector<V>(size, [&]<class W>(int i) {
     const W g = W::load(gate + i);
-    (g / (W::all(1) + exp_lanes(W::all(0) - g)) * W::load(up + i)).store(out + i);
+    (g / over_sigmoid(g) * W::load(up + i)).store(out + i);
+  });
+}
+
+template <class V>
+void clamped_swiglu(const float* gate, const float* up, int size, float alpha, float limit,
+                    float* out) {
+  each_vector<V>(size, [&]<class W>(int i) {
+    const W g = W::min(W::load(gate + i), W::all(limit));
+    const W u = W::max(W::min(W::load(up + i), W::all(limit)), W::all(-limit));
+    (g / over_sigmoid(g * W::all(alpha)) * (u + W::all(1))).store(out + i);
   });
 }
 

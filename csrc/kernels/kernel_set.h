@@ -4,6 +4,7 @@
 #include "kernels/attention.h"
 #include "kernels/multiply.h"
 #include "kernels/quantize.h"
+#include "kernels/recurrence.h"
 #include "kernels/softmax.h"
 
 namespace outrider {
@@ -18,15 +19,22 @@ constexpr Kernels kernels_without_products(const char* name) {
       .multiply = nullptr,
       .rotate = rotate<V>,
       .round_head = round_head<V>,
+      .round_head_to_bytes = round_head_to_bytes<V>,
       .score_keys = nullptr,
       .weigh = weigh<Widest>,
       .add_values = nullptr,
       .merge = merge<V>,
+      .convolve = convolve<V>,
+      .delta_step = delta_step<Widest>,
+      .delta_replay = delta_replay<Widest>,
       .rms_norm = rms_norm<V>,
       .layer_norm = layer_norm<V>,
       .gelu = gelu<V>,
       .swiglu = swiglu<V>,
       .geglu = geglu<V>,
+      .silu = silu<V>,
+      .sigmoid = sigmoid<V>,
+      .clamped_swiglu = clamped_swiglu<V>,
       .soft_cap = soft_cap<V>,
       .exponentiate = exponentiate<V>,
   };
@@ -36,8 +44,12 @@ template <class V, class Isa>
 constexpr Kernels kernel_set(const char* name) {
   Kernels set = kernels_without_products<V, Isa>(name);
   set.multiply = multiply<Isa>;
-  set.score_keys = score_keys<Isa>;
-  set.add_values = add_values<Isa>;
+  set.score_keys = [](const HeadProduct& p) {
+    p.layout.with_number([&]<class Number>() { score_keys<Isa, Number>(p); });
+  };
+  set.add_values = [](const HeadProduct& p) {
+    p.layout.with_number([&]<class Number>() { add_values<Isa, Number>(p); });
+  };
   return set;
 }
 

@@ -71,6 +71,18 @@ struct Softmax {
   float largest, total;
 };
 
+// Gated DeltaNet keeps a matrix for each head. Its columns are independent, and a strip is 16 of
+// them: (key size, kStripWidth).
+constexpr int kStripWidth = 16;
+
+// One token's change to a strip: state = decay * state + key update^T.
+struct DeltaChange {
+  const float* key;  // (size)
+  float* update;     // (kStripWidth)
+  float decay;
+  int size;
+};
+
 // Sizes are multiples of 8 unless noted.
 struct Kernels {
   const char* name;
@@ -80,17 +92,32 @@ struct Kernels {
   void (*rotate)(float* head, const float* turns, int pairs);  // turns: cosines, then sines
   // Rounds a vector to whole numbers whose Euclidean norm is about `norm`, and returns their scale.
   float (*round_head)(const float* x, int size, float norm, int16_t* out);
+  float (*round_head_to_bytes)(const float* x, int size, int16_t* out);  // so that each fits 8 bits
   void (*score_keys)(const HeadProduct&);  // with the keys' scales; it may fill whole pages
   PartialSoftmax (*weigh)(const Weighing&);
   void (*add_values)(const HeadProduct&);
   // Merges the next part of a query's attention into `sum` and `so_far`, whose step is 1.
   void (*merge)(const float* part, PartialSoftmax, int size, float* sum, PartialSoftmax& so_far);
 
+  // out = the sum of inputs[t] * weights[t * stride], over the taps in order.
+  void (*convolve)(const float* const* inputs, const float* weights, size_t stride, int taps,
+                   int size, float* out);
+  // Finds the update, rate * (value - decay * state^T key), and puts the changed strip in `next`,
+  // which may be `state`. Then out = next^T query.
+  void (*delta_step)(const DeltaChange&, const float* state, const float* query, const float* value,
+                     float rate, float* next, float* out);
+  void (*delta_replay)(const DeltaChange&, float* state);  // the same change, with its update known
+
   void (*rms_norm)(const float* x, const float* weight, int size, float epsilon, float* out);
   void (*layer_norm)(const float* x, const float* weight, int size, float epsilon, float* out);
   void (*gelu)(float* x, int size);
   void (*swiglu)(const float* gate, const float* up, int size, float* out);
   void (*geglu)(const float* gate, const float* up, int size, float* out);
+  void (*silu)(float* x, int size);
+  void (*sigmoid)(const float* x, int size, float* out);
+  // gpt-oss's: with g = min(gate, limit) and `up` within the limit, g sigmoid(alpha g) (up + 1).
+  void (*clamped_swiglu)(const float* gate, const float* up, int size, float alpha, float limit,
+                         float* out);
   void (*soft_cap)(float* x, int size, float scale, float cap);  // cap * tanh(x * scale / cap)
   // x = exp((x - largest) * scale). Any size, but `x` needs room up to the next multiple of 8.
   Softmax (*exponentiate)(float* x, int size, float scale);

@@ -6,12 +6,11 @@
 //   total(sums)                 those sums as 32-bit numbers, if `dot` keeps them in another form
 //   add_multiple(t, sums, m)    t + sums * m, for sums that fit 16 bits and m from `multipliers`
 //   dot_shorts(sums, a, b)      adds two products of 16-bit numbers to each lane
+//   look_up(table, codes)       replaces each byte, from 0 to 15, with that entry of the table
 //
 // It also states kMostRows, up to which one sweep is faster than two, kTogether, the columns in a
 // sweep, and kUnpacks, whether unpacking a format first pays with many rows.
 #pragma once
-
-#include <type_traits>
 
 #include "kernels/panel.h"
 
@@ -95,6 +94,19 @@ OUTRIDER_INLINE float* sum_at(float* sums, int column, int row) {
   return sums + row * kPanelWidth + column * Isa::Floats::kLanes;
 }
 
+// Scales the dot product of one block, and adds it to `sum`.
+template <class Isa, class W>
+OUTRIDER_INLINE auto add_block(const W& w, int part, typename Isa::Ints dot, const Activations& a,
+                               typename Isa::Floats sum) {
+  using Floats = typename Isa::Floats;
+  sum = Floats::fma(Isa::to_floats(dot), w.scale(part) * Floats::all(a.scales[part]), sum);
+  if constexpr (W::Block::kMins > 0) {
+    const Floats scale = w.min_scale(part) * Floats::all(-a.scales[part]);
+    sum = Floats::fma(Floats::all(float(a.sums[part])), scale, sum);
+  }
+  return sum;
+}
+
 // Formats with a float scale for each block.
 template <class Isa, int S, int R, class W>
 OUTRIDER_INLINE void add_blocks(const W* w, const Sweep job) {
@@ -108,8 +120,7 @@ OUTRIDER_INLINE void add_blocks(const W* w, const Sweep job) {
     best_dot_products<Isa>(w, part, 0, job.activations, dots);
     each_sum<S, R>(OUTRIDER_EACH_SUM {
       const auto dot = kHasSpecialisedDots<Isa, W, S, R> ? dots[s][r] : Isa::total(dots[s][r]);
-      const Floats scale = w[s].scale(part) * Floats::all(job.activations[r].scales[part]);
-      sums[s][r] = Floats::fma(Isa::to_floats(dot), scale, sums[s][r]);
+      sums[s][r] = add_block<Isa>(w[s], part, dot, job.activations[r], sums[s][r]);
     });
   }
   each_sum<S, R>(OUTRIDER_EACH_SUM { sums[s][r].store(sum_at<Isa>(job.sums, s, r)); });
@@ -122,13 +133,13 @@ OUTRIDER_INLINE void add_total(const W& w, typename Isa::Ints total, const Activ
   using Floats = typename Isa::Floats;
   const Floats scale = Floats::all(a.scales[0]);
   Floats result = Floats::fma(Isa::to_floats(total), w.scale(0) * scale, Floats::load(sum));
-  if constexpr (W::Block::kHasMins) {
+  if constexpr (W::Block::kMins > 0) {
     typename Isa::Ints mins{};
-#pragma GCC unroll 4
-    for (int pair = 0; pair < kParts / 2; ++pair) {
+#pragma GCC unroll 8
+    for (int pair = 0; pair < kMinPairs<typename W::Block>; ++pair) {
       mins = Isa::dot_shorts(mins, w.min_pair(pair), Isa::word(a.sums + 2 * pair));
     }
-    result = Floats::fma(Isa::to_floats(mins), w.min_scale() * Floats::all(-a.scales[0]), result);
+    result = Floats::fma(Isa::to_floats(mins), w.min_scale(0) * Floats::all(-a.scales[0]), result);
   }
   result.store(sum);
 }
@@ -187,7 +198,7 @@ template <class Isa, class W, int R>
     asm("" : "+r"(job.activations));  // or the compiler hoists every broadcast, only to spill it
     if constexpr (Block::kFloats) {
       add_floats<Isa, S, R>(columns + first, job);
-    } else if constexpr (Block::kSpan == 1) {
+    } else if constexpr (!Block::kOneScale) {
       add_blocks<Isa, S, R>(columns + first, job);
     } else {
       add_superblock<Isa, S, R>(columns + first, job);

@@ -56,7 +56,7 @@ struct Neon {
   template <class Block, int R>
   static constexpr int kTogether = R <= 3 ? 2 : 1;
   template <class Block>
-  static constexpr bool kUnpacks = Block::kBits < 8;
+  static constexpr bool kUnpacks = !kPlainBytes<Block>;
 
   static float block_scale(const float* x) {
     float32x4_t scales = vdupq_n_f32(kSmallestScale);
@@ -95,6 +95,11 @@ struct Neon {
   }
   static Ints widened(const int8_t* p) {
     return {uint32x4_t(vmovl_s8(vld1_s8(p))), uint32x4_t(vmovl_s8(vld1_s8(p + 8)))};
+  }
+  static Ints look_up(const int8_t* table, Ints codes) {
+    const int8x16_t entries = vld1q_s8(table);
+    return {uint32x4_t(vqtbl1q_s8(entries, uint8x16_t(codes.low))),
+            uint32x4_t(vqtbl1q_s8(entries, uint8x16_t(codes.high)))};
   }
   static Ints multipliers(const int8_t* p) {
     const int16x8_t wide = vmovl_s8(vld1_s8(p));

@@ -4,6 +4,8 @@
 // first-level cache, while the activations stream past in the order in which they are stored.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/kernels.h"
 
 namespace outrider {
@@ -19,49 +21,61 @@ struct Column {
   const Block* first;
   int lane;
 
-  OUTRIDER_INLINE const Block& block(int part) const { return first[part / Block::kSpan]; }
+  OUTRIDER_INLINE const Block& block(int part) const { return first[Block::kSpan == 1 ? part : 0]; }
   // Inputs 4i to 4i + 3 of one block, as bytes.
   OUTRIDER_INLINE auto quad(int part, int i) const {
-    return block(Block::kSpan == 1 ? part : 0).template quad<Isa>(part, i, lane);
+    return block(part).template quad<Isa>(part, i, lane);
   }
-  OUTRIDER_INLINE auto scale(int part) const { return block(part).template scale<Isa>(lane); }
+  OUTRIDER_INLINE auto scale(int part) const { return block(part).template scale<Isa>(part, lane); }
   OUTRIDER_INLINE auto multiplier(int part, int half) const {
     return first->template multiplier<Isa>(part, half, lane);
   }
-  OUTRIDER_INLINE auto min_scale() const { return first->template min_scale<Isa>(lane); }
+  OUTRIDER_INLINE auto min_scale(int part) const {
+    return block(part).template min_scale<Isa>(lane);
+  }
   OUTRIDER_INLINE auto min_pair(int pair) const {
     return first->template min_pair<Isa>(pair, lane);
   }
 };
 
+template <class Block>
+constexpr int kMinPairs = Block::kMins * kParts / 2;  // in a superblock with one scale
+
 // The same as whole vectors. For many rows, unpacking once is cheaper than in every sweep.
 template <class Isa, class Format>
 struct UnpackedColumn {
   using Block = Format;
-  typename Isa::Ints quads[kParts][8], multipliers[kParts][Block::kHalves], mins[kParts / 2];
-  typename Isa::Floats scales[kParts / Block::kSpan], min_scales;
+  static constexpr int kScales = Block::kOneScale ? 1 : kParts;
+  typename Isa::Ints quads[kParts][8], multipliers[kParts][Block::kHalves], mins[kParts];
+  typename Isa::Floats scales[kScales], min_scales[kScales];
 
   OUTRIDER_INLINE void fill(const Column<Isa, Block> w, int parts) {
     for (int part = 0; part < parts; ++part) {
 #pragma GCC unroll 8
       for (int i = 0; i < 8; ++i) quads[part][i] = w.quad(part, i);
-      if (part % Block::kSpan == 0) scales[part / Block::kSpan] = w.scale(part);
-      if constexpr (Block::kSpan > 1) {
+      if (part < kScales) {
+        scales[part] = w.scale(part);
+        if constexpr (Block::kMins > 0) min_scales[part] = w.min_scale(part);
+      }
+      if constexpr (Block::kOneScale) {
         for (int h = 0; h < Block::kHalves; ++h) multipliers[part][h] = w.multiplier(part, h);
       }
     }
-    if constexpr (Block::kHasMins) {
-      for (int pair = 0; pair < kParts / 2; ++pair) mins[pair] = w.min_pair(pair);
-      min_scales = w.min_scale();
+    if constexpr (Block::kOneScale && Block::kMins > 0) {
+      for (int pair = 0; pair < kMinPairs<Block>; ++pair) mins[pair] = w.min_pair(pair);
     }
   }
 
   OUTRIDER_INLINE auto quad(int part, int i) const { return quads[part][i]; }
-  OUTRIDER_INLINE auto scale(int part) const { return scales[part / Block::kSpan]; }
+  OUTRIDER_INLINE auto scale(int part) const { return scales[part]; }
   OUTRIDER_INLINE auto multiplier(int part, int half) const { return multipliers[part][half]; }
-  OUTRIDER_INLINE auto min_scale() const { return min_scales; }
+  OUTRIDER_INLINE auto min_scale(int part) const { return min_scales[part]; }
   OUTRIDER_INLINE auto min_pair(int pair) const { return mins[pair]; }
 };
+
+// Whether a format's values are stored as the bytes that are multiplied.
+template <class Block>
+constexpr bool kPlainBytes = std::is_same_v<Block, Q8Block>;
 
 // One superblock of a panel, and of the rows that it is multiplied by.
 template <class Isa, class Block>

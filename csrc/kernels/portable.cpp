@@ -68,26 +68,33 @@ struct Rounding {
   }
 };
 
+template <class Block>
+constexpr int kBlocksPerScale = Block::kOneScale ? kParts : 1;
+
 // Adds the blocks of one output that share a scale, from block b on, to its sum for each row.
 template <class Block>
 void add_weights(const Product& p, const Block* tile, int output, int b, float* sums) {
-  Unpacked w[Block::kSpan];
-  for (int n = 0; n < Block::kSpan; ++n) w[n] = tile[b / Block::kSpan].unpack(n, output);
+  Unpacked w[kBlocksPerScale<Block>];
+  for (int n = 0; n < kBlocksPerScale<Block>; ++n) {
+    w[n] = tile[b / Block::kSpan].unpack((b + n) % Block::kSpan, output);
+  }
   for (int r = 0; r < p.rows; ++r) {
     const Activations& a = p.activations[b / kParts * p.activation_stride + r];
     int32_t total = 0, mins = 0;
-    for (int n = 0; n < Block::kSpan; ++n) {
+    for (int n = 0; n < kBlocksPerScale<Block>; ++n) {
       const int8_t* x = a.values[b % kParts + n];
       for (int half : {0, 1}) {
         int32_t dot = 0;
         for (int i = 16 * half; i < 16 * half + 16; ++i) dot += w[n].values[i] * x[i];
         total += w[n].multipliers[half] * dot;
       }
-      mins += w[n].min * a.sums[b % kParts + n];
+      for (int m = 0; m < Block::kMins; ++m) {
+        mins += w[n].mins[m] * a.sums[(b % kParts + n) * Block::kMins + m];
+      }
     }
     const float scale = a.scales[b % kParts];
     sums[r] = std::fma(float(total), w[0].scale * scale, sums[r]);
-    if (Block::kHasMins) sums[r] = std::fma(float(mins), w[0].min_scale * -scale, sums[r]);
+    if (Block::kMins) sums[r] = std::fma(float(mins), w[0].min_scale * -scale, sums[r]);
   }
 }
 
@@ -105,7 +112,7 @@ void multiply_plainly(const Product& p) {
     for (int output = 0; output < p.outputs; ++output) {
       const auto* tile = reinterpret_cast<const Block*>(p.weights + output / kTile * p.tile_bytes);
       float sums[kPanelRows] = {};
-      for (int b = 0; b < p.blocks; b += Block::kSpan)
+      for (int b = 0; b < p.blocks; b += kBlocksPerScale<Block>)
         add_weights(p, tile, output % kTile, b, sums);
       for (int r = 0; r < p.rows; ++r) {
         float& out = p.out[r * p.out_stride + output];
@@ -116,10 +123,11 @@ void multiply_plainly(const Product& p) {
 }
 
 // Slots that no query sees may hold anything, so these sums are unsigned, and may wrap.
+template <class Number>
 void score_keys_plainly(const HeadProduct& p) {
   for (int slot = p.first; slot < p.end; ++slot) {
     uint8_t* head = p.pages[slot / kPageSlots] + p.offset;
-    const int16_t* key = p.layout.keys(head) + slot % kPageSlots * 2;
+    const Number* key = p.layout.keys<Number>(head) + slot % kPageSlots * 2;
     for (int q = 0; q < p.count; ++q) {
       uint32_t dot = 0;
       for (int i = 0; i < p.layout.size; ++i)
@@ -129,12 +137,13 @@ void score_keys_plainly(const HeadProduct& p) {
   }
 }
 
+template <class Number>
 void add_values_plainly(const HeadProduct& p) {
   for (int q = 0; q < p.count; ++q) {
     uint32_t sums[kLargestHead] = {};
     for (int slot = p.first; slot < p.end; ++slot) {
-      const int16_t* value = p.layout.values(p.pages[slot / kPageSlots] + p.offset) +
-                             slot % kPageSlots / 2 * 2 * p.layout.padded_size() + slot % 2;
+      const Number* value = p.layout.values<Number>(p.pages[slot / kPageSlots] + p.offset) +
+                            slot % kPageSlots / 2 * 2 * p.layout.padded_size() + slot % 2;
       for (int i = 0; i < p.layout.size; ++i) sums[i] += p.in[q][slot] * value[2 * i];
     }
     for (int i = 0; i < p.layout.size; ++i) p.out[q][i] = float(int32_t(sums[i]));
@@ -146,8 +155,12 @@ void add_values_plainly(const HeadProduct& p) {
 constinit const Kernels kPortableKernels = [] {
   Kernels set = kernels_without_products<Lanes, Rounding>("portable");
   set.multiply = multiply_plainly;
-  set.score_keys = score_keys_plainly;
-  set.add_values = add_values_plainly;
+  set.score_keys = [](const HeadProduct& p) {
+    p.layout.with_number([&]<class Number>() { score_keys_plainly<Number>(p); });
+  };
+  set.add_values = [](const HeadProduct& p) {
+    p.layout.with_number([&]<class Number>() { add_values_plainly<Number>(p); });
+  };
   return set;
 }();
 

@@ -41,7 +41,11 @@ void quantize(const float* x, int blocks, Coding coding, Activations& out) {
   for (int b = 0; b < blocks; ++b) {
     const auto [sums] = Isa::round_block(x + b * kBlock, 1 / out.scales[b], out.values[b]);
     const int even = sums[0][0] + sums[1][0], odd = sums[0][1] + sums[1][1];
-    out.sums[b] = int16_t(even + odd);
+    if (coding.half_sums) {
+      for (int half : {0, 1}) out.sums[2 * b + half] = int16_t(sums[half][0] + sums[half][1]);
+    } else {
+      out.sums[b] = int16_t(even + odd);
+    }
     out.offsets[b][0] = coding.one_scale ? offset<Isa>(coding.zero, sums[0][0], sums[0][1])
                                          : offset<Isa>(coding.zero, even, odd);
     out.offsets[b][1] = offset<Isa>(coding.zero, sums[1][0], sums[1][1]);

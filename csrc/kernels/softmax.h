@@ -15,13 +15,25 @@ void rotate(float* __restrict head, const float* __restrict turns, int pairs) {
 }
 
 template <class V>
-float round_head(const float* x, int size, float norm, int16_t* out) {
+float round_in_steps(const float* x, int size, float step, int16_t* out) {
   constexpr float kSmallest = 1e-15f;  // keeps the weights of values clear of subnormals
-  // In this order, a value that is NaN keeps that in its scale.
-  const float scale = larger<V>(kSmallest, __builtin_sqrtf(sum_of_squares<V>(x, size)) / norm);
+  const float scale = larger<V>(kSmallest, step);  // in this order, NaN stays NaN
   const V inverse = V::all(1 / scale);
   for (int i = 0; i < size; i += 8) (V::load(x + i) * inverse).store_shorts(out + i);
   return scale;
+}
+
+template <class V>
+float round_head(const float* x, int size, float norm, int16_t* out) {
+  return round_in_steps<V>(x, size, __builtin_sqrtf(sum_of_squares<V>(x, size)) / norm, out);
+}
+
+template <class V>
+float round_head_to_bytes(const float* x, int size, int16_t* out) {
+  V peaks = V::all(0);
+  for (int i = 0; i < size; i += 8) peaks = V::max(peaks, magnitudes(V::load(x + i)));
+  const float zero_or_nan = 0 * sum_of_squares<V>(x, size);  // `max` may have dropped a NaN
+  return round_in_steps<V>(x, size, largest_lane(peaks) / kLargestByte + zero_or_nan, out);
 }
 
 // 2^x for x <= 0, to 4 parts in a million, which is finer than the weights are then rounded.

@@ -110,6 +110,9 @@ struct Isa256 : Rounding {
   static Ints word(const void* p) { return Ints(broadcast(p)); }
   static Floats halves(const Half* p) { return {_mm256_cvtph_ps(load_128(p))}; }
   static Ints widened(const int8_t* p) { return Ints(_mm256_cvtepi8_epi16(load_128(p))); }
+  static Ints look_up(const int8_t* table, Ints codes) {
+    return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(table)), __m256i(codes)));
+  }
   // Each in the low 16 bits of its lane.
   static Ints multipliers(const int8_t* p) {
     return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(p))) & 0xffff;

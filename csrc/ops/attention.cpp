@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 #include <limits>
+#include <numbers>
 #include <utility>
 
 #include "require.h"
@@ -24,17 +25,10 @@ void clear(SpanResult result, int width) {
 }  // namespace
 
 TreeAttention::TreeAttention(const Kernels& kernels, Pool& pool, const PageShape& shape, int heads,
-                             std::vector<int> tables)
-    : kernels_(kernels), pool_(pool), shape_(shape), heads_(heads), tables_(std::move(tables)) {
+                             int table)
+    : kernels_(kernels), pool_(pool), shape_(shape), heads_(heads), table_(table) {
   require(heads > 0 && heads <= 1024 && heads % shape.kv_heads == 0,
           "the heads are a multiple of the KV heads, up to 1024");
-  if (tables_.empty()) tables_.resize(shape.layers);
-  require(tables_.size() == size_t(shape.layers), "every layer needs a page table");
-  for (int table : tables_) {
-    require(table >= 0 && size_t(table) <= table_shapes_.size(), "tables are numbered in order");
-    if (size_t(table) == table_shapes_.size()) table_shapes_.emplace_back(shape).layers = 0;
-    places_.push_back(table_shapes_[table].layers++);
-  }
   Scratch scratch{{kernels, shape.head()}, {}, {}};
   scratch.latest.reserve(kQueriesAtOnce, shape.head().padded_size());
   scratch.merged.reserve(kMostQueries, shape.head().padded_size());
@@ -46,7 +40,9 @@ int TreeAttention::add_rule(const AttentionRule& rule) {
   for (double frequency : rule.frequencies) {
     require(frequency >= 0 && frequency <= 1024, "a frequency is out of range");
   }
-  require(rule.scale > 0 && rule.window >= 0 && rule.cap >= 0, "a rule is out of range");
+  require(rule.scale > 0 && rule.window >= 0 && rule.cap >= 0 && rule.growth >= 0 &&
+              rule.growth_period > 0,
+          "a rule is out of range");
   const size_t number = std::find(rules_.begin(), rules_.end(), rule) - rules_.begin();
   if (number == rules_.size()) rules_.push_back(rule);
   return int(number);
@@ -128,11 +124,13 @@ TreeAttention::Division TreeAttention::divide(const Batch& batch, const Attentio
   return division;
 }
 
-void TreeAttention::run(RowQueue& before, const Batch& batch, int number, int rule, Rows qkv,
+void TreeAttention::run(RowQueue& before, const Batch& batch, const AttentionLayer& own, Rows qkv,
                         Rows out) {
-  const Layer layer{batch, rules_[rule], divisions_[rule], tables_[number], places_[number], out};
+  if (!std::exchange(prepared_, true)) prepare(batch);
+  const int rule = own.rule;
+  const Layer layer{batch, rules_[rule], divisions_[rule], own.place, own.sinks, out};
   for (const Row& row : batch.rows) {
-    require(batch.pages[row.segment][layer.table][layer.rule.first_seen(row) / kPageSlots],
+    require(batch.pages[row.segment][table_][layer.rule.first_seen(row) / kPageSlots],
             "a page that a row sees is missing");
   }
   const int size = shape_.head_size, rows = int(batch.rows.size());
@@ -140,7 +138,8 @@ void TreeAttention::run(RowQueue& before, const Batch& batch, int number, int ru
     const float* turns = &turns_[(size_t(rule) * rows + row) * size];
     for (int at = first; at < end; at += size) store(layer, turns, row, at / size, qkv[row] + at);
   };
-  before.add({qkv_width(), kSuperblock % size == 0, store_heads, kCostOfStoring});
+  before.add({own.stores ? qkv_width() : query_width(), kSuperblock % size == 0, store_heads,
+              kCostOfStoring});
   before.run(rows);
 
   pool_.run(shape_.kv_heads * int(layer.division.pieces.size()),
@@ -154,17 +153,24 @@ void TreeAttention::run(RowQueue& before, const Batch& batch, int number, int ru
 // `head` counts the heads of queries, then those of keys, and then those of values.
 void TreeAttention::store(const Layer& layer, const float* turns, int r, int head, float* vector) {
   const int size = shape_.head_size;
+  const Row& row = layer.batch.rows[r];
   const bool is_value = head >= heads_ + shape_.kv_heads;
   if (!is_value) kernels_.rotate(vector, turns, int(layer.rule.frequencies.size()));
   if (head < heads_) {
     const size_t at = size_t(r) * heads_ + head;
     scales_[at] = kernels_.round_head(vector, size, kKeyNorm, &vectors_[at * size]);
+    if (layer.rule.growth) {
+      const int periods = row.position() / layer.rule.growth_period;
+      scales_[at] *= float(1 + layer.rule.growth * logarithm(1 + periods));
+    }
     return;
   }
   int16_t rounded[kLargestHead];
-  const float scale = kernels_.round_head(vector, size, is_value ? kValueNorm : kKeyNorm, rounded);
-  const Row& row = layer.batch.rows[r];
-  uint8_t* place = layer.batch.pages[row.segment][layer.table][row.slot / kPageSlots] +
+  const float scale =
+      shape_.bits == 8
+          ? kernels_.round_head_to_bytes(vector, size, rounded)
+          : kernels_.round_head(vector, size, is_value ? kValueNorm : kKeyNorm, rounded);
+  uint8_t* place = layer.batch.pages[row.segment][table_][row.slot / kPageSlots] +
                    shape_.offset(layer.place, (head - heads_) % shape_.kv_heads);
   const auto write = is_value ? &HeadLayout::write_value : &HeadLayout::write_key;
   (shape_.head().*write)(place, row.slot % kPageSlots, rounded, scale);
@@ -183,7 +189,7 @@ Query TreeAttention::query_at(const Layer& layer, int kv_head, int query) const 
 
 StoredHead TreeAttention::stored(const Layer& layer, int kv_head, const Piece& piece) const {
   const int segment = layer.batch.rows[piece.first / group()].segment;
-  return {layer.batch.pages[segment][layer.table].data(), shape_.offset(layer.place, kv_head)};
+  return {layer.batch.pages[segment][table_].data(), shape_.offset(layer.place, kv_head)};
 }
 
 // For one span of a task. Past the task's last span comes the next task's first.
@@ -258,6 +264,11 @@ void TreeAttention::merge(SpanResult next, SpanResult so_far) const {
 }
 
 void TreeAttention::write_out(const Layer& layer, int kv_head, int query, SpanResult merged) const {
+  if (!layer.sinks.empty()) {
+    const float score = layer.sinks[head_of(kv_head, query)] * std::numbers::log2e_v<float>;
+    PartialSoftmax sink{.largest = score, .total = 1, .step = 0};
+    merge({&sink, merged.values}, merged);
+  }
   float* out = layer.out[query / group()] + head_of(kv_head, query) * shape_.head_size;
   const float inverse = 1 / merged.softmax->total;
   for (int i = 0; i < shape_.head_size; ++i) out[i] = merged.values[i] * inverse;

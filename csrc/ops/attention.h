@@ -15,6 +15,9 @@ struct AttentionRule {
   float scale;                      // of the scores
   int window;                       // the positions that a row sees, with its own; 0 is all
   float cap;                        // that scores approach smoothly; 0 is none
+  // Scores grow by a factor of 1 + growth * ln(1 + floor(position / growth_period)).
+  float growth;
+  int growth_period;
 
   bool operator==(const AttentionRule&) const = default;
   int first_seen(const Row& row) const {
@@ -22,21 +25,29 @@ struct AttentionRule {
   }
 };
 
+// One layer, among those that share a page table.
+struct AttentionLayer {
+  int place;  // of its keys and values in the table's pages
+  int rule;
+  bool stores;  // if not, it has only queries, and reads what an earlier layer has stored there
+  std::vector<float> sinks;  // none, or for each head one more score, which has no value
+};
+
+// For the layers of one page table.
 class TreeAttention {
  public:
-  TreeAttention(const Kernels&, Pool&, const PageShape&, int heads, std::vector<int> tables);
+  TreeAttention(const Kernels&, Pool&, const PageShape&, int heads, int table);
 
   int add_rule(const AttentionRule& rule);  // returns its number
 
   const PageShape& shape() const { return shape_; }
-  const std::vector<PageShape>& table_shapes() const { return table_shapes_; }
   int query_width() const { return heads_ * shape_.head_size; }
   int qkv_width() const { return (heads_ + 2 * shape_.kv_heads) * shape_.head_size; }
 
-  void prepare(const Batch& batch);  // the work that all layers share
+  void begin_pass() { prepared_ = false; }  // also when the rows of a pass have changed
 
   // It first runs the work in `before`, which may be what makes `qkv`. That is rotated in place.
-  void run(RowQueue& before, const Batch& batch, int layer, int rule, Rows qkv, Rows out);
+  void run(RowQueue& before, const Batch& batch, const AttentionLayer& layer, Rows qkv, Rows out);
 
  private:
   // What a task does for one KV head: consecutive queries of one segment, over some spans. Query q
@@ -56,7 +67,8 @@ class TreeAttention {
     const Batch& batch;
     const AttentionRule& rule;
     const Division& division;
-    int table, place;
+    int place;
+    const std::vector<float>& sinks;
     Rows out;
   };
 
@@ -83,6 +95,7 @@ class TreeAttention {
   StoredHead stored(const Layer&, int kv_head, const Piece&) const;
   Prefetcher prefetcher(const Layer&, int task, int span) const;
 
+  void prepare(const Batch& batch);  // the work that all layers share
   std::vector<Piece> pieces_of(const Batch&, const AttentionRule&, int size, bool by_span) const;
   Division divide(const Batch&, const AttentionRule&) const;
   void store(const Layer&, const float* turns, int row, int head, float* vector);
@@ -94,12 +107,11 @@ class TreeAttention {
   const Kernels& kernels_;
   Pool& pool_;
   PageShape shape_;
-  int heads_;
-  std::vector<int> tables_, places_;  // by layer: its table, and its place in that table's pages
-  std::vector<PageShape> table_shapes_;
+  int heads_, table_;
   std::vector<AttentionRule> rules_;
 
   // Of the pass that is running.
+  bool prepared_ = false;
   int queries_ = 0, spans_ = 0;      // for each KV head; up to the last position
   std::vector<float> turns_;         // (rules, rows, head_size): cosines, then sines
   std::vector<Division> divisions_;  // by rule

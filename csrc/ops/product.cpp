@@ -10,13 +10,11 @@ constexpr int kFewestTaskRows = 48;  // of a task, if there are more: enough to 
 
 int divided_up(int64_t count, int size) { return int((count + size - 1) / size); }
 
-// A task is one panel of a matrix, times some of the rows.
-struct TaskShape {
-  int tiles, rows;
-};
+}  // namespace
 
 // Large tasks read the least memory, so they are halved only while they are too few.
-TaskShape task_shape(int tiles, int rows, int threads) {
+Multiplier::TaskShape Multiplier::task_shape(int tiles, int rows) const {
+  const int threads = pool_.size();
   TaskShape shape{kPanelTiles, divided_up(rows, divided_up(rows, kPanelRows))};
   const auto too_few = [&] {
     const int tasks = divided_up(tiles, shape.tiles) * divided_up(rows, shape.rows);
@@ -27,9 +25,11 @@ TaskShape task_shape(int tiles, int rows, int threads) {
   return shape;
 }
 
-// Cuts one task out of the product with a whole matrix.
-Product part_of(Product p, TaskShape shape, int panel, int first_row) {
-  const int first_tile = panel * shape.tiles;
+Product Multiplier::part_of(const Whole& whole, int task) {
+  auto [p, shape, first_task] = whole;
+  const int row_groups = divided_up(p.rows, shape.rows);
+  const int first_tile = (task - first_task) / row_groups * shape.tiles;
+  const int first_row = (task - first_task) % row_groups * shape.rows;
   p.weights += first_tile * p.tile_bytes;
   p.tiles = std::min(shape.tiles, p.tiles - first_tile);
   p.outputs = std::min(shape.tiles * kTile, p.outputs - first_tile * kTile);
@@ -39,8 +39,6 @@ Product part_of(Product p, TaskShape shape, int panel, int first_row) {
   p.out += first_row * p.out_stride + first_tile * kTile;
   return p;
 }
-
-}  // namespace
 
 const Activations* Multiplier::queue_quantizing(RowQueue& queue, int rows, Rows in,
                                                 const MatrixShape& shape) {
@@ -64,43 +62,54 @@ const Activations* Multiplier::queue_quantizing(RowQueue& queue, int rows, Rows 
   return out;
 }
 
-void Multiplier::run(RowQueue& before, int rows, Rows in, const Stack& stack, Rows out,
-                     bool accumulate) {
-  for (Quantized& input : inputs_) input.wanted = false;
-  products_.clear();
-  int tiles = 0;
-  for (const auto& [shape, data] : stack) {
-    products_.push_back({
+void Multiplier::add_products(RowQueue& before, int rows, Rows in, RowGroup group, Rows out,
+                              bool accumulate) {
+  for (const auto& [shape, data] : *group.stack) {
+    const Activations* activations = queue_quantizing(before, rows, in, shape);
+    wholes_.emplace_back().product = {
         .format = shape.format,
         .weights = data.get(),
         .tile_bytes = shape.tile_bytes(),
         .tiles = shape.tiles(),
         .outputs = shape.outputs,
         .blocks = shape.blocks(),
-        .rows = rows,
-        .activations = queue_quantizing(before, rows, in, shape),
-        .in = in.values,
-        .out = out.values,
+        .rows = group.count,
+        .activations = activations ? activations + group.first : nullptr,
+        .in = in[group.first],
+        .out = out[group.first],
         .activation_stride = size_t(rows),
         .in_stride = in.stride,
         .out_stride = out.stride,
         .accumulate = accumulate,
-    });
+    };
     out.values += shape.outputs;
-    tiles += shape.tiles();
   }
+}
+
+void Multiplier::run(RowQueue& before, int rows, Rows in, const Stack& stack, Rows out,
+                     bool accumulate) {
+  const RowGroup all{&stack, 0, rows};
+  run(before, rows, in, {&all, 1}, out, accumulate);
+}
+
+void Multiplier::run(RowQueue& before, int rows, Rows in, std::span<const RowGroup> groups,
+                     Rows out, bool accumulate) {
+  for (Quantized& input : inputs_) input.wanted = false;
+  wholes_.clear();
+  for (const RowGroup& group : groups) add_products(before, rows, in, group, out, accumulate);
   before.run(rows);
 
-  const TaskShape shape = task_shape(tiles, rows, pool_.size());
-  const int row_groups = divided_up(rows, shape.rows);
-  const auto panels_of = [&](const Product& p) { return divided_up(p.tiles, shape.tiles); };
-  int panels = 0;
-  for (const Product& whole : products_) panels += panels_of(whole);
-  pool_.run(panels * row_groups, [&](int task, int) {
-    int panel = task / row_groups;
-    const Product* whole = products_.data();
-    for (; panel >= panels_of(*whole); ++whole) panel -= panels_of(*whole);
-    kernels_.multiply(part_of(*whole, shape, panel, task % row_groups * shape.rows));
+  int tiles = 0, tasks = 0;
+  for (const Whole& whole : wholes_) tiles += whole.product.tiles;
+  for (auto& [product, shape, first_task] : wholes_) {
+    shape = task_shape(tiles, product.rows);
+    first_task = tasks;
+    tasks += divided_up(product.tiles, shape.tiles) * divided_up(product.rows, shape.rows);
+  }
+  pool_.run(tasks, [&](int task, int) {
+    const auto begun = [task](const Whole& whole) { return whole.first_task <= task; };
+    kernels_.multiply(
+        part_of(std::partition_point(wholes_.begin(), wholes_.end(), begun)[-1], task));
   });
 }
 

@@ -1,6 +1,7 @@
 // Rows times quantised matrices, shared among threads.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "formats/matrix.h"
@@ -9,6 +10,12 @@
 
 namespace outrider {
 
+// Neighbouring rows that are multiplied by the same matrices, such as one expert's.
+struct RowGroup {
+  const Stack* stack;
+  int first, count;
+};
+
 class Multiplier {
  public:
   Multiplier(const Kernels& kernels, Pool& pool) : kernels_(kernels), pool_(pool) {}
@@ -16,6 +23,9 @@ class Multiplier {
   // out = in x stack^T, or with `accumulate`, out += in x stack^T. It first runs the work in
   // `before`, which may be what makes `in`.
   void run(RowQueue& before, int rows, Rows in, const Stack& stack, Rows out, bool accumulate);
+  // The same for several groups, as one parallel operation.
+  void run(RowQueue& before, int rows, Rows in, std::span<const RowGroup> groups, Rows out,
+           bool accumulate);
 
  private:
   // The input, as the formats of one coding read it.
@@ -25,12 +35,27 @@ class Multiplier {
     bool wanted;                           // by this product
   };
 
+  // A task is one panel of a matrix, times some of the rows.
+  struct TaskShape {
+    int tiles, rows;
+  };
+
+  // The product with a whole matrix, and its tasks.
+  struct Whole {
+    Product product;
+    TaskShape shape;
+    int first_task;
+  };
+
+  void add_products(RowQueue& before, int rows, Rows in, RowGroup, Rows out, bool accumulate);
+  TaskShape task_shape(int tiles, int rows) const;
+  static Product part_of(const Whole&, int task);
   const Activations* queue_quantizing(RowQueue&, int rows, Rows in, const MatrixShape&);
 
   const Kernels& kernels_;
   Pool& pool_;
   std::vector<Quantized> inputs_;
-  std::vector<Product> products_;  // one for each whole matrix
+  std::vector<Whole> wholes_;
 };
 
 }  // namespace outrider

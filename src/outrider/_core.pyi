@@ -10,6 +10,7 @@ ARITHMETIC: int  # a version, which changes whenever the bits of any result do
 TILE: int  # outputs that are stored side by side
 PAGE_SLOTS: int
 MOST_ROWS: int
+MOST_TAPS: int
 GGUF_FORMATS: dict[str, str]  # for each of GGUF's tensor types that we keep, our format's name
 
 def kernel_sets() -> list[str]:
@@ -22,6 +23,14 @@ class Format(enum.Enum):
     q5k = 3
     q6k = 4
     bf16 = 5
+    q5 = 6
+    q4_1 = 7
+    q5_1 = 8
+    q2k = 9
+    q3k = 10
+    iq4nl = 11
+    iq4xs = 12
+    mxfp4 = 13
 
 def packed_bytes(format: Format, outputs: int, inputs: int, /) -> int: ...
 def pack(format: Format, values: NDArray[np.float32], /) -> NDArray[np.uint8]:
@@ -39,7 +48,7 @@ class Matrix:
     def row(self, output: int, /) -> NDArray[np.float32]: ...
 
 class PageShape:
-    def __init__(self, layers: int, kv_heads: int, head_size: int) -> None: ...
+    def __init__(self, layers: int, kv_heads: int, head_size: int, bits: int = 16) -> None: ...
     @property
     def bytes(self) -> int: ...
 
@@ -50,6 +59,29 @@ class Page:
 def gather_slots(
     pages: Sequence[Page | None], path: Sequence[int], first: int, pool: Pool, /
 ) -> None: ...
+
+class RecurrentShape:
+    def __init__(
+        self,
+        layers: int,
+        channels: int,
+        taps: int,
+        key_heads: int,
+        value_heads: int,
+        key_size: int,
+        value_size: int,
+        tiled: bool,
+        /,
+    ) -> None: ...
+    @property
+    def bytes(self) -> int: ...
+
+class RecurrentState:
+    def __init__(self, shape: RecurrentShape, /) -> None: ...
+    def copy_from(self, other: RecurrentState, /) -> None: ...
+    def free_records(self) -> None: ...
+    def commit(self, records: Sequence[int], kernels: str, pool: Pool, /) -> None:
+        """Apply these nodes, which are counted from the first that is not settled."""
 
 class MemoryNode:
     def __init__(self, number: int, cpus: Sequence[int], /) -> None: ...
@@ -81,7 +113,8 @@ class Segment:
         nodes: Sequence[int],
         tokens: Sequence[int],
         outputs: int,
-        /,
+        recurrent: RecurrentState | None = None,
+        settled: int = 0,
     ) -> None: ...
 
 class AttentionRule:
@@ -92,20 +125,49 @@ class AttentionRule:
         scale: float,
         window: int,
         cap: float,
+        growth: float = 0,
+        growth_period: int = 1,
+    ) -> None: ...
+
+class DecayRule:
+    def __init__(self, log_rates: Sequence[float], biases: Sequence[float], /) -> None: ...
+
+class Expert:
+    def __init__(
+        self,
+        gate_and_up: Sequence[Matrix],
+        down: Sequence[Matrix],
+        gate_and_up_bias: Sequence[float],
+        down_bias: Sequence[float],
+        scale: float,
         /,
     ) -> None: ...
 
-class Expert:
-    def __init__(self, gate_and_up: Sequence[Matrix], down: Matrix, /) -> None: ...
+class Routing:
+    def __init__(
+        self, chosen: int, normalise: bool, sigmoid: bool, preferences: Sequence[float], /
+    ) -> None: ...
+
+class Activation:
+    def __init__(self, gelu: bool, alpha: float, limit: float, /) -> None: ...
 
 class Mixture:
-    def __init__(self, experts: Sequence[Expert], chosen: int, normalise: bool, /) -> None: ...
+    def __init__(
+        self, experts: Sequence[Expert], routing: Routing, activation: Activation, /
+    ) -> None: ...
 
 class Program:
+    """csrc/executor/program.h describes the operations."""
+
     def __init__(
-        self, kernels: str, pool: Pool, shape: PageShape, heads: int, tables: Sequence[int] = ()
-    ) -> None:
-        """`tables` gives each layer's page table. By default all layers share one."""
+        self,
+        kernels: str,
+        pool: Pool,
+        tables: Sequence[PageShape],
+        heads: int,
+        recurrent: RecurrentShape | None = None,
+    ) -> None: ...
+    def end_prologue(self) -> None: ...
     def buffer(self, width: int, /) -> int: ...
     def stage(self) -> int: ...
     def embed(self, table: Matrix, out: int, /) -> None: ...
@@ -116,14 +178,34 @@ class Program:
     def multiply(
         self, x: int, matrices: Sequence[Matrix], out: int, accumulate: bool = False
     ) -> None: ...
-    def mix(self, x: int, router_logits: int, mixture: Mixture, out: int, /) -> None: ...
+    def mix(
+        self, x: int, router_logits: int, mixture: Mixture, out: int, accumulate: bool, /
+    ) -> None: ...
     def add(self, x: int, out: int, /) -> None: ...
     def scale(self, x: int, factor: float, /) -> None: ...
     def soft_cap(self, x: int, cap: float, /) -> None: ...
-    def rms_norm_heads(self, qkv: int, weight: Sequence[float], epsilon: float, /) -> None: ...
+    def rms_norm_heads(
+        self, x: int, head_size: int, weight: Sequence[float], epsilon: float, /
+    ) -> None: ...
     def geglu(self, gate_and_up: int, out: int, /) -> None: ...
     def add_bias(self, bias: Sequence[float], out: int, /) -> None: ...
-    def attend(self, qkv: int, layer: int, rule: AttentionRule, out: int, /) -> None: ...
+    def attend(
+        self,
+        qkv: int,
+        layer: int,
+        rule: AttentionRule,
+        out: int,
+        table: int = 0,
+        sinks: Sequence[float] = (),
+    ) -> None: ...
+    def convolve(self, x: int, layer: int, weights: Sequence[float], out: int, /) -> None: ...
+    def delta_rule(
+        self, qkv: int, gates: int, layer: int, rule: DecayRule, out: int, /
+    ) -> None: ...
+    def times(self, x: int, out: int, /) -> None: ...
+    def times_sigmoid(self, gates: int, out: int, /) -> None: ...
+    def gather_columns(self, x: int, columns: Sequence[int], out: int, /) -> None: ...
+    def silu(self, x: int, /) -> None: ...
     def swiglu(self, gate_and_up: int, out: int, /) -> None: ...
     def keep_output_rows(self, buffers: Sequence[int], /) -> None: ...
     def run(

@@ -18,9 +18,9 @@ from tests.runners.test_transformers import MODELS, SAMPLING, generated
 TEXT = [2 + n * n % 307 for n in range(900)]
 
 
-@pytest.fixture(scope="module", params=["llama", "gemma3_text", "mistral"])
+@pytest.fixture(scope="module", params=["llama", "gemma4_text", "mistral", "qwen3_5_text"])
 def long_model(request, tmp_path_factory):
-    """Of their two layers none, one or both slide."""
+    """Their layers are full; full, sliding and shared; all sliding; and full and recurrent."""
     model = tiny.RANDOM_MODELS[request.param](max_position_embeddings=1024)
     return tiny.save(model, tmp_path_factory.mktemp(request.param))
 
@@ -72,8 +72,10 @@ def test_sliding_layers_free_what_lies_behind_their_window(tmp_path):
     assert 0 < result.metrics.accepted < result.metrics.drafted
 
 
-def test_any_traffic_on_sliding_layers_gives_the_bits_of_a_fresh_engine(long_model):
+def test_any_traffic_gives_the_bits_of_a_fresh_engine(long_model):
     fresh = Engine(long_model, drafters="none")
+    fresh.generate([5] * 20, exactly(1))
+    page_bytes = min(fresh.status().kv_bytes, 2 * PAGE_BYTES)
     prompt = st.builds(
         lambda n, own: TEXT[:n] + own, st.integers(1, 150), st.lists(st.integers(2, 4), max_size=40)
     )
@@ -83,7 +85,7 @@ def test_any_traffic_on_sliding_layers_gives_the_bits_of_a_fresh_engine(long_mod
         st.lists(prompt, min_size=2, max_size=6), st.sampled_from([14, 18, 99]), st.integers(1, 4)
     )
     def check(prompts, pages, max_sequences):
-        options = {"kv_memory": pages * PAGE_BYTES, "max_sequences": max_sequences}
+        options = {"kv_memory": pages * page_bytes, "max_sequences": max_sequences}
         sampling, expected = exactly(40, logprobs=0), []
         for each in prompts:
             fresh.forget()
@@ -92,7 +94,7 @@ def test_any_traffic_on_sliding_layers_gives_the_bits_of_a_fresh_engine(long_mod
             long_model, drafters=f"lookup,model:{long_model}", draft_tokens=3, **options
         ) as engine:
             assert [r.logprobs for r in engine.generate_many(prompts * 2, sampling)] == expected * 2
-            assert engine.status().kv_bytes <= pages * PAGE_BYTES
+            assert engine.status().kv_bytes <= pages * page_bytes
             engine.forget()
             assert engine.status().kv_bytes == 0
 

@@ -1,5 +1,7 @@
 """Attention against numpy, and the same bits however its work is laid out or divided."""
 
+import itertools
+
 import numpy as np
 import pytest
 from scipy import special
@@ -12,11 +14,11 @@ CHAIN = 508  # so that the tree's branches cross from one span of positions into
 
 
 class Layer:
-    def __init__(self, shape, rule, kernels="portable", threads=1):
+    def __init__(self, shape, rule, kernels="portable", threads=1, bits=16):
         (heads, kv_heads, size), (window, cap) = shape, rule
-        page = _core.PageShape(1, kv_heads, size)
+        page = _core.PageShape(1, kv_heads, size, bits)
         self.frequencies = 100.0 ** -np.linspace(0, 1, size // 2)
-        self.program = _core.Program(kernels, _core.Pool(threads), page, heads)
+        self.program = _core.Program(kernels, _core.Pool(threads), [page], heads)
         self.x = self.program.buffer((heads + 2 * kv_heads) * size)
         self.y = self.program.buffer(heads * size)
         turning = _core.AttentionRule(self.frequencies, 1, size**-0.5, window, cap)
@@ -51,20 +53,22 @@ def exact(qkv, shape, rule, frequencies):
     return (weights[..., None] * v).sum(0).ravel()
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("rule", RULES)
-def test_each_node_attends_to_its_ancestors_only_with_the_same_bits_everywhere(shape, rule):
-    (qkv, parents, lines), layer = random_tree(shape), Layer(shape, rule)
+@pytest.mark.parametrize(
+    ("shape", "rule", "bits"),
+    [*itertools.product(SHAPES, RULES, [16]), *zip(SHAPES, RULES[::-1], [8] * 3, strict=True)],
+)
+def test_each_node_attends_to_its_ancestors_only_with_the_same_bits_everywhere(shape, rule, bits):
+    (qkv, parents, lines), layer = random_tree(shape), Layer(shape, rule, bits=bits)
     expected = layer.run(qkv, 0, parents)
     for node in [0, 1, 255, 256, 400, *range(CHAIN, len(qkv), 4)]:
         wanted = exact(qkv[lines[node]], shape, rule, layer.frequencies)
-        np.testing.assert_allclose(expected[node], wanted, atol=2e-3)
+        np.testing.assert_allclose(expected[node], wanted, atol=2e-3 if bits == 16 else 0.04)
 
     first, deepest = CHAIN - 5, max(lines, key=len)
     assert len(deepest) > 512
     for kernels in _core.kernel_sets():
         for threads in (1, 16)[: 1 if kernels == "portable" else 2]:
-            layer = Layer(shape, rule, kernels, threads)
+            layer = Layer(shape, rule, kernels, threads, bits)
             np.testing.assert_array_equal(
                 layer.run(qkv[:first], 0, parents[:first]), expected[:first]
             )

@@ -12,11 +12,12 @@ from outrider import _core
 Q8, SHAPE = _core.Format.q8, _core.PageShape(1, 1, 8)
 RULE = _core.AttentionRule([1, 0.1, 0.01, 0], 1, 0.3, 0, 0)
 MATRIX = _core.Matrix(Q8, 8, 8, np.zeros(544, np.uint8))
+RECURRENT = _core.RecurrentShape(1, 32, 3, 1, 1, 8, 16, False)
 REFUSED = (ValueError, TypeError)
 
 
 def small_program():
-    program = _core.Program(_core.kernel_sets()[0], _core.Pool(2), SHAPE, 1)
+    program = _core.Program(_core.kernel_sets()[0], _core.Pool(2), [SHAPE], 1)
     qkv, out = program.buffer(24), program.buffer(8)
     program.embed(_core.Matrix(Q8, 5, 24, _core.pack(Q8, np.ones((5, 24), np.float32))), qkv)
     program.attend(qkv, 0, RULE, out)
@@ -27,6 +28,13 @@ def segment(pages=None, committed=0, parents=(-1,), tokens=(0,), outputs=1, node
     pages = [_core.Page(SHAPE)] if pages is None else pages
     nodes = range(len(parents) - len(tokens), len(parents)) if nodes is None else nodes
     return _core.Segment([pages], committed, parents, nodes, tokens, outputs)
+
+
+def mixture(stack=(MATRIX, MATRIX), chosen=1, bias=(), preferences=()):
+    experts = [_core.Expert(stack, [MATRIX], bias, [], 1)] * 8
+    return _core.Mixture(
+        experts, _core.Routing(chosen, True, False, preferences), _core.Activation(False, 0, 0)
+    )
 
 
 def run(program, segments, buffer):
@@ -77,10 +85,21 @@ def test_a_wrong_segment_is_refused_and_the_program_stays_usable(wrong):
         lambda p: p.attend(0, 0, _core.AttentionRule([0] * 5, 1, 1, 0, 0), 1),
         lambda p: p.attend(0, 0, _core.AttentionRule([], 1, 1, -1, 0), 1),
         lambda p: p.add(0, 1),
-        lambda p: p.rms_norm_heads(1, [1] * 16, 0),
+        lambda p: p.rms_norm_heads(1, 8, [1] * 16, 0),
+        lambda p: p.rms_norm_heads(1, 0, [], 0),
         lambda p: p.multiply(1, [MATRIX] * 2, 0),
-        lambda p: p.mix(1, 1, _core.Mixture([_core.Expert([MATRIX], MATRIX)] * 8, 1, True), 1),
-        lambda p: p.mix(1, 1, _core.Mixture([_core.Expert([MATRIX] * 2, MATRIX)] * 8, 9, True), 1),
+        lambda p: p.mix(1, 1, mixture(stack=[MATRIX]), 1, True),
+        lambda p: p.mix(1, 1, mixture(chosen=9), 1, True),
+        lambda p: p.mix(1, 1, mixture(bias=[0]), 1, True),
+        lambda p: p.mix(1, 1, mixture(preferences=[0]), 1, True),
+        lambda p: p.attend(0, 0, RULE, 1, table=1),
+        lambda p: p.attend(0, 0, RULE, 1, sinks=[0, 0]),
+        lambda p: p.attend(0, 0, _core.AttentionRule([], 1, 1, 0, 0, 1, 0), 1),
+        lambda p: p.gather_columns(0, [24] * 8, 1),
+        lambda p: p.gather_columns(1, range(8), 1),
+        lambda p: p.times(0, 1),
+        lambda p: p.times_sigmoid(0, 1),
+        lambda p: p.convolve(0, 0, [1] * 48, p.buffer(24)),
         lambda p: _core.packed_bytes(_core.Format.q4k, 8, 32),
         lambda p: p.swiglu(0, 1),
         lambda p: p.rms_norm(0, [1] * 8, 0, 0),
@@ -108,14 +127,17 @@ def test_a_wrong_segment_is_refused_and_the_program_stays_usable(wrong):
         lambda p: _core.pack(Q8, np.zeros((0, 32), np.float32)),
         lambda p: _core.packed_bytes(Q8, 2**40, 1),
         lambda p: _core.repack(Q8, 32, np.zeros((8, 33), np.uint8)),
-        lambda p: _core.Program("portable", _core.Pool(1), SHAPE, 1, [1]),
-        lambda p: _core.Program("portable", _core.Pool(1), SHAPE, 1, [0, 0]),
+        lambda p: _core.PageShape(1, 1, 8, 4),
+        lambda p: _core.RecurrentShape(1, 8, 1, 0, 0, 0, 0, False),
+        lambda p: _core.RecurrentShape(1, 40, 2, 1, 1, 8, 16, False),
+        lambda p: _core.RecurrentShape(1, 32, 2, 0, 1, 8, 16, False),
+        lambda p: _core.RecurrentState(RECURRENT).commit([0], "portable", _core.Pool(1)),
         lambda p: run(p, [_core.Segment([], 0, [-1], [0], [0], 1)], 1),
         lambda p: _core.Pool(0),
         lambda p: _core.PageShape(1, 1, 12),
         lambda p: _core.Page(SHAPE).copy_from(_core.Page(_core.PageShape(2, 1, 8))),
-        lambda p: _core.Program("portable", None, SHAPE, 1),
-        lambda p: _core.Program("abacus", _core.Pool(1), SHAPE, 1),
+        lambda p: _core.Program("portable", None, [SHAPE], 1),
+        lambda p: _core.Program("abacus", _core.Pool(1), [SHAPE], 1),
         lambda p: _core.gather_slots([_core.Page(SHAPE)], [32], 0, _core.Pool(1)),
         lambda p: _core.gather_slots([_core.Page(SHAPE)], [3, 2], 0, _core.Pool(1)),
         lambda p: _core.gather_slots([None], [0], 0, _core.Pool(1)),
@@ -146,6 +168,27 @@ def test_a_random_segment_runs_or_is_refused(pages, committed, parents, data):
     else:
         with pytest.raises(ValueError):
             run(small_program(), [wanted], 1)
+
+
+@settings(max_examples=200)
+@given(st.lists(st.integers(-1, 3), min_size=1, max_size=6), st.integers(-1, 4), st.data())
+def test_a_random_recurrent_segment_runs_or_is_refused(parents, settled, data):
+    nodes = data.draw(st.lists(st.integers(0, len(parents) - 1), min_size=1, max_size=6))
+    program = _core.Program("portable", _core.Pool(1), [], 1, RECURRENT)
+    x, qkv, gates, out = map(program.buffer, (32, 32, 2, 16))
+    program.convolve(x, 0, [1] * 96, qkv)
+    program.delta_rule(qkv, gates, 0, _core.DecayRule([0], [0]), out)
+    state = _core.RecurrentState(RECURRENT)
+    wanted = _core.Segment([], 0, parents, nodes, [0] * len(nodes), 1, state, settled)
+    if 0 <= settled <= len(parents) and all(
+        min(n, settled) - 1 <= p < n for n, p in enumerate(parents)
+    ):
+        assert run(program, [wanted], out).shape == (len(nodes), 16)
+    else:
+        with pytest.raises(ValueError):
+            run(program, [wanted], out)
+    with pytest.raises(ValueError, match="recurrent state is missing"):
+        run(program, [_core.Segment([], 0, [-1], [0], [0], 1)], out)
 
 
 def test_the_core_keeps_alive_what_python_has_dropped():

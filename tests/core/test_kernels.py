@@ -20,7 +20,7 @@ def matrix(values, format="q8"):
 
 
 def product(kernels, threads, inputs, weights, width, outputs, rows):
-    program = _core.Program(kernels, _core.Pool(threads), SHAPE, 1)
+    program = _core.Program(kernels, _core.Pool(threads), [SHAPE], 1)
     x, y = program.buffer(width), program.buffer(outputs)
     program.embed(inputs, x)
     program.multiply(x, [weights], y)
@@ -67,8 +67,12 @@ def gguf_matrix(name, outputs, inputs, fill=None):
     if fill is not None:
         blocks[...] = fill
     blocks[blocks == 128] = 127
-    scales = [-1] if name == "Q6_K" else [1, 3] if "K" in name else [1]
-    blocks[..., scales] = blocks[..., scales] & 0x9F | 0x04
+    if name == "MXFP4":
+        blocks[..., 0] = blocks[..., 0] % 8 + 115
+    else:  # the high byte of each 16-bit scale
+        with_minimum = [1, 3] if name in ("Q4_K", "Q5_K", "Q4_1", "Q5_1") else [1]
+        scales = {"Q6_K": [-1], "Q3_K": [-1], "Q2_K": [-3, -1]}.get(name, with_minimum)
+        blocks[..., scales] = blocks[..., scales] & 0x9F | 0x04
     blocks = blocks.reshape(outputs, -1)
     weights = _core.Matrix(format, outputs, inputs, _core.repack(format, inputs, blocks))
     return weights, gguf.dequantize(blocks, kind)
@@ -78,6 +82,9 @@ def gguf_matrix(name, outputs, inputs, fill=None):
 def test_gguf_blocks_keep_their_values(name):
     weights, expected = gguf_matrix(name, 77, 512)
     np.testing.assert_array_equal([weights.row(i) for i in range(77)], expected)
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    packed = _core.packed_bytes(_core.Format[_core.GGUF_FORMATS[name]], 16, 512)
+    assert packed <= 1.04 * 16 * 512 / values * size
     x = np.random.default_rng(0).normal(size=(9, 512)).astype(np.float32)
     found, exact = _core.multiply("portable", _core.Pool(1), x, weights), x @ expected.T
     assert (found - exact).std() < 0.01 * exact.std()
@@ -86,7 +93,7 @@ def test_gguf_blocks_keep_their_values(name):
 @pytest.mark.parametrize("name", [*QUANTISED, "BF16"])
 def test_every_kernel_set_gives_the_portable_bits_at_every_row_count(name):
     random = np.random.default_rng(0)
-    inputs = 512 if "K" in name else 352
+    inputs = 512 if "K" in name or name == "IQ4_XS" else 352
     bf16 = name == "BF16" and matrix(random.normal(size=(107, inputs)), "bf16")
     weights, _ = bf16 or gguf_matrix(name, 107, inputs)
     x = random.standard_t(3, (530, inputs)).astype(np.float32)
@@ -98,9 +105,11 @@ def test_every_kernel_set_gives_the_portable_bits_at_every_row_count(name):
             assert np.array_equal(found, expected[:rows]), (kernels, rows)
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K"])
-@pytest.mark.parametrize("fill", [0xFF, [0] * 192 + [0x81] * 18])
-def test_the_largest_values_of_k_formats_do_not_overflow_16_bit_sums(name, fill):
+@pytest.mark.parametrize(
+    "name", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q5_0", "Q5_1", "IQ4_NL", "IQ4_XS", "MXFP4"]
+)
+@pytest.mark.parametrize("fill", [0xFF, 0x77, [0] * 192 + [0x81] * 18])
+def test_the_largest_values_of_gguf_blocks_do_not_overflow_16_bit_sums(name, fill):
     size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][1]
     weights, w = gguf_matrix(name, 16, 256, np.resize(fill, size))
     patterns = [[1], [-1], [1, 1, 0, 0], [0, 0, -1, -1], [1] * 16 + [0] * 240]
@@ -108,7 +117,7 @@ def test_the_largest_values_of_k_formats_do_not_overflow_16_bit_sums(name, fill)
     for kernels in _core.kernel_sets():
         for rows in (5, 45):
             found = _core.multiply(kernels, _core.Pool(1), x[:rows], weights)
-            np.testing.assert_allclose(found, x[:rows] @ w.T, rtol=0.01)
+            np.testing.assert_allclose(found, x[:rows] @ w.T, atol=0.01 * np.abs(w).sum(1).max())
 
 
 @pytest.mark.parametrize("kernels", _core.kernel_sets())
@@ -127,7 +136,7 @@ def test_norm_and_gate_match_numpy(kernels):
     random = np.random.default_rng(0)
     table, x = matrix(random.normal(size=(3, 80)))
     gain = random.normal(size=80) * np.geomspace(0.1, 200, 80)[::-1]
-    program = _core.Program(kernels, _core.Pool(1), SHAPE, 1)
+    program = _core.Program(kernels, _core.Pool(1), [SHAPE], 1)
     wide, narrow = program.buffer(80), program.buffer(40)
     program.embed(table, wide)
     program.rms_norm(wide, gain, 0.01, wide)

@@ -23,7 +23,7 @@ def weights(request):
 
 
 def layer(pool, weights):
-    program = _core.Program(_core.kernel_sets()[0], pool, SHAPE, HEADS)
+    program = _core.Program(_core.kernel_sets()[0], pool, [SHAPE], HEADS)
     x, qkv = program.buffer(WIDTH), program.buffer(2 * WIDTH)
     program.embed(weights[0], x)
     for _ in range(3):
@@ -100,7 +100,7 @@ def test_threads_rank_logits_as_one_does_with_ties_to_the_lowest_token(temperatu
 
 
 def test_logits_that_are_handed_over_are_never_written_again():
-    program = _core.Program("portable", _core.Pool(1), SHAPE, HEADS)
+    program = _core.Program("portable", _core.Pool(1), [SHAPE], HEADS)
     logits = program.buffer(20_000)
     program.scale(logits, 2)
     segment = _core.Segment([[_core.Page(SHAPE)]], 0, [-1], [0], [0], 1)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from outrider import Engine, OutriderError, Sampling
+from outrider import Engine, Model, OutriderError, Sampling
 from tests import tiny
 from tests.guessers import Broken, Dice, Oracle, SecondThoughts
 
@@ -169,3 +169,15 @@ def test_a_request_that_fails_leaves_its_neighbours_alone(target, plain):
     with pytest.raises(OutriderError, match="forbidden"):
         bad.result()
     assert good.result().logprobs == plain.generate(PROMPT, SEEDED).logprobs
+
+
+def test_guesses_change_nothing_with_keys_and_values_of_8_bits(target, draft, plain):
+    model = Model(target, kv_bits=8)
+    expected = Engine(model, drafters="none").generate(PROMPT, SEEDED)
+    result = Engine(model, drafters=f"model:{draft}", draft_tokens=6).generate(PROMPT, SEEDED)
+    assert result.logprobs == expected.logprobs != plain.generate(PROMPT, SEEDED).logprobs
+    assert 0 < result.metrics.accepted < result.metrics.drafted
+    with pytest.raises(OutriderError, match="Only the native backend has kv_bits"):
+        Engine(model, backend="torch")
+    with pytest.raises(OutriderError, match="kv_bits must be 8 or 16"):
+        Model(target, kv_bits=4)

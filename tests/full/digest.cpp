@@ -38,8 +38,17 @@ Matrix matrix(Format format, int outputs) {
       for (uint8_t& byte : *bytes) byte = uint8_t(draw());
       for (size_t at = 0; at < bytes->size(); at += sizeof(Block)) {
         Block& block = *reinterpret_cast<Block*>(&(*bytes)[at]);
-        for (Half& scale : block.scales) scale = to_half(6e-5f);
-        if constexpr (Block::kHasMins) std::copy_n(block.scales, kTile, block.min_scales);
+        if constexpr (requires { block.exponents; }) {
+          std::fill_n(block.exponents, kTile, 120);
+        } else {
+          std::fill_n(block.scales, kTile, to_half(6e-5f));
+        }
+        if constexpr (Block::kMins > 0) std::copy_n(block.scales, kTile, block.min_scales);
+        if constexpr (std::is_same_v<Block, Q3KBlock>) {  // whose multipliers have 6 bits
+          for (auto& part : block.multipliers) {
+            for (auto& half : part) std::fill_n(half, kTile, int(draw() % 64) - 32);
+          }
+        }
       }
     }
   });
@@ -48,32 +57,49 @@ Matrix matrix(Format format, int outputs) {
 
 void print_digest(const Kernels& kernels) {
   state = 1;
-  const PageShape shape(6, kKvHeads, kSize);
-  Program p(kernels, std::make_shared<Pool>(1), shape, kHeads);
-  const int x = p.buffer(kWidth), y = p.buffer(kWidth), qkv = p.buffer(kQkv), routes = p.buffer(3);
+  const std::vector<PageShape> shapes{{kFormats, kKvHeads, kSize, 16},
+                                      {kFormats, kKvHeads, kSize, 8}};
+  const RecurrentShape recurrent(1, kQkv, 4, 2, 4, 64, 64, false);
+  Program p(kernels, std::make_shared<Pool>(1), shapes, kHeads, recurrent);
+  const int x = p.buffer(kWidth), y = p.buffer(kWidth), qkv = p.buffer(kQkv), routes = p.buffer(8);
   p.embed(matrix(named("q8"), 64), x);
-  for (int layer = 0; layer < 6; ++layer) {
+  for (int layer = 0; layer < kFormats; ++layer) {
     const Format format = Format(layer);
     (p.*(layer % 2 ? &Program::rms_norm : &Program::layer_norm))(x, numbers(kWidth, 2), 1e-5f, y);
     p.multiply(y, {matrix(format, kQkv - 40), matrix(named("q8"), 40)}, qkv, false);
-    p.rms_norm_heads(qkv, numbers(kHeads * kSize, 2), 1e-5f);
-    p.attend(qkv, layer, {{1, 0.1, 0.01}, 1.1f, 0.2f, layer % 3 * 9, layer % 2 * 3.0f}, y);
+    p.rms_norm_heads(qkv, kSize, numbers(kHeads * kSize, 2), 1e-5f);
+    const AttentionRule rule{{1, 0.1, 0.01}, 1.1f, 0.2f, layer % 3 * 9, layer % 2 * 3.0f, 0.1f, 99};
+    p.attend(qkv, layer, rule, y, layer % 5 == 4, numbers(layer % 2 * kHeads, 1));
     p.multiply(y, {matrix(format, kWidth)}, x, true);
     (p.*(layer % 2 ? &Program::swiglu : &Program::geglu))(qkv, y);
     p.gelu(y);
     p.add(y, x);
   }
-  const Expert expert{{matrix(named("q4"), 2 * kWidth)}, matrix(named("q4"), kWidth)};
-  p.multiply(y, {matrix(named("bf16"), 3)}, routes, false);
-  p.mix(y, routes, {{expert, expert, expert}, 2, true}, x);
+  p.rms_norm(x, numbers(kWidth, 2), 1e-5f, y);
+  const Expert expert{{matrix(named("q4"), 2 * kWidth)}, {matrix(named("q4"), kWidth)}, {}, {}, 1};
+  const std::vector<Expert> experts(8, expert);
+  p.multiply(y, {matrix(named("bf16"), 8)}, routes, false);
+  p.mix(y, routes, {experts, {2, true, false, {}}, {false, 0, 0}}, x, true);
+  p.mix(y, routes, {experts, {1, false, true, {}}, {false, 1.7f, 0.5f}}, x, true);
+  const int convolved = p.buffer(kQkv);
+  p.convolve(qkv, 0, numbers(4 * kQkv, 1), convolved);
+  p.silu(convolved);
+  p.rms_norm_heads(convolved, 64, numbers(4 * 64, 0.1f), 1e-5f);
+  p.delta_rule(convolved, routes, 0, {numbers(4, 1), numbers(4, 1)}, y);
+  p.times_sigmoid(routes, y);
+  p.add(y, x);
 
   uint64_t hash = 0;
   double size = 0;
-  PageTable pages;
-  while (pages.size() < 11) pages.push_back(std::make_shared<Page>(shape));
+  std::vector<PageTable> tables(2);
+  for (int t : {0, 1}) {
+    while (tables[t].size() < 11) tables[t].push_back(std::make_shared<Page>(shapes[t]));
+  }
+  const auto running = std::make_shared<RecurrentState>(recurrent);
+  Pool pool(1);
   int committed = 0;
   for (const int rows : {32, 1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 45}) {
-    Segment segment{{pages}, committed, {}, {}, {}, rows};
+    Segment segment{tables, committed, {}, {}, {}, rows, running, 0};
     for (int node = 0; node < rows; ++node) {
       segment.parents.push_back(int(draw() % (node + 1)) - 1);
       segment.nodes.push_back(node);
@@ -86,9 +112,10 @@ void print_digest(const Kernels& kernels) {
     }
     if (committed == 0) {  // copies of the first page bring the context near a second span
       for (; committed < 6 * kPageSlots; committed += kPageSlots) {
-        pages[committed / kPageSlots + 1]->copy_from(*pages[0]);
+        for (PageTable& pages : tables) pages[committed / kPageSlots + 1]->copy_from(*pages[0]);
       }
     }
+    running->commit({0}, kernels, pool);
     committed += rows;
   }
   std::printf("digest %s %llx size %g\n", kernels.name, (unsigned long long)hash, size);

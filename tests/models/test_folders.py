@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from outrider import Engine, Model, OutriderError, Sampling
+from outrider.convert.job import write_gguf
 from tests import tiny
 
 
@@ -39,7 +40,7 @@ def test_a_file_cut_short_is_named(folder, file, kept):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "architecture 'mamba'"),
-        ({"rope_scaling": {"type": "yarn"}}, "RoPE scaling 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic"}}, "RoPE scaling 'dynamic'"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "RoPE scaling 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
@@ -145,3 +146,20 @@ def test_code_in_a_pickle_is_not_run(folder, backend):
     with pytest.raises(OutriderError):
         Engine(folder, backend=backend)
     assert not (folder / "ran").exists()
+
+
+def test_tokens_that_the_model_suppresses_are_never_written(folder, plain):
+    (usual,) = plain.generate("Hi", Sampling(max_tokens=1)).tokens
+    tiny.edit_json(folder / "generation_config.json", suppress_tokens=[usual, 10**6])
+    write_gguf(Model(folder), folder / "m.gguf")
+    for source in (folder, folder / "m.gguf"):
+        result = Engine(source).generate("Hi", Sampling(max_tokens=9, logit_bias={5: 1}))
+        assert usual not in result.tokens
+
+
+@pytest.mark.parametrize("kind", ["image", "input_audio"])
+def test_a_part_that_is_not_text_is_refused_by_its_type(plain, kind):
+    with pytest.raises(OutriderError, match=f"part of type '{kind}'. Only text"):
+        plain.generate(
+            [{"role": "user", "content": [{"type": "text", "text": "Hi"}, {"type": kind}]}]
+        )

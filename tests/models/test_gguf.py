@@ -18,7 +18,7 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf.pretokenizers import PRE_TOKENIZERS
 from outrider.models.gguf.vocabulary import tokenizer_files
 from tests import tiny
-from tests.runners.test_cpu import TOKENS, load, read
+from tests.runners.test_cpu import LONG, TOKENS, TOLERANCE, error, load, read
 
 SAMPLING = Sampling(max_tokens=30, min_tokens=30, logprobs=1)
 EXPRESSIBLE = {"qwen2": {"use_sliding_window": False}, "qwen3_moe": {"norm_topk_prob": True}}
@@ -54,10 +54,52 @@ def rewritten(source, path, keys=(), tensors=lambda found: found, **options):
 def test_every_architecture_comes_back_from_a_file(family, tmp_path):
     model = tiny.rounded(tiny.RANDOM_MODELS[family](**EXPRESSIBLE.get(family, {})))
     write_gguf(Model(tiny.save(model, tmp_path), weights="bf16"), tmp_path / "m.gguf")
-    found, expected = (
-        read(load(*s), TOKENS) for s in [(tmp_path / "m.gguf", None), (tmp_path, "bf16")]
+    tokens = LONG[:256] if family == "gpt2" else LONG  # the others have no last position
+    assert error(read(load(tmp_path / "m.gguf", None), tokens), model) < TOLERANCE
+
+
+def _joined(found, first, second, joined):
+    for name in [name for name in found if f".{first}." in name]:
+        (one, kind), (other, _) = found.pop(name), found.pop(name.replace(first, second))
+        found[name.replace(first, joined)] = np.concatenate([one, other], axis=-2), kind
+
+
+def test_joined_tensors_and_a_layer_that_only_drafts_change_nothing(tmp_path):
+    folder = tiny.save(tiny.RANDOM_MODELS["qwen3_5_moe_text"](), tmp_path)
+    write_gguf(Model(folder), usual := tmp_path / "usual.gguf")
+
+    def as_newer_converters_write(found):
+        _joined(found, "attn_qkv", "attn_gate", "attn_qkv_gate")
+        _joined(found, "ssm_beta", "ssm_alpha", "ssm_beta_alpha")
+        _joined(found, "ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps")
+        return found | {"blk.3.nextn.enorm.weight": found["output_norm.weight"]}
+
+    keys = {
+        "general.architecture": "qwen35moe",
+        "qwen35moe.block_count": 4,
+        "qwen35moe.nextn_predict_layers": 1,
+    }
+    newer = rewritten(usual, tmp_path / "newer.gguf", keys, as_newer_converters_write)
+    write_gguf(Model(newer), again := tmp_path / "again.gguf")
+    for path in (newer, again):
+        np.testing.assert_array_equal(
+            read(load(path, None), TOKENS), read(load(usual, None), TOKENS)
+        )
+
+
+def test_a_type_that_we_lack_takes_the_smallest_format_that_is_near(tmp_path, caplog):
+    write_gguf(
+        Model(tiny.save(tiny.random_llama(intermediate_size=256), tmp_path)), tmp_path / "a.gguf"
     )
-    np.testing.assert_allclose(found, expected, atol=0.02)
+    name, kind = "blk.0.ffn_down.weight", gguf.GGMLQuantizationType.IQ3_S
+    blocks = np.random.default_rng(0).integers(0, 256, (64, 110), np.uint8)
+    blocks[:, 1] = 0x04
+    path = rewritten(
+        tmp_path / "a.gguf", tmp_path / "b.gguf", (), lambda t: t | {name: (blocks, kind)}
+    )
+    matrix, expected = load(path, None).weights.matrix("0.down"), gguf.dequantize(blocks, kind)
+    assert ([matrix.row(n) for n in range(64)] - expected).std() < 0.05 * expected.std()
+    assert "IQ3_S, which are converted to q5" in caplog.text
 
 
 @pytest.mark.parametrize("family", EXPRESSIBLE)
@@ -123,7 +165,8 @@ def test_a_sentencepiece_tokenizer_comes_back(tmp_path):
         ({"tokenizer.ggml.pre": "runes"}, "pre-tokenizer 'runes'"),
         ({"tokenizer.ggml.model": "bert"}, "kind 'bert'"),
         ({"tokenizer.ggml.token_type": [1]}, "token_type"),
-        ({"llama.rope.scaling.type": "yarn"}, "'yarn'"),
+        ({"llama.rope.scaling.type": "dynamic"}, "'dynamic'"),
+        ({"llama.attention.causal": False}, "attention.causal"),
         ({"llama.attention.clamp_kqv": 8.0}, "clamp_kqv"),
         ({"llama.block_count": 3}, "lacks the tensor blk.2"),
         ({"llama.block_count": 1}, "has the tensor blk.1"),
@@ -162,8 +205,8 @@ def test_a_cut_file_is_refused_and_a_changed_byte_is_no_crash(file, kept, at, by
     path.write_bytes(data)
     try:
         assert Engine(path, drafters="none").generate([5], Sampling(max_tokens=1)).tokens
-    except OutriderError as error:
-        assert len(str(error)) < 600
+    except OutriderError as refusal:
+        assert len(str(refusal)) < 600
 
 
 def test_a_file_with_no_suffix_or_the_folder_that_holds_it_can_be_named(file, plain, tmp_path):

@@ -18,6 +18,8 @@ def test_case_spaces_and_a_revision_do_not_matter(name):
         ("meta-llama/Llama-3.1-8B-Instruct", "meta-llama/Llama-3.2-1B-Instruct"),
         ("Qwen/Qwen2.5-7B", "Qwen/Qwen2.5-0.5B"),
         ("Qwen/Qwen3-8B", "Qwen/Qwen3-0.6B"),
+        ("Qwen/Qwen3.6-27B", "Qwen/Qwen3.5-0.8B"),
+        ("google/gemma-4-31B-it", "google/gemma-4-E2B-it"),
         ("google/gemma-3-12b-it", "google/gemma-3-1b-it"),
     ],
 )

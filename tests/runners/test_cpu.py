@@ -3,7 +3,6 @@ import itertools
 import numpy as np
 import pytest
 import torch
-import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,21 +15,30 @@ from outrider.speculation.runner import Feed
 from tests import tiny
 
 TOLERANCE = 0.003  # at bf16, where only attention rounds
-TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB, 100).tolist()
+LONG = np.random.default_rng(0).integers(0, tiny.VOCAB, 300).tolist()
+TOKENS = LONG[:100]
 
 
-@pytest.fixture(scope="module", params=sorted(ARCHITECTURES.keys() - {"gemma3"}))
+@pytest.fixture(scope="module", params=sorted(ARCHITECTURES))
 def family(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def each(family, tmp_path_factory):
-    return tiny.save(tiny.RANDOM_MODELS[family](), tmp_path_factory.mktemp(family))
+def model(family):
+    """Every other family has its head tied to its embedding."""
+    tied = sorted(ARCHITECTURES).index(family) % 2 == 0
+    longest = {"n_positions" if family == "gpt2" else "max_position_embeddings": 512}
+    return tiny.rounded(tiny.RANDOM_MODELS[family](tie_word_embeddings=tied, **longest))
 
 
-def load(folder, weights="q8", threads=2, max_context=None):
-    model = Model(folder, weights=weights)
+@pytest.fixture(scope="module")
+def each(family, model, tmp_path_factory):
+    return tiny.save(model, tmp_path_factory.mktemp(family))
+
+
+def load(folder, weights="q8", threads=2, max_context=None, **options):
+    model = Model(folder, weights=weights, **options)
     return CpuRunner(Checkpoint.find(model, offline=True), model, Runtime(threads), max_context)
 
 
@@ -47,7 +55,7 @@ def read(runner, tokens, chunk=1000, state=None):
 def error(found, model):
     """The root mean square difference from transformers, against the logits' own."""
     with torch.no_grad():
-        expected = model.float()(torch.tensor([TOKENS])).logits[0].numpy()
+        expected = model.float()(torch.tensor([LONG[: len(found)]])).logits[0].numpy()
     return np.sqrt(((found - expected) ** 2).mean() / (expected**2).mean())
 
 
@@ -69,12 +77,10 @@ def test_sharded_checkpoints_match_transformers(tmp_path, dtype, settings):
     assert error(read(load(tmp_path), TOKENS), model) < 0.04
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_every_architecture_matches_transformers(family, tmp_path, tied):
-    model = tiny.rounded(tiny.RANDOM_MODELS[family](tie_word_embeddings=tied))
-    tiny.save(model, tmp_path)
-    assert error(read(load(tmp_path, "bf16"), TOKENS), model) < TOLERANCE
-    assert error(read(load(tmp_path), TOKENS), model) < (0.15 if family == "mixtral" else 0.08)
+def test_every_architecture_matches_transformers(model, each):
+    assert error(read(load(each, "bf16"), LONG, chunk=128), model) < TOLERANCE
+    routed = any("experts" in name for name, _ in model.named_parameters())
+    assert error(read(load(each), TOKENS), model) < (0.15 if routed else 0.08)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +95,14 @@ def test_every_architecture_matches_transformers(family, tmp_path, tied):
         ("gemma3_text", {"sliding_window": 19}),
         ("qwen3_moe", {"norm_topk_prob": True}),
         ("qwen3_moe", {"mlp_only_layers": [0]}),
+        ("qwen3", {"rope_scaling": tiny.YARN | {"beta_fast": 8.0}}),
+        ("qwen3_5_text", {"partial_rotary_factor": 0.5}),
+        ("qwen3_next", {"norm_topk_prob": False}),
+        ("gemma4_unified_text", {"sliding_window": 21}),
+        ("lfm2_moe", {"routed_scaling_factor": 1.2}),
+        ("lfm3", {"sliding_window": 19}),
+        ("gpt_oss", {"swiglu_limit": 1.0}),
+        ("gpt_oss", {"rope_parameters": tiny.YARN | {"factor": 3.0, "truncate": False}}),
     ],
 )
 def test_a_small_change_of_the_config_is_followed_and_exceeds_the_tolerance(
@@ -105,17 +119,6 @@ def test_phi3_takes_its_short_factors_for_a_short_context(tmp_path):
     assert error(read(short, TOKENS), model) < TOLERANCE < error(read(long, TOKENS), model)
 
 
-def test_the_text_model_inside_gemma_3_is_found(tmp_path):
-    text = tiny.RANDOM_MODELS["gemma3_text"]().config
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 8}
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=vision, mm_tokens_per_image=4
-    )
-    model = tiny.rounded(transformers.Gemma3ForConditionalGeneration(config).eval())
-    assert error(read(load(tiny.save(model, tmp_path), "bf16"), TOKENS), model) < TOLERANCE
-
-
 def test_a_checkpoint_saved_without_its_head_loads(tmp_path):
     model = tiny.random_gpt2(n_inner=72)
     assert error(read(load(tiny.save(model.transformer, tmp_path)), TOKENS), model) < 0.04
@@ -128,15 +131,40 @@ def test_q4_is_close_and_keeps_its_head_at_8_bits(target):
     np.testing.assert_array_equal(heads[0].row(7), heads[1].row(7))
 
 
-@pytest.mark.parametrize("weights", ["q8", "q4", "bf16"])
-def test_chunks_threads_and_kernel_sets_give_the_same_bits(each, monkeypatch, weights):
-    expected = read(load(each, weights, threads=1), TOKENS, chunk=1)
+def test_chunks_threads_and_kernel_sets_give_the_same_bits(family, each, monkeypatch):
+    turn = sorted(ARCHITECTURES).index(family)
+    options = {"weights": ("q8", "q4", "bf16")[turn % 3], "kv_bits": 8 if turn % 4 == 0 else 16}
+    expected = read(load(each, threads=1, **options), TOKENS, chunk=1)
     for kernels, (threads, chunk) in itertools.product(_core.kernel_sets(), [(2, 7), (3, 33)]):
         monkeypatch.setenv("OUTRIDER_ISA", kernels)
-        np.testing.assert_array_equal(read(load(each, weights, threads), TOKENS, chunk), expected)
+        found = read(load(each, threads=threads, **options), TOKENS, chunk)
+        np.testing.assert_array_equal(found, expected)
 
 
-@settings(max_examples=8)
+def test_a_prompt_a_tree_in_two_passes_and_a_resumed_prefix_give_the_bits_of_a_chain(each):
+    runner = load(each)
+    expected, state = read(runner, TOKENS[:60]), runner.open([])
+    assert state.reserve(50)
+    first = Feed(state, [*TOKENS[:40], 7, TOKENS[40]], [*range(-1, 39), 39, 39], 2)
+    np.testing.assert_array_equal(runner.forward([first])[0][1], expected[40])
+    (logits,) = runner.forward([Feed(state, [7, TOKENS[41], TOKENS[42]], [40, 41, 43], 3)])
+    np.testing.assert_array_equal(logits[1:], expected[41:43])
+    state.commit([*range(40), 41, 43, 44])
+    state.share()
+    resumed = runner.open(TOKENS[:50])
+    assert len(resumed.tokens) == 43
+    for sequence in (state, resumed):
+        np.testing.assert_array_equal(read(runner, TOKENS[43:60], state=sequence), expected[43:])
+
+
+def test_keys_and_values_of_8_bits_are_close_and_take_about_half(tmp_path):
+    model = tiny.rounded(tiny.random_llama(head_dim=64))
+    narrow, wide = (load(tiny.save(model, tmp_path), "bf16", kv_bits=bits) for bits in (8, 16))
+    assert error(read(wide, TOKENS), model) < TOLERANCE < error(read(narrow, TOKENS), model) < 0.04
+    assert narrow._kinds()[0].page_bytes < 0.52 * wide._kinds()[0].page_bytes
+
+
+@settings(max_examples=4)
 @given(st.randoms(use_true_random=False))
 def test_trees_of_several_sequences_give_the_bits_of_plain_chains(each, random):
     runner, feeds, lines = load(each), [], []

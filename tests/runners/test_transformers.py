@@ -268,4 +268,5 @@ def test_an_fp8_checkpoint_runs_as_its_rounded_weights_do(folder, scales):
             weight.data = tensors[name].float() / 256
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     tiny.edit_json(folder / "config.json", quantization_config=FP8_CONFIGS[scales])
-    assert Engine(folder).generate(PROMPTS[0], SAMPLING).tokens == generated(model, PROMPTS[0])
+    engine = Engine(folder, backend="torch")
+    assert engine.generate(PROMPTS[0], SAMPLING).tokens == generated(model, PROMPTS[0])

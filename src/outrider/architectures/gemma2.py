@@ -1,18 +1,20 @@
 """Gemma 2: a norm on both sides of each block, soft caps, and a window in every other layer."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from outrider.architectures.listing import Listing
 from outrider.architectures.llama import Llama, defaults
-from outrider.architectures.protocol import Rule, Weight
+from outrider.architectures.protocol import Rule
 from outrider.errors import NotNative
 from outrider.models.config import Config
 from outrider.models.gguf.settings import GgufFamily
+from outrider.models.weight import Weight
 
 
 def gemma_in_gguf(name: str, layers_of_largest: int) -> GgufFamily:
-    def implied(config: Config) -> dict[str, Any]:
+    def implied(config: Config, tensors: Collection[str]) -> dict[str, Any]:
         """GGUF has no key for the scale of scores, and only the largest model's is unusual."""
         width = config.count("hidden_size") // config.count("num_attention_heads")
         largest = config.get("num_hidden_layers") == layers_of_largest
@@ -34,6 +36,8 @@ class Gemma2(Llama):
         final_logit_softcapping=30,
     )
     ACTIVATION = ("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
+    NORM_OFFSET = 1
+    post_norms = True
 
     def rule(self, layer: int) -> Rule:
         if self.config.get("use_bidirectional_attention"):
@@ -62,14 +66,6 @@ class Gemma2(Llama):
     def embed(self, p: Listing) -> None:
         super().embed(p)
         p.program.scale(p.residual, math.sqrt(self.hidden_size))
-
-    def norm(self, p: Listing, name: str, x: int, out: int) -> None:
-        p.program.rms_norm(x, [1 + gain for gain in p.weights.vector(name)], self.epsilon, out)
-
-    def add_to_residual(self, p: Listing, x: int, name: str) -> None:
-        p.linear(x, name, result := p.buffer("result", self.hidden_size))
-        self.norm(p, f"{name}.norm", result, result)
-        p.program.add(result, p.residual)
 
     def logits(self, p: Listing) -> int:
         logits = super().logits(p)

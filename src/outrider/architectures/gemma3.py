@@ -4,12 +4,12 @@ from typing import Any
 
 from outrider.architectures.gemma2 import Gemma2, gemma_in_gguf
 from outrider.architectures.listing import Listing
-from outrider.architectures.llama import FULL, SLIDING, defaults
-from outrider.architectures.protocol import Weight
-from outrider.architectures.qwen3 import head_gains, head_norms
-from outrider.architectures.rope import rope_settings
+from outrider.architectures.llama import defaults
+from outrider.architectures.qwen3 import head_norms, normalise_heads
+from outrider.architectures.rope import FULL, SLIDING, rope_settings
 from outrider.errors import NotNative
 from outrider.models.config import Config
+from outrider.models.weight import Weight
 
 
 class Gemma3(Gemma2):
@@ -20,8 +20,7 @@ class Gemma3(Gemma2):
     )
 
     def __init__(self, config: Config, max_context: int | None = None) -> None:
-        text = config.section("text_config")  # of a model that also sees images
-        super().__init__(text if text.values else config, max_context)
+        super().__init__(config, max_context)
         if self.config.get("attn_logit_softcapping"):
             raise NotNative(f"{config.path} has attn_logit_softcapping, which Gemma 3 lacks.")
 
@@ -41,13 +40,11 @@ class Gemma3(Gemma2):
         windows = [rule.window for rule in self.rules]
         return {
             "rope.freq_base_swa": float(self.rope(0).get("rope_theta", 10_000)),
-            "attention.sliding_window_pattern": 0 if all(windows) else windows.index(0) + 1,
+            "attention.sliding_window_pattern": None if all(windows) else windows.index(0) + 1,
         }
 
     def layer_weights(self, layer: int) -> dict[str, Weight]:
         return super().layer_weights(layer) | head_norms(self.attention)
 
-    def project(self, p: Listing, layer: int) -> None:
-        super().project(p, layer)
-        gains = [1 + gain for gain in head_gains(p, layer, self.attention)]
-        p.program.rms_norm_heads(p.qkv, gains, self.epsilon)
+    def project(self, p: Listing, layer: int) -> int:
+        return normalise_heads(self, p, layer, super().project(p, layer))

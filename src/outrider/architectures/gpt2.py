@@ -4,16 +4,17 @@ import math
 from typing import ClassVar
 
 from outrider import _core
+from outrider.architectures.caches import Caches, KeyValues
 from outrider.architectures.protocol import (
     AttentionShape,
     Ports,
     Rule,
-    Weight,
     Weights,
 )
 from outrider.errors import NotNative
 from outrider.models.config import Config
 from outrider.models.gguf.settings import GgufFamily
+from outrider.models.weight import Weight
 
 _ARITHMETIC = {  # the values that we implement, the default first
     "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
@@ -46,6 +47,7 @@ class Gpt2:
         size = self.hidden_size // heads
         self.attention = AttentionShape(layers, heads, heads, size)
         self.rules = [Rule((), 1, 1 / math.sqrt(size or 1))] * layers
+        self.caches = Caches([KeyValues(heads, size)] * layers, self.max_context)
         for key, known in _ARITHMETIC.items():
             if (value := config.get(key, known[0])) not in known:
                 raise NotNative(f"{config.path} has {key} {value!r}; only {known[0]} is run.")

@@ -1,34 +1,45 @@
 """A program while an architecture lists its operations, with the buffers that all layers share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from outrider import _core
-from outrider.architectures.protocol import AttentionShape, Weights
+from outrider.architectures.protocol import Weights
 
 
 class Listing:
     def __init__(
-        self,
-        program: _core.Program,
-        weights: Weights,
-        shape: AttentionShape,
-        hidden_size: int,
-        biased: Collection[str],
+        self, program: _core.Program, weights: Weights, hidden_size: int, biased: Collection[str]
     ) -> None:
         self.program, self.weights = program, weights
         self.residual, self.normed = program.buffer(hidden_size), program.buffer(hidden_size)
-        self.qkv = program.buffer((shape.heads + 2 * shape.kv_heads) * shape.head_size)
-        self.attended = program.buffer(shape.heads * shape.head_size)
+        self.carried = [self.residual]  # what is still read after the layer that has made it
         self._biased = biased
-        self._buffers: dict[str, int] = {}
+        self._buffers: dict[tuple[str, int], int] = {}
 
     def buffer(self, name: str, width: int) -> int:
-        if name not in self._buffers:
-            self._buffers[name] = self.program.buffer(width)
-        return self._buffers[name]
+        if (name, width) not in self._buffers:
+            self._buffers[name, width] = self.program.buffer(width)
+        return self._buffers[name, width]
 
-    def linear(self, x: int, name: str, out: int) -> None:
-        """Replace `out` with the product, or add to it if it is the residual."""
-        self.program.multiply(x, self.weights.stack(name), out, accumulate=out == self.residual)
-        if name.partition(".")[2] in self._biased:
+    def linear(self, x: int, name: str, out: int | None = None) -> int:
+        """Put the product in `out`, or in a buffer of its own. The residual is added to."""
+        stack, role = self.weights.stack(name), name.rpartition(".")[2]
+        if out is None:
+            out = self.buffer(role, sum(matrix.outputs for matrix in stack))
+        self.program.multiply(x, stack, out, accumulate=out == self.residual)
+        if role in self._biased:
             self.program.add_bias(self.weights.vector(f"{name}.bias"), out)
+        return out
+
+    def columns(self, x: int, columns: Iterable[int], name: str) -> int:
+        """Copy some columns of `x` into a buffer of their own."""
+        chosen = list(columns)
+        self.program.gather_columns(x, chosen, out := self.buffer(name, len(chosen)))
+        return out
+
+    def convolve(self, x: int, name: str, place: int, taps: int) -> int:
+        by_channel = self.weights.vector(name)
+        by_tap = [weight for tap in range(taps) for weight in by_channel[tap::taps]]
+        out = self.buffer("convolved", len(by_channel) // taps)
+        self.program.convolve(x, place, by_tap, out)
+        return out

@@ -1,25 +1,24 @@
 """Llama, with SmolLM2 and Llama 3. Most other families are this with a few methods replaced."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar
 
 from outrider import _core
+from outrider.architectures.caches import Caches, KeyValues, LayerCache
 from outrider.architectures.listing import Listing
 from outrider.architectures.protocol import (
     AttentionShape,
     Ports,
     Rule,
-    Weight,
     Weights,
 )
-from outrider.architectures.rope import rope_of, rope_settings
+from outrider.architectures.rope import FULL, SLIDING, rope_of, rope_settings
 from outrider.errors import NotNative
 from outrider.models.config import Config
 from outrider.models.gguf.settings import GgufFamily
-
-SLIDING, FULL = "sliding_attention", "full_attention"
+from outrider.models.weight import Slice, Weight
 
 
 def defaults(**values: Any) -> Mapping[str, Any]:
@@ -27,7 +26,7 @@ def defaults(**values: Any) -> Mapping[str, Any]:
     return MappingProxyType(values)
 
 
-def _relative_in_gguf(config: Config) -> dict[str, Any]:
+def _relative_in_gguf(config: Config, tensors: Collection[str]) -> dict[str, Any]:
     """GGUF stores Mistral and Mixtral as Llama, with a key or two more."""
     if config.get("num_local_experts"):
         return {"model_type": "mixtral"}
@@ -38,6 +37,10 @@ class Llama:
     GGUF: ClassVar = GgufFamily("llama", interleaves_rope=True, implied=_relative_in_gguf)
     DEFAULTS = defaults()
     ACTIVATION: tuple[str, ...] = ("hidden_act", "silu", "swish")  # its key, and its names
+    FINAL_NORM = "model.norm"
+    NORM_OFFSET = 0  # what norms add to their weights
+    PARTIAL_ROPE = False  # whether the end of each head may stay unturned
+    post_norms = False  # whether a block's result is normalised before it joins the residual
 
     def __init__(self, config: Config, max_context: int | None = None) -> None:
         config = self.config = Config(config.path, {**self.DEFAULTS, **config.values})
@@ -54,19 +57,30 @@ class Llama:
         kv_heads = config.count("num_key_value_heads", heads)
         size = config.count("head_dim", self.hidden_size // heads, most=1024)
         self.attention = AttentionShape(layers, heads, kv_heads, size)
-        key, *names = self.ACTIVATION
-        if (activation := config.get(key, names[0])) not in names:
-            raise NotNative(f"{config.path} has {key} {activation!r}; only {names[0]} is run.")
+        self.only(*self.ACTIVATION)
         if self.hidden_size % 8 or self.inner % 8 or size % 8 or heads % kv_heads:
             raise NotNative(
                 f"In {config.path}, hidden_size, intermediate_size and head_dim must be multiples "
                 "of 8, and num_attention_heads a multiple of num_key_value_heads."
             )
         self.rules = [self.rule(layer) for layer in range(layers)]
+        self.caches = Caches([self.cache(layer) for layer in range(layers)], self.context)
+
+    def only(self, key: str, *known: object) -> None:
+        """Refuse a setting that we do not implement. The first known value is the default."""
+        if (value := self.config.get(key, known[0])) not in known:
+            raise NotNative(f"{self.config.path} has {key} {value!r}; only {known[0]} is run.")
+
+    def shape(self, layer: int) -> AttentionShape:
+        return self.attention
+
+    def cache(self, layer: int) -> LayerCache:
+        shape = self.shape(layer)
+        return KeyValues(shape.kv_heads, shape.head_size, self.rules[layer].window)
 
     def rule(self, layer: int) -> Rule:
-        size = self.attention.head_size
-        rope = rope_of(self.rope(layer), size, self.context)
+        size = self.shape(layer).head_size
+        rope = rope_of(self.rope(layer), size, self.context, self.PARTIAL_ROPE)
         return Rule(*rope, 1 / math.sqrt(size), self.window(layer))
 
     def rope(self, layer: int) -> Config:
@@ -75,12 +89,17 @@ class Llama:
     def window(self, layer: int) -> int:
         return 0
 
+    def layer_type(self, layer: int, usual: str, known: Sequence[str] = (SLIDING, FULL)) -> str:
+        """Return the layer's entry in layer_types, or `usual` if the config has no such list."""
+        if not (kinds := self.config.get("layer_types")):
+            return usual
+        if not isinstance(kinds, list) or layer >= len(kinds) or kinds[layer] not in known:
+            raise NotNative(f"{self.config.path} has layer_types that are not run natively.")
+        return str(kinds[layer])
+
     def window_if(self, layer: int, slides: bool) -> int:
         """Return the config's window if the layer slides. A list of layer_types has the say."""
-        if kinds := self.config.get("layer_types"):
-            if not isinstance(kinds, list) or kinds[layer : layer + 1] not in ([SLIDING], [FULL]):
-                raise NotNative(f"{self.config.path} has layer_types that are not run natively.")
-            slides = kinds[layer] == SLIDING
+        slides = self.layer_type(layer, SLIDING if slides else FULL) == SLIDING
         has_window = slides and self.config.get("sliding_window")
         return self.config.count("sliding_window") if has_window else 0
 
@@ -88,12 +107,16 @@ class Llama:
         """Return what `convert` must write for this family alone."""
         return {}
 
+    def gguf_order(self, name: str) -> tuple[int, list[int]] | None:
+        """Return an axis of a tensor that `convert` must reorder, and the new order."""
+        return None
+
     def biased(self) -> list[str]:
         names = ["qkv", "out"] if self.config.get("attention_bias") else []
         return names + (["gate_up", "down"] if self.config.get("mlp_bias") else [])
 
     def layer_weights(self, layer: int) -> dict[str, Weight]:
-        hidden, inner, shape = self.hidden_size, self.inner, self.attention
+        hidden, inner, shape = self.hidden_size, self.inner, self.shape(layer)
         queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
         qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
         return {
@@ -109,30 +132,29 @@ class Llama:
         hidden, tied = self.hidden_size, self.head == self.embedding
         table = {"model.embed_tokens.weight": self.vocab_size}
         weights = {"embedding": Weight(table, hidden, sensitive=tied)}
+        biased = self.biased()
         for i in range(self.attention.layers):
             for name, weight in self.layer_weights(i).items():
-                weights[f"{i}.{name}"] = weight.named(f"model.layers.{i}.{{}}.weight")
-                if name in self.biased():
-                    bias = Weight(weight.parts).named(f"model.layers.{i}.{{}}.bias")
-                    weights[f"{i}.{name}.bias"] = bias
-        weights["norm"] = Weight({"model.norm.weight": hidden})
+                weights[f"{i}.{name}"] = weight.under(f"model.layers.{i}.")
+                if name in biased:
+                    bias = Weight(weight.parts, suffix=".bias")
+                    weights[f"{i}.{name}.bias"] = bias.under(f"model.layers.{i}.")
+        weights["norm"] = Weight({f"{self.FINAL_NORM}.weight": hidden})
         if not tied:
-            weights["head"] = Weight({"lm_head.weight": self.vocab_size}, hidden, sensitive=True)
+            head, slices = "lm_head.weight", {}
+            if self.config.get("tied_unless_head_is_stored"):
+                slices[head] = Slice(
+                    "model.embed_tokens.weight", (self.vocab_size, hidden), range(self.vocab_size)
+                )
+            weights["head"] = Weight({head: self.vocab_size}, hidden, sensitive=True, slices=slices)
         return weights
 
     def build(self, program: _core.Program, weights: Weights) -> Ports:
-        p = Listing(program, weights, self.attention, self.hidden_size, self.biased())
+        p = Listing(program, weights, self.hidden_size, self.biased())
         self.embed(p)
-        for layer, rule in enumerate(self.rules):
+        for layer in range(self.attention.layers):
             program.stage()
-            self.norm(p, f"{layer}.attention_norm", p.residual, p.normed)
-            self.project(p, layer)
-            program.attend(p.qkv, layer, _core.AttentionRule(*rule), p.attended)
-            if layer == len(self.rules) - 1:  # a prompt's rows are needed only for their keys
-                program.keep_output_rows([p.residual, p.attended])
-            self.add_to_residual(p, p.attended, f"{layer}.out")
-            self.norm(p, f"{layer}.mlp_norm", p.residual, p.normed)
-            self.feed_forward(p, layer)
+            self.layer(p, layer)
         program.stage()
         program.keep_output_rows([p.residual])
         self.norm(p, "norm", p.residual, p.normed)
@@ -141,20 +163,55 @@ class Llama:
     def embed(self, p: Listing) -> None:
         p.program.embed(p.weights.matrix("embedding"), p.residual)
 
-    def norm(self, p: Listing, name: str, x: int, out: int) -> None:
-        p.program.rms_norm(x, p.weights.vector(name), self.epsilon, out)
+    def layer(self, p: Listing, layer: int) -> None:
+        self.norm(p, f"{layer}.attention_norm", p.residual, p.normed)
+        mixed = self.mix_tokens(p, layer)
+        if layer == self.caches.last_storing:
+            p.program.keep_output_rows([*p.carried, mixed])
+        self.add_to_residual(p, mixed, f"{layer}.out")
+        self.norm(p, f"{layer}.mlp_norm", p.residual, p.normed)
+        self.feed_forward(p, layer)
 
-    def project(self, p: Listing, layer: int) -> None:
-        p.linear(p.normed, f"{layer}.qkv", p.qkv)
+    def gains(self, p: Listing, name: str) -> list[float]:
+        return [self.NORM_OFFSET + weight for weight in p.weights.vector(name)]
+
+    def norm(self, p: Listing, name: str, x: int, out: int) -> None:
+        p.program.rms_norm(x, self.gains(p, name), self.epsilon, out)
+
+    def mix_tokens(self, p: Listing, layer: int) -> int:
+        """List the part of a layer that looks at earlier tokens, and return its result's buffer."""
+        return self.attend(p, layer, self.project(p, layer))
+
+    def project(self, p: Listing, layer: int) -> int:
+        return p.linear(p.normed, f"{layer}.qkv")
+
+    def attend(self, p: Listing, layer: int, qkv: int, sinks: Sequence[float] = ()) -> int:
+        shape, (table, place) = self.shape(layer), self.caches.places[layer]
+        attended = p.buffer("attended", shape.heads * shape.head_size)
+        p.program.attend(
+            qkv, place, _core.AttentionRule(*self.rules[layer]), attended, table, sinks
+        )
+        return attended
 
     def add_to_residual(self, p: Listing, x: int, name: str) -> None:
-        p.linear(x, name, p.residual)
+        if self.post_norms:
+            self.add_normed(p, p.linear(x, name), f"{name}.norm")
+        else:
+            p.linear(x, name, p.residual)
+
+    def add_normed(self, p: Listing, x: int, norm: str) -> None:
+        self.norm(p, norm, x, x)
+        p.program.add(x, p.residual)
+
+    def gated(self, p: Listing, name: str) -> int:
+        """List the first half of a feed-forward block."""
+        width = sum(matrix.outputs for matrix in p.weights.stack(name)) // 2
+        gate = p.program.swiglu if "silu" in self.ACTIVATION else p.program.geglu
+        gate(p.linear(p.normed, name), gated := p.buffer("gated", width))
+        return gated
 
     def feed_forward(self, p: Listing, layer: int) -> None:
-        gate_up, gated = p.buffer("gate_up", 2 * self.inner), p.buffer("gated", self.inner)
-        p.linear(p.normed, f"{layer}.gate_up", gate_up)
-        (p.program.swiglu if "silu" in self.ACTIVATION else p.program.geglu)(gate_up, gated)
-        self.add_to_residual(p, gated, f"{layer}.down")
+        self.add_to_residual(p, self.gated(p, f"{layer}.gate_up"), f"{layer}.down")
 
     def logits(self, p: Listing) -> int:
         head = p.weights.head(self.head)

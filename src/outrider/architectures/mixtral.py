@@ -4,8 +4,8 @@ from outrider.architectures.experts import MOST_EXPERTS, Experts
 from outrider.architectures.listing import Listing
 from outrider.architectures.llama import defaults
 from outrider.architectures.mistral import Mistral
-from outrider.architectures.protocol import Weight
 from outrider.models.config import Config
+from outrider.models.weight import Weight
 
 
 class Mixtral(Mistral):
@@ -17,8 +17,8 @@ class Mixtral(Mistral):
         super().__init__(config, max_context)
         count = config.count("num_local_experts", 8, MOST_EXPERTS)
         chosen = config.count("num_experts_per_tok", 2, count)
-        names = ("w1", "w3", "w2")
-        self.experts = Experts("block_sparse_moe", names, count, chosen, self.inner, True)
+        names = "block_sparse_moe.experts", "block_sparse_moe.gate", ("w1", "w3", "w2")
+        self.experts = Experts(*names, count, chosen, self.inner)
 
     def layer_weights(self, layer: int) -> dict[str, Weight]:
         return self.experts.replace(super().layer_weights(layer), self.hidden_size)

@@ -1,12 +1,9 @@
 """Phi-3: projections that are stored joined, and a RoPE with a factor for each frequency."""
 
-import math
-
 from outrider.architectures.llama import defaults
 from outrider.architectures.mistral import Mistral
-from outrider.architectures.protocol import Rule, Weight
-from outrider.architectures.rope import rope_of
 from outrider.models.gguf.settings import GgufFamily
+from outrider.models.weight import Weight
 
 
 class Phi3(Mistral):
@@ -14,11 +11,7 @@ class Phi3(Mistral):
     DEFAULTS = defaults(
         rms_norm_eps=1e-5, max_position_embeddings=4096, original_max_position_embeddings=4096
     )
-
-    def rule(self, layer: int) -> Rule:
-        size = self.attention.head_size
-        rope = rope_of(self.rope(layer), size, self.context, partial=True)
-        return Rule(*rope, 1 / math.sqrt(size), self.window(layer))
+    PARTIAL_ROPE = True
 
     def layer_weights(self, layer: int) -> dict[str, Weight]:
         weights = super().layer_weights(layer)

@@ -1,12 +1,14 @@
 """What an architecture file provides, and what it is given."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
 from outrider import _core
+from outrider.architectures.caches import Caches
 from outrider.models.config import Config
 from outrider.models.gguf.settings import GgufFamily
+from outrider.models.weight import Weight
 
 
 @dataclass(frozen=True)
@@ -29,24 +31,9 @@ class Rule(NamedTuple):
     scale: float  # of the scores
     window: int = 0  # the positions that a row sees, with its own; 0 is all
     cap: float = 0.0  # that scores approach smoothly; 0 is none
-
-
-@dataclass(frozen=True)
-class Weight:
-    """Tensors of the checkpoint, stacked by rows so that one product computes them all."""
-
-    parts: Mapping[str, int]  # each tensor's name and rows
-    inputs: int | None = None  # None for a vector, which stays in float32
-    sensitive: bool = False  # keeps 8 bits at q4
-    exact: bool = False  # always has 16 bits
-    transposed: bool = False  # the checkpoint has it as (inputs, outputs)
-
-    @property
-    def outputs(self) -> int:
-        return sum(self.parts.values())
-
-    def named(self, pattern: str) -> "Weight":
-        return replace(self, parts={pattern.format(n): rows for n, rows in self.parts.items()})
+    # Scores grow by a factor of 1 + growth * ln(1 + position // growth_period).
+    growth: float = 0.0
+    growth_period: int = 1
 
 
 class Weights(Protocol):
@@ -80,8 +67,9 @@ class Architecture(Protocol):
     embedding: str  # the names of two weights, which may be the same
     head: str
     max_context: int
-    attention: AttentionShape
-    rules: list[Rule]  # by layer
+    attention: AttentionShape  # of the usual layer
+    rules: list[Rule]  # by layer; a recurrent layer ignores its own
+    caches: Caches
 
     def __init__(self, config: Config, max_context: int | None = None) -> None: ...
 

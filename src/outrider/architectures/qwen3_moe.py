@@ -2,11 +2,31 @@
 
 from outrider.architectures.experts import MOST_EXPERTS, Experts
 from outrider.architectures.listing import Listing
-from outrider.architectures.protocol import Weight
 from outrider.architectures.qwen2 import Qwen2
 from outrider.architectures.qwen3 import Qwen3
 from outrider.models.config import Config
 from outrider.models.gguf.settings import GgufFamily
+from outrider.models.weight import Weight
+
+
+def qwen_experts(config: Config, count: int = 128, chosen: int = 8, inner: int = 768) -> Experts:
+    """The numbers are the family's defaults."""
+    count = config.count("num_experts", config.get("num_local_experts", count), MOST_EXPERTS)
+    return Experts(
+        "mlp.experts",
+        "mlp.gate",
+        ("gate_proj", "up_proj", "down_proj"),
+        count,
+        chosen=config.count("num_experts_per_tok", chosen, count),
+        inner=config.count("moe_intermediate_size", inner, 1 << 23),
+        normalise=bool(config.get("norm_topk_prob")),
+    )
+
+
+def sparse_layers(config: Config) -> set[int]:
+    step = config.count("decoder_sparse_step", 1)
+    layers = range(step - 1, config.count("num_hidden_layers"), step)
+    return set(layers) - set(config.token_ids("mlp_only_layers"))
 
 
 class Qwen3Moe(Qwen3):
@@ -15,18 +35,7 @@ class Qwen3Moe(Qwen3):
 
     def __init__(self, config: Config, max_context: int | None = None) -> None:
         super().__init__(config, max_context)
-        count = config.count("num_experts", config.get("num_local_experts", 128), MOST_EXPERTS)
-        self.experts = Experts(
-            "mlp",
-            ("gate_proj", "up_proj", "down_proj"),
-            count,
-            chosen=config.count("num_experts_per_tok", 8, count),
-            inner=config.count("moe_intermediate_size", 768, 1 << 23),
-            normalise=bool(config.get("norm_topk_prob")),
-        )
-        step = config.count("decoder_sparse_step", 1)
-        self._sparse = set(range(step - 1, self.attention.layers, step))
-        self._sparse -= set(config.token_ids("mlp_only_layers"))
+        self.experts, self._sparse = qwen_experts(self.config), sparse_layers(self.config)
 
     def window(self, layer: int) -> int:
         return self.window_if(layer, True) if self.config.get("use_sliding_window") else 0

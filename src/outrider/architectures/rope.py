@@ -5,12 +5,14 @@ Powers and logarithms are taken in decimal arithmetic, which is the same on ever
 
 import functools
 import math
+from collections.abc import Mapping
 from decimal import Context, Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from outrider.errors import NotNative, OutriderError, real_number
 from outrider.models.config import Config
 
+SLIDING, FULL = "sliding_attention", "full_attention"  # layer types, which may differ in RoPE
 _DIGITS = Context(prec=25)
 
 
@@ -19,21 +21,50 @@ class Rope(NamedTuple):
     magnitude: float = 1.0
 
 
-def rope_settings(config: Config) -> Config:
-    """transformers 4 calls the section rope_scaling, and keeps some of its keys outside."""
+def rope_settings(config: Config, usual: dict[str, Any] | None = None) -> Config:
+    """transformers 4 calls the section rope_scaling, and keeps some of its keys outside.
+
+    `usual` stands in for the section, if the config has none.
+    """
     values, kind = config.values, "default"
-    for section in map(config.section, ("rope_parameters", "rope_scaling")):
+    sections = [config.section("rope_parameters"), config.section("rope_scaling")]
+    for section in (
+        sections if any(each.values for each in sections) else [Config(config.path, usual or {})]
+    ):
         values, kind = values | section.values, section.get("rope_type", section.get("type", kind))
     return Config(config.path, values | {"rope_type": kind})
 
 
+def rope_of_layer_type(config: Config, kind: str, usual: Mapping[str, Any]) -> Config:
+    """For families whose rope_parameters has a section for each type of layer."""
+    sections = Config(config.path, config.section("rope_parameters").values or dict(usual))
+    has_own = kind in sections.values and not sections.values.keys() - {SLIDING, FULL}
+    if not has_own or config.get("rope_scaling"):
+        raise NotNative(f"{config.path} needs rope_parameters by layer type, and no rope_scaling.")
+    longest = {"max_position_embeddings": config.get("max_position_embeddings")}
+    return rope_settings(
+        Config(config.path, longest | {"rope_parameters": sections.section(kind).values})
+    )
+
+
+def sections_in_gguf(config: Config) -> dict[str, dict[str, Any]]:
+    """Make rope_parameters by layer type from a GGUF file's keys. Only full layers are scaled."""
+    keys = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    full = {key: config.get(key) for key in keys} | config.section("rope_scaling").values
+    return {FULL: full, SLIDING: {"rope_theta": config.get("rope_local_base_freq")}}
+
+
 def rope_of(rope: Config, head_size: int, max_context: int, partial: bool = False) -> Rope:
     """`partial` says that the family may leave the end of each head unturned."""
-    share = rope.number("partial_rotary_factor", 1, 0, 1)
+    share, kind = rope.number("partial_rotary_factor", 1, 0, 1), rope.get("rope_type")
+    theta = rope.number("rope_theta", 10_000, 1, 1e30)
+    if kind == "proportional":  # the pairs are those of a whole head, but the slowest stay still
+        turning, factor = int(head_size * share) // 2, rope.number("factor", 1, 1e-3, 1e9)
+        whole = _powers(theta, head_size // 2)
+        return Rope([f / factor if pair < turning else 0.0 for pair, f in enumerate(whole)])
     if share != 1 and not partial:
         raise NotNative(f"{rope.path} has a partial_rotary_factor, which its family lacks here.")
-    plain = _powers(rope.number("rope_theta", 10_000, 1, 1e30), int(head_size * share) // 2)
-    kind = rope.get("rope_type")
+    plain = _powers(theta, int(head_size * share) // 2)
     if kind == "default":
         return Rope(plain)
     if kind == "linear":
@@ -41,6 +72,8 @@ def rope_of(rope: Config, head_size: int, max_context: int, partial: bool = Fals
         return Rope([frequency / factor for frequency in plain])
     if kind == "llama3":
         return Rope([frequency / _llama3_divisor(rope, frequency) for frequency in plain])
+    if kind == "yarn":
+        return _yarn(rope, plain, theta)
     if kind in ("longrope", "su"):
         return _longrope(rope, plain, max_context)
     raise NotNative(
@@ -62,6 +95,44 @@ def _llama3_divisor(rope: Config, frequency: float) -> float:
     turns = rope.count("original_max_position_embeddings") * frequency / (2 * math.pi)
     kept = min(max((turns - low) / (high - low), 0), 1)
     return 1 / (kept + (1 - kept) / factor)
+
+
+def _log(x: float) -> float:
+    return float(_DIGITS.ln(Decimal(x)))
+
+
+def yarn_magnitude(factor: float, strength: float = 1) -> float:
+    return 1 + 0.1 * strength * _log(max(1, factor))
+
+
+def _yarn(rope: Config, plain: list[float], theta: float) -> Rope:
+    """As Llama 3's, but the blend is linear in a pair's number, and scores are sharpened."""
+    longest = rope.count("max_position_embeddings", 2048)
+    original = rope.count("original_max_position_embeddings", longest)
+    factor = rope.number("factor", longest / original, 1e-3, 1e9)
+
+    def pair_that_turns(key: str, usual: float) -> float:
+        turns = max(rope.number(key, usual, 0, 1e9) or usual, 1e-9)
+        return len(plain) * _log(original / (2 * math.pi * turns)) / _log(max(theta, 1 + 1e-9))
+
+    low, high = pair_that_turns("beta_fast", 32), pair_that_turns("beta_slow", 1)
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * len(plain) - 1)
+    stretched = (min(max((pair - low) / (high - low or 0.001), 0), 1) for pair in range(len(plain)))
+    frequencies = [
+        f * (1 - share + share / factor) for f, share in zip(plain, stretched, strict=True)
+    ]
+
+    own, undone = (rope.number(key, 0, 0, 1e3) for key in ("mscale", "mscale_all_dim"))
+    usual = (
+        yarn_magnitude(factor, own) / yarn_magnitude(factor, undone)
+        if own and undone
+        else yarn_magnitude(factor)
+    )
+    magnitude = rope.number("attention_factor", usual, 1e-3, 1e3)
+    further = rope.number("further_factor", 1, 1e-3, 1e3)  # GGUF's rope.scaling.attn_factor
+    return Rope(frequencies, magnitude * further)
 
 
 def _longrope(rope: Config, plain: list[float], max_context: int) -> Rope:

@@ -54,6 +54,15 @@ class Snapshot(CacheKind):
 
 
 @dataclass(frozen=True)
+class RecurrentLayers(Snapshot):
+    """The state of all of a model's recurrent layers, in our core."""
+
+    shape: _core.RecurrentShape
+    kernels: str
+    pool: _core.Pool = field(compare=False)  # whose threads replay accepted nodes
+
+
+@dataclass(frozen=True)
 class PagedKind(CacheKind, abc.ABC):
     """A slot for each token, in pages that a pass writes to."""
 
@@ -84,14 +93,15 @@ class FullAttention(PagedKind):
     layers: int
     kv_heads: int
     head_size: int
+    bits: int = field(default=16, kw_only=True)
     pool: _core.Pool = field(kw_only=True, compare=False)  # whose threads copy its slots
 
     @property
     def page_bytes(self) -> int:
-        return self._shape().bytes
+        return self.shape.bytes
 
     def new_page(self, copy_of: Any = None) -> _core.Page:
-        page = _core.Page(self._shape())
+        page = _core.Page(self.shape)
         if copy_of is not None:
             page.copy_from(copy_of)
         return page
@@ -99,8 +109,9 @@ class FullAttention(PagedKind):
     def gather(self, pages: Sequence[Any], slots: Sequence[int], first: int) -> None:
         _core.gather_slots(pages, slots, first, self.pool)
 
-    def _shape(self) -> _core.PageShape:
-        return _core.PageShape(self.layers, self.kv_heads, self.head_size)
+    @property
+    def shape(self) -> _core.PageShape:
+        return _core.PageShape(self.layers, self.kv_heads, self.head_size, self.bits)
 
 
 @dataclass(frozen=True)

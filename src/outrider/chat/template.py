@@ -97,6 +97,11 @@ def _normalised(message: Message, number: int) -> Message:
     fields = dict(message) if isinstance(message, Mapping) else {}
     fields = {key: value for key, value in fields.items() if value is not None}
     content = fields.get("content", "" if fields.get("tool_calls") else None)
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, Mapping) and (kind := part.get("type", "text")) != "text":
+            raise OutriderError(
+                f"Message {number} has a part of type {str(kind)[:40]!r}. Only text can be read."
+            )
     if not isinstance(fields.get("role"), str) or not isinstance(content, str):
         raise OutriderError(f'Message {number} needs a "role" and a "content", as text.')
     if reasoning := [fields[key] for key in _REASONING_KEYS if key in fields]:

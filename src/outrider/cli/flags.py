@@ -80,6 +80,9 @@ class EngineFlags(SourceFlags):
     max_context: Annotated[int | None, Option(help="Most tokens in prompt and answer.")] = None
     max_sequences: Annotated[int, Option(help="Most requests in one pass.")] = 16
     kv_memory: Annotated[int | None, Option(help="Bytes for keys and values.")] = None
+    kv_bits: Annotated[
+        int | None, Option(help="Bits of a key or a value: 16 (the default) or 8.")
+    ] = None
     prefill_chunk: Annotated[int | None, Option(help="Most prompt tokens in one pass.")] = None
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run code that comes with the model.")

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from outrider import _core
 from outrider.runners.cpu.runner import CpuRunner
-from outrider.runners.runtime import Runtime
 from outrider.sampling.logits import FloatArray
 from outrider.speculation.runner import Feed
 
@@ -42,10 +41,10 @@ class _Listener:
 
 
 def measure_importance(
-    runner: CpuRunner, runtime: Runtime, tokens: Sequence[int], show: Callable[[float], None]
+    runner: CpuRunner, tokens: Sequence[int], show: Callable[[float], None]
 ) -> dict[str, FloatArray]:
     """Return (inputs,) for each weight of the architecture, but for those of experts."""
-    program = runtime.program(runner.architecture.attention)
+    program = runner.new_program()
     listener = _Listener(program, runner)
     runner.architecture.build(cast(_core.Program, listener), cast(Any, listener))
     sums: list[Any] = [0] * len(listener.taps)

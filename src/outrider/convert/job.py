@@ -16,10 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.architectures import architecture_of
-from outrider.architectures.protocol import Architecture, Weight
+from outrider.architectures.llama import Llama
+from outrider.architectures.protocol import Architecture
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.convert.calibration import MOST_TOKENS, measure_importance, weighted_q4
-from outrider.convert.metadata import model_metadata, sampling_metadata
+from outrider.convert.metadata import Factors, model_metadata, sampling_metadata
 from outrider.convert.vocabulary import tokenizer_metadata
 from outrider.errors import OutriderError, size_text
 from outrider.files.writing import write_whole
@@ -27,6 +28,7 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf.names import Naming
 from outrider.models.model import Model
 from outrider.models.tensors import Tensors, finite
+from outrider.models.weight import Weight
 from outrider.progress import progress_bar
 from outrider.runners.cpu.runner import CpuRunner
 from outrider.runners.cpu.weights import check_shapes, uniform
@@ -40,18 +42,18 @@ _ROWS_AT_ONCE = 32  # few enough to stay in cache while scales are tried
 
 
 @dataclass
-class _Tensor:
+class PlannedTensor:
     """One tensor of the file: one of the checkpoint's, or one from each expert."""
 
     key: str  # the architecture's name for its weight
-    weight: Weight
     shape: tuple[int, ...]
     format: str
-    sources: list[str] = field(default_factory=list)
+    sources: dict[str, Weight] = field(default_factory=dict)
+    order: tuple[int, list[int]] | None = None  # see Llama.gguf_order
 
     @property
     def type(self) -> gguf.GGMLQuantizationType:
-        return gguf.GGMLQuantizationType[TYPES[self.format]]
+        return gguf.GGMLQuantizationType[TYPES.get(self.format, self.format.upper())]
 
     @property
     def byte_shape(self) -> tuple[int, ...]:
@@ -72,12 +74,14 @@ def write_gguf(
         architecture_of(checkpoint),
         ChatTokenizer.load(model, checkpoint, offline),
     )
-    metadata, factors = model_metadata(checkpoint, architecture)
+    shape, format = architecture.attention, model.weights or "q8"
+    naming = Naming(architecture.GGUF, shape.layers, shape.head_size)
+    planned = plan_tensors(architecture, naming, format, patterns)
+    metadata, factors = model_metadata(checkpoint, architecture, planned)
     metadata |= tokenizer_metadata(checkpoint, tokenizer, architecture.vocab_size)
     metadata |= sampling_metadata(checkpoint)
-    shape, family = architecture.attention, metadata.pop("general.architecture")
-    naming, format = Naming(architecture.GGUF, shape.layers, shape.head_size), model.weights or "q8"
-    planned = _plan(architecture, naming, format, patterns)
+    file_type = f"MOSTLY_{TYPES[format]}".replace("MOSTLY_F32", "ALL_F32")
+    metadata["general.file_type"] = int(gguf.LlamaFileType[file_type])
     if text is not None and all(tensor.format != "q4" for tensor in planned.values()):
         raise OutriderError("Calibration chooses 4-bit scales, but no tensor is q4. Set --weights.")
     tensors = checkpoint.tensors()
@@ -88,25 +92,7 @@ def write_gguf(
         if (size := sum(sizes.values())) > (free := shutil.disk_usage(output.parent).free):
             raise OutriderError(f"{output} needs {size_text(size)}, but {size_text(free)} is free.")
         importance = {} if text is None else _calibrate(checkpoint, model, runtime, tokenizer, text)
-        writer = gguf.GGUFWriter(file.name, family)
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        writer.add_file_type(
-            gguf.LlamaFileType[f"MOSTLY_{TYPES[format]}".replace("MOSTLY_F32", "ALL_F32")]
-        )
-        for key, value in metadata.items():
-            whole, guessed = gguf.GGUFValueType.UINT32, gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, whole if type(value) is int else guessed)
-        for name, values in factors.items():
-            writer.add_tensor_info(name, [len(values)], np.dtype(np.float32), 4 * len(values))
-        for name, tensor in planned.items():
-            writer.add_tensor_info(
-                name, tensor.byte_shape, np.dtype(np.uint8), sizes[name], tensor.type
-            )
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for values in factors.values():
-            writer.write_tensor_data(np.array(values, np.float32))
+        writer = start_file(Path(file.name), metadata, factors, planned)
         with progress_bar("Writing") as show:
             for name, tensor in planned.items():
                 writer.write_tensor_data(
@@ -117,19 +103,46 @@ def write_gguf(
         writer.close()
 
 
-def _plan(
+def start_file(
+    path: Path, metadata: dict[str, Any], factors: Factors, planned: dict[str, PlannedTensor]
+) -> gguf.GGUFWriter:
+    """Write all but the data of the planned tensors, which must follow in their order."""
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    for key, value in metadata.items():
+        if key != "general.architecture":
+            whole, guessed = gguf.GGUFValueType.UINT32, gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, whole if type(value) is int else guessed)
+    for name, values in factors.items():
+        writer.add_tensor_info(name, [len(values)], np.dtype(np.float32), 4 * len(values))
+    for name, tensor in planned.items():
+        shape = tensor.byte_shape
+        writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), tensor.type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for values in factors.values():
+        writer.write_tensor_data(np.array(values, np.float32))
+    return writer
+
+
+def plan_tensors(
     architecture: Architecture, naming: Naming, format: str, patterns: Sequence[tuple[str, str]]
-) -> dict[str, _Tensor]:
-    planned: dict[str, _Tensor] = {}
+) -> dict[str, PlannedTensor]:
+    planned: dict[str, PlannedTensor] = {}
     for key, weight in architecture.weights().items():
-        for source, rows in weight.parts.items():
-            name, expert = naming.place(source)
-            shape = (rows,) if weight.inputs is None else (rows, weight.inputs)
-            usual = "f32" if weight.exact or len(shape) == 1 else uniform(format)(weight, source)
-            tensor = planned.setdefault(name, _Tensor(key, weight, shape, usual))
-            tensor.sources.append(source)
+        for source in weight.parts:
+            (name, expert), shape = naming.place(source), weight.shape(source)
+            usual = (
+                uniform(format)(weight, source) if weight.is_packed and not weight.exact else "f32"
+            )
+            tensor = planned.setdefault(name, PlannedTensor(key, shape, usual))
+            tensor.sources[source] = weight
+            tensor.order = (
+                architecture.gguf_order(source) if isinstance(architecture, Llama) else None
+            )
             tensor.shape = shape if expert is None else (expert + 1, *shape)
-    matrices = [name for name, tensor in planned.items() if len(tensor.shape) > 1]
+    matrices = [name for name, t in planned.items() if all(w.is_packed for w in t.sources.values())]
     for pattern, chosen in patterns:
         if not (names := [name for name in matrices if fnmatch.fnmatchcase(name, pattern)]):
             raise OutriderError(
@@ -153,11 +166,11 @@ def _calibrate(
         raise OutriderError(f"The text to calibrate on has {len(tokens)} tokens. Give 64 or more.")
     runner = CpuRunner(checkpoint, dataclasses.replace(model, weights="q8"), runtime)
     with progress_bar("Calibrating") as show:
-        return measure_importance(runner, runtime, tokens, show)
+        return measure_importance(runner, tokens, show)
 
 
 def _encoded(
-    tensor: _Tensor,
+    tensor: PlannedTensor,
     tensors: Tensors,
     naming: Naming,
     importance: FloatArray | None,
@@ -168,11 +181,14 @@ def _encoded(
             return weighted_q4(rows, importance)
         return gguf.quantize(rows, tensor.type)
 
+    if tensor.order and tensor.order[0] == 1 and importance is not None:
+        importance = importance[tensor.order[1]]
     parts: list[NDArray[Any]] = []
-    count = tensor.shape[-min(2, len(tensor.shape))]
-    for source in tensor.sources:
-        values = finite(source, tensors.read(source, 0, count, tensor.weight.transposed))
-        values = values[np.argsort(naming.rows(source, 0, count))]
-        values += naming.offset(source)
+    for source, weight in tensor.sources.items():
+        count = weight.parts[source]
+        values = finite(source, tensors.read(source, weight, 0, count))
+        values = naming.to_file(source, values[np.argsort(naming.rows(source, 0, count))])
+        if tensor.order:
+            values = values.take(tensor.order[1], axis=tensor.order[0])
         parts += pool.map(encode, np.array_split(values, -(-count // _ROWS_AT_ONCE)))
     return np.concatenate(parts)

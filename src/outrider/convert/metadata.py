@@ -1,5 +1,6 @@
 """An architecture and its sampling defaults, as GGUF's metadata."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from outrider.architectures import ARCHITECTURES
 from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Architecture
-from outrider.architectures.rope import rope_of
+from outrider.architectures.rope import rope_of, yarn_magnitude
 from outrider.engine.model_defaults import model_defaults
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
@@ -17,7 +18,10 @@ from outrider.models.gguf import generation, settings
 Factors = dict[str, list[float]]  # RoPE's divisors, which GGUF stores as tensors
 
 
-def model_metadata(checkpoint: Checkpoint, model: Architecture) -> tuple[dict[str, Any], Factors]:
+def model_metadata(
+    checkpoint: Checkpoint, model: Architecture, tensors: Collection[str]
+) -> tuple[dict[str, Any], Factors]:
+    """`tensors` names those that the file will have."""
     shape, name = model.attention, model.GGUF.name
     own: dict[str, Any] = {
         "block_count": shape.layers,
@@ -28,12 +32,13 @@ def model_metadata(checkpoint: Checkpoint, model: Architecture) -> tuple[dict[st
     }
     factors: Factors = {}
     if isinstance(model, Llama):
-        own |= _llama(model) | _rope(model, factors) | model.further_gguf_keys()
+        own |= {key: value or None for key, value in _llama(model).items()}
+        own |= _rope(model, factors) | model.further_gguf_keys()
     else:
         own["attention.layer_norm_epsilon"] = model.epsilon
-    metadata = {f"{name}.{key}": value for key, value in own.items() if value}
+    metadata = {f"{name}.{key}": value for key, value in own.items() if value is not None}
     metadata |= {"general.architecture": name, f"{name}.vocab_size": model.vocab_size}
-    _check_reads_back(checkpoint, model, metadata, factors)
+    _check_reads_back(checkpoint, model, metadata, factors, tensors)
     return metadata, factors
 
 
@@ -59,11 +64,15 @@ def _rope(model: Llama, factors: Factors) -> dict[str, Any]:
     layer = windows.index(min(windows))
     rope, rule = model.rope(layer), model.rules[layer]
     theta, kind = float(rope.get("rope_theta", 10_000)), rope.get("rope_type")
-    own = {"rope.freq_base": theta, "rope.dimension_count": 2 * len(rule.frequencies)}
+    own = {"rope.freq_base": theta, "rope.dimension_count": 2 * len(rule.frequencies) or None}
     if kind == "linear":
         return own | {"rope.scaling.type": kind, "rope.scaling.factor": float(rope.get("factor"))}
+    if kind == "yarn":
+        return own | _yarn(rope, rule.magnitude)
     always, short, long = settings.ROPE_TENSORS
-    if kind == "llama3":
+    if kind == "proportional":
+        factors[always] = [1.0 if frequency else settings.STILL for frequency in rule.frequencies]
+    elif kind == "llama3":
         unscaled = Config(rope.path, rope.values | {"rope_type": "default"})
         plain = rope_of(unscaled, model.attention.head_size, 1).frequencies
         factors[always] = np.divide(plain, rule.frequencies).tolist()
@@ -74,12 +83,31 @@ def _rope(model: Llama, factors: Factors) -> dict[str, Any]:
     return own
 
 
+def _yarn(rope: Config, magnitude: float) -> dict[str, Any]:
+    longest = rope.count("max_position_embeddings", 2048)
+    original = rope.count("original_max_position_embeddings", longest)
+    factor = float(rope.get("factor", longest / original))
+    return {
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": factor,
+        "rope.scaling.original_context_length": original,
+        "rope.scaling.attn_factor": magnitude / yarn_magnitude(factor),
+        "rope.scaling.yarn_beta_fast": float(rope.get("beta_fast") or 32),
+        "rope.scaling.yarn_beta_slow": float(rope.get("beta_slow") or 1),
+        "rope.scaling.yarn_truncate": bool(rope.get("truncate", True)),
+    }
+
+
 def _check_reads_back(
-    checkpoint: Checkpoint, model: Architecture, metadata: dict[str, Any], factors: Factors
+    checkpoint: Checkpoint,
+    model: Architecture,
+    metadata: dict[str, Any],
+    factors: Factors,
+    tensors: Collection[str],
 ) -> None:
     """GGUF has no key for some of a config's choices, and would silently give another model."""
     described = Config(checkpoint.config.path, metadata)
-    config = settings.config_of(described, factors, factors.__getitem__)
+    config = settings.config_of(described, {*factors, *tensors}, factors.__getitem__)
     again = ARCHITECTURES[config.get("model_type")](config, None)
     ours, theirs = (
         np.concatenate([np.hstack(rule) for rule in each.rules]) for each in (model, again)
@@ -97,4 +125,5 @@ def _check_reads_back(
 def sampling_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     defaults = vars(model_defaults(checkpoint.generation))
     values = {generation.PREFIX + key: defaults[name] for key, name in generation.KEYS.items()}
+    values[generation.SUPPRESS_KEY] = checkpoint.generation.token_ids("suppress_tokens") or None
     return {key: value for key, value in values.items() if value is not None}

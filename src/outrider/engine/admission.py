@@ -1,5 +1,6 @@
 """From a prompt and options to a request, refusing what is wrong before any work starts."""
 
+import contextlib
 import dataclasses
 import functools
 import secrets
@@ -29,6 +30,7 @@ class Admission:
         self,
         defaults: Sampling,
         end_tokens: Collection[int],
+        suppressed: Collection[int],
         encoder: Encoder,
         target: ModelRunner,
         clock: Clock,
@@ -37,6 +39,7 @@ class Admission:
     ) -> None:
         self.defaults = defaults
         self._end_tokens = {token for token in end_tokens if token < target.vocab_size}
+        self._suppressed = {token: -100.0 for token in suppressed if token < target.vocab_size}
         self._encoder = encoder
         self._target, self._pool = target, pool
         self._clock, self._prefill_chunk = clock, prefill_chunk
@@ -61,6 +64,9 @@ class Admission:
                     f"{name} names token {token:,}, but {encoder.model_name} has only the tokens "
                     f"0 to {encoder.vocab_size - 1:,}."
                 )
+        if self._suppressed:
+            bias = {**self._suppressed, **(options.logit_bias or {})}
+            options = dataclasses.replace(options, logit_bias=bias)
         tokens = encoder.encode(prompt, variables=variables)
         encoder.check_fits(tokens)
         if isinstance(prediction, str):
@@ -94,17 +100,23 @@ class Admission:
             pool=self._pool,
         )
         if text.messages and not self._target.resumes_anywhere:
-            request.likely_branches = self._start_of_last_message(text, variables)
+            request.likely_branches = self._likely_branches(text, variables)
         return request
 
-    def _start_of_last_message(self, text: Text, variables: Variables | None) -> list[int]:
-        """Another question after the same system prompt or history parts from this one there."""
+    def _likely_branches(self, text: Text, variables: Variables | None) -> list[int]:
+        """Find where two kinds of later prompt would part from this one.
+
+        One asks another question after the same history. The other is the next turn, for which a
+        template may write the start of this answer differently, as when it drops the thinking.
+        """
         *earlier, last = text.messages
-        try:
-            other = self._encoder.encode([*earlier, {**last, "content": "."}], variables=variables)
-        except OutriderError:
-            return []
-        return [shared_length(text.tokens, other)]
+        next_turn = [{"role": role, "content": "."} for role in ("assistant", "user")]
+        branches = []
+        for chat in ([*earlier, {**last, "content": "."}], [*text.messages, *next_turn]):
+            with contextlib.suppress(OutriderError):
+                other = self._encoder.encode(chat, variables=variables)
+                branches.append(shared_length(text.tokens, other))
+        return branches
 
     def _keeping_markers(self, options: Sampling, lark: object) -> Sampling:
         """A special token that a grammar quotes is part of the text that it describes."""

@@ -89,7 +89,10 @@ class Parts:
         self.encoder = Encoder(name, tokenizer, runner.vocab_size, runner.max_context)
         # Beside torch, our threads would spin after each token while its own want the cores.
         pool = self.runtime.pool if isinstance(runner, CpuRunner) else None
-        self.admission = Admission(defaults, ends, self.encoder, runner, clock, chunk, pool)
+        suppressed = checkpoint.generation.token_ids("suppress_tokens")
+        self.admission = Admission(
+            defaults, ends, suppressed, self.encoder, runner, clock, chunk, pool
+        )
 
         load_draft = Loader(self.runtime, offline, runner.max_context + MOST_GUESSES).load
         inside = RunningTarget(

@@ -21,6 +21,10 @@ from outrider.models.tensors import PickledShards, Shards, Tensors
 if TYPE_CHECKING:
     from outrider.models.gguf.file import GgufFile
 
+_ENCODER = re.compile(
+    r"(model\.)?(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|multi_modal_projector)\."
+)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -97,15 +101,16 @@ class Checkpoint:
             self.shards()
             return self.gguf
         if self.shard_names[0].endswith(".safetensors"):
-            return Shards(self.shards())
+            quantised = self.config.text_model().section("quantization_config")
+            return Shards(self.shards(), quantised.token_ids("weight_block_size"))
         with needs_extra("torch", f"Reading {self.shard_names[0]}"):
             import torch  # noqa: F401  (if it is missing, say so before the download)
         return PickledShards(self.shards())
 
-    def shards(self) -> list[Path]:
+    def shards(self, with_encoders: bool = False) -> list[Path]:
         """Return the weight files, downloading them if need be."""
         if self.hub:
-            self.hub.fetch(self.shard_names)
+            self.hub.fetch(self._shard_names(True) if with_encoders else self.shard_names)
         return list(map(required, self._shard_paths))
 
     def is_downloaded(self) -> bool:
@@ -121,6 +126,10 @@ class Checkpoint:
 
     @functools.cached_property
     def shard_names(self) -> list[str]:
+        return self._shard_names(with_encoders=False)
+
+    def _shard_names(self, with_encoders: bool) -> list[str]:
+        """A multimodal model may have files that hold only its encoders of images and sound."""
         if self.gguf:
             return list(self.hub.gguf) if self.hub else [p.name for p in self.gguf.paths]
         first = next((name for name in WEIGHT_FILES if os.path.lexists(self.folder / name)), None)
@@ -133,7 +142,10 @@ class Checkpoint:
         if self.hub:
             self.hub.fetch([first])
         index = Config.read(self.folder / first)
-        listed = index.section("weight_map").values.values()
+        shards = index.section("weight_map").values
+        listed = [
+            shard for name, shard in shards.items() if with_encoders or not _ENCODER.match(name)
+        ]
         if any(not isinstance(name, str) or Path(name).name != name for name in listed):
             raise damaged(index.path, "it names a file outside its folder")
         return sorted(set(listed)) or [first.removesuffix(".index.json")]

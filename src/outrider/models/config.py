@@ -47,6 +47,14 @@ class Config:
         own = {k: v for k, v in self.section("text_config").values.items() if v is not None}
         return Config(self.path, self.values | own)
 
+    def per_layer(self, key: str, layers: int, default: int | None = None) -> list[int]:
+        """Read a whole number or a flag for each layer. One value stands for all."""
+        value = self.get(key, default)
+        values = value if isinstance(value, list) else [value] * layers
+        if len(values) < layers or not all(isinstance(each, int) for each in values):
+            raise OutriderError(f"{key} in {self.path} needs a whole number for each layer.")
+        return [int(each) for each in values[:layers]]
+
     def token_ids(self, key: str) -> list[int]:
         value = self.get(key, [])
         ids = value if isinstance(value, list) else [] if value == -1 else [value]  # -1 is "none"

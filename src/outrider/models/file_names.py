@@ -24,7 +24,8 @@ SMALL_FILES = (
 )
 
 # As in llama.cpp, Q4_K_M and then Q8_0. Then come the other types that run at their own size.
-PREFERRED_TAGS = ("Q4_K_M", "Q8_0", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q4_0", "Q6_K")
+PREFERRED_TAGS = ["Q4_K_M", "Q8_0", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q4_0", "Q6_K"]
+PREFERRED_TAGS += ["IQ4_XS", "IQ4_NL", "MXFP4", "Q5_0", "Q4_1", "Q5_1", "Q3_K_M", "Q2_K"]
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|^(mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
 _PART = re.compile(r"-\d{5}-of-(?!00000)(00\d{3})(?=\.gguf$)")
 _LONGEST_LISTING = 600  # characters

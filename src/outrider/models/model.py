@@ -35,6 +35,7 @@ class Model:
         revision: A branch, tag or commit on the hub.
         weights: "q8" (the default), "q4" or "bf16" on the native backend, and "bf16", "f16" or
             "f32" on torch. Unset, torch and a GGUF file keep their own values.
+        kv_bits: 16 (the default), or 8 to halve the keys and values on the native backend.
         backend: "native" or "torch". By default native, wherever it can run the model.
         device: "cpu", "cuda", "cuda:1" or "mps".
         tokenizer: A tokenizer.json, a folder, a hub name or a loaded tokenizer.
@@ -57,6 +58,7 @@ class Model:
     date: str | datetime.date | None = None
     cache_dir: PathName | None = None
     trust_remote_code: bool = False
+    kv_bits: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("source", "revision", "tokenizer", "chat_template", "cache_dir"):
@@ -72,6 +74,10 @@ class Model:
             value = getattr(self, name)
             if value is not None and value not in choices:
                 raise OutriderError(f"{name} must be {' or '.join(choices)}, not {value!r}.")
+        if self.kv_bits is not None and (
+            type(self.kv_bits) is not int or self.kv_bits not in (8, 16)
+        ):
+            raise OutriderError(f"kv_bits must be 8 or 16, not {self.kv_bits!r}.")
         if self.device is not None and not _DEVICE.fullmatch(str(self.device)):
             raise OutriderError(f"device must be cpu, cuda, cuda:N or mps, not {self.device!r}.")
         if not isinstance(self.trust_remote_code, bool):

@@ -1,10 +1,11 @@
 """A checkpoint's tensors, a few rows at a time."""
 
+import json
 import pickle
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,16 +13,25 @@ from safetensors import SafetensorError, safe_open
 
 from outrider.errors import OutriderError, first_line, needs_extra
 from outrider.models.config import damaged
+from outrider.models.weight import Slice, Weight, same_shape
+
+_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_FP8, _BYTES = "F8_E4M3", "U8"
+_NUMPY_TYPES = _FLOATS | {_FP8: "float8_e4m3fn", _BYTES: "uint8"}
 
 
 class Tensors(Protocol):
-    """`transposed` says that safetensors would have a matrix as (inputs, outputs)."""
+    """Each method is given the name of a part, and the weight that it is a part of."""
 
-    def check(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> None: ...
+    def check(self, name: str, weight: Weight) -> None: ...
 
-    def read(
-        self, name: str, start: int, stop: int, transposed: bool = False
-    ) -> NDArray[np.float32]: ...
+    def read(self, name: str, weight: Weight, start: int, stop: int) -> NDArray[np.float32]: ...
+
+    def format_of(self, name: str, weight: Weight) -> str | None:
+        """Name the native format that holds its own values, if `blocks` can give those."""
+
+    def blocks(self, name: str, weight: Weight, start: int, stop: int) -> NDArray[np.uint8]:
+        """Return rows of a matrix as GGUF stores them: (rows, bytes)."""
 
 
 def finite(name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -31,57 +41,150 @@ def finite(name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
     return values
 
 
+class _Stored(NamedTuple):
+    shard: Path
+    shape: tuple[int, ...]
+    dtype: str
+    start: int = 0
+
+
 class Shards:
-    """Weights in safetensors files."""
+    """Weights in safetensors files: as floats, as FP8 with scales, or as MXFP4."""
 
-    def __init__(self, shards: Sequence[Path]) -> None:
-        self._folder = shards[0].parent
-        self._found = {
-            name: (shard, shape, dtype)
-            for shard in shards
-            for name, shape, dtype in self._list(shard)
-        }
+    def __init__(self, shards: Sequence[Path], block: Sequence[int] = ()) -> None:
+        """`block` is the rows and columns that share a scale in FP8."""
+        self._folder, self._block = (
+            shards[0].parent,
+            block if len(block) == 2 and all(block) else (128, 128),
+        )
+        self._found = {name: stored for shard in shards for name, stored in self._list(shard)}
 
-    def _list(self, shard: Path) -> Iterator[tuple[str, tuple[int, ...], str]]:
-        import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+    def _list(self, shard: Path) -> Iterator[tuple[str, _Stored]]:
+        """The library checks the header. Its NumPy reader lacks FP8, so we map the data."""
+        import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and FP8)
 
         try:
-            with safe_open(shard, "np") as file:
-                for name in file.keys():  # noqa: SIM118  (not a dict)
-                    tensor = file.get_slice(name)
-                    yield name, tuple(tensor.get_shape()), tensor.get_dtype()
+            with safe_open(shard, "np") as checked, shard.open("rb") as file:
+                names = checked.keys()
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                data = file.tell()
         except (SafetensorError, OSError) as error:
             raise damaged(shard, first_line(error)) from error
+        for name in names:
+            entry = header[name]
+            start = data + entry["data_offsets"][0]
+            yield name, _Stored(shard, tuple(entry["shape"]), entry["dtype"], start)
 
-    def check(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> None:
-        shape = shape[::-1] if transposed else shape
-        shard, found, dtype = self._found[self._stored_name(name)]
-        if dtype not in ("BF16", "F16", "F32"):
+    def _array(self, name: str) -> NDArray[Any]:
+        """Each read maps the tensor anew, and unmaps it after, so memory stays flat."""
+        shard, shape, dtype, start = self._found[name]
+        return np.memmap(shard, _NUMPY_TYPES[dtype], "r", start, shape or (1,))
+
+    def check(self, name: str, weight: Weight) -> None:
+        place = self._place(name, weight)
+        *outer, last = place.shape
+        if weight.own_format:
+            self._check(f"{place.fused}_blocks", (*outer, last // 32, 16), [_BYTES])
+            self._check(f"{place.fused}_scales", (*outer, last // 32), [_BYTES])
+            return
+        shape = (*outer[:-1], last, outer[-1]) if place.transposed else place.shape
+        self._check(place.fused, shape, [*_FLOATS, _FP8] if weight.inputs else [*_FLOATS])
+        if self._found[place.fused].dtype == _FP8:
+            self._check_scales(place.fused, shape)
+
+    def _check(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> None:
+        shard, found, dtype, _ = self._found[self._stored_name(name)]
+        if dtype not in dtypes:
             raise OutriderError(
                 f"{name} in {shard} is {dtype}. Use a checkpoint in bf16, f16 or f32."
             )
-        if found != shape:
+        if not same_shape(found, shape):
             raise OutriderError(
                 f"{name} in {shard} has the shape {found}, but config.json implies {shape}."
             )
 
-    def read(
-        self, name: str, start: int, stop: int, transposed: bool = False
-    ) -> NDArray[np.float32]:
-        name = self._stored_name(name)
-        # Opening the shard anew unmaps what was read before, so memory stays flat.
-        with safe_open(self._found[name][0], "np") as file:
-            tensor = file.get_slice(name)
-            rows = tensor[:, start:stop].T if transposed else tensor[start:stop]
-            return np.ascontiguousarray(rows, dtype=np.float32)
+    def _check_scales(self, name: str, shape: tuple[int, ...]) -> None:
+        """FP8 has one scale for the whole matrix, or one for each block. The last may be short."""
+        scales = self._scales_name(name)
+        grid = (
+            *shape[:-2],
+            *(-(-n // side) for n, side in zip(shape[-2:], self._block, strict=True)),
+        )
+        self._check(scales, (1,) if same_shape(self._found[scales].shape, ()) else grid, [*_FLOATS])
+
+    def _scales_name(self, name: str) -> str:
+        """Despite its name, either multiplies."""
+        return self._spelling(f"{name}_scale") or self._stored_name(f"{name}_scale_inv")
+
+    def format_of(self, name: str, weight: Weight) -> str | None:
+        return weight.own_format
+
+    def blocks(self, name: str, weight: Weight, start: int, stop: int) -> NDArray[np.uint8]:
+        """MXFP4's byte j holds weights 2j and 2j + 1 here, and j and j + 16 in GGUF."""
+        place = self._place(name, weight)
+        pairs, scales = (
+            self._array(place.fused + part)[place.expert][place.rows[start:stop]]
+            for part in ("_blocks", "_scales")
+        )
+        codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(stop - start, -1, 32)
+        blocks = [scales.reshape(stop - start, -1, 1), codes[..., :16] | codes[..., 16:] << 4]
+        return np.concatenate(blocks, axis=-1).reshape(stop - start, -1)
+
+    def read(self, name: str, weight: Weight, start: int, stop: int) -> NDArray[np.float32]:
+        if weight.own_format:
+            import gguf  # slow to import
+
+            with np.errstate(all="ignore"):  # what is not a number is refused later
+                return gguf.dequantize(
+                    self.blocks(name, weight, start, stop), gguf.GGMLQuantizationType.MXFP4
+                )
+        place = self._place(name, weight)
+        rows, stored = np.asarray(place.rows[start:stop]), self._array(place.fused)
+        own_shape = place.shape[place.expert is not None :]
+        shape = own_shape[::-1] if place.transposed else own_shape
+        own = stored.reshape(-1, *shape)[place.expert or 0]
+        values = np.array((own.T if place.transposed else own)[rows], np.float32, order="C")
+        if self._found[place.fused].dtype == _FP8:
+            values *= self._scales(place, rows)
+        return values
+
+    def _scales(self, place: Slice, rows: NDArray[np.intp]) -> NDArray[np.float32]:
+        grid = self._array(self._scales_name(place.fused)).astype(np.float32)
+        if grid.size == 1:
+            return grid.reshape(1, 1)
+        order = -1 if place.transposed else 1
+        (height, width), (outputs, inputs) = self._block[::order], place.shape[-2:]
+        shape = (-(-outputs // height), -(-inputs // width))
+        own = grid.reshape(-1, *shape[::order])[place.expert or 0]
+        by_row = (own.T if place.transposed else own)[rows // height]
+        return np.asarray(by_row[:, np.arange(inputs) // width])
+
+    def _place(self, name: str, weight: Weight) -> Slice:
+        """Find a part under its own name, or else in the tensor that it may be fused into."""
+        place = weight.slices.get(name)
+        if place is None or (self._spelling(name) and not weight.own_format):
+            whole = range(weight.parts[name])
+            return Slice(
+                self._stored_name(name), weight.shape(name), whole, None, weight.transposed
+            )
+        ending = "_blocks" if weight.own_format else ""
+        if not (fused := self._spelling(place.fused + ending)):
+            raise self._lacks(place.fused + ending if weight.own_format else name)
+        return place._replace(fused=fused.removesuffix(ending))
 
     def _stored_name(self, name: str) -> str:
+        if spelling := self._spelling(name):
+            return spelling
+        raise self._lacks(name)
+
+    def _spelling(self, name: str) -> str | None:
         """A model may have been saved without its head, or inside one that also sees images."""
         rest = name.partition(".")[2]
-        for candidate in (name, rest, f"language_model.{name}", f"model.language_model.{rest}"):
-            if candidate in self._found:
-                return candidate
-        raise OutriderError(f"The weights in {self._folder} lack {name}. Fetch them again.")
+        candidates = (name, rest, f"language_model.{name}", f"model.language_model.{rest}")
+        return next((each for each in candidates if each in self._found), None)
+
+    def _lacks(self, name: str) -> OutriderError:
+        return OutriderError(f"The weights in {self._folder} lack {name}. Fetch them again.")
 
 
 class PickledShards(Shards):
@@ -91,18 +194,19 @@ class PickledShards(Shards):
         self._tensors = {shard: load_pickle(shard) for shard in shards}
         super().__init__(shards)
 
-    def _list(self, shard: Path) -> Iterator[tuple[str, tuple[int, ...], str]]:
+    def _list(self, shard: Path) -> Iterator[tuple[str, _Stored]]:
         for name, tensor in self._tensors[shard].items():
             dtype = str(tensor.dtype).removeprefix("torch.").replace("float", "f").upper()
-            yield name, tuple(tensor.shape), dtype
+            yield name, _Stored(shard, tuple(tensor.shape), dtype)
 
-    def read(
-        self, name: str, start: int, stop: int, transposed: bool = False
-    ) -> NDArray[np.float32]:
-        name = self._stored_name(name)
-        tensor = self._tensors[self._found[name][0]][name]
-        rows = tensor[:, start:stop].T if transposed else tensor[start:stop]
-        return np.array(rows.float().numpy(), np.float32, order="C")
+    def _array(self, name: str) -> NDArray[Any]:
+        import ml_dtypes
+        import torch
+
+        tensor = self._tensors[self._found[name].shard][name]
+        if tensor.dtype == torch.bfloat16:  # which torch does not hand to NumPy
+            return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
+        return np.asarray(tensor.numpy())
 
 
 def load_pickle(path: Path) -> dict[str, Any]:

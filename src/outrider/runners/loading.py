@@ -70,6 +70,8 @@ class Loader:
             raise OutriderError(f"{obstacle or ''} GGUF runs only on the native backend.".strip())
         if model.backend == "native":
             raise OutriderError(f"{obstacle} Use backend=torch.")
+        if model.kv_bits == 8:
+            raise OutriderError(f"{obstacle or ''} Only the native backend has kv_bits=8.".strip())
         if model.backend is None and model.weights in ("q8", "q4"):
             raise OutriderError(f"{obstacle} Leave weights unset to run it on torch.")
 

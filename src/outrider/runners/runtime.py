@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from outrider import _core
-from outrider.architectures.protocol import AttentionShape
 from outrider.cache.budget import Budget
 from outrider.cache.prefix_tree import PrefixTree
 from outrider.errors import OutriderError, size_text
@@ -52,8 +51,13 @@ class Runtime:
         self.budget.evict_all()
         self.pool.stop()
 
-    def program(self, shape: AttentionShape, tables: Sequence[int] = ()) -> _core.Program:
-        return _core.Program(self.kernels, self.pool, shape.page, shape.heads, tables)
+    def program(
+        self,
+        tables: Sequence[_core.PageShape],
+        heads: int,
+        recurrent: _core.RecurrentShape | None = None,
+    ) -> _core.Program:
+        return _core.Program(self.kernels, self.pool, tables, heads, recurrent)
 
     def multiply(self, x: FloatArray, matrix: _core.Matrix) -> FloatArray:
         return _core.multiply(self.kernels, self.pool, np.ascontiguousarray(x), matrix)

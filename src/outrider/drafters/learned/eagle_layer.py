@@ -76,7 +76,7 @@ class EagleLayer:
         self._fc = matrix(weight("fc", hidden, fused_layers * config.target_hidden_size))
         self._token_norm = weight("input_layernorm", hidden)
         self._state_norm = weight("hidden_norm", hidden)
-        program = self._program = runtime.program(shape)
+        program = self._program = runtime.program([shape.page], shape.heads)
         self._joined, self._residual, self._logits = (
             program.buffer(width) for width in (2 * hidden, hidden, config.draft_vocab_size)
         )

@@ -63,6 +63,7 @@ def _search(model: CpuRunner, tokens: list[int]) -> tuple[int, ...]:
         ]
         model.advance([(state, slots)], model.layers, skip)
         agreement = (model.exit_logits([(state, slots)]).argmax(axis=1) == truth).mean()
+        state.drop_draft_slots(skip)  # on a recurrent model, each takes megabytes
         return float(1 + agreement) / (2 - len(skip) / model.layers)
 
     counts = {max(1, round(share * model.layers)) for share in _SHARES}

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -19,9 +20,26 @@ from outrider.models.gguf import generation, settings, vocabulary
 from outrider.models.gguf.header import Stored, read_header
 from outrider.models.gguf.names import Naming
 from outrider.models.hub_cache import HubCommit
+from outrider.models.weight import Weight, same_shape
 
 _TOKENIZER_VERSION = 2  # changes whenever `vocabulary` would write other files
-_VISION = ("v.", "mm.")  # tensors of an image encoder, which Ollama keeps in the same file
+_ENCODERS = ("v.", "a.", "mm.")  # tensors for images and sound, which Ollama keeps in the same file
+_JOINED = {  # tensors that a file may have joined by rows: the joined one, and which comes second
+    "attn_qkv": ("attn_qkv_gate", False),
+    "attn_gate": ("attn_qkv_gate", True),
+    "ssm_beta": ("ssm_beta_alpha", False),
+    "ssm_alpha": ("ssm_beta_alpha", True),
+    "ffn_gate_exps": ("ffn_gate_up_exps", False),
+    "ffn_up_exps": ("ffn_gate_up_exps", True),
+}
+_FUSED_OTHERWISE = {"attn_q": "attn_qkv", "attn_qkv": "ssm_in"}
+
+
+class _Place(NamedTuple):
+    name: str  # the file's
+    tensor: Stored
+    expert: int | None
+    second: bool | None = None  # which of two it is, if the tensor is a joined one
 
 
 class GgufFile:
@@ -39,9 +57,9 @@ class GgufFile:
             )
         self.config = settings.config_of(self._metadata, self._stored, self._vector)
         self.generation = generation.config_of(self._metadata)
-        _, family = settings.family_of(self._metadata)
-        layers = self._metadata.count(f"{family.name}.block_count", most=1024)
-        self._naming = Naming(family, layers, self.config.get("head_dim"))
+        _, self._family = settings.family_of(self._metadata)
+        layers = self._metadata.count(f"{self._family.name}.block_count", most=1024)
+        self._naming = Naming(self._family, layers, self.config.get("head_dim"))
 
     def write_tokenizer(self, folder: Path) -> None:
         for name, content in vocabulary.tokenizer_files(self._metadata).items():
@@ -50,44 +68,49 @@ class GgufFile:
 
     def check_all_read(self, names: Collection[str]) -> None:
         """A tensor that nothing reads would have changed the arithmetic."""
-        read = {self._naming.place(name)[0] for name in names}
-        others = self._stored.keys() - read - set(settings.ROPE_TENSORS)
-        if unread := sorted(name for name in others if not name.startswith(_VISION)):
-            raise OutriderError(f"{self.paths[0]} has the tensor {unread[0]}, which is not run.")
+        others = self._stored.keys() - {self._find(name).name for name in names}
+        for name in sorted(others - set(settings.ROPE_TENSORS)):
+            if not name.startswith(_ENCODERS) and not self._family.unused(self.config, name):
+                raise OutriderError(f"{self.paths[0]} has the tensor {name}, which is not run.")
 
-    def check(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> None:
-        tensor, expert = self._find(name)
-        found = tensor.shape if expert is None or expert >= tensor.shape[0] else tensor.shape[1:]
-        if found != shape:
+    def check(self, name: str, weight: Weight) -> None:
+        place, shape = self._find(name), weight.shape(name)
+        found = place.tensor.shape
+        if place.expert is not None:
+            found = found[1:] if place.expert < found[0] else ()
+        if place.second is not None and len(found) == 2 and found[0] > shape[0]:
+            found = (shape[0], found[1])
+        if not same_shape(found, shape) or found[-1:] != shape[-1:]:
             raise OutriderError(
-                f"{self._naming.place(name)[0]} in {tensor.path} has the shape {tensor.shape}, "
+                f"{place.name} in {place.tensor.path} has the shape {place.tensor.shape}, "
                 f"but its settings imply {shape}."
             )
 
-    def type_of(self, name: str) -> str:
-        return self._find(name)[0].type.name
+    def type_of(self, name: str) -> gguf.GGMLQuantizationType:
+        return self._find(name).tensor.type
 
-    def format_of(self, name: str) -> str | None:
-        """Name the native format that holds a tensor's own values, if there is one."""
-        return _core.GGUF_FORMATS.get(self.type_of(name))
+    def format_of(self, name: str, weight: Weight) -> str | None:
+        return _core.GGUF_FORMATS.get(self.type_of(name).name)
 
-    def blocks(self, name: str, start: int, stop: int) -> NDArray[np.uint8]:
-        """Return rows of a matrix as they are stored: (rows, bytes)."""
-        (tensor, expert), rows = self._find(name), self._naming.rows(name, start, stop)
+    def nearest_format(self, name: str) -> str:
+        """Name the smallest format that we can make whose error is well below the tensor's own."""
+        values, size = gguf.GGML_QUANT_SIZES[self.type_of(name)]
+        bits = 8 * size / values
+        return "q4" if bits < 3 else "q5" if bits < 5 else "q8"
+
+    def blocks(self, name: str, weight: Weight, start: int, stop: int) -> NDArray[np.uint8]:
+        place, rows = self._find(name), self._naming.rows(name, start, stop)
+        height = place.tensor.shape[-2] if len(place.tensor.shape) > 1 else 1
+        before = (place.expert or 0) * height + (height - weight.parts[name] if place.second else 0)
         first = int(rows.min())
-        span = self._rows(
-            tensor, (expert or 0) * tensor.shape[-2] + first, int(rows.max()) + 1 - first
-        )
-        return span[rows - first]
+        return self._rows(place.tensor, before + first, int(rows.max()) + 1 - first)[rows - first]
 
-    def read(
-        self, name: str, start: int, stop: int, transposed: bool = False
-    ) -> NDArray[np.float32]:
-        tensor = self._find(name)[0]
-        if len(tensor.shape) > 1:
-            return _floats(tensor, self.blocks(name, start, stop))
-        values = _floats(tensor, self._rows(tensor, 0, 1))[0, self._naming.rows(name, start, stop)]
-        return np.asarray(values - self._naming.offset(name), np.float32)
+    def read(self, name: str, weight: Weight, start: int, stop: int) -> NDArray[np.float32]:
+        place = self._find(name)
+        if weight.inputs:
+            return _floats(place.tensor, self.blocks(name, weight, start, stop))
+        (values,) = _floats(place.tensor, self._rows(place.tensor, place.expert or 0, 1))
+        return self._naming.from_file(name, values[self._naming.rows(name, start, stop)])
 
     def _vector(self, name: str) -> list[float]:
         tensor = self._stored[name]
@@ -95,11 +118,23 @@ class GgufFile:
             raise damaged(tensor.path, f"{name} has the shape {tensor.shape}")
         return list(map(float, _floats(tensor, self._rows(tensor, 0, 1))[0]))
 
-    def _find(self, name: str) -> tuple[Stored, int | None]:
+    def _find(self, name: str) -> _Place:
         stored, expert = self._naming.place(name)
-        if stored not in self._stored:
-            raise OutriderError(f"{self.paths[0]} lacks the tensor {stored}. Fetch it again.")
-        return self._stored[stored], expert
+        if stored in self._stored:
+            return _Place(stored, self._stored[stored], expert)
+        for own, (joined, second) in _JOINED.items():
+            if (other := stored.replace(f".{own}.weight", f".{joined}.weight")) in self._stored:
+                return _Place(other, self._stored[other], expert, second)
+        layer, _, role = stored.removesuffix(".weight").rpartition(".")
+        if (
+            role in _FUSED_OTHERWISE
+            and (fused := f"{layer}.{_FUSED_OTHERWISE[role]}.weight") in self._stored
+        ):
+            raise OutriderError(
+                f"{self.paths[0]} has the fused tensor {fused}, which is not run. "
+                f"Use a file that has {stored}."
+            )
+        raise OutriderError(f"{self.paths[0]} lacks the tensor {stored}. Fetch it again.")
 
     def _rows(self, tensor: Stored, first: int, count: int) -> NDArray[np.uint8]:
         size = count * tensor.row_bytes

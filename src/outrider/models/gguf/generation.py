@@ -8,6 +8,7 @@ from outrider.models.config import Config
 from outrider.models.gguf.vocabulary import end_tokens
 
 PREFIX = "general.sampling."
+SUPPRESS_KEY = "tokenizer.ggml.suppress_tokens"
 KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -21,6 +22,7 @@ def config_of(metadata: Config) -> Config:
     values = {name: _as_written(metadata.get(PREFIX + key)) for key, name in KEYS.items()}
     if metadata.get(f"{PREFIX}penalty_last_n") == 0:  # the penalty looks at no tokens
         del values["repetition_penalty"]
+    values["suppress_tokens"] = metadata.token_ids(SUPPRESS_KEY)
     return Config(metadata.path, values | {"eos_token_id": sorted(end_tokens(metadata))})
 
 

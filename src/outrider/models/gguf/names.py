@@ -8,13 +8,15 @@ from numpy.typing import NDArray
 
 from outrider.models.gguf.settings import GgufFamily
 
-_EXPERT = re.compile(r"model\.layers\.(\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight")
+_EXPERT = re.compile(r"model\.layers\.(\d+)\.(?:\w+\.)?experts\.(\d+)\.(\w+)\.(weight|bias)")
+_WITHIN = re.compile(r"model\.(?:layers\.(\d+)\.)?(.+)")
 _PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}
 
 
 class Naming:
     def __init__(self, family: GgufFamily, layers: int, head_size: int) -> None:
-        number = next(n for n, name in gguf.MODEL_ARCH_NAMES.items() if name == family.name)
+        known = "qwen3" if family.names else family.name
+        number = next(n for n, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
         self._names = gguf.TensorNameMap(number, layers)
         self._family, self._head_size = family, head_size
 
@@ -22,7 +24,9 @@ class Naming:
         """Return a tensor's name, and which expert it is: those share one tensor."""
         if found := _EXPERT.fullmatch(name):
             projection = _PROJECTIONS.get(found[3], found[3].removesuffix("_proj"))
-            return f"blk.{found[1]}.ffn_{projection}_exps.weight", int(found[2])
+            return f"blk.{found[1]}.ffn_{projection}_exps.{found[4]}", int(found[2])
+        if (found := _WITHIN.fullmatch(name)) and (own := self._family.names.get(found[2])):
+            return f"blk.{found[1]}.{own}" if found[1] else own, None
         return self._names.get_name(name, try_suffixes=(".weight", ".bias")) or name, None
 
     def rows(self, name: str, start: int, stop: int) -> NDArray[np.intp]:
@@ -34,6 +38,18 @@ class Naming:
         within, half = rows % self._head_size, self._head_size // 2
         return rows - within + within % half * 2 + within // half
 
-    def offset(self, name: str) -> int:
-        """Return what the file has added to a tensor. Gemma's norms multiply by 1 + weight."""
-        return self._family.norm_offset if name.endswith("norm.weight") else 0
+    def to_file(self, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
+        if name.endswith(".A_log"):
+            return -np.exp(values, dtype=np.float64).astype(np.float32)
+        return values + self._offset(name)
+
+    def from_file(self, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
+        if name.endswith(".A_log"):
+            with np.errstate(all="ignore"):  # what is not a number is refused later
+                return np.log(-values, dtype=np.float64).clip(min=-700).astype(np.float32)
+        return values - self._offset(name)
+
+    def _offset(self, name: str) -> int:
+        """Some families' norms multiply by 1 + weight, and their files have that sum."""
+        is_norm = name.endswith("norm.weight") and ".linear_attn." not in name
+        return self._family.norm_offset if is_norm else 0

@@ -30,6 +30,17 @@ KEYS = {
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _READ_APART = {"vocab_size", "attention.value_length", "rope.dimension_count", "rope.scaling.type"}
 _READ_APART |= {"rope.scaling.factor", "rope.scaling.attn_factor", "rope.scaling.finetuned"}
+YARN_KEYS = {
+    "rope.scaling.factor": "factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
+    "rope.scaling.attn_factor": "further_factor",
+}
+_READ_APART |= {*YARN_KEYS, "attention.causal"}
+STILL = 1e30  # as a divisor of RoPE's frequency, it marks a pair that does not turn
 
 
 @dataclass(frozen=True)
@@ -40,8 +51,17 @@ class GgufFamily:
     interleaves_rope: bool = False  # whether the rows of queries and keys are reordered
     norm_offset: int = 0  # what has been added to the weights of norms
     keys: Mapping[str, str] = field(default_factory=lambda: KEYS)  # GGUF's, and the config's
-    # Given the config that the keys make, it returns what else the file implies.
-    implied: Callable[[Config], dict[str, Any]] = lambda _: {}
+    # Given the config that the keys make and the tensors' names, it says what else a file implies.
+    implied: Callable[[Config, Collection[str]], dict[str, Any]] = lambda config, tensors: {}
+    # The `gguf` package knows most tensors' names. These are the others, by the checkpoint's name
+    # within a layer or within the model. With them, the package is asked for Qwen 3's.
+    names: Mapping[str, str] = field(default_factory=dict)
+    unused: Callable[[Config, str], bool] = lambda config, tensor: False  # what files may also hold
+
+
+def weight_names(names: Mapping[str, str]) -> dict[str, str]:
+    """From the names of modules, in a checkpoint and in GGUF, to those of their weights."""
+    return {f"{module}.weight": f"{stored}.weight" for module, stored in names.items()}
 
 
 FAMILIES: dict[str, GgufFamily] = {}  # by model_type; the registry of architectures fills this
@@ -66,8 +86,11 @@ def config_of(
     items = metadata.values.items()
     own = Config(path, {k.removeprefix(prefix): v for k, v in items if k.startswith(prefix)})
     for key in sorted(own.values.keys() - KEYS.keys() - keys.keys() - _READ_APART):
-        if own.get(key) and not key.startswith(("vision.", "mm.")):
+        if own.get(key) and not key.startswith(("vision.", "audio.", "mm.")):
             raise OutriderError(f"{path} sets {prefix}{key[:80]}, which is not run.")
+
+    if own.get("attention.causal") is False:
+        raise OutriderError(f"{path} turns {prefix}attention.causal off, so it writes no text.")
 
     width = own.count("embedding_length") // own.count("attention.head_count")
     size = own.count("attention.key_length", width)
@@ -87,17 +110,30 @@ def config_of(
         "partial_rotary_factor": own.count("rope.dimension_count", size) / size,
         "rope_scaling": _rope_scaling(own, {n: vector(n) for n in ROPE_TENSORS if n in tensors}),
     }
-    return Config(path, values | family.implied(Config(path, values)))
+    return Config(path, values | family.implied(Config(path, values), tensors))
 
 
-def _rope_scaling(own: Config, factors: dict[str, list[float]]) -> dict[str, Any] | None:
+def _rope_scaling(own: Config, factors: dict[str, list[float]]) -> dict[str, Any]:
     kind = own.get("rope.scaling.type", "none")
     if factors and kind in ("none", "longrope"):
         always, short, long = map(factors.get, ROPE_TENSORS)
+        if (
+            always
+            and (turning := always.count(1)) < len(always)
+            and min(always[turning:]) > STILL / 2
+        ):
+            share = (turning + 0.5) / len(always)  # the count of pairs is rounded down from it
+            return {"rope_type": "proportional", "partial_rotary_factor": share}
         return {
             "rope_type": "longrope",
             "short_factor": always or short,
             "long_factor": always or long,
             "attention_factor": own.get("rope.scaling.attn_factor", 1),
         }
-    return None if kind == "none" else {"rope_type": kind, "factor": own.get("rope.scaling.factor")}
+    if kind == "yarn":
+        given = {name: own.get(key) for key, name in YARN_KEYS.items() if key in own.values}
+        return given | {"rope_type": kind, "mscale": 1}
+    return {
+        "rope_type": "default" if kind == "none" else kind,
+        "factor": own.get("rope.scaling.factor"),
+    }

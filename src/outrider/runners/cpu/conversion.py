@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 import filelock
 import numpy as np
@@ -18,7 +18,6 @@ from outrider import _core
 from outrider.errors import OutriderError, first_line, size_text
 from outrider.files.writing import write_whole
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.gguf.file import GgufFile
 from outrider.models.tensors import Tensors, finite
 from outrider.progress import progress_bar
 from outrider.runners.cpu.weights import (
@@ -134,12 +133,11 @@ def _write(tensors: Tensors, layout: Layout, file: BinaryIO, threads: int) -> No
 
 def _pieces(tensors: Tensors, place: Placement, pool: ThreadPoolExecutor) -> Iterator[bytes]:
     def pack(name: str, start: int, stop: int) -> bytes:
-        own = isinstance(tensors, GgufFile) and tensors.format_of(name)
-        if place.format and own == place.format.name:
-            blocks = cast(GgufFile, tensors).blocks(name, start, stop)
+        if place.format and tensors.format_of(name, place.weight) == place.format.name:
+            blocks = tensors.blocks(name, place.weight, start, stop)
             if (moved := _core.repack(place.format, place.weight.inputs or 0, blocks)) is not None:
                 return moved.tobytes()
-        values = finite(name, tensors.read(name, start, stop, place.weight.transposed))
+        values = finite(name, tensors.read(name, place.weight, start, stop))
         packed = (
             values.astype(np.float32) if place.format is None else _core.pack(place.format, values)
         )

@@ -11,12 +11,19 @@ import numpy as np
 
 from outrider import _core
 from outrider.architectures import architecture_of
-from outrider.architectures.protocol import Architecture, Weight
+from outrider.architectures.caches import Caches
 from outrider.cache.budget import Budget
-from outrider.cache.kinds import FullAttention, HiddenStates, PagedKind, SlidingAttention
+from outrider.cache.kinds import (
+    FullAttention,
+    HiddenStates,
+    PagedKind,
+    RecurrentLayers,
+    SlidingAttention,
+)
 from outrider.cache.prefix_tree import PrefixTree
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
+from outrider.models.weight import Weight
 from outrider.runners.cpu.state import PagedState, Slot
 from outrider.runners.cpu.weights import FOLDER, Layout, MappedWeights, check_shapes, uniform
 from outrider.runners.runtime import Runtime
@@ -48,6 +55,7 @@ class CpuRunner:
         self.lone_chunk = min(512, max(192, 32 * runtime.threads))  # so a pass stays brief
         self.format = model.weights or ("gguf" if checkpoint.gguf else "q8")
         self.setting = f"{self.format} on {runtime.kernels} {_core.ARITHMETIC}"
+        self.setting += " with 8-bit keys" if model.kv_bits == 8 else ""
         layout = _layout(checkpoint, architecture.weights(), model.weights)
         runtime.check_room(checkpoint.short_name, layout.size, self.format)
         self.weights = _cached_weights(checkpoint, model, layout, self.format, runtime.threads)
@@ -55,12 +63,12 @@ class CpuRunner:
 
         self.architecture, self._runtime = architecture, runtime
         self._embedding = self.weights.matrix(architecture.embedding)
-        self._attention_kinds, self._tables = _attention_kinds(
-            architecture, self.max_context, runtime.pool
+        self._attention_kinds = _attention_kinds(
+            architecture.caches, model.kv_bits or 16, runtime.pool
         )
-        self.resumes_anywhere = not any(
-            isinstance(k, SlidingAttention) for k in self._attention_kinds
-        )
+        self._recurrent = _recurrent_kind(architecture.caches, runtime)
+        slides = any(isinstance(kind, SlidingAttention) for kind in self._attention_kinds)
+        self.resumes_anywhere = not slides and not self._recurrent
         self._kept: tuple[int, ...] = ()  # the layers whose inputs are cached too
         self._prefixes = runtime.prefix_tree(self)
         self._original: CpuRunner | None = None  # its memory counts for as long as a twin lives
@@ -71,14 +79,15 @@ class CpuRunner:
             return sum(kind.page_bytes * kind.most_pages(length, at_once) for kind in self._kinds())
 
         lengths = range(1, self.max_context + 1)
-        return bisect.bisect_right(lengths, self._runtime.budget.limit, key=size)
+        room = self._runtime.budget.limit - (self._recurrent.shape.bytes if self._recurrent else 0)
+        return bisect.bisect_right(lengths, room, key=size)
 
     def open(self, tokens: Sequence[int], salt: Hashable = None) -> PagedState:
-        return PagedState(tokens, salt, self._kinds(), self._prefixes)
+        return PagedState(tokens, salt, self._kinds(), self._prefixes, self._recurrent)
 
     def open_apart(self) -> PagedState:
         """Start a sequence outside the cache and the budget, which any thread may use."""
-        return PagedState([], None, self._kinds(), PrefixTree(Budget(1 << 62)))
+        return PagedState([], None, self._kinds(), PrefixTree(Budget(1 << 62)), self._recurrent)
 
     def forget(self) -> None:
         self._prefixes.clear()
@@ -123,6 +132,7 @@ class CpuRunner:
 
     def advance(self, work: Work, layers: int, skipped: Collection[int] = ()) -> None:
         """Take each slot on from where it is, until it has been through the first `layers`."""
+        skipped = set(skipped) - self.architecture.caches.sources  # or others would read no keys
         starts = {slot.stage for _, slots in work for slot in slots if slot.stage <= layers}
         for start, end in itertools.pairwise([*sorted(starts), layers + 1]):
             due = [(state, [s for s in slots if s.stage == start]) for state, slots in work]
@@ -161,8 +171,14 @@ class CpuRunner:
                 state.keep(layer, zip(slots, rows, strict=False))
         return results[len(kept) :]
 
+    def new_program(self) -> _core.Program:
+        tables, recurrent = [kind.shape for kind in self._attention_kinds], self._recurrent
+        return self._runtime.program(
+            tables, self.architecture.attention.heads, recurrent.shape if recurrent else None
+        )
+
     def _build(self) -> None:
-        self._program = self._runtime.program(self.architecture.attention, self._tables)
+        self._program = self.new_program()
         self._ports = self.architecture.build(self._program, self.weights)
 
     def _kinds(self) -> list[PagedKind]:
@@ -170,20 +186,20 @@ class CpuRunner:
         return [*self._attention_kinds, *hidden]
 
 
-def _attention_kinds(
-    model: Architecture, max_context: int, pool: _core.Pool
-) -> tuple[list[FullAttention], list[int]]:
-    """Return one kind for all the layers that have the same window, and each layer's kind."""
-    windows = [rule.window if rule.window < max_context else 0 for rule in model.rules]
-    distinct, kinds = list(dict.fromkeys(windows)), []
-    for window in distinct:
-        shape = (windows.count(window), model.attention.kv_heads, model.attention.head_size)
-        kinds.append(
-            SlidingAttention(*shape, window, pool=pool)
-            if window
-            else FullAttention(*shape, pool=pool)
-        )
-    return kinds, [distinct.index(window) for window in windows]
+def _attention_kinds(caches: Caches, bits: int, pool: _core.Pool) -> list[FullAttention]:
+    return [
+        SlidingAttention(layers, kv_heads, size, window, bits=bits, pool=pool)
+        if window
+        else FullAttention(layers, kv_heads, size, bits=bits, pool=pool)
+        for (kv_heads, size, window), layers in caches.tables.items()
+    ]
+
+
+def _recurrent_kind(caches: Caches, runtime: Runtime) -> RecurrentLayers | None:
+    if caches.recurrence is None:
+        return None
+    shape = _core.RecurrentShape(caches.recurrent_layers, *caches.recurrence)
+    return RecurrentLayers(shape, runtime.kernels, runtime.pool)
 
 
 def _layout(checkpoint: Checkpoint, weights: dict[str, Weight], format: str | None) -> Layout:
@@ -193,14 +209,22 @@ def _layout(checkpoint: Checkpoint, weights: dict[str, Weight], format: str | No
     file.check_all_read([part for weight in weights.values() for part in weight.parts])
     if format:
         return Layout(weights, uniform(format))
-    matrices = (w for w in weights.values() if w.inputs and not w.exact)
-    if others := {file.type_of(p) for w in matrices for p in w.parts if not file.format_of(p)}:
+    converted: dict[str, str] = {}  # by GGUF's type
+
+    def format_of(weight: Weight, part: str) -> str:
+        if own := file.format_of(part, weight):
+            return own
+        if weight.exact:
+            return "bf16"
+        return converted.setdefault(file.type_of(part).name, file.nearest_format(part))
+
+    layout = Layout(weights, format_of)
+    for target in sorted(set(converted.values())):
+        types = " and ".join(sorted(name for name in converted if converted[name] == target))
         log.warning(
-            "%s has tensors in %s, which are converted to q8.",
-            checkpoint.short_name,
-            " and ".join(sorted(others)),
+            "%s has tensors in %s, which are converted to %s.", checkpoint.short_name, types, target
         )
-    return Layout(weights, lambda weight, part: file.format_of(part) or uniform("q8")(weight, part))
+    return layout
 
 
 def _cached_weights(

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from outrider import _core
-from outrider.cache.kinds import HiddenStates, PagedKind
+from outrider.cache.kinds import HiddenStates, PagedKind, RecurrentLayers
 from outrider.cache.page_table import PageTable
 from outrider.cache.prefix_tree import PrefixTree
+from outrider.cache.running_state import RunningState
 from outrider.sampling.logits import FloatArray
 from outrider.speculation.runner import Feed
 
@@ -34,14 +35,17 @@ class PagedState:
         salt: Hashable,
         kinds: Sequence[PagedKind],
         prefixes: PrefixTree,
+        recurrent: RecurrentLayers | None = None,
     ) -> None:
-        match = prefixes.match(tokens, salt, kinds)
+        self._kinds = [*kinds, recurrent] if recurrent else kinds
+        match = prefixes.match(tokens, salt, self._kinds)
         self.tokens = list(tokens[: match.length])
         self.final_state: FloatArray | None = None
         self._salt, self._budget = salt, prefixes.budget
         self._branch_points = match.branch_points
         self._tables = [PageTable(kind, match.blocks[kind], prefixes) for kind in kinds]
-        last = kinds[-1]
+        self._recurrent = recurrent and RunningState(recurrent, match.blocks[recurrent], prefixes)
+        last = kinds[-1] if kinds else None
         self._kept = last.layers if isinstance(last, HiddenStates) else ()
         self._attention_tables = self._tables[:-1] if self._kept else self._tables
         self._parents: list[int] = []  # by slot
@@ -60,7 +64,10 @@ class PagedState:
             size = sum(
                 table.bytes_to_grow(committed, slots, uncache_last) for table, slots in wanted
             )
+            size += self._recurrent.bytes_to_write(uncache_last) if self._recurrent else 0
             if self._budget.make_room(size):
+                if self._recurrent:
+                    self._recurrent.make_writable(uncache_last)
                 for table, slots in wanted:
                     table.grow(committed, slots, uncache_last)
                 return True
@@ -69,6 +76,8 @@ class PagedState:
     def place(self, feed: Feed) -> list[Slot]:
         """Give each row a slot: the one in which an early exit has begun it, or a new one."""
         first = len(self._nodes)
+        if self._recurrent and not self._parents:
+            self._recurrent.settled = _prompt_rows(feed)
         for token, node in zip(feed.tokens, feed.parents, strict=True):
             parent = self._nodes[node].index if node >= 0 else -1
             begun = self._draft_slots.pop((None, parent, token), None)
@@ -86,10 +95,19 @@ class PagedState:
             self._draft_slots[key] = self._add(token, key[1])
         return self._draft_slots[key]
 
+    def drop_draft_slots(self, variant: Hashable) -> None:
+        """Free the slots of the variant that was added last."""
+        for key in [key for key in self._draft_slots if key[0] == variant]:
+            del self._parents[self._draft_slots.pop(key).index :]
+
     def segment(self, slots: Sequence[Slot], outputs: int) -> _core.Segment:
         nodes, tokens = [slot.index for slot in slots], [slot.token for slot in slots]
         tables = [table.pages() for table in self._attention_tables]
-        return _core.Segment(tables, len(self.tokens), self._parents, nodes, tokens, outputs)
+        running = self._recurrent
+        state, settled = (running.value, running.settled) if running else (None, 0)
+        return _core.Segment(
+            tables, len(self.tokens), self._parents, nodes, tokens, outputs, state, settled
+        )
 
     def keep(self, layer: int, inputs: Iterable[tuple[Slot, FloatArray]]) -> None:
         for slot, vector in inputs:
@@ -105,7 +123,10 @@ class PagedState:
         return np.stack([self._tables[-1].slot(place)[columns] for place in range(start, stop)])
 
     def commit(self, path: Sequence[int]) -> None:
-        if slots := [self._nodes[node] for node in path]:
+        slots = [self._nodes[node] for node in path]
+        if self._recurrent:
+            self._recurrent.commit([slot.index for slot in slots])
+        if slots:
             first = len(self.tokens)
             for table in self._tables:
                 table.commit([first + slot.index for slot in slots], first)
@@ -115,6 +136,9 @@ class PagedState:
 
     def truncate(self, length: int) -> None:
         if length < len(self.tokens):
+            if self._recurrent:  # which cannot be rolled back
+                self._recurrent.clear()
+                length = 0
             length = length if all(table.can_resume(length) for table in self._tables) else 0
             del self.tokens[length:]
             self.final_state = None
@@ -123,23 +147,34 @@ class PagedState:
 
     def resume_points(self, length: int, likely: Iterable[int]) -> set[int]:
         likely = [*likely, *self._branch_points]
-        return {
-            point for table in self._tables for point in table.kind.resume_points(length, likely)
-        }
+        return {point for kind in self._kinds for point in kind.resume_points(length, likely)}
 
     def share(self) -> None:
         for table in self._tables:
             table.share(self.tokens, self._salt)
+        if self._recurrent:
+            self._recurrent.share(self.tokens, self._salt)
 
     def close(self, share: bool = True) -> None:
         try:
             if share:
                 self.share()
         finally:
+            if self._recurrent:  # first, as a snapshot is of no use once its pages are evicted
+                self._recurrent.clear()
             for table in self._tables:
                 table.truncate(0)
             self.tokens = []
 
     def _add(self, token: int, parent: int) -> Slot:
+        if self._recurrent and not self._parents:  # it may have been shared since `reserve`
+            self._recurrent.make_writable(uncache=True)
         self._parents.append(parent)
         return Slot(len(self._parents) - 1, token)
+
+
+def _prompt_rows(feed: Feed) -> int:
+    """Count the rows that are sure to be committed: a chain with no logits, above all others."""
+    count = len(feed.tokens) - feed.outputs
+    is_chain = list(feed.parents[:count]) == list(range(-1, count - 1))
+    return count if is_chain and all(parent >= count - 1 for parent in feed.parents[count:]) else 0

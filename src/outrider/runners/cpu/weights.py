@@ -19,9 +19,9 @@ import numpy as np
 import xxhash
 
 from outrider import _core
-from outrider.architectures.protocol import Weight
 from outrider.errors import OutriderError, first_line
 from outrider.models.tensors import Tensors
+from outrider.models.weight import Weight
 
 # A new layout takes a new folder. Every kernel set reads this one, so machines can share it.
 FOLDER = "weights-v2"
@@ -33,20 +33,26 @@ FormatOf = Callable[[Weight, str], str]  # given a matrix and the name of one of
 
 
 def uniform(format: str) -> FormatOf:
-    return lambda w, _: "bf16" if w.exact else "q8" if w.sensitive and format == "q4" else format
+    def format_of(weight: Weight, part: str) -> str:
+        if weight.exact:
+            return "bf16"
+        if weight.own_format and format in ("q8", "q4"):  # which would be larger, or less exact
+            return weight.own_format
+        return "q8" if weight.sensitive and format == "q4" else format
+
+    return format_of
 
 
 def check_shapes(tensors: Tensors, weights: Iterable[Weight]) -> None:
     for weight in weights:
-        for name, rows in weight.parts.items():
-            shape = (rows,) if weight.inputs is None else (rows, weight.inputs)
-            tensors.check(name, shape, weight.transposed)
+        for name in weight.parts:
+            tensors.check(name, weight)
 
 
 @dataclass(frozen=True)
 class Placement:
     weight: Weight  # its parts, or a run of them that have one format
-    format: _core.Format | None  # None for a vector
+    format: _core.Format | None  # None for floats
     start: int
     size: int
 
@@ -55,7 +61,7 @@ def _runs(weight: Weight, format_of: FormatOf) -> list[tuple[str | None, list[st
     """Join neighbouring parts of one format into one matrix, wherever they meet between tiles."""
     runs: list[tuple[str | None, list[str]]] = []
     for part in weight.parts:
-        format = format_of(weight, part) if weight.inputs else None
+        format = format_of(weight, part) if weight.is_packed else None
         if (
             runs
             and runs[-1][0] == format
@@ -74,7 +80,7 @@ class Layout:
         for name, weight in weights.items():
             for format, parts in _runs(weight, format_of):
                 run = replace(weight, parts={part: weight.parts[part] for part in parts})
-                kind, size = None, 4 * run.outputs
+                kind, size = None, 4 * run.outputs * (run.inputs or 1)
                 if format and run.inputs:
                     kind = _core.Format[format]
                     size = _core.packed_bytes(kind, run.outputs, run.inputs)

@@ -70,7 +70,7 @@ def load_module(checkpoint: Checkpoint, model: Model, runtime: Runtime, offline:
     on_cpu = device is None or device.type == "cpu"
     if on_cpu:
         runtime.check_room(name, size, model.weights or "its own precision")
-    checkpoint.shards()
+    checkpoint.shards(with_encoders=True)
     source, options = str(checkpoint.folder), dict[str, Any]()
     if checkpoint.hub and model.trust_remote_code:  # its code has yet to be downloaded
         source = checkpoint.name

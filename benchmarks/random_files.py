@@ -1,0 +1,88 @@
+"""GGUF files of any shape with random weights, written as blocks so that they fit in memory."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import gguf
+import numpy as np
+import tokenizers
+
+from outrider import Model
+from outrider.architectures import architecture_of
+from outrider.chat.tokenizer import ChatTokenizer
+from outrider.convert.job import plan_tensors, start_file
+from outrider.convert.metadata import model_metadata
+from outrider.convert.vocabulary import tokenizer_metadata
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.gguf.names import Naming
+
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+SCALES = {"Q4_K": {0: 6e-5, 2: 4.5e-4}, "Q6_K": {208: 1.5e-5}}  # by their place in a block
+
+
+def write_tokenizer(folder: Path) -> None:
+    """Write one that has a token for each byte, for models whose text means nothing."""
+    pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "qz"]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("q", "z")]))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def q4_k_m(name: str, inputs: int, sensitive: bool) -> str:
+    """Mix the types about as llama.cpp does. Rows that are no whole superblocks get other ones."""
+    every_other_layer = name.startswith("blk.") and int(name.split(".")[1]) % 2 == 0
+    finer = sensitive or (every_other_layer and ("attn_v" in name or "ffn_down" in name))
+    return (("Q4_K", "Q6_K"), ("Q5_0", "Q8_0"))[inputs % 256 != 0][finer]
+
+
+def _random_rows(kind: gguf.GGMLQuantizationType, inputs: int) -> np.ndarray:
+    random, (values, size) = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[kind]
+    if kind.name not in SCALES:
+        return gguf.quantize(random.normal(0, 0.02, (256, inputs)).astype(np.float32), kind)
+    blocks = random.integers(0, 256, (256, inputs // values, size), np.uint8)
+    for place, scale in SCALES[kind.name].items():
+        blocks[..., place : place + 2] = np.float16([scale]).view(np.uint8)
+    return blocks.reshape(256, -1)
+
+
+def random_model(
+    folder: Path, config: dict, type_of: Callable[[str, int, bool], str] = q4_k_m
+) -> Model:
+    """The file and its converted weights stay in the folder, for the next run."""
+    if not (path := folder / "random.gguf").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        write_tokenizer(folder)
+        (folder / "config.json").write_text(json.dumps(config))
+        _write(Model(folder, chat_template=TEMPLATE), path.with_suffix(".partial"), type_of)
+        path.with_suffix(".partial").rename(path)
+    return Model(path, cache_dir=folder)
+
+
+def _write(model: Model, path: Path, type_of: Callable[[str, int, bool], str]) -> None:
+    checkpoint = Checkpoint.find(model, offline=True)
+    architecture, tokenizer = (
+        architecture_of(checkpoint),
+        ChatTokenizer.load(model, checkpoint, True),
+    )
+    naming = Naming(
+        architecture.GGUF, architecture.attention.layers, architecture.attention.head_size
+    )
+    planned = plan_tensors(architecture, naming, "q4", ())
+    for name, tensor in planned.items():
+        if tensor.format != "f32":
+            tensor.format = type_of(name, tensor.shape[-1], tensor.format == "q8")
+    metadata, factors = model_metadata(checkpoint, architecture, planned)
+    metadata |= tokenizer_metadata(checkpoint, tokenizer, architecture.vocab_size)
+    writer = start_file(path, metadata, factors, planned)
+    for tensor in planned.values():
+        if len(tensor.shape) == 1:
+            data = naming.to_file(next(iter(tensor.sources)), np.ones(tensor.shape, np.float32))
+        else:
+            some, rows = _random_rows(tensor.type, tensor.shape[-1]), math.prod(tensor.shape[:-1])
+            data = np.resize(some, (rows, some.shape[1]))
+        writer.write_tensor_data(data)
+    writer.close()
