@@ -13,6 +13,17 @@ from outrider import Drafter, Guess
 
 Curve = Callable[[int], float]  # the cost of a pass by its rows; one row costs 1
 
+
+def with_experts(chosen: int, count: int, share: float) -> Curve:
+    """Experts are `share` of a plain pass. Each further row wakes fewer that are new."""
+
+    def cost(rows: int) -> float:
+        woken = count * (1 - (1 - chosen / count) ** rows)
+        return 1 - share + share * woken / chosen + 0.02 * (rows - 1)
+
+    return cost
+
+
 CURVES: dict[str, Curve] = {
     "flat": lambda rows: 1 + 0.005 * (rows - 1),
     "knee at 8": lambda rows: max(1 + 0.017 * (rows - 1), 0.125 * rows),
@@ -20,6 +31,8 @@ CURVES: dict[str, Curve] = {
     "stairs": lambda rows: 1 if rows == 1 else 0.4 + 1.1 * -(-rows // 8),
     "steep": lambda rows: 0.4 + 0.6 * rows,
     "linear": lambda rows: rows,
+    "2 of 8 experts": with_experts(2, 8, 0.85),
+    "8 of 128 experts": with_experts(8, 128, 0.4),
 }
 CALLS: dict[str, Curve] = {  # the cost of a drafter's call, by its asks
     "lookup": lambda asks: 0.0005 * asks,
