@@ -100,3 +100,12 @@ def test_the_date_can_be_pinned(target):
     assert "2001" not in Engine(model).render(HELLO)
     with pytest.raises(OutriderError, match="date must be written as"):
         Engine(model, date="tomorrow")
+
+
+def test_parts_of_text_are_joined_and_images_are_refused(plain):
+    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
+    whole = {"role": "user", "content": "Hello"}
+    assert plain.encode([whole | {"content": parts}]) == plain.encode([whole])
+    for seeing in ({"content": [*parts, {"type": "image"}]}, {"images": ["a.png"]}):
+        with pytest.raises(OutriderError, match="Only text can be read"):
+            plain.encode([whole | seeing])

@@ -75,3 +75,12 @@ def test_an_unreachable_cluster_and_a_busy_port_are_named(target, tmp_path):
             )
         with pytest.raises(OutriderError, match="Cannot listen"):
             outrider("serve", target, "--port", port)
+
+
+@pytest.mark.parametrize("bits", [(8, 16), (16, 8)])
+def test_a_job_does_not_go_on_with_other_kv_bits(target, tmp_path, bits):
+    (tmp_path / "in.txt").write_text("Hi")
+    command = ["batch", target, tmp_path / "in.txt", tmp_path / "o.csv", "--max-tokens", 2]
+    outrider(*command, "--kv-bits", bits[0])
+    with pytest.raises(OutriderError, match="another kv_bits"):
+        outrider(*command, "--kv-bits", bits[1])

@@ -227,6 +227,21 @@ def test_a_text_or_a_chat_gets_exactly_one_begin_token(file, tmp_path, opening):
     assert engine.encode([7, 8]) == [7, 8] and engine.encode([0, 0]) == [0, 0]
 
 
+def test_a_gemma_4_file_gets_its_begin_token_though_it_says_otherwise(file, tmp_path):
+    keys = {"tokenizer.ggml.add_bos_token": False, "tokenizer.ggml.bos_token_id": 0}
+    path = rewritten(file, tmp_path / "m.gguf", keys | {"tokenizer.ggml.model": "gemma4"})
+    assert Engine(path).encode("Hi")[0] == 0
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
+def test_tensors_that_are_converted_in_pieces_give_the_same_file(family, tmp_path, monkeypatch):
+    model = Model(tiny.save(tiny.RANDOM_MODELS[family](), tmp_path))
+    write_gguf(model, tmp_path / "whole.gguf")
+    monkeypatch.setattr("outrider.convert.job._WEIGHTS_AT_ONCE", 700)
+    write_gguf(model, tmp_path / "pieces.gguf")
+    assert (tmp_path / "pieces.gguf").read_bytes() == (tmp_path / "whole.gguf").read_bytes()
+
+
 def phi3(folder):
     tokenizer = tiny.sentencepiece_tokenizer()
     tokenizer.add_special_tokens(["<unk>", "<s>", "<|endoftext|>"])

@@ -154,6 +154,8 @@ def test_the_tolerance_catches_a_wrong_tap_pairing_or_head_mapping(tmp_path, mis
     [
         ("qwen3_5_text", {"attention_bias": True}, "attention_bias"),
         ("qwen3_5_text", {"linear_value_head_dim": 24}, "linear_value_head_dim"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3", {"is_causal": False}, "is_causal"),
         ("lfm3", {"rope_parameters": {"rope_theta": 500.0}}, "rope_parameters by layer type"),
         ("lfm2", {"conv_bias": True}, "conv_bias"),
         ("lfm2", {"layer_types": ["conv", "mamba", "conv"]}, "layer_types"),

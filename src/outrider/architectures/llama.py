@@ -58,6 +58,7 @@ class Llama:
         size = config.count("head_dim", self.hidden_size // heads, most=1024)
         self.attention = AttentionShape(layers, heads, kv_heads, size)
         self.only(*self.ACTIVATION)
+        self.only("is_causal", True)
         if self.hidden_size % 8 or self.inner % 8 or size % 8 or heads % kv_heads:
             raise NotNative(
                 f"In {config.path}, hidden_size, intermediate_size and head_dim must be multiples "

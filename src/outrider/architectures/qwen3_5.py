@@ -93,6 +93,7 @@ class Qwen35(Llama):
         super().__init__(config, max_context)
         self.only("attention_bias", False)
         self.only("attn_output_gate", True)
+        self.only("output_gate_type", "swish", "silu")
 
     def is_linear(self, layer: int) -> bool:
         usual = _LINEAR if (layer + 1) % self.config.count("full_attention_interval", 4) else FULL

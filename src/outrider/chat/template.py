@@ -97,16 +97,26 @@ def _normalised(message: Message, number: int) -> Message:
     fields = dict(message) if isinstance(message, Mapping) else {}
     fields = {key: value for key, value in fields.items() if value is not None}
     content = fields.get("content", "" if fields.get("tool_calls") else None)
-    for part in content if isinstance(content, list) else ():
-        if isinstance(part, Mapping) and (kind := part.get("type", "text")) != "text":
-            raise OutriderError(
-                f"Message {number} has a part of type {str(kind)[:40]!r}. Only text can be read."
-            )
+    if isinstance(content, list):
+        content = fields["content"] = "".join(_text_of(part, number) for part in content)
+    if fields.get("images") or fields.get("audio"):
+        raise OutriderError(f"Message {number} has images or audio. Only text can be read.")
     if not isinstance(fields.get("role"), str) or not isinstance(content, str):
         raise OutriderError(f'Message {number} needs a "role" and a "content", as text.')
     if reasoning := [fields[key] for key in _REASONING_KEYS if key in fields]:
         fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
     return fields
+
+
+def _text_of(part: object, number: int) -> str:
+    fields = part if isinstance(part, Mapping) else {}
+    if (kind := fields.get("type", "text")) != "text":
+        raise OutriderError(
+            f"Message {number} has a part of type {str(kind)[:40]!r}. Only text can be read."
+        )
+    if not isinstance(text := fields.get("text"), str):
+        raise OutriderError(f'Each part of message {number} needs a "text".')
+    return text
 
 
 def _in_parts(message: Message) -> Message:

@@ -67,8 +67,7 @@ def batch(
     usual = engine_flags.weights == "q8" and not checkpoint.gguf
     facts |= {"model": (checkpoint.origin(), checkpoint.version())}
     facts |= {"weights": None if usual else engine_flags.weights}
-    if engine_flags.kv_bits == 8:  # a job from before that flag has no such fact
-        facts["kv_bits"] = 8
+    facts |= {"kv_bits": 8 if engine_flags.kv_bits == 8 else None}  # older jobs have no such fact
     ended = job.run(job.Job(input, output, column, task, facts), answerer)
     note(
         f"{output} has {ended['rows']:,} rows, of which {ended['failed']:,} failed. "

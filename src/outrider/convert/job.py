@@ -39,6 +39,7 @@ log = logging.getLogger("outrider")
 
 TYPES = {"q8": "Q8_0", "q4": "Q4_0", "bf16": "BF16", "f16": "F16", "f32": "F32"}
 _ROWS_AT_ONCE = 32  # few enough to stay in cache while scales are tried
+_WEIGHTS_AT_ONCE = 1 << 23  # that are held as floats; one table may have billions
 
 
 @dataclass
@@ -176,19 +177,26 @@ def _encoded(
     importance: FloatArray | None,
     pool: ThreadPoolExecutor,
 ) -> NDArray[Any]:
+    axis, order = tensor.order or (None, [])
+    if axis == 1 and importance is not None:
+        importance = importance[order]
+
     def encode(rows: FloatArray) -> NDArray[Any]:
         if tensor.format == "q4" and importance is not None:
             return weighted_q4(rows, importance)
         return gguf.quantize(rows, tensor.type)
 
-    if tensor.order and tensor.order[0] == 1 and importance is not None:
-        importance = importance[tensor.order[1]]
-    parts: list[NDArray[Any]] = []
+    encoded, filled = np.empty(math.prod(tensor.byte_shape), np.uint8), 0
     for source, weight in tensor.sources.items():
         count = weight.parts[source]
-        values = finite(source, tensors.read(source, weight, 0, count))
-        values = naming.to_file(source, values[np.argsort(naming.rows(source, 0, count))])
-        if tensor.order:
-            values = values.take(tensor.order[1], axis=tensor.order[0])
-        parts += pool.map(encode, np.array_split(values, -(-count // _ROWS_AT_ONCE)))
-    return np.concatenate(parts)
+        rows = np.argsort(naming.rows(source, 0, count))  # the checkpoint's, in the file's order
+        rows = rows[order] if axis == 0 else rows
+        for wanted in np.array_split(rows, -(-count * (weight.inputs or 1) // _WEIGHTS_AT_ONCE)):
+            first, end = int(wanted.min()), int(wanted.max()) + 1
+            values = finite(source, tensors.read(source, weight, first, end))[wanted - first]
+            values = naming.to_file(source, values.take(order, axis=1) if axis == 1 else values)
+            pieces = np.array_split(values, -(-len(values) // _ROWS_AT_ONCE))
+            for piece in pool.map(encode, pieces):
+                encoded[filled : filled + piece.nbytes] = piece.ravel().view(np.uint8)
+                filled += piece.nbytes
+    return encoded

@@ -118,7 +118,7 @@ def _check_reads_back(
         for each in (model, again)
     )
     if not same_rules or ours_routed != theirs_routed:
-        what = "routing" if same_rules else "windows, RoPE or scale of attention"
+        what = "experts" if same_rules else "windows, RoPE or scale of attention"
         raise OutriderError(f"GGUF cannot express the {what} of {checkpoint.short_name}.")
 
 

@@ -86,7 +86,9 @@ def tokenizer_files(metadata: Config) -> dict[str, dict[str, Any]]:
         )
     spec["model"] |= {"type": "BPE", "vocab": ids}
     spec["added_tokens"] = _added_tokens(metadata, ids, types)
-    if metadata.get(f"{PREFIX}add_bos_token", adds_bos) and (first := roles.get("bos_token")):
+    # Gemma 4 needs the token, but its early files say otherwise. llama.cpp overrules them too.
+    adds_bos = kind == "gemma4" or metadata.get(f"{PREFIX}add_bos_token", adds_bos)
+    if adds_bos and (first := roles.get("bos_token")):
         spec["post_processor"] = _opening_with(first, ids[first])
 
     # A user-defined token is stored as its own text, and an unused one has none.
