@@ -127,7 +127,7 @@ void multiply_superblock(const Product& p, PanelStep<Avx512, Block>& step, Panel
     Job<Block> next{};
     if (n < jobs) {
       next = {columns + c, step.activations + row, sums[row] + c * kTile, dots[n % 2]};
-      step.ahead.advance(step.kBytes / jobs + 1);
+      step.ahead.advance(step.kBytes / kParts * step.parts / jobs + 1);
     }
     asm volatile("" : : "r"(columns), "r"(dots) : "memory");  // as in configure_unit
     overlap(next, done, step.parts);

@@ -59,6 +59,7 @@ OUTRIDER_INLINE void dot_products(const W* w, int part, int half, const Activati
         dots[s][r] = Isa::dot(dots[s][r], values[s], x);
       }
     }
+    if constexpr (R > 2 && requires { Isa::reload(); }) Isa::reload();  // if registers are few
   }
 }
 
@@ -115,7 +116,7 @@ OUTRIDER_INLINE void add_blocks(const W* w, const Sweep job) {
   each_sum<S, R>(OUTRIDER_EACH_SUM { sums[s][r] = Floats::load(sum_at<Isa>(job.sums, s, r)); });
 #pragma GCC unroll 1
   for (int part = 0; part < job.parts; ++part) {
-    job.ahead.advance(job.pace);
+    job.ahead.advance<kPanelTiles>(job.pace);
     typename Isa::Ints dots[S][R];
     best_dot_products<Isa>(w, part, 0, job.activations, dots);
     each_sum<S, R>(OUTRIDER_EACH_SUM {
@@ -151,7 +152,7 @@ OUTRIDER_INLINE void add_superblock(const W* w, const Sweep job) {
   each_sum<S, R>(OUTRIDER_EACH_SUM { totals[s][r] = typename Isa::Ints{}; });
 #pragma GCC unroll 1
   for (int part = 0; part < kParts; ++part) {
-    job.ahead.advance(job.pace);
+    job.ahead.advance<kPanelTiles>(job.pace);
 #pragma GCC unroll 2
     for (int half = 0; half < W::Block::kHalves; ++half) {
       typename Isa::Ints dots[S][R];
@@ -172,7 +173,7 @@ OUTRIDER_INLINE void add_floats(const W* w, const Sweep job) {
   Floats sums[S][R];
   each_sum<S, R>(OUTRIDER_EACH_SUM { sums[s][r] = Floats::load(sum_at<Isa>(job.sums, s, r)); });
   for (int part = 0; part < job.parts; ++part) {
-    job.ahead.advance(job.pace);
+    job.ahead.advance<kPanelTiles>(job.pace);
 #pragma GCC unroll 1
     for (int i = 0; i < kBlock; i += 2) {
       each_sum<S, R>(OUTRIDER_EACH_SUM {
@@ -187,21 +188,37 @@ OUTRIDER_INLINE void add_floats(const W* w, const Sweep job) {
   each_sum<S, R>(OUTRIDER_EACH_SUM { sums[s][r].store(sum_at<Isa>(job.sums, s, r)); });
 }
 
+template <class Isa, int S, int R, class W>
+OUTRIDER_INLINE void add_columns(const W* w, const Sweep job) {
+  if constexpr (W::Block::kFloats) {
+    add_floats<Isa, S, R>(w, job);
+  } else if constexpr (!W::Block::kOneScale) {
+    add_blocks<Isa, S, R>(w, job);
+  } else {
+    add_superblock<Isa, S, R>(w, job);
+  }
+}
+
 // All of a panel's columns times a group of R rows.
 template <class Isa, class W, int R>
 [[gnu::noinline]] void sweep(const W* columns, int count, Sweep job) {
   using Block = typename W::Block;
   constexpr int S = Isa::template kTogether<Block, R>;  // columns that share each broadcast
-  job.pace = (job.pace * S + count - 1) / count;
+  constexpr int kLanes = Isa::Floats::kLanes;
+  job.pace = (unsigned(job.pace) * S + count - 1) / count;
 #pragma GCC unroll 1
-  for (int first = 0; first < count; first += S, job.sums += S * Isa::Floats::kLanes) {
+  for (int first = 0; first < count; first += S, job.sums += S * kLanes) {
     asm("" : "+r"(job.activations));  // or the compiler hoists every broadcast, only to spill it
-    if constexpr (Block::kFloats) {
-      add_floats<Isa, S, R>(columns + first, job);
-    } else if constexpr (!Block::kOneScale) {
-      add_blocks<Isa, S, R>(columns + first, job);
+    if constexpr (std::is_same_v<W, Column<Isa, Block>> && S * kLanes % kTile == 0) {
+      // These are whole tiles. With constant lanes, one register addresses all of a tile.
+      W tiles[S];
+      for (int s = 0; s < S; ++s) {
+        const int lane = s * kLanes % kTile;
+        tiles[s] = {columns[first + s - lane / kLanes].first, lane};
+      }
+      add_columns<Isa, S, R>(tiles, job);
     } else {
-      add_superblock<Isa, S, R>(columns + first, job);
+      add_columns<Isa, S, R>(columns + first, job);
     }
   }
 }
@@ -219,7 +236,7 @@ template <class Isa, int Least, int Most, class W, class Step>
 OUTRIDER_INLINE void sweep_groups(const Product& p, const W* columns, Step& step, PanelSums* sums) {
   const int groups = p.rows <= Most ? 1 : (p.rows + kGroupRows - 1) / kGroupRows;
   const int size = p.rows / groups, larger = p.rows % groups;
-  const size_t pace = (Step::kBytes + groups * step.parts - 1) / (groups * step.parts);
+  const size_t pace = (Step::kBytes / kParts + groups - 1) / groups;
   for (int group = 0, first = 0; group < groups; ++group) {
     const int rows = size + (group < larger);
     const Activations* activations = W::Block::kFloats ? nullptr : step.activations + first;

@@ -87,7 +87,7 @@ struct PanelStep {
   int column_count, parts;
   const Activations* activations;  // (rows)
   const float* in;                 // (rows, in_stride)
-  Prefetcher ahead;                // the next superblock, to be advanced by kBytes in all
+  Prefetcher ahead;                // to be advanced by kBytes / kParts for each block
 };
 
 // Calls `add(step, sums)` for each superblock, and then stores the sums.
@@ -112,13 +112,16 @@ OUTRIDER_INLINE void for_each_superblock(const Product& p, Add add) {
       step.columns[c] = {reinterpret_cast<const Block*>(weights + tile * p.tile_bytes),
                          c * Step::kLanes % kTile};
     }
-    // A thread's next task is usually the next panel.
-    const uintptr_t next = left > kParts ? uintptr_t(weights) + Step::kBytes
-                                         : uintptr_t(p.weights) + p.tiles * p.tile_bytes;
+    // The prefetcher stays one superblock ahead. From a tile's end it goes on in the next panel,
+    // which is usually this thread's next one.
     step.ahead.count = p.tiles;
     step.ahead.nearest = p.rows > kMemoryBoundRows;
-    for (int tile = 0; tile < p.tiles; ++tile)
-      step.ahead.streams[tile] = next + tile * p.tile_bytes;
+    step.ahead.gap_at = ptrdiff_t(p.tile_bytes) - ptrdiff_t((done + 1) * Step::kBytes);
+    step.ahead.gap = (p.tiles - 1) * p.tile_bytes;
+    for (int tile = 0; tile < kPanelTiles; ++tile) {  // a narrow panel repeats its first stream
+      const size_t start = tile < p.tiles ? tile * p.tile_bytes : 0;
+      step.ahead.streams[tile] = uintptr_t(weights) + start + Step::kBytes;
+    }
     add(step, sums);
   }
 
