@@ -12,7 +12,7 @@ from benchmarks import large
 from benchmarks.passes import measure, print_curves
 from benchmarks.peer_server import PeerServer
 from benchmarks.random_files import random_model
-from benchmarks.setting import load_backend
+from benchmarks.setting import load_backend, prefilled
 from outrider import Engine, Model, Sampling
 from outrider.bench.comparison import Answer, engine_mode
 from outrider.speculation.runner import Feed
@@ -30,14 +30,31 @@ SHAPES = {
     | {"sliding_window": 1024, "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
     | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8}
     | {"moe_intermediate_size": 704},
-    # A pass of it multiplies by as many weights as one of the first: 7.9 billion.
-    "llama": large.SHAPE | {"num_hidden_layers": 34},
 }
+# A pass of it multiplies by as many weights as one of qwen3.5-9b: 7.9 billion.
+LLAMA = large.SHAPE | {"num_hidden_layers": 34}
+TREE = [-1, 0, 1, 2, 0, 4, 1, 0]  # each node's parent
 PROMPT, ANSWER, LONG_PROMPT, LONG_CONTEXT = 96, 12, 2000, 16_000
 
 
 def passes(model: Model, args) -> None:
     print_curves({"Q4_K_M": measure(model, args.threads, 32, [0, 1, 8], 2 * args.rounds + 1)})
+
+
+def tree(model: Model, args) -> None:
+    if not model.source.parent.name.startswith("qwen"):
+        return
+    models = model, random_model(args.folder / "llama", LLAMA)
+    backends, times = [load_backend(each, args.threads) for each in models], ([], [])
+    states = [prefilled(backend, 32) for backend in backends]
+    for _ in range(5 * args.rounds):
+        for backend, state, seconds in zip(backends, states, times, strict=True):
+            time.sleep(0.005)  # until the other pool's threads have stopped spinning
+            start = time.perf_counter()
+            backend.forward([Feed(state, range(len(TREE)), TREE, len(TREE))])
+            state.commit([0, 1, 2])
+            seconds.append(time.perf_counter() - start)
+    print(f"A tree and its commit, against a Llama's: {statistics.median(np.divide(*times)):.2f}x")
 
 
 def llama_cpp_mode(model: Model, threads: int):
@@ -72,8 +89,10 @@ def peers(model: Model, args) -> None:
         modes["llama-cpp-python"] = llama_cpp_mode(model, args.threads)
         if args.peer_server:
             server = PeerServer(args.peer_server, model.source, model.source, args.threads, 512)
+            flags = {each or "plain": each.split() for each in args.server_flags or [""]}
+            letter = [[40, 100]]  # or it picks random bytes, and fails as they are not UTF-8
             modes |= running.enter_context(
-                server.modes({"plain": args.server_flags.split()}, ANSWER, lambda text: [])
+                server.modes(flags, ANSWER, lambda text: [], logit_bias=letter)
             )
         random, answers = np.random.default_rng(0), {name: [] for name in modes}
         for length in [2, *[PROMPT] * args.rounds]:
@@ -117,13 +136,13 @@ def cache(model: Model, args) -> None:
 
 
 if __name__ == "__main__":
-    measures = {each.__name__: each for each in (passes, peers, second_turn, cache)}
+    measures = {each.__name__: each for each in (passes, tree, peers, second_turn, cache)}
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("folder", type=Path, help="where to keep the files: up to 15 GB a shape")
     flags.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     flags.add_argument("--measures", nargs="+", choices=measures, default=list(measures))
     flags.add_argument("--peer-server", type=Path, help="also this built llama.cpp-style server")
-    flags.add_argument("--server-flags", default="", help="such as --server-flags=-rtr")
+    flags.add_argument("--server-flags", action="append", help="one mode, as --server-flags=-rtr")
     flags.add_argument("--threads", type=int, default=2)
     flags.add_argument("--rounds", type=int, default=3)
     arguments = flags.parse_args()

@@ -83,8 +83,8 @@ class Server:
                 time.sleep(0.1)
         self._process.send_signal(signal.SIGSTOP)
 
-    def complete(self, prompt: list[int], max_tokens: int) -> dict:
-        request = {"prompt": prompt, "n_predict": max_tokens, "temperature": 0}
+    def complete(self, prompt: list[int], max_tokens: int, **options) -> dict:
+        request = {"prompt": prompt, "n_predict": max_tokens, "temperature": 0, **options}
         body = json.dumps(request | {"cache_prompt": False, "repeat_penalty": 1}).encode()
         self._process.send_signal(signal.SIGCONT)
         try:
@@ -132,11 +132,15 @@ class PeerServer:
 
     @contextlib.contextmanager
     def modes(
-        self, flags: dict[str, list[str]], max_tokens: int, encode: Callable[[str], list[int]]
+        self,
+        flags: dict[str, list[str]],
+        max_tokens: int,
+        encode: Callable[[str], list[int]],
+        **options,
     ) -> Iterator[dict[str, Mode]]:
         def mode(server: Server) -> Mode:
             def answer(prompt: list[int]) -> Answer:
-                result = server.complete(prompt, max_tokens)
+                result = server.complete(prompt, max_tokens, **options)
                 timings, count = result["timings"], result["tokens_predicted"]
                 # Only text comes back. Its tokens stand in for the server's, at the server's count.
                 tokens = (encode(result["content"]) + [-1] * count)[:count]
@@ -146,11 +150,11 @@ class PeerServer:
 
             return answer
 
-        with self._started(flags) as servers:
+        with self._started(flags, **options) as servers:
             yield {f"server {name}": mode(server) for name, server in servers.items()}
 
     @contextlib.contextmanager
-    def _started(self, settings: dict[str, list[str]]) -> Iterator[dict[str, Server]]:
+    def _started(self, settings: dict[str, list[str]], **options) -> Iterator[dict[str, Server]]:
         servers = {}
         with contextlib.ExitStack() as running:
             for name, flags in settings.items():
@@ -160,5 +164,5 @@ class PeerServer:
                     print(f"The server does not start with {name}: {error}", file=sys.stderr)
                     continue
                 running.callback(servers[name].close)
-                servers[name].complete([1000, 1001], 2)
+                servers[name].complete([1000, 1001], 2, **options)
             yield servers
