@@ -44,10 +44,13 @@ Matrix matrix(Format format, int outputs) {
           std::fill_n(block.scales, kTile, to_half(6e-5f));
         }
         if constexpr (Block::kMins > 0) std::copy_n(block.scales, kTile, block.min_scales);
-        if constexpr (std::is_same_v<Block, Q3KBlock>) {  // whose multipliers have 6 bits
+        // Two formats' multipliers have only 6 bits.
+        if constexpr (std::is_same_v<Block, Q3KBlock>) {
           for (auto& part : block.multipliers) {
             for (auto& half : part) std::fill_n(half, kTile, int(draw() % 64) - 32);
           }
+        } else if constexpr (std::is_same_v<Block, Iq4XsBlock>) {
+          for (auto& part : block.multipliers) std::fill_n(part, kTile, draw() % 64);
         }
       }
     }
