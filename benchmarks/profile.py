@@ -3,13 +3,14 @@
 import time
 from collections import Counter
 
+from benchmarks.gguf_files import our_model
 from benchmarks.setting import encoded_prompts, parser
 from outrider import Engine, Metrics, Sampling
 from outrider.runners.cpu.runner import CpuRunner
 
 
 def profile(args, weights: str) -> None:
-    engine, run = Engine(args.model, weights=weights, threads=args.threads), CpuRunner._run
+    engine, run = Engine(our_model(args.model, weights), threads=args.threads), CpuRunner._run
     seconds, calls, rows, total = Counter(), Counter(), Counter(), Metrics()
 
     def timed(backend, work, *others):
