@@ -88,12 +88,12 @@ def peers(model: Model, args) -> None:
         }
         modes["llama-cpp-python"] = llama_cpp_mode(model, args.threads)
         if args.peer_server:
-            server = PeerServer(args.peer_server, model.source, model.source, args.threads, 512)
-            flags = {each or "plain": each.split() for each in args.server_flags or [""]}
             letter = [[40, 100]]  # or it picks random bytes, and fails as they are not UTF-8
-            modes |= running.enter_context(
-                server.modes(flags, ANSWER, lambda text: [], logit_bias=letter)
+            server = PeerServer(
+                args.peer_server, model.source, model.source, args.threads, 512, logit_bias=letter
             )
+            flags = {each or "plain": each.split() for each in args.server_flags or [""]}
+            modes |= running.enter_context(server.modes(flags, ANSWER, lambda text: []))
         random, answers = np.random.default_rng(0), {name: [] for name in modes}
         for length in [2, *[PROMPT] * args.rounds]:
             prompt = random.integers(0, 256, length).tolist()

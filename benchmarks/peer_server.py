@@ -67,7 +67,8 @@ def candidate_flags(program: Path, draft: Path) -> dict[str, list[list[str]]]:
 
 
 class Server:
-    def __init__(self, command: list[str]) -> None:
+    def __init__(self, command: list[str], options: dict) -> None:
+        self._options = options
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self._address = f"http://127.0.0.1:{port}"
@@ -83,8 +84,8 @@ class Server:
                 time.sleep(0.1)
         self._process.send_signal(signal.SIGSTOP)
 
-    def complete(self, prompt: list[int], max_tokens: int, **options) -> dict:
-        request = {"prompt": prompt, "n_predict": max_tokens, "temperature": 0, **options}
+    def complete(self, prompt: list[int], max_tokens: int) -> dict:
+        request = {"prompt": prompt, "n_predict": max_tokens, "temperature": 0, **self._options}
         body = json.dumps(request | {"cache_prompt": False, "repeat_penalty": 1}).encode()
         self._process.send_signal(signal.SIGCONT)
         try:
@@ -105,8 +106,10 @@ class Server:
 
 class PeerServer:
     def __init__(
-        self, program: Path, target: Path, draft: Path, threads: int, context: int
+        self, program: Path, target: Path, draft: Path, threads: int, context: int, **options
     ) -> None:
+        """`options` go into every request."""
+        self._options = options
         self._command = [str(program.resolve()), "-m", str(target), "-t", str(threads)]
         self._command += ["-c", str(context), "-np", "1", "--cache-ram", "0"]
         self._candidates = candidate_flags(program, draft)
@@ -132,15 +135,11 @@ class PeerServer:
 
     @contextlib.contextmanager
     def modes(
-        self,
-        flags: dict[str, list[str]],
-        max_tokens: int,
-        encode: Callable[[str], list[int]],
-        **options,
+        self, flags: dict[str, list[str]], max_tokens: int, encode: Callable[[str], list[int]]
     ) -> Iterator[dict[str, Mode]]:
         def mode(server: Server) -> Mode:
             def answer(prompt: list[int]) -> Answer:
-                result = server.complete(prompt, max_tokens, **options)
+                result = server.complete(prompt, max_tokens)
                 timings, count = result["timings"], result["tokens_predicted"]
                 # Only text comes back. Its tokens stand in for the server's, at the server's count.
                 tokens = (encode(result["content"]) + [-1] * count)[:count]
@@ -150,19 +149,19 @@ class PeerServer:
 
             return answer
 
-        with self._started(flags, **options) as servers:
+        with self._started(flags) as servers:
             yield {f"server {name}": mode(server) for name, server in servers.items()}
 
     @contextlib.contextmanager
-    def _started(self, settings: dict[str, list[str]], **options) -> Iterator[dict[str, Server]]:
+    def _started(self, settings: dict[str, list[str]]) -> Iterator[dict[str, Server]]:
         servers = {}
         with contextlib.ExitStack() as running:
             for name, flags in settings.items():
                 try:
-                    servers[name] = Server([*self._command, *flags])
+                    servers[name] = Server([*self._command, *flags], self._options)
                 except Refused as error:
                     print(f"The server does not start with {name}: {error}", file=sys.stderr)
                     continue
                 running.callback(servers[name].close)
-                servers[name].complete([1000, 1001], 2, **options)
+                servers[name].complete([1000, 1001], 2)
             yield servers
