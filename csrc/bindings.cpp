@@ -88,21 +88,52 @@ auto run_program(Program& program, const std::vector<Segment>& segments,
   return arrays;
 }
 
-auto multiply(const std::string& kernels, Pool& pool, Array<const float, 2> x,
-              const Matrix& matrix) {
-  const size_t rows = x.shape(0), inputs = matrix.shape.inputs;
-  require(rows > 0 && rows <= kMostRows && x.shape(1) == inputs, "multiply: the shapes differ");
+auto multiply(const std::string& kernels, Pool& pool, Array<const float, 2> x, const Stack& stack) {
+  const size_t rows = x.shape(0), inputs = x.shape(1);
+  int64_t outputs = 0;
+  for (const Matrix& matrix : stack) outputs += matrix.shape.outputs;
+  require(rows > 0 && rows <= kMostRows && inputs <= kLargestSide && outputs > 0 &&
+              outputs <= kLargestSide,
+          "multiply: the shapes are out of range");
+  check_stack(stack, int(outputs), int(inputs));
   std::vector<float> padded(rows * padded_width(inputs));
   const Rows in{padded.data(), padded_width(inputs)};
   for (size_t row = 0; row < rows; ++row) std::copy_n(aligned(x) + row * inputs, inputs, in[row]);
-  Buffer out(matrix.shape.outputs);
+  Buffer out{int(outputs)};
   {
     nb::gil_scoped_release release;
     RowQueue queue(pool);
     Multiplier(find_kernels(kernels), pool)
-        .run(queue, int(rows), in, {matrix}, out.rows(int(rows)), false);
+        .run(queue, int(rows), in, stack, out.rows(int(rows)), false);
   }
   return to_numpy(out.take(int(rows)));
+}
+
+// Copies rows of any matrix into places of a q8 one. Each task fills one tile's places.
+void copy_rows(Pool& pool, const Matrix& from, Array<const int32_t, 1> rows,
+               Array<uint8_t, 1> packed, Array<const int32_t, 1> places) {
+  const MatrixShape tile(kQ8, kTile, from.shape.inputs);
+  const size_t count = rows.size(), room = packed.size() / tile.bytes() * kTile;
+  const std::vector<int> source(aligned(rows), rows.data() + count);
+  const std::vector<int> place(aligned(places), places.data() + places.size());
+  uint8_t* out = aligned(packed, alignof(Half));
+  require(place.size() == count, "a place for each row");
+  std::vector<size_t> starts;
+  for (size_t i = 0; i < count; ++i) {
+    require(source[i] >= 0 && source[i] < from.shape.outputs, "no such row");
+    require(place[i] >= 0 && size_t(place[i]) < room && (i == 0 || place[i - 1] < place[i]),
+            "the places ascend, within the matrix");
+    if (i == 0 || place[i - 1] / kTile != place[i] / kTile) starts.push_back(i);
+  }
+  starts.push_back(count);
+  nb::gil_scoped_release release;
+  std::vector<std::vector<float>> values(pool.size(), std::vector<float>(tile.blocks() * kBlock));
+  pool.run(int(starts.size()) - 1, [&](int task, int thread) {
+    for (size_t i = starts[task]; i < starts[task + 1]; ++i) {
+      from.read_row(source[i], values[thread].data());
+      replace_row(tile, place[i], values[thread].data(), out);
+    }
+  });
 }
 
 void bind_weights(nb::module_& m) {
@@ -137,6 +168,7 @@ void bind_weights(nb::module_& m) {
     }();
     return kept ? std::optional(to_numpy(std::move(packed), {shape.bytes()})) : std::nullopt;
   });
+  m.def("copy_rows", copy_rows, "pool"_a, "matrix"_a, "rows"_a, "packed"_a.noconvert(), "places"_a);
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__",
            [](Matrix* self, Format format, int64_t outputs, int64_t inputs,
@@ -147,6 +179,8 @@ void bind_weights(nb::module_& m) {
              new (self) Matrix{shape, {owner, aligned(packed, alignof(Half))}};
            })
       .def_prop_ro("outputs", [](const Matrix& self) { return self.shape.outputs; })
+      .def_prop_ro("inputs", [](const Matrix& self) { return self.shape.inputs; })
+      .def("rows", &Matrix::rows)
       .def("row", [](const Matrix& self, int output) {
         require(output >= 0 && output < self.shape.outputs, "no such row");
         std::vector<float> values(self.shape.inputs);
@@ -204,8 +238,9 @@ void bind_program(nb::module_& m) {
            "tables"_a, "committed"_a, "parents"_a, "nodes"_a, "tokens"_a, "outputs"_a,
            "recurrent"_a = nb::none(), "settled"_a = 0);
   nb::class_<AttentionRule>(m, "AttentionRule")
-      .def(nb::init<std::vector<double>, float, float, int, float, float, int>(), "frequencies"_a,
-           "magnitude"_a, "scale"_a, "window"_a, "cap"_a, "growth"_a = 0, "growth_period"_a = 1);
+      .def(nb::init<std::vector<double>, float, float, int, float, float, int, bool, int>(),
+           "frequencies"_a, "magnitude"_a, "scale"_a, "window"_a, "cap"_a, "growth"_a = 0,
+           "growth_period"_a = 1, "causal"_a = true, "shift"_a = 0);
   using Vector = std::vector<float>;
   nb::class_<DecayRule>(m, "DecayRule").def(nb::init<Vector, Vector>());
   nb::class_<Expert>(m, "Expert").def(nb::init<Stack, Stack, Vector, Vector, float>());
@@ -240,6 +275,8 @@ void bind_program(nb::module_& m) {
       .def("add_bias", &Program::add_bias)
       .def("attend", &Program::attend, "qkv"_a, "layer"_a, "rule"_a, "out"_a, "table"_a = 0,
            "sinks"_a = Vector())
+      .def("store_keys", &Program::store_keys)
+      .def("convolve_rows", &Program::convolve_rows)
       .def("convolve", &Program::convolve)
       .def("delta_rule", &Program::delta_rule)
       .def("times", &Program::times)

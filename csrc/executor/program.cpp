@@ -196,25 +196,67 @@ void Program::soft_cap(int buffer, float cap) {
   });
 }
 
-void Program::attend(int qkv, int layer, const AttentionRule& rule, int out, int table,
-                     std::vector<float> sinks) {
-  std::lock_guard lock(mutex_);
+TreeAttention& Program::attention_of(int table, int layer) {
   require(
       table >= 0 && size_t(table) < tables_.size() && layer >= 0 && layer < tables_[table].layers,
       "no such layer");
-  TreeAttention& attention = attentions_[table];
+  return attentions_[table];
+}
+
+void Program::attend(int qkv, int layer, const AttentionRule& rule, int out, int table,
+                     std::vector<float> sinks) {
+  std::lock_guard lock(mutex_);
+  TreeAttention& attention = attention_of(table, layer);
   const int queries = attention.query_width();
-  const bool stores = at(qkv).width() == attention.qkv_width();
+  const bool stores = at(qkv).width() == queries + attention.kv_width();
   require((stores || at(qkv).width() == queries) && at(out).width() == queries,
           "attend: widths differ");
   require(sinks.empty() || sinks.size() == size_t(queries / tables_[table].head_size),
           "a sink for each head");
-  const AttentionLayer own{layer, attention.add_rule(rule), stores, std::move(sinks)};
+  const AttentionLayer own{layer, attention.add_rule(rule), true, stores, std::move(sinks)};
   stages_.back().push_back(
       [own, this, &attention, &qkv = at(qkv), &out = at(out)](const Batch& batch) {
         if (own.stores) need_every_row();
         attention.run(queue_, batch, own, qkv.rows(rows_), out.rows(rows_));
       });
+}
+
+void Program::store_keys(int kv, int layer, const AttentionRule& rule, int table) {
+  std::lock_guard lock(mutex_);
+  TreeAttention& attention = attention_of(table, layer);
+  require(at(kv).width() == attention.kv_width(), "store_keys: widths differ");
+  const AttentionLayer own{layer, attention.add_rule(rule), false, true, {}};
+  stages_.back().push_back([own, this, &attention, &kv = at(kv)](const Batch& batch) {
+    need_every_row();
+    attention.run(queue_, batch, own, kv.rows(rows_), {});
+  });
+}
+
+void Program::convolve_rows(int in, int deltas, std::vector<float> base, int out) {
+  std::lock_guard lock(mutex_);
+  const int width = at(in).width(), taps = int(base.size() / width);
+  require(in != out && deltas != out && at(out).width() == width && taps > 0 &&
+              base.size() % width == 0 && at(deltas).width() % taps == 0 &&
+              width % (at(deltas).width() / taps) == 0,
+          "convolve_rows: widths differ");
+  const int groups = at(deltas).width() / taps, size = width / groups;
+  stages_.back().push_back([=, this](const Batch& batch) {
+    need_every_row();
+    queue_.run(rows_);
+    const Rows x = at(in).rows(rows_), own = at(deltas).rows(rows_), y = at(out).rows(rows_);
+    pool_->run(rows_, [&](int row, int) {
+      std::fill_n(y[row], width, 0);
+      for (int tap = 0; tap < std::min(taps, row + 1); ++tap) {
+        if (batch.rows[row - tap].segment != batch.rows[row].segment) break;
+        for (int group = 0; group < groups; ++group) {
+          const float delta = own[row][tap * groups + group];
+          for (int i = group * size; i < (group + 1) * size; ++i) {
+            y[row][i] += (base[tap * width + i] + delta) * x[row - tap][i];
+          }
+        }
+      }
+    });
+  });
 }
 
 TreeRecurrence& Program::recurrence(int layer) {

@@ -53,6 +53,10 @@ class Program {
   // Layers are counted within their table. `qkv` may hold only queries: see AttentionLayer.
   void attend(int qkv, int layer, const AttentionRule& rule, int out, int table,
               std::vector<float> sinks);
+  void store_keys(int kv, int layer, const AttentionRule& rule, int table);  // and values
+  // Adds up each row and those before it in its segment. Tap t of the row t places back has the
+  // weights `base[t]` (taps, width), plus the row's own `deltas` (taps, groups of columns).
+  void convolve_rows(int in, int deltas, std::vector<float> base, int out);
   // Here layers are counted among the recurrent ones. See TreeRecurrence for the arguments.
   void convolve(int in, int layer, std::vector<float> weights, int out);
   void delta_rule(int qkv, int gates, int layer, DecayRule rule, int out);
@@ -76,6 +80,7 @@ class Program {
 
   Buffer& at(int buffer) const;
   void need_every_row() const;
+  TreeAttention& attention_of(int table, int layer);
   TreeRecurrence& recurrence(int layer);
   void activate(decltype(Kernels::gelu) kernel, int buffer);
   void gate(decltype(Kernels::swiglu) kernel, int gate_and_up, int out);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tuple>
+#include <type_traits>
 
 #include "formats/bf16.h"
 #include "formats/iq4.h"
@@ -20,6 +21,8 @@ using Formats =
 constexpr int kFormats = std::tuple_size_v<Formats>;
 
 enum class Format : int {};  // a place in Formats
+constexpr Format kQ8{0};
+static_assert(std::is_same_v<std::tuple_element_t<int(kQ8), Formats>, Q8Block>);
 
 // Calls `use` with a null pointer to the format's struct.
 template <int Place = 0, class Use>

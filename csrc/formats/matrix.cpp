@@ -81,6 +81,12 @@ void Matrix::read_row(int output, float* out) const {
   });
 }
 
+Matrix Matrix::rows(int first, int end) const {
+  require(first >= 0 && first % kTile == 0 && first < end && end <= shape.outputs, "no such rows");
+  return {{shape.format, end - first, shape.inputs},
+          {data, data.get() + first / kTile * shape.tile_bytes()}};
+}
+
 void check_stack(const Stack& stack, int outputs, int inputs) {
   int64_t total = 0;
   for (const Matrix& matrix : stack) {
@@ -96,6 +102,11 @@ void pack(const MatrixShape& shape, const float* values, uint8_t* out) {
     require(kMade, "this format is only read, never made");
     if constexpr (kMade) pack_blocks(shape, values, reinterpret_cast<Block*>(out));
   });
+}
+
+void replace_row(const MatrixShape& shape, int output, const float* values, uint8_t* packed) {
+  Q8Block* tile = reinterpret_cast<Q8Block*>(packed) + size_t(output / kTile) * shape.blocks();
+  for (int b = 0; b < shape.blocks(); ++b) tile[b].quantize(values + b * kBlock, output % kTile);
 }
 
 bool repack(const MatrixShape& shape, const uint8_t* blocks, size_t size, uint8_t* out) {

@@ -29,6 +29,7 @@ struct Matrix {
   std::shared_ptr<const uint8_t> data;  // (tiles, blocks / kSpan) of the format's struct
 
   void read_row(int output, float* out) const;  // out: (inputs)
+  Matrix rows(int first, int end) const;        // which share its data; `first` begins a tile
 };
 
 // Matrices that read the same input, with their outputs end to end. Their formats may differ.
@@ -38,7 +39,10 @@ void check_stack(const Stack& stack, int outputs, int inputs);
 // Rounds `values` (outputs, inputs) into `out` (shape.bytes()), which holds zeros.
 void pack(const MatrixShape& shape, const float* values, uint8_t* out);
 
-// The same from `size` bytes of GGUF's blocks, with no value changed. Returns false if it cannot.
+// Replaces one output of a q8 matrix with `values`, which has whole blocks.
+void replace_row(const MatrixShape& shape, int output, const float* values, uint8_t* packed);
+
+// As `pack`, from `size` bytes of GGUF's blocks, with no value changed. Returns false if it cannot.
 bool repack(const MatrixShape& shape, const uint8_t* blocks, size_t size, uint8_t* out);
 
 }  // namespace outrider

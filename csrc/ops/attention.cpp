@@ -41,7 +41,7 @@ int TreeAttention::add_rule(const AttentionRule& rule) {
     require(frequency >= 0 && frequency <= 1024, "a frequency is out of range");
   }
   require(rule.scale > 0 && rule.window >= 0 && rule.cap >= 0 && rule.growth >= 0 &&
-              rule.growth_period > 0,
+              rule.growth_period > 0 && rule.shift >= 0 && rule.shift <= kMostSlots,
           "a rule is out of range");
   const size_t number = std::find(rules_.begin(), rules_.end(), rule) - rules_.begin();
   if (number == rules_.size()) rules_.push_back(rule);
@@ -62,7 +62,7 @@ void TreeAttention::prepare(const Batch& batch) {
     const int half = int(rule.frequencies.size());
     for (const Row& row : batch.rows) {
       for (int i = 0; i < half; ++i) {
-        const Rotation turn = rotation(row.position() * rule.frequencies[i]);
+        const Rotation turn = rotation((row.position() + rule.shift) * rule.frequencies[i]);
         turns[i] = turn.cos * rule.magnitude;
         turns[half + i] = turn.sin * rule.magnitude;
       }
@@ -70,6 +70,8 @@ void TreeAttention::prepare(const Batch& batch) {
     }
   }
 
+  last_rows_.resize(batch.segments.size());
+  for (size_t row = 0; row < rows; ++row) last_rows_[batch.rows[row].segment] = int(row);
   queries_ = int(rows) * group();
   spans_ = 0;
   int furthest = 0;  // that a slot lies past its position
@@ -88,6 +90,12 @@ void TreeAttention::prepare(const Batch& batch) {
   }
 }
 
+const Row& TreeAttention::furthest_seen(const Batch& batch, const AttentionRule& rule,
+                                        int row) const {
+  const Row &own = batch.rows[row], &last = batch.rows[last_rows_[own.segment]];
+  return rule.causal || last.position() < own.position() ? own : last;
+}
+
 std::vector<TreeAttention::Piece> TreeAttention::pieces_of(const Batch& batch,
                                                            const AttentionRule& rule, int size,
                                                            bool by_span) const {
@@ -99,7 +107,8 @@ std::vector<TreeAttention::Piece> TreeAttention::pieces_of(const Batch& batch,
       const Row& row = row_of(query);
       if (row.segment != row_of(piece.first).segment) break;
       piece.first_span = std::min(piece.first_span, rule.first_seen(row) / kSpanSlots);
-      piece.end_span = std::max(piece.end_span, row.position() / kSpanSlots + 1);
+      const int last = furthest_seen(batch, rule, query / group()).position();
+      piece.end_span = std::max(piece.end_span, last / kSpanSlots + 1);
     }
     for (; by_span && piece.first_span + 1 < piece.end_span; ++piece.first_span) {
       pieces.push_back({piece.first, piece.count, piece.first_span, piece.first_span + 1});
@@ -134,13 +143,17 @@ void TreeAttention::run(RowQueue& before, const Batch& batch, const AttentionLay
             "a page that a row sees is missing");
   }
   const int size = shape_.head_size, rows = int(batch.rows.size());
+  const int first_head = own.has_queries ? 0 : heads_;
   const auto store_heads = [&](int row, int first, int end) {
     const float* turns = &turns_[(size_t(rule) * rows + row) * size];
-    for (int at = first; at < end; at += size) store(layer, turns, row, at / size, qkv[row] + at);
+    for (int at = first; at < end; at += size) {
+      store(layer, turns, row, first_head + at / size, qkv[row] + at);
+    }
   };
-  before.add({own.stores ? qkv_width() : query_width(), kSuperblock % size == 0, store_heads,
-              kCostOfStoring});
+  const int width = own.has_queries * query_width() + own.stores * kv_width();
+  before.add({width, kSuperblock % size == 0, store_heads, kCostOfStoring});
   before.run(rows);
+  if (!own.has_queries) return;
 
   pool_.run(shape_.kv_heads * int(layer.division.pieces.size()),
             [&](int task, int thread) { attend(layer, task, scratch_[thread]); });
@@ -183,8 +196,8 @@ size_t TreeAttention::result_of(int kv_head, int query, int span) const {
 Query TreeAttention::query_at(const Layer& layer, int kv_head, int query) const {
   const Row& row = layer.batch.rows[query / group()];
   const size_t at = size_t(query / group()) * heads_ + head_of(kv_head, query);
-  return {&vectors_[at * shape_.head_size], scales_[at] * layer.rule.scale, &row,
-          layer.rule.first_seen(row)};
+  return {&vectors_[at * shape_.head_size], scales_[at] * layer.rule.scale,
+          &furthest_seen(layer.batch, layer.rule, query / group()), layer.rule.first_seen(row)};
 }
 
 StoredHead TreeAttention::stored(const Layer& layer, int kv_head, const Piece& piece) const {

@@ -18,6 +18,8 @@ struct AttentionRule {
   // Scores grow by a factor of 1 + growth * ln(1 + floor(position / growth_period)).
   float growth;
   int growth_period;
+  bool causal;  // if not, a row sees all that the last row of its segment sees, within its window
+  int shift;    // added to a row's position before it is turned
 
   bool operator==(const AttentionRule&) const = default;
   int first_seen(const Row& row) const {
@@ -29,7 +31,8 @@ struct AttentionRule {
 struct AttentionLayer {
   int place;  // of its keys and values in the table's pages
   int rule;
-  bool stores;  // if not, it has only queries, and reads what an earlier layer has stored there
+  bool has_queries;          // if not, it only stores keys and values
+  bool stores;               // if not, it reads what an earlier layer has stored there
   std::vector<float> sinks;  // none, or for each head one more score, which has no value
 };
 
@@ -42,7 +45,7 @@ class TreeAttention {
 
   const PageShape& shape() const { return shape_; }
   int query_width() const { return heads_ * shape_.head_size; }
-  int qkv_width() const { return (heads_ + 2 * shape_.kv_heads) * shape_.head_size; }
+  int kv_width() const { return 2 * shape_.kv_heads * shape_.head_size; }
 
   void begin_pass() { prepared_ = false; }  // also when the rows of a pass have changed
 
@@ -90,6 +93,7 @@ class TreeAttention {
 
   int group() const { return heads_ / shape_.kv_heads; }
   int head_of(int kv_head, int query) const { return kv_head * group() + query % group(); }
+  const Row& furthest_seen(const Batch&, const AttentionRule&, int row) const;
   size_t result_of(int kv_head, int query, int span) const;
   Query query_at(const Layer&, int kv_head, int query) const;
   StoredHead stored(const Layer&, int kv_head, const Piece&) const;
@@ -113,6 +117,7 @@ class TreeAttention {
   // Of the pass that is running.
   bool prepared_ = false;
   int queries_ = 0, spans_ = 0;      // for each KV head; up to the last position
+  std::vector<int> last_rows_;       // by segment
   std::vector<float> turns_;         // (rules, rows, head_size): cosines, then sines
   std::vector<Division> divisions_;  // by rule
   std::vector<int16_t> vectors_;     // the queries: (rows, heads, head_size)

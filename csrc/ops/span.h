@@ -19,8 +19,8 @@ constexpr int kSpanSlots = 256;
 struct Query {
   const int16_t* vector;  // (head_size)
   float scale;            // which turns its products with keys into scores
-  const Row* row;
-  int first;  // the first position that it sees
+  const Row* row;         // it sees up to this one, which is its own unless attention is not causal
+  int first;              // the first position that it sees
 
   bool sees(int span) const { return first / kSpanSlots <= span && span <= last_span(); }
   int last_span() const { return row->position() / kSpanSlots; }

@@ -45,7 +45,20 @@ class Matrix:
     ) -> None: ...
     @property
     def outputs(self) -> int: ...
+    @property
+    def inputs(self) -> int: ...
     def row(self, output: int, /) -> NDArray[np.float32]: ...
+    def rows(self, first: int, end: int, /) -> Matrix:
+        """Return some outputs, without a copy. `first` is a multiple of TILE."""
+
+def copy_rows(
+    pool: Pool,
+    matrix: Matrix,
+    rows: NDArray[np.int32],
+    packed: NDArray[np.uint8],
+    places: NDArray[np.int32],
+) -> None:
+    """Write a matrix's rows into the bytes of a q8 matrix, at these outputs, which ascend."""
 
 class PageShape:
     def __init__(self, layers: int, kv_heads: int, head_size: int, bits: int = 16) -> None: ...
@@ -127,6 +140,8 @@ class AttentionRule:
         cap: float,
         growth: float = 0,
         growth_period: int = 1,
+        causal: bool = True,
+        shift: int = 0,
     ) -> None: ...
 
 class DecayRule:
@@ -198,6 +213,8 @@ class Program:
         table: int = 0,
         sinks: Sequence[float] = (),
     ) -> None: ...
+    def store_keys(self, kv: int, layer: int, rule: AttentionRule, table: int, /) -> None: ...
+    def convolve_rows(self, x: int, deltas: int, base: Sequence[float], out: int, /) -> None: ...
     def convolve(self, x: int, layer: int, weights: Sequence[float], out: int, /) -> None: ...
     def delta_rule(
         self, qkv: int, gates: int, layer: int, rule: DecayRule, out: int, /
@@ -219,9 +236,9 @@ class Program:
         """Fill the given buffers, run the stages, and return each wanted (stage, buffer)."""
 
 def multiply(
-    kernels: str, pool: Pool, x: NDArray[np.float32], matrix: Matrix, /
+    kernels: str, pool: Pool, x: NDArray[np.float32], matrices: Sequence[Matrix], /
 ) -> NDArray[np.float32]:
-    """Return (rows, inputs) times the matrix, as (rows, outputs)."""
+    """Return (rows, inputs) times the matrices, as (rows, all their outputs)."""
 
 def rank(
     logits: NDArray[np.float32],

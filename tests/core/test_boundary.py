@@ -117,7 +117,7 @@ def test_a_wrong_segment_is_refused_and_the_program_stays_usable(wrong):
             "portable",
             _core.Pool(1),
             np.zeros((1, 33), np.float32),
-            _core.Matrix(Q8, 8, 32, np.zeros(544, np.uint8)),
+            [_core.Matrix(Q8, 8, 32, np.zeros(544, np.uint8))],
         ),
         lambda p: p.multiply(0, [MATRIX], 1),
         lambda p: _core.Matrix(Q8, 17, 32, np.zeros(544, np.uint8)),

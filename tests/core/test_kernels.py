@@ -86,7 +86,7 @@ def test_gguf_blocks_keep_their_values(name):
     packed = _core.packed_bytes(_core.Format[_core.GGUF_FORMATS[name]], 16, 512)
     assert packed <= 1.04 * 16 * 512 / values * size
     x = np.random.default_rng(0).normal(size=(9, 512)).astype(np.float32)
-    found, exact = _core.multiply("portable", _core.Pool(1), x, weights), x @ expected.T
+    found, exact = _core.multiply("portable", _core.Pool(1), x, [weights]), x @ expected.T
     assert (found - exact).std() < 0.01 * exact.std()
 
 
@@ -98,10 +98,10 @@ def test_every_kernel_set_gives_the_portable_bits_at_every_row_count(name):
     weights, _ = bf16 or gguf_matrix(name, 107, inputs)
     x = random.standard_t(3, (530, inputs)).astype(np.float32)
     pools = [_core.Pool(1), _core.Pool(2)]
-    expected = _core.multiply("portable", pools[0], x, weights)
+    expected = _core.multiply("portable", pools[0], x, [weights])
     for kernels in _core.kernel_sets()[:-1]:
         for rows in [*range(1, 201), 256, 257, 530]:
-            found = _core.multiply(kernels, pools[rows // 2 % 2], x[:rows], weights)
+            found = _core.multiply(kernels, pools[rows // 2 % 2], x[:rows], [weights])
             assert np.array_equal(found, expected[:rows]), (kernels, rows)
 
 
@@ -116,7 +116,7 @@ def test_the_largest_values_of_gguf_blocks_do_not_overflow_16_bit_sums(name, fil
     x = np.array([np.resize(pattern, 256) for pattern in patterns] * 9, np.float32)
     for kernels in _core.kernel_sets():
         for rows in (5, 45):
-            found = _core.multiply(kernels, _core.Pool(1), x[:rows], weights)
+            found = _core.multiply(kernels, _core.Pool(1), x[:rows], [weights])
             np.testing.assert_allclose(found, x[:rows] @ w.T, atol=0.01 * np.abs(w).sum(1).max())
 
 

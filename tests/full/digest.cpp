@@ -71,7 +71,8 @@ void print_digest(const Kernels& kernels) {
     (p.*(layer % 2 ? &Program::rms_norm : &Program::layer_norm))(x, numbers(kWidth, 2), 1e-5f, y);
     p.multiply(y, {matrix(format, kQkv - 40), matrix(named("q8"), 40)}, qkv, false);
     p.rms_norm_heads(qkv, kSize, numbers(kHeads * kSize, 2), 1e-5f);
-    const AttentionRule rule{{1, 0.1, 0.01}, 1.1f, 0.2f, layer % 3 * 9, layer % 2 * 3.0f, 0.1f, 99};
+    const AttentionRule rule{{1, 0.1, 0.01}, 1.1f, 0.2f, layer % 3 * 9, layer % 2 * 3.0f, 0.1f, 99,
+                             true,           0};
     p.attend(qkv, layer, rule, y, layer % 5 == 4, numbers(layer % 2 * kHeads, 1));
     p.multiply(y, {matrix(format, kWidth)}, x, true);
     (p.*(layer % 2 ? &Program::swiglu : &Program::geglu))(qkv, y);
