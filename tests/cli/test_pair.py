@@ -15,7 +15,7 @@ from tests.cli.test_commands import invoke
 
 @pytest.fixture
 def tables(monkeypatch, draft):
-    found = {"pairs.tsv": [["us/base", str(draft)]], "families.tsv": []}
+    found = {"pairs.tsv": [["us/base", str(draft)]], "families.tsv": [], "published.tsv": []}
     for module in (table, candidates):
         monkeypatch.setattr(module, "rows", found.get)
     return found

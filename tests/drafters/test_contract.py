@@ -9,7 +9,7 @@ from outrider import Engine, OutriderError, Sampling
 from outrider.drafters import Lookahead, SelfDraft, drafter_class, parse_drafter
 from outrider.drafters.registry import DRAFTERS
 from outrider.engine import parts
-from tests import heads
+from tests import heads, shipped, tiny
 
 PROMPTS = ["the type of the object is the type of the object", "a", "types " * 20]
 FREE = Sampling(max_tokens=50, min_tokens=50, logprobs=1)
@@ -21,22 +21,34 @@ FURTHER_FORMS = ["self(exits=2+4,confidence=0.1)", "self(skip=3+4)", "all"]
 
 
 @pytest.fixture(scope="module")
-def forms(deep_model, deep, tmp_path_factory):
+def gemma(tmp_path_factory):
+    model, folder = tiny.RANDOM_MODELS["gemma4_text"](), tmp_path_factory.mktemp("gemma")
+    shipped.save_assistant(folder / "assistant", model)
+    return tiny.save(model, folder)
+
+
+@pytest.fixture
+def target(name, deep, gemma):
+    return gemma if name == "assistant" else deep
+
+
+@pytest.fixture(scope="module")
+def forms(deep_model, deep, gemma, tmp_path_factory):
     folder = tmp_path_factory.mktemp("heads")
     heads.save_medusa(folder / "medusa", "vllm", deep_model)
     heads.save_eagle(folder / "eagle", "speculators", deep_model)
-    arguments = {
-        "model": f"{deep}(weights=q4)",
-        "medusa": folder / "medusa",
-        "eagle": folder / "eagle",
-    }
+    heads.save_dflash(folder / "dflash", "dspark", deep_model)
+    shipped.save_mtp(folder / "mtp", deep_model)
+    arguments = {path.name: path for path in [*folder.iterdir(), gemma / "assistant"]}
+    arguments["model"] = f"{deep}(weights=q4)"
     named = {name: f"{name}:{arguments[name]}" if name in arguments else name for name in DRAFTERS}
-    return named | {"all": ",".join([*named.values(), FURTHER_FORMS[0]])}
+    for_deep = [form for name, form in named.items() if name != "assistant"]
+    return named | {"all": ",".join([*for_deep, FURTHER_FORMS[0]])}
 
 
 @pytest.mark.parametrize("name", [*DRAFTERS, *FURTHER_FORMS])
-def test_the_tokens_are_plain_decodings_alone_and_in_a_batch(deep, forms, name):
-    engine = Engine(deep, drafters=forms.get(name, name), draft_tokens=4, threads=1)
+def test_the_tokens_are_plain_decodings_alone_and_in_a_batch(target, forms, name):
+    engine = Engine(target, drafters=forms.get(name, name), draft_tokens=4, threads=1)
     for sampling in (FREE, dataclasses.replace(NARROW, temperature=1, seed=4)):
         expected = [engine.generate(prompt, sampling, drafters="none") for prompt in PROMPTS]
         found = [engine.generate(PROMPTS[0], sampling), *engine.generate_many(PROMPTS, sampling)]
@@ -49,11 +61,13 @@ def test_the_tokens_are_plain_decodings_alone_and_in_a_batch(deep, forms, name):
 
 
 @pytest.mark.parametrize("name", [*DRAFTERS, *FURTHER_FORMS])
-def test_the_tokens_are_plain_decodings_with_the_planner_in_charge(deep, forms, name, monkeypatch):
+def test_the_tokens_are_plain_decodings_with_the_planner_in_charge(
+    target, forms, name, monkeypatch
+):
     # Time passes only in the target's passes, and rows are cheap, so the plans are always the same.
     now = [0.0]
     monkeypatch.setattr(parts, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
-    engine = Engine(deep, drafters=forms.get(name, name), threads=1)
+    engine = Engine(target, drafters=forms.get(name, name), threads=1)
     forward = engine._parts.runner.forward
 
     def timed(feeds):

@@ -11,7 +11,7 @@ from outrider.training import job
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("kind", ["medusa", "eagle"])
+@pytest.mark.parametrize("kind", ["mtp", "medusa", "eagle"])
 def test_killed_training_goes_on_and_auto_uses_the_heads(folder, plain, tmp_path, kind):
     start = (
         "from outrider.training import fitting; fitting.SAVE_EVERY = 1; import outrider.__main__"
@@ -19,7 +19,7 @@ def test_killed_training_goes_on_and_auto_uses_the_heads(folder, plain, tmp_path
     flags = ["--minutes", "0.5", "--output", tmp_path / "heads", "--cache-dir", tmp_path]
     command = [sys.executable, "-c", start, "train", kind, folder, *flags]
     with subprocess.Popen(command) as first:
-        while not list(tmp_path.glob("training-v1/*/*.resume")):
+        while not list(tmp_path.glob("training-v2/*/*.resume")):
             assert first.poll() is None
             time.sleep(0.02)
         first.kill()
@@ -34,7 +34,8 @@ def test_killed_training_goes_on_and_auto_uses_the_heads(folder, plain, tmp_path
     sampling = Sampling(max_tokens=100, min_tokens=100)
     results = engine.generate_many(["the", "an object", "What"], sampling)
     assert results[0].tokens == plain.generate("the", sampling).tokens
-    assert 0 < engine.metrics.drafters[kind].accepted < engine.metrics.drafters[kind].drafted
+    counts = engine.metrics.drafters["trained mtp" if kind == "mtp" else kind]
+    assert 0 < counts.accepted < counts.drafted
 
 
 def test_training_checks_its_output_and_the_disk_first(folder, tmp_path, monkeypatch):

@@ -32,14 +32,17 @@ LayerCache = KeyValues | SharedKeyValues | Recurrence
 class Caches:
     """Layers with alike keys and values share a page table. All recurrent ones share a state."""
 
-    def __init__(self, layers: Sequence[LayerCache], max_context: int) -> None:
+    def __init__(self, layers: Sequence[LayerCache | None], max_context: int) -> None:
+        """None stands for a layer that is not run."""
         self.layers = layers
         self.tables: dict[KeyValues, int] = {}  # and how many layers each holds
         self.recurrence: Recurrence | None = None
         self.recurrent_layers = 0
         self.places: list[tuple[int, int]] = []  # by layer: its table or -1, and its place in that
         for cache in layers:
-            if isinstance(cache, SharedKeyValues):
+            if cache is None:
+                self.places.append((-1, 0))
+            elif isinstance(cache, SharedKeyValues):
                 self.places.append(self.places[cache.layer])
             elif isinstance(cache, Recurrence):
                 self.places.append((-1, self.recurrent_layers))
@@ -53,7 +56,7 @@ class Caches:
     @property
     def last_storing(self) -> int:
         """The last layer that keeps anything. A prompt's rows need go no further."""
-        return max(n for n, c in enumerate(self.layers) if not isinstance(c, SharedKeyValues))
+        return max(n for n, c in enumerate(self.layers) if isinstance(c, KeyValues | Recurrence))
 
     @property
     def sources(self) -> set[int]:

@@ -45,7 +45,7 @@ class Gemma4(Gemma2):
         self.only("use_bidirectional_attention", "vision", False)  # only images see ahead
         self.only("attention_bias", False)
         self._input_size = int(config.number("hidden_size_per_layer_input", 0, 0, 1 << 14))
-        self._input_tokens = config.count("vocab_size_per_layer_input", 262_144)
+        self._input_tokens = int(config.number("vocab_size_per_layer_input", 262_144, 0, 1 << 24))
         if self._input_size % 8 or (self._input_size and self._input_tokens < self.vocab_size):
             raise NotNative(
                 f"In {config.path}, hidden_size_per_layer_input must be a multiple of 8, and "

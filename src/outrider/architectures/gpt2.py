@@ -111,6 +111,7 @@ class Gpt2:
             linear(normed, f"h.{layer}.mlp.c_fc", inner)
             program.gelu(inner)
             linear(inner, f"h.{layer}.mlp.c_proj", residual)
+        norm("ln_f")  # of every row, for drafters that read it
         program.stage()
         program.keep_output_rows([residual])
         norm("ln_f")

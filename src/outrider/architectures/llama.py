@@ -129,17 +129,21 @@ class Llama:
             "down": Weight({"mlp.down_proj": hidden}, inner),
         }
 
+    def layer_weights_under(self, prefix: str, layer: int) -> dict[str, Weight]:
+        """Return a layer's weights and biases, by the names that its operations ask for."""
+        weights, biased = {}, self.biased()
+        for name, weight in self.layer_weights(layer).items():
+            weights[f"{layer}.{name}"] = weight.under(prefix)
+            if name in biased:
+                weights[f"{layer}.{name}.bias"] = Weight(weight.parts, suffix=".bias").under(prefix)
+        return weights
+
     def weights(self) -> dict[str, Weight]:
         hidden, tied = self.hidden_size, self.head == self.embedding
         table = {"model.embed_tokens.weight": self.vocab_size}
         weights = {"embedding": Weight(table, hidden, sensitive=tied)}
-        biased = self.biased()
-        for i in range(self.attention.layers):
-            for name, weight in self.layer_weights(i).items():
-                weights[f"{i}.{name}"] = weight.under(f"model.layers.{i}.")
-                if name in biased:
-                    bias = Weight(weight.parts, suffix=".bias")
-                    weights[f"{i}.{name}.bias"] = bias.under(f"model.layers.{i}.")
+        for layer in range(self.attention.layers):
+            weights |= self.layer_weights_under(f"model.layers.{layer}.", layer)
         weights["norm"] = Weight({f"{self.FINAL_NORM}.weight": hidden})
         if not tied:
             head, slices = "lm_head.weight", {}
@@ -156,6 +160,7 @@ class Llama:
         for layer in range(self.attention.layers):
             program.stage()
             self.layer(p, layer)
+        self.norm(p, "norm", p.residual, p.normed)  # of every row, for drafters that read it
         program.stage()
         program.keep_output_rows([p.residual])
         self.norm(p, "norm", p.residual, p.normed)
@@ -166,7 +171,9 @@ class Llama:
 
     def layer(self, p: Listing, layer: int) -> None:
         self.norm(p, f"{layer}.attention_norm", p.residual, p.normed)
-        mixed = self.mix_tokens(p, layer)
+        self.after_mixing(p, layer, self.mix_tokens(p, layer))
+
+    def after_mixing(self, p: Listing, layer: int, mixed: int) -> None:
         if layer == self.caches.last_storing:
             p.program.keep_output_rows([*p.carried, mixed])
         self.add_to_residual(p, mixed, f"{layer}.out")

@@ -34,6 +34,8 @@ class Rule(NamedTuple):
     # Scores grow by a factor of 1 + growth * ln(1 + position // growth_period).
     growth: float = 0.0
     growth_period: int = 1
+    causal: bool = True  # if not, a row also sees the rows after it in its pass
+    shift: int = 0  # added to a row's position before it is turned
 
 
 class Weights(Protocol):
@@ -54,7 +56,7 @@ class Ports(NamedTuple):
     """The buffers that are read or filled from outside a program."""
 
     residual: int
-    normed: int  # after the last stage, what the head has read
+    normed: int  # after the last layer or the head, the final state: what the head reads
     logits: int
 
 

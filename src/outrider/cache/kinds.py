@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from outrider import _core
+from outrider.architectures.caches import Caches
 
 PAGE_SLOTS = _core.PAGE_SLOTS
 
@@ -135,21 +137,40 @@ class SlidingAttention(FullAttention):
 
 @dataclass(frozen=True)
 class HiddenStates(PagedKind):
-    """The inputs of some layers, for drafters that read them."""
+    """The inputs of some layers, for drafters that read them. They are kept as bfloat16."""
 
     layers: tuple[int, ...]
     hidden_size: int
 
+    @staticmethod
+    def stored(values: NDArray[np.float32]) -> NDArray[np.uint16]:
+        """Round to the upper half of the bits. Importing `ml_dtypes` would delay the start."""
+        return ((values.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
+
+    @staticmethod
+    def floats(stored: NDArray[np.uint16]) -> NDArray[np.float32]:
+        return (stored.astype(np.uint32) << 16).view(np.float32)
+
     @property
     def page_bytes(self) -> int:
-        return 4 * PAGE_SLOTS * len(self.layers) * self.hidden_size
+        return 2 * PAGE_SLOTS * len(self.layers) * self.hidden_size
 
     def new_page(self, copy_of: Any = None) -> Any:
         shape = (PAGE_SLOTS, len(self.layers), self.hidden_size)
-        return np.empty(shape, np.float32) if copy_of is None else copy_of.copy()
+        return np.empty(shape, np.uint16) if copy_of is None else copy_of.copy()
 
     def gather(self, pages: Sequence[Any], slots: Sequence[int], first: int) -> None:
         for place, slot in enumerate(slots, first):
             pages[place // PAGE_SLOTS][place % PAGE_SLOTS] = pages[slot // PAGE_SLOTS][
                 slot % PAGE_SLOTS
             ]
+
+
+def attention_kinds(caches: Caches, pool: _core.Pool, bits: int = 16) -> list[FullAttention]:
+    """Return a kind for each of a model's page tables."""
+    return [
+        SlidingAttention(layers, kv_heads, size, window, bits=bits, pool=pool)
+        if window
+        else FullAttention(layers, kv_heads, size, bits=bits, pool=pool)
+        for (kv_heads, size, window), layers in caches.tables.items()
+    ]

@@ -12,19 +12,25 @@ from outrider.bench.comparison import markdown
 from outrider.cli.terminal import harmless, note
 from outrider.engine import stored_estimates
 from outrider.errors import OutriderError, size_text
+from outrider.models.hub_cache import POINTERS
 from outrider.models.model import cache_folder
 from outrider.runners.cpu.weights import FOLDER, RETIRED_FOLDERS
+from outrider.training import folders as training
 
 _KINDS = {
     "weights": FOLDER,
     "tokenizers": "tokenizers-v1",
     "heads": "heads",
-    "training": "training-v1",
+    "training": training.FOLDER,
     "pairs": "pairs",
     "planner": stored_estimates.FOLDER,
     "skips": "skips",
-    "snapshots": "snapshots-v1",
+    "snapshots": POINTERS,
 }
+_RETIRED = [
+    *(("weights", folder) for folder in RETIRED_FOLDERS),
+    *(("training", folder) for folder in training.RETIRED_FOLDERS),
+]
 
 
 class Action(enum.StrEnum):
@@ -45,7 +51,7 @@ def cache(
     root = cache_folder(cache_dir)
     entries = {
         path: kind
-        for kind, folder in [*_KINDS.items(), *(("weights", old) for old in RETIRED_FOLDERS)]
+        for kind, folder in [*_KINDS.items(), *_RETIRED]
         for path in sorted((root / folder).glob("*"))
         if path.suffix != ".lock" and (kind != "heads" or path.is_dir())
     }

@@ -1,6 +1,5 @@
 """`outrider pair`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -11,15 +10,17 @@ from outrider.bench.prompt_files import PromptLine, read_prompts
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.cli import flags
 from outrider.cli.terminal import harmless, note
-from outrider.drafters import DraftModel
+from outrider.drafters import Drafter, DraftModel
 from outrider.errors import OutriderError, size_text, whole_number
+from outrider.models import mtp_files
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.pairing import general
 from outrider.pairing.automatic import check_download, draft_settings
-from outrider.pairing.candidates import Candidate, candidates, relation
+from outrider.pairing.candidates import OWN_MTP, Candidate, candidates, published, relation
 from outrider.pairing.choices import Choice, store_choice
 from outrider.pairing.export import Peer, exported
+from outrider.pairing.shipped import Shipped
 from outrider.pairing.table import drafts_for, why_unpaired
 from outrider.runners.cpu.runner import CpuRunner
 from outrider.runners.loading import obstacle_to_native
@@ -32,7 +33,8 @@ def pair(
     model: flags.ModelName,
     *,
     candidate: Annotated[
-        list[str] | None, Option(help="Another draft model to consider. Repeatable.")
+        list[str] | None,
+        Option(help="Another draft model, or a form such as eagle:PATH. Repeatable."),
     ] = None,
     measure: Annotated[
         bool, Option("--measure", help="Time the candidates, and keep the winner for auto.")
@@ -51,18 +53,19 @@ def pair(
     max_tokens: Annotated[int, Option(help="The length of each answer.")] = 64,
     engine_flags: flags.EngineFlags,
 ) -> None:
-    """List the draft models that suit a target, and find out which one pays."""
+    """List the drafters that suit a target, and find out which one pays."""
     lines, sampling = (
         read_prompts(prompts, column)[: whole_number("count", count, 1)],
         Sampling(max_tokens=max_tokens, seed=0),
     )
     target, offline = engine_flags.model(model), engine_flags.offline
+    named = list(dict.fromkeys(map(Candidate.named, candidate or [])))
     if export:
-        if measure or len(candidate or []) > 1:
+        if measure or len(named) > 1:
             raise OutriderError(
                 "--export prints one pair. Drop --measure, and name one --candidate."
             )
-        return print(harmless(exported(export, target, next(iter(candidate or []), None), offline)))
+        return print(harmless(exported(export, target, next(iter(named), None), offline)))
     if (why := why_unpaired(model)) and not candidate:
         return note(why)
     try:
@@ -76,33 +79,44 @@ def pair(
     if measure:
         engine_flags.check_template(model)
     note(_verdict(engine_flags, target, checkpoint, probe or measure))
-    named = [os.path.abspath(name) if os.path.exists(name) else name for name in candidate or []]
-    known = [c for c in candidates(checkpoint, tokenizer, target, offline) if c.source not in named]
-    if not known and general.GENERAL_DRAFT not in named and general.is_large_enough(checkpoint):
+    known = [OWN_MTP] if mtp_files.comes_with_mtp(checkpoint, target.cache) else []
+    known += published(checkpoint) + candidates(checkpoint, tokenizer, target, offline)
+    if not known and general.is_large_enough(checkpoint):
         known = [Candidate(general.GENERAL_DRAFT, "a general draft")]
-    found = [*known, *(Candidate(name, "as asked") for name in dict.fromkeys(named))]
+    found = [c for c in known if c.form not in {each.form for each in named}] + named
     if not found:
         return note(f"No draft model is known for {model}. Try one with --candidate.")
 
-    rows, usable = [["draft", "target's size", "vocabulary", "download", "reason"]], []
+    rows = [["draft", "target's size", "vocabulary", "download", "reason"]]
+    usable: dict[Candidate, str | Drafter] = {}
     for each in found:
+        if not each.source:
+            rows.append([str(each), "", "the target's", "none", each.reason])
+            usable[each] = each.form
+            continue
         try:
-            draft_model, draft = draft_settings(each.source, target, offline)
+            if each.kind == "model":
+                draft_model, draft = draft_settings(each.source, target, offline)
+                drafter: str | Drafter = DraftModel(draft_model)
+                vocabulary = relation(tokenizer, draft).value
+            else:
+                draft = Shipped(checkpoint, target, offline).files(each)
+                drafter, vocabulary = each.form, "the target's"
             ratio, size = checkpoint.weights_size() / draft.weights_size(), draft.download_size()
-            vocabulary = relation(tokenizer, draft).value
-            if measure and each.source not in named:
+            if measure and each not in named:
                 check_download(draft, engine_flags.ask)
         except OutriderError as error:
-            rows.append([each.source, "", "", "", f"cannot be used: {error}"])
+            rows.append([str(each), "", "", "", f"cannot be used: {error}"])
         else:
             download = size_text(size) if size else "none"
-            rows.append([each.source, f"{ratio:.1f}x", vocabulary, download, each.reason])
-            usable.append(draft_model)
+            rows.append([str(each), f"{ratio:.1f}x", vocabulary, download, each.reason])
+            usable[each] = drafter
     print(harmless(markdown(rows)), flush=True)
     if measure:
-        choice = _measure(engine_flags, model, usable, lines, sampling)
+        best, speedup = _measure(engine_flags, model, usable, lines, sampling)
+        choice = Choice(best.source or None, speedup, best.kind) if best else Choice(None, speedup)
         store_choice(checkpoint, target, choice)
-        verdict = f"{choice.draft} pays" if choice.draft else "No draft model pays"
+        verdict = f"{best} pays" if best else "No draft model pays"
         note(f"{verdict}. From now on, auto follows that at these weights.")
 
 
@@ -122,24 +136,24 @@ def _verdict(
 def _measure(
     engine_flags: flags.EngineFlags,
     model: str,
-    drafts: list[Model],
+    drafters: dict[Candidate, str | Drafter],
     lines: list[PromptLine],
     sampling: Sampling,
-) -> Choice:
-    """Time each draft beside lookup, as `auto` would run it, against lookup alone."""
+) -> tuple[Candidate | None, float]:
+    """Time each beside lookup, against lookup alone. Return the best, and its speed-up."""
     engine = engine_flags.engine(model, "lookup")
     encoded = [(line.task, line.tokens(engine)) for line in lines]
     modes = {name: engine_mode(engine, name, sampling) for name in ("none", "lookup")}
     sources = {}
-    for draft in drafts:
-        mode = engine_mode(engine, ["lookup", DraftModel(draft)], sampling)
+    for each, drafter in drafters.items():
+        mode = engine_mode(engine, ["lookup", drafter], sampling)
         try:
             mode(encoded[0][1][:16])  # loads it, and lets the planner see it once
         except OutriderError as error:
-            note(f"{draft.source} is left out. {error}")
+            note(f"{each} is left out. {error}")
         else:
-            modes[f"lookup and {draft.source}"] = mode
-            sources[f"lookup and {draft.source}"] = draft.name
+            modes[f"lookup and {each}"] = mode
+            sources[f"lookup and {each}"] = each
     if not sources:
         raise OutriderError("No candidate could be run, so nothing was measured or stored.")
     note(f"Timing {len(modes)} ways of decoding on {len(encoded)} prompts.")
@@ -148,4 +162,4 @@ def _measure(
     speed, best = comparison.speed, max(sources, key=comparison.speed)
     if speed(best) < _CLEAR_GAIN * max(speed("lookup"), speed("none")):
         best = "lookup"
-    return Choice(sources.get(best), speed(best) / speed("none"))
+    return sources.get(best), speed(best) / speed("none")

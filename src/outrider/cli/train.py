@@ -14,12 +14,13 @@ from outrider.errors import needs_extra, real_number
 
 
 class Kind(enum.StrEnum):
+    MTP = "mtp"
     MEDUSA = "medusa"
     EAGLE = "eagle"
 
 
 def train(
-    kind: Annotated[Kind, Argument(metavar="medusa|eagle")],
+    kind: Annotated[Kind, Argument(metavar="mtp|medusa|eagle")],
     model: flags.ModelName,
     *,
     prompts: Annotated[
@@ -33,7 +34,7 @@ def train(
     force: Annotated[bool, Option("--force", help="Replace finished heads.")] = False,
     engine_flags: flags.EngineFlags,
 ) -> None:
-    """Train heads that guess for a model. Run it again to go on after it was stopped."""
+    """Train a drafter for a model; mtp learns fastest. If it is stopped, run it again to go on."""
     seconds = 60 * real_number("minutes", minutes, 0.01, 1e6)
     most_bytes = int(1e9 * real_number("gigabytes", gigabytes, 1e-4, 1e6))
     lines = read_prompts(prompts, column) if prompts else None

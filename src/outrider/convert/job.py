@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.architectures import architecture_of
+from outrider.architectures.drafters.mtp import MtpLayer
 from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Architecture
 from outrider.chat.tokenizer import ChatTokenizer
@@ -24,6 +25,7 @@ from outrider.convert.metadata import Factors, model_metadata, sampling_metadata
 from outrider.convert.vocabulary import tokenizer_metadata
 from outrider.errors import OutriderError, size_text
 from outrider.files.writing import write_whole
+from outrider.models import mtp_files
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf.names import Naming
 from outrider.models.model import Model
@@ -77,8 +79,9 @@ def write_gguf(
     )
     shape, format = architecture.attention, model.weights or "q8"
     naming = Naming(architecture.GGUF, shape.layers, shape.head_size)
-    planned = plan_tensors(architecture, naming, format, patterns)
-    metadata, factors = model_metadata(checkpoint, architecture, planned)
+    with_mtp = mtp_files.is_published_with_mtp(checkpoint) and mtp_files.has_mtp(checkpoint)
+    planned = plan_tensors(architecture, naming, format, patterns, with_mtp)
+    metadata, factors = model_metadata(checkpoint, architecture, planned, with_mtp)
     metadata |= tokenizer_metadata(checkpoint, tokenizer, architecture.vocab_size)
     metadata |= sampling_metadata(checkpoint)
     file_type = f"MOSTLY_{TYPES[format]}".replace("MOSTLY_F32", "ALL_F32")
@@ -86,7 +89,7 @@ def write_gguf(
     if text is not None and all(tensor.format != "q4" for tensor in planned.values()):
         raise OutriderError("Calibration chooses 4-bit scales, but no tensor is q4. Set --weights.")
     tensors = checkpoint.tensors()
-    check_shapes(tensors, architecture.weights().values())
+    check_shapes(tensors, _weights(architecture, with_mtp).values())
 
     with write_whole(output) as file, ThreadPoolExecutor(runtime.threads) as pool:
         sizes = {name: math.prod(tensor.byte_shape) for name, tensor in planned.items()}
@@ -128,10 +131,14 @@ def start_file(
 
 
 def plan_tensors(
-    architecture: Architecture, naming: Naming, format: str, patterns: Sequence[tuple[str, str]]
+    architecture: Architecture,
+    naming: Naming,
+    format: str,
+    patterns: Sequence[tuple[str, str]],
+    with_mtp: bool = False,
 ) -> dict[str, PlannedTensor]:
     planned: dict[str, PlannedTensor] = {}
-    for key, weight in architecture.weights().items():
+    for key, weight in _weights(architecture, with_mtp).items():
         for source in weight.parts:
             (name, expert), shape = naming.place(source), weight.shape(source)
             usual = (
@@ -157,6 +164,11 @@ def plan_tensors(
     if odd:
         log.warning("%s and %d more have no whole blocks, so they stay bf16.", odd[0], len(odd) - 1)
     return planned
+
+
+def _weights(architecture: Architecture, with_mtp: bool) -> dict[str, Weight]:
+    further = MtpLayer(architecture).weights() if with_mtp else {}
+    return architecture.weights() | {mtp_files.PREFIX + key: w for key, w in further.items()}
 
 
 def _calibrate(

@@ -19,12 +19,13 @@ Factors = dict[str, list[float]]  # RoPE's divisors, which GGUF stores as tensor
 
 
 def model_metadata(
-    checkpoint: Checkpoint, model: Architecture, tensors: Collection[str]
+    checkpoint: Checkpoint, model: Architecture, tensors: Collection[str], with_mtp: bool = False
 ) -> tuple[dict[str, Any], Factors]:
     """`tensors` names those that the file will have."""
     shape, name = model.attention, model.GGUF.name
     own: dict[str, Any] = {
-        "block_count": shape.layers,
+        "block_count": shape.layers + with_mtp,
+        "nextn_predict_layers": 1 if with_mtp else None,
         "context_length": model.max_context,
         "embedding_length": model.hidden_size,
         "feed_forward_length": model.inner,

@@ -1,7 +1,10 @@
 """Drafters guess the next tokens. One can only propose, so a wrong one costs time, never text."""
 
+from outrider.drafters.learned.assistant import Assistant
+from outrider.drafters.learned.dflash import DFlash
 from outrider.drafters.learned.eagle import Eagle
 from outrider.drafters.learned.medusa import Medusa
+from outrider.drafters.learned.mtp import Mtp
 from outrider.drafters.lookahead import Lookahead
 from outrider.drafters.lookup import Lookup
 from outrider.drafters.model import DraftModel
@@ -13,6 +16,8 @@ from outrider.speculation.drafter import Ask, ExtraRows, Guess, Review, Subtree,
 
 __all__ = [
     "Ask",
+    "Assistant",
+    "DFlash",
     "DraftModel",
     "Drafter",
     "Eagle",
@@ -21,6 +26,7 @@ __all__ = [
     "Lookahead",
     "Lookup",
     "Medusa",
+    "Mtp",
     "Recycle",
     "Review",
     "SelfDraft",

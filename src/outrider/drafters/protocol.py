@@ -65,6 +65,9 @@ class Drafter:
 
     name = ""  # in metrics and messages; a subclass that sets none gets its own name
     family: int | None = None  # the same for all the variants of one drafter
+    # True if one costly call gives `Subtree`s of many tokens. It is then asked only at the root,
+    # and the call is weighed against all that those bring.
+    drafts_blocks = False
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

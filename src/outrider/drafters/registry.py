@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from outrider.drafters.forms import Form
+from outrider.drafters.learned.assistant import Assistant
+from outrider.drafters.learned.dflash import DFlash
 from outrider.drafters.learned.eagle import Eagle
 from outrider.drafters.learned.medusa import Medusa
+from outrider.drafters.learned.mtp import Mtp
 from outrider.drafters.lookahead import Lookahead
 from outrider.drafters.lookup import Lookup
 from outrider.drafters.model import DraftModel
@@ -18,8 +21,9 @@ from outrider.errors import OutriderError, first_line
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
+_LEARNED = (Medusa, Eagle, Mtp, Assistant, DFlash)
 DRAFTERS: dict[str, type[Drafter]] = {
-    kind.name: kind for kind in (Lookup, Recycle, Lookahead, SelfDraft, DraftModel, Medusa, Eagle)
+    kind.name: kind for kind in (Lookup, Recycle, Lookahead, SelfDraft, DraftModel, *_LEARNED)
 }
 
 

@@ -7,13 +7,14 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 
 from outrider.drafters.forms import Form, split_list
+from outrider.drafters.learned.trained import trained_heads
 from outrider.drafters.model import DraftModel
 from outrider.drafters.protocol import Drafter, Target
 from outrider.drafters.registry import drafter_class, known_drafters, parse_drafter
 from outrider.errors import OutriderError, first_line
 from outrider.pairing.automatic import Draft
 from outrider.pairing.general import Trial
-from outrider.pairing.trained import trained_heads
+from outrider.pairing.shipped import Shipped
 from outrider.speculation.drafter import Text
 from outrider.speculation.metrics import Metrics
 
@@ -72,9 +73,12 @@ class ActiveDrafters:
     def __init__(
         self,
         target: Target,
-        find_draft: Callable[[], Draft],
+        find_draft: Callable[[bool], Draft],
         on_drafters_thread: Callable[[Callable[[], None]], None] = lambda job: job(),
+        shipped: Shipped | None = None,
     ) -> None:
+        """`find_draft` is told whether a drafter that was trained for the target is at hand."""
+        self._shipped = shipped
         self._on_drafters_thread = on_drafters_thread
         self._target = target
         self._find_draft = find_draft
@@ -111,25 +115,38 @@ class ActiveDrafters:
 
     def _automatic(self) -> Chosen:
         if not self._auto:
-            lookup = self._load("lookup")
+            lookup, shipped = self._load("lookup"), self._shipped_drafters()
             try:
-                draft, reason, trial = self._find_draft()
-                chosen = [(lookup, "needs nothing" if draft else reason)]
+                draft, reason, trial = self._find_draft(bool(shipped))
+                chosen = [(lookup, "needs nothing" if draft or shipped else reason)]
                 chosen += [(self._load(DraftModel(draft)), reason)] if draft else []
                 if trial:
                     self._trial = trial, {variant.name for variant in chosen[1][0].variants()}
             except OutriderError as error:
                 log.warning("Going on without a draft model. %s", error)
                 chosen = [(lookup, "needs nothing")]
-            self._auto = chosen + self._trained_heads()
+            self._auto = chosen + shipped + self._trained_heads()
         return self._auto
+
+    def _shipped_drafters(self) -> Chosen:
+        if self._shipped is None:
+            return []
+        chosen, what = [], "a drafter of its own"
+        try:
+            for candidate in self._shipped.wanted():
+                what = candidate.form
+                self._shipped.check_download(candidate)
+                chosen.append((self._load(candidate.form), candidate.reason))
+        except OutriderError as error:
+            log.warning("Going on without %s. %s", what, error)
+        return chosen
 
     def _trained_heads(self) -> Chosen:
         host = self._target.host
         if host and (found := trained_heads(host.cache, host.checkpoint)):
             try:
                 heads = drafter_class(found[0]).from_form(Form(found[0], str(found[1]), {}))
-                heads.name = found[0]
+                heads.name = "trained mtp" if found[0] == "mtp" else found[0]  # beside its own
                 return [(self._load(heads), f"trained for {self._target.name}")]
             except OutriderError as error:
                 log.warning("Going on without the trained heads. %s", error)

@@ -25,6 +25,7 @@ from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.pairing.automatic import Confirm, automatic_draft
+from outrider.pairing.shipped import Shipped
 from outrider.runners import machine
 from outrider.runners.cpu.runner import CpuRunner
 from outrider.runners.loading import Loader, unused_gpu
@@ -102,7 +103,8 @@ class Parts:
         find_draft = functools.partial(
             automatic_draft, checkpoint, tokenizer, model, offline, settings.confirm
         )
-        self.active = ActiveDrafters(self.target, find_draft, self.worker.call)
+        shipped = Shipped(checkpoint, model, offline, settings.confirm)
+        self.active = ActiveDrafters(self.target, find_draft, self.worker.call, shipped)
         self.chosen: Chosen = []  # for requests that name no drafters of their own
         if settings.draft_tokens is None:
             self.scheduler.on_solo_answer = self.active.note_answer

@@ -200,7 +200,7 @@ def _target_and_drafters(
     if source is None:
         target = Target("the host's model", 1 << 24, None, loader.load)
         return target, ActiveDrafters(
-            target, lambda: Draft(None, "no target was named to find a draft for")
+            target, lambda _: Draft(None, "no target was named to find a draft for")
         )
     model = source if isinstance(source, Model) else Model(source)
     checkpoint = Checkpoint.find(model, loader.offline)
@@ -208,5 +208,5 @@ def _target_and_drafters(
     size = max(tokenizer.size, checkpoint.config.text_model().count("vocab_size", tokenizer.size))
     target = Target(checkpoint.short_name, size, tokenizer, loader.load)
     return target, ActiveDrafters(
-        target, lambda: automatic_draft(checkpoint, tokenizer, model, loader.offline, None)
+        target, lambda _: automatic_draft(checkpoint, tokenizer, model, loader.offline, None)
     )

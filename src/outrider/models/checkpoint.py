@@ -1,5 +1,6 @@
 """A model's files on the disk, whether they came from a folder or from the hub."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from outrider.errors import OutriderError, first_line, needs_extra
+from outrider.files.text import read_text
 from outrider.models import file_names
 from outrider.models.config import Config, damaged
 from outrider.models.file_names import WEIGHT_FILES
@@ -36,6 +38,7 @@ class Checkpoint:
     generation: Config
     hub: HubCommit | None
     gguf: "GgufFile | None" = None  # then the folder is in the cache, and holds only its tokenizer
+    prefix: str = ""  # if set, only the files that hold tensors with such names are fetched
 
     @classmethod
     def find(cls, model: Model, offline: bool) -> "Checkpoint":
@@ -43,11 +46,11 @@ class Checkpoint:
             settings = getattr(loaded, "config", None), getattr(loaded, "generation_config", None)
             folder, hub = saved(model.name, *settings), None
         elif paths := _local_gguf(model):
-            return cls._from_gguf(model, paths, None)
+            return cls.from_gguf(model, paths, None)
         else:
             folder, hub = locate(model.name, model.revision, model.cache, offline)
         if hub and hub.gguf:
-            return cls._from_gguf(model, [folder / part for part in hub.gguf], hub)
+            return cls.from_gguf(model, [folder / part for part in hub.gguf], hub)
         if not os.path.lexists(folder / "config.json"):
             raise _lacks("config.json", folder, hub)
         return cls(
@@ -59,7 +62,7 @@ class Checkpoint:
         )
 
     @classmethod
-    def _from_gguf(cls, model: Model, paths: list[Path], hub: HubCommit | None) -> "Checkpoint":
+    def from_gguf(cls, model: Model, paths: list[Path], hub: HubCommit | None) -> "Checkpoint":
         from outrider.models.gguf.file import GgufFile  # slow to import
 
         file, tokenizers = GgufFile(paths, hub), model.cache / "tokenizers-v1"
@@ -82,6 +85,14 @@ class Checkpoint:
         """A name for this model's files in the cache."""
         readable = re.sub(r"[^\w.-]", "_", self.short_name, flags=re.ASCII)
         return f"{readable[:64]}-{self.origin()}"
+
+    @property
+    def origins(self) -> list[str]:
+        """Its name, and those of the models that it says it was made from."""
+        if self.gguf:
+            return [self.short_name, *self.gguf.origins]
+        named = [self.name if self.hub else self.short_name, *_base_models(self.folder)]
+        return [name for name in (*named, str(self.config.get("_name_or_path", ""))) if name]
 
     def origin(self) -> str:
         """Tell this model from others: a hub checkpoint by its commit, all else by its path."""
@@ -106,6 +117,14 @@ class Checkpoint:
         with needs_extra("torch", f"Reading {self.shard_names[0]}"):
             import torch  # noqa: F401  (if it is missing, say so before the download)
         return PickledShards(self.shards())
+
+    def has_tensor(self, name: str) -> bool:
+        """Where there is a header or an index to ask, no weights are downloaded."""
+        if self.gguf:
+            return self.gguf.has(name)
+        if self._index:
+            return name in self._index.section("weight_map").values
+        return self.tensors().has(name)
 
     def shards(self, with_encoders: bool = False) -> list[Path]:
         """Return the weight files, downloading them if need be."""
@@ -132,27 +151,50 @@ class Checkpoint:
         """A multimodal model may have files that hold only its encoders of images and sound."""
         if self.gguf:
             return list(self.hub.gguf) if self.hub else [p.name for p in self.gguf.paths]
+        if (index := self._index) is None:
+            return [self._first_file]
+        listed = [
+            shard
+            for name, shard in index.section("weight_map").values.items()
+            if name.startswith(self.prefix) and (with_encoders or not _ENCODER.match(name))
+        ]
+        if any(not isinstance(name, str) or Path(name).name != name for name in listed):
+            raise damaged(index.path, "it names a file outside its folder")
+        return sorted(set(listed)) or [self._first_file.removesuffix(".index.json")]
+
+    @functools.cached_property
+    def _first_file(self) -> str:
+        """The name of the only file of weights, or of the index of several."""
         first = next((name for name in WEIGHT_FILES if os.path.lexists(self.folder / name)), None)
         if first is None and self.hub:
             first = next(filter(self.hub.has, WEIGHT_FILES), None)
         if first is None:
             raise _lacks("model.safetensors or pytorch_model.bin", self.folder, self.hub)
-        if not first.endswith(".json"):
-            return [first]
+        return first
+
+    @functools.cached_property
+    def _index(self) -> Config | None:
+        if not self._first_file.endswith(".json"):
+            return None
         if self.hub:
-            self.hub.fetch([first])
-        index = Config.read(self.folder / first)
-        shards = index.section("weight_map").values
-        listed = [
-            shard for name, shard in shards.items() if with_encoders or not _ENCODER.match(name)
-        ]
-        if any(not isinstance(name, str) or Path(name).name != name for name in listed):
-            raise damaged(index.path, "it names a file outside its folder")
-        return sorted(set(listed)) or [first.removesuffix(".index.json")]
+            self.hub.fetch([self._first_file])
+        return Config.read(self.folder / self._first_file)
 
     @property
     def _shard_paths(self) -> list[Path]:
         return self.gguf.paths if self.gguf else [self.folder / name for name in self.shard_names]
+
+
+def _base_models(folder: Path) -> list[str]:
+    import yaml
+
+    # A model card is free text, so whatever is wrong with it only means that it says nothing.
+    with contextlib.suppress(OutriderError, yaml.YAMLError, ValueError, RecursionError):
+        before, header, _ = read_text(folder / "README.md").split("---\n", 2)
+        card = None if before.strip() else yaml.safe_load(header)
+        bases = card.get("base_model") if isinstance(card, dict) else None
+        return [b for b in (bases if isinstance(bases, list) else [bases]) if isinstance(b, str)]
+    return []
 
 
 def _local_gguf(model: Model) -> list[Path]:

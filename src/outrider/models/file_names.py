@@ -28,6 +28,10 @@ PREFERRED_TAGS = ["Q4_K_M", "Q8_0", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q4_0", "Q6_K"
 PREFERRED_TAGS += ["IQ4_XS", "IQ4_NL", "MXFP4", "Q5_0", "Q4_1", "Q5_1", "Q3_K_M", "Q2_K"]
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|^(mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
 _PART = re.compile(r"-\d{5}-of-(?!00000)(00\d{3})(?=\.gguf$)")
+_OWNER = re.compile(r"^(mtp-)?([a-z-]+_)?(meta-)?")  # as in google_gemma-4 and Meta-Llama-3.1
+_PACKAGING = re.compile(
+    r"[-._](gguf|ud|qat|mtp|i?q\d|b?fp?(8|16|32)|[mn][xv]fp4|\d{5}-of)([-._].*)?$"
+)
 _LONGEST_LISTING = 600  # characters
 
 
@@ -60,6 +64,22 @@ def matching_gguf(names: Iterable[str], tag: str | None) -> list[str]:
     patterns = [rf"(^|[-._/]){re.escape(each)}[-./]" for each in ([tag] if tag else PREFERRED_TAGS)]
     tagged = [name for p in patterns for name in models if re.search(p, name, re.IGNORECASE)]
     return list(dict.fromkeys(tagged if tag else tagged + models))
+
+
+def mtp_files(names: Iterable[str]) -> list[str]:
+    """Keep the GGUF files that hold only an MTP layer. Those of the preferred types come first."""
+    own = {
+        name.lower().replace("mtp-", "", 1): name
+        for name in names
+        if PurePosixPath(name).name.lower().startswith("mtp-")
+    }
+    return [own[name] for name in matching_gguf(own, None)]
+
+
+def plain_name(name: str) -> str:
+    """Return a model's name in lower case, without its owner or the way in which it is stored."""
+    last = name.lower().replace(" ", "-").rpartition("/")[2][:200]
+    return _PACKAGING.sub("", _OWNER.sub("", last))
 
 
 def usual_gguf_names(repository: str, tag: str | None) -> list[str]:

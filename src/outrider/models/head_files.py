@@ -1,4 +1,4 @@
-"""A checkpoint of trained heads, in safetensors or as a pickle of tensors."""
+"""A checkpoint of Medusa's heads, in safetensors or as a pickle of tensors."""
 
 import itertools
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from outrider.errors import OutriderError, first_line
-from outrider.models.checkpoint import locate, required
+from outrider.models.checkpoint import Checkpoint, required
 from outrider.models.config import Config, damaged
 from outrider.models.tensors import load_pickle
 
@@ -30,16 +30,15 @@ class HeadFiles:
         self._tensors = _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
 
     @classmethod
-    def find(cls, source: str, revision: str | None, cache: Path, offline: bool) -> "HeadFiles":
-        folder, hub = locate(source, revision, cache, offline)
-        config = Config.read(required(folder / "config.json"))
+    def of(cls, checkpoint: Checkpoint) -> "HeadFiles":
+        folder, hub, source = checkpoint.folder, checkpoint.hub, checkpoint.name
         here = [name for name in _FILES if (folder / name).exists()]
         if not here and hub:
             here = list(itertools.islice(filter(hub.has, _FILES), 1))
             hub.fetch(here)
         if not here:
             raise OutriderError(f"{source} has no heads. It needs one of: {', '.join(_FILES)}.")
-        return cls(required(folder / here[0]), config)
+        return cls(required(folder / here[0]), checkpoint.config)
 
     @property
     def names(self) -> set[str]:

@@ -22,6 +22,7 @@ from outrider.models.hub import Repository, not_readable, snapshot_folder
 log = logging.getLogger("outrider.progress")
 
 # A pointer is a small file in our cache, which says what commit and files a name has meant.
+POINTERS = "snapshots-v1"
 _VERSION = 2  # of a pointer. Version 1 has no number, and lacks some of the small files.
 _HUB_NAME = re.compile(
     r"((https://)?(hf|huggingface)\.co/)?(?P<repository>(\w[\w.-]{0,95}/)?\w[\w.-]{0,95})"
@@ -57,10 +58,13 @@ class HubCommit:
     def has(self, file: str) -> bool:
         return (self.folder / file).exists() or self._online().has(file)
 
+    def files_here(self) -> list[str]:
+        return _files_in(self.folder)
+
     def contents(self) -> str:
         """Return a sentence that lists its files, for an error."""
         listed = self.repository and self.repository.listing
-        return file_names.described(listed or _files_in(self.folder))
+        return file_names.described(listed or self.files_here())
 
     def download_size(self, files: Sequence[str]) -> int:
         """Return the bytes of those files that are not here yet, as far as the hub says."""
@@ -102,7 +106,7 @@ def find_commit(name: HubName, cache: Path, offline: bool) -> HubCommit:
     offline = offline or os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
     wanted = parts_of(name.tag) if name.tag else []
     key = hashlib.sha256(ascii((name.repository, name.revision, *wanted)).encode()).hexdigest()
-    pointer = cache / "snapshots-v1" / f"{key[:24]}.json"
+    pointer = cache / POINTERS / f"{key[:24]}.json"
 
     def hub(folder: Path, files: Sequence[str], asked: Repository | None = None) -> HubCommit:
         repository = asked or Repository(name.repository, name.revision, folder.name)

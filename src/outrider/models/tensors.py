@@ -17,11 +17,14 @@ from outrider.models.weight import Slice, Weight, same_shape
 
 _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _FP8, _BYTES = "F8_E4M3", "U8"
-_NUMPY_TYPES = _FLOATS | {_FP8: "float8_e4m3fn", _BYTES: "uint8"}
+_INTEGERS = {"I32": "int32", "I64": "int64"}
+_NUMPY_TYPES = _FLOATS | _INTEGERS | {_FP8: "float8_e4m3fn", _BYTES: "uint8"}
 
 
 class Tensors(Protocol):
     """Each method is given the name of a part, and the weight that it is a part of."""
+
+    def has(self, name: str) -> bool: ...
 
     def check(self, name: str, weight: Weight) -> None: ...
 
@@ -79,6 +82,15 @@ class Shards:
         """Each read maps the tensor anew, and unmaps it after, so memory stays flat."""
         shard, shape, dtype, start = self._found[name]
         return np.memmap(shard, _NUMPY_TYPES[dtype], "r", start, shape or (1,))
+
+    def has(self, name: str) -> bool:
+        return self._spelling(name) is not None
+
+    def integers(self, name: str, length: int) -> NDArray[np.int64]:
+        shard, shape, dtype, _ = self._found[self._stored_name(name)]
+        if shape != (length,) or dtype not in _INTEGERS:
+            raise OutriderError(f"{name} in {shard} must be {length:,} whole numbers.")
+        return np.array(self._array(self._stored_name(name)), np.int64)
 
     def check(self, name: str, weight: Weight) -> None:
         place = self._place(name, weight)
@@ -179,7 +191,7 @@ class Shards:
 
     def _spelling(self, name: str) -> str | None:
         """A model may have been saved without its head, or inside one that also sees images."""
-        rest = name.partition(".")[2]
+        rest = name.partition(".")[2] if name.startswith(("model.", "transformer.")) else name
         candidates = (name, rest, f"language_model.{name}", f"model.language_model.{rest}")
         return next((each for each in candidates if each in self._found), None)
 
@@ -196,7 +208,8 @@ class PickledShards(Shards):
 
     def _list(self, shard: Path) -> Iterator[tuple[str, _Stored]]:
         for name, tensor in self._tensors[shard].items():
-            dtype = str(tensor.dtype).removeprefix("torch.").replace("float", "f").upper()
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            dtype = dtype.replace("float", "f").replace("int", "i").upper()
             yield name, _Stored(shard, tuple(tensor.shape), dtype)
 
     def _array(self, name: str) -> NDArray[Any]:

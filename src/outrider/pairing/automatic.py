@@ -35,6 +35,7 @@ def automatic_draft(
     target: Model,
     offline: bool,
     confirm: Confirm | None,
+    only_if_measured: bool = False,
 ) -> Draft:
     """Take the measured choice or a sibling; or else the general draft, unless that has failed."""
 
@@ -44,6 +45,8 @@ def automatic_draft(
         return draft
 
     name, measured = checkpoint.short_name, stored_choice(checkpoint, target)
+    if only_if_measured and not measured:
+        return Draft(None, "needs nothing")
     try:
         source, reason = chosen_source(checkpoint, tokenizer, target, offline)
         if source is not None:
@@ -66,9 +69,9 @@ def chosen_source(
     checkpoint: Checkpoint, tokenizer: ChatTokenizer, target: Model, offline: bool
 ) -> tuple[str | None, str]:
     if choice := stored_choice(checkpoint, target):
-        if choice.draft is None:
+        if choice.draft is None or choice.kind != "model":
             return None, f"no draft model paid for {checkpoint.short_name} when measured"
-        return choice.draft, f"measured at {choice.speedup:.2f}x plain speed"
+        return choice.draft, choice.reason
     if found := candidates(checkpoint, tokenizer, target, offline):
         return found[0].source, found[0].reason
     return None, f"no draft model is known for {checkpoint.short_name}"
@@ -76,12 +79,16 @@ def chosen_source(
 
 def draft_settings(source: str, target: Model, offline: bool) -> tuple[Model, Checkpoint]:
     """Put a draft on its target's GPU, or else on the native backend if that can run it."""
-    device = target.device if target.loaded is None else str(target.loaded.device)
-    draft = Model(source, device=None if device == "cpu" else device, cache_dir=target.cache)
+    draft = Model(source, device=gpu_of(target), cache_dir=target.cache)
     files = Checkpoint.find(draft, offline)
     if obstacle_to_native(draft, files) is None and not files.gguf:
         draft = dataclasses.replace(draft, weights=_DRAFT_WEIGHTS)
     return draft, files
+
+
+def gpu_of(target: Model) -> str | None:
+    device = target.device if target.loaded is None else str(target.loaded.device)
+    return None if device == "cpu" else device
 
 
 def check_download(draft: Checkpoint, confirm: Confirm | None) -> None:

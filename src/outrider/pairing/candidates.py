@@ -1,31 +1,70 @@
-"""The draft models that might suit a target, each with the reason."""
+"""The drafters that might suit a target, each with the reason."""
 
-import contextlib
-from collections.abc import Iterator
+import os
 from dataclasses import dataclass
 
 from outrider.chat.tokenizer import ChatTokenizer
-from outrider.errors import OutriderError
-from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.file_names import plain_name
 from outrider.models.model import Model
 from outrider.models.vocabulary import Relation, Vocabulary, VocabularyMap
 from outrider.pairing.table import drafts_for, rows
 
+LEARNED_KINDS = ("mtp", "assistant", "eagle", "dflash")
+_GEMMA4_BY_HIDDEN_SIZE = {1536: "E2B", 2560: "E4B", 3840: "12B", 2816: "26B-A4B", 5376: "31B"}
+
 
 @dataclass(frozen=True)
 class Candidate:
-    source: str
+    source: str  # empty for the target's own MTP layer
     reason: str
+    kind: str = "model"  # the name of the drafter that reads it
+
+    @classmethod
+    def named(cls, text: str) -> "Candidate":
+        """Read a draft model's name, or a form such as `eagle:PATH`."""
+        kind, _, source = text.partition(":")
+        if kind not in LEARNED_KINDS or not (source or kind == "mtp"):
+            kind, source = "model", text
+        return cls(os.path.abspath(source) if os.path.exists(source) else source, "as asked", kind)
+
+    @property
+    def form(self) -> str:
+        return f"{self.kind}:{self.source}" if self.source else self.kind
+
+    def __str__(self) -> str:
+        return self.source if self.kind == "model" else self.form
+
+
+OWN_MTP = Candidate("", "published with the model", "mtp")
+
+
+def published(checkpoint: Checkpoint) -> list[Candidate]:
+    """List the drafters that were trained for a target and are published apart from it.
+
+    The cheapest to run comes first: an assistant, then EAGLE-3, then DFlash.
+    """
+    config, found = checkpoint.config.text_model(), []
+    if str(config.get("model_type")).startswith("gemma4") and (
+        size := _GEMMA4_BY_HIDDEN_SIZE.get(config.count("hidden_size", 1))
+    ):
+        source = f"google/gemma-4-{size}-it-assistant"
+        found.append(Candidate(source, f"published with Gemma 4 {size}", "assistant"))
+    for origin in map(plain_name, checkpoint.origins):
+        if known := [row for row in rows("published.tsv") if plain_name(row[0]) == origin]:
+            return found + [
+                Candidate(source, f"trained for {n}", kind) for n, kind, source in known
+            ]
+    return found
 
 
 def candidates(
     checkpoint: Checkpoint, tokenizer: ChatTokenizer, target: Model, offline: bool
 ) -> list[Candidate]:
-    """Know the target by its name, or else by the model that it came from, or else by its shape."""
+    """List draft models: by the target's name, or the model that it came from, or its shape."""
     if drafts := drafts_for(checkpoint.name):
         return [Candidate(draft, f"paired with {checkpoint.short_name}") for draft in drafts]
-    for base in _base_models(checkpoint):
+    for base in checkpoint.origins:
         if drafts := drafts_for(base):
             return [Candidate(draft, f"paired with its base model, {base}") for draft in drafts]
     config = checkpoint.config.text_model()
@@ -47,17 +86,3 @@ def relation(target: ChatTokenizer, draft: Checkpoint) -> Relation:
     if tokenizer.has_vocabulary_of(target):
         return Relation.SAME
     return VocabularyMap(*(Vocabulary(side, side.size) for side in (target, tokenizer))).relation
-
-
-def _base_models(checkpoint: Checkpoint) -> Iterator[str]:
-    import yaml
-
-    # A model card is free text, so whatever is wrong with it only means that it says nothing.
-    with contextlib.suppress(OutriderError, yaml.YAMLError, ValueError, RecursionError):
-        before, header, _ = read_text(checkpoint.folder / "README.md").split("---\n", 2)
-        card = None if before.strip() else yaml.safe_load(header)
-        bases = card.get("base_model") if isinstance(card, dict) else None
-        yield from (
-            b for b in (bases if isinstance(bases, list) else [bases]) if isinstance(b, str)
-        )
-    yield str(checkpoint.config.get("_name_or_path", ""))

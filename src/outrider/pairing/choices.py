@@ -8,14 +8,21 @@ from pathlib import Path
 from outrider.files.writing import write_whole
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
+from outrider.pairing.candidates import LEARNED_KINDS
 
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Choice:
-    draft: str | None  # None if no draft model pays
+    draft: str | None  # None if no candidate pays
     speedup: float  # over plain decoding
+    kind: str = "model"  # the name of the drafter that reads `draft`
+    models_only: bool = False  # version 1 compared no other kind
+
+    @property
+    def reason(self) -> str:
+        return f"measured at {self.speedup:.2f}x plain speed"
 
 
 def store_choice(checkpoint: Checkpoint, target: Model, choice: Choice) -> None:
@@ -26,8 +33,11 @@ def store_choice(checkpoint: Checkpoint, target: Model, choice: Choice) -> None:
 def stored_choice(checkpoint: Checkpoint, target: Model) -> Choice | None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then there is none
         stored = json.loads(choice_path(checkpoint, target).read_bytes())
-        if stored["version"] == _VERSION and isinstance(stored["draft"], str | None):
-            return Choice(stored["draft"], float(stored["speedup"]))
+        if stored["version"] == 1:
+            stored |= {"version": _VERSION, "kind": "model", "models_only": True}
+        is_known = stored["version"] == _VERSION and stored["kind"] in ("model", *LEARNED_KINDS)
+        if is_known and isinstance(draft := stored["draft"], str | None):
+            return Choice(draft, float(stored["speedup"]), stored["kind"], stored["models_only"])
     return None
 
 

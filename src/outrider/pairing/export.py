@@ -3,13 +3,19 @@
 import enum
 import json
 import shlex
+from typing import NamedTuple
 
 from outrider.architectures import architecture_of
+from outrider.architectures.drafters.protocol import flattened
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError
+from outrider.models import mtp_files
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.pairing.automatic import chosen_source
+from outrider.pairing.candidates import Candidate
+from outrider.pairing.choices import stored_choice
+from outrider.pairing.shipped import Shipped
 
 _GUESSES = 4  # a start; unlike Outrider, these engines do not find the number themselves
 
@@ -21,13 +27,30 @@ class Peer(enum.StrEnum):
     TRANSFORMERS = "transformers"
 
 
-def exported(peer: Peer, model: Model, source: str | None, offline: bool) -> str:
+class _Method(NamedTuple):
+    """What each engine calls a kind of learned drafter."""
+
+    llama_cpp: str
+    vllm: str
+    sglang: str
+
+
+_METHODS = {
+    "mtp": _Method("draft-mtp", "mtp", "NEXTN"),
+    "assistant": _Method("draft-mtp", "mtp", "NEXTN"),
+    "eagle": _Method("draft-eagle3", "eagle3", "EAGLE3"),
+    "dflash": _Method("draft-dflash", "dflash", "DFLASH"),
+    "dspark": _Method("draft-dflash", "dspark", "DSPARK"),
+}
+
+
+def exported(peer: Peer, model: Model, pair: Candidate | None, offline: bool) -> str:
     target = Checkpoint.find(model, offline)
     tokenizer = ChatTokenizer.load(model, target, offline)
-    if source is None:
-        source, reason = chosen_source(target, tokenizer, model, offline)
-        if source is None:
-            raise OutriderError(f"There is no pair to export: {reason}. Name one with --candidate.")
+    pair = pair or _automatic(target, tokenizer, model, offline)
+    if pair.kind != "model":
+        return _learned(peer, target, pair, model, offline)
+    source = pair.source
     draft_model = Model(source, cache_dir=model.cache)
     draft = Checkpoint.find(draft_model, offline)
     draft_tokenizer = ChatTokenizer.load(draft_model, draft, offline)
@@ -36,21 +59,80 @@ def exported(peer: Peer, model: Model, source: str | None, offline: bool) -> str
     if obstacle := _obstacle(peer, same, padding, bool(target.gguf or draft.gguf)):
         raise OutriderError(f"{peer} cannot use {draft.name} for {target.name}: {obstacle}.")
     if peer is Peer.LLAMA_CPP:
-        return _llama_cpp(target, draft)
+        return _llama_cpp(target, draft, "draft-simple", _GUESSES)
     if peer is Peer.TRANSFORMERS:
         return _transformers(target.name, draft.name, not padding)
     if peer is Peer.VLLM:
-        config = {"method": "draft_model", "model": draft.name, "num_speculative_tokens": _GUESSES}
-        return shlex.join(
-            ["vllm", "serve", target.name, "--speculative-config", json.dumps(config)]
-        )
-    return (
-        f"python -m sglang.launch_server --model-path {shlex.quote(target.name)} "
-        f"--speculative-algorithm STANDALONE "
-        f"--speculative-draft-model-path {shlex.quote(draft.name)} "
-        f"--speculative-num-steps {_GUESSES} --speculative-eagle-topk 1 "
-        f"--speculative-num-draft-tokens {_GUESSES + 1}"
-    )
+        return _vllm(target, {"method": "draft_model", "model": draft.name}, _GUESSES)
+    return _sglang(target, "STANDALONE", draft, _chain(_GUESSES))
+
+
+def _automatic(
+    target: Checkpoint, tokenizer: ChatTokenizer, model: Model, offline: bool
+) -> Candidate:
+    """Other engines take one drafter, so a measured choice goes before the target's own."""
+    choice = stored_choice(target, model)
+    if choice and choice.draft:
+        return Candidate(choice.draft, choice.reason, choice.kind)
+    if shipped := Shipped(target, model, offline).wanted():
+        return shipped[0]
+    source, reason = chosen_source(target, tokenizer, model, offline)
+    if source is None:
+        raise OutriderError(f"There is no pair to export: {reason}. Name one with --candidate.")
+    return Candidate(source, reason)
+
+
+def _learned(peer: Peer, target: Checkpoint, pair: Candidate, model: Model, offline: bool) -> str:
+    draft = Shipped(target, model, offline).files(pair) if pair.source else None
+    if pair.kind == "mtp" and draft is None:
+        if not mtp_files.comes_with_mtp(target, model.cache):
+            raise OutriderError(f"{target.short_name} has no MTP layer of its own to export.")
+        if target.gguf and not mtp_files.has_mtp(target):
+            draft = mtp_files.own_mtp(target, model.cache)
+    if obstacle := _obstacle_to_learned(peer, pair.kind, target, draft):
+        raise OutriderError(f"{peer} cannot use {pair} for {target.name}: {obstacle}.")
+    method, guesses = _METHODS[pair.kind], _GUESSES
+    if draft and pair.kind == "dflash":
+        config = flattened(draft.config)
+        guesses = config.count("block_size") - 1
+        method = _METHODS["dspark"] if config.get("markov_rank") else method
+    if peer is Peer.LLAMA_CPP:
+        return _llama_cpp(target, draft, method.llama_cpp, guesses)
+    if peer is Peer.VLLM:
+        named = {"model": draft.name} if draft else {}
+        return _vllm(target, {"method": method.vllm} | named, guesses)
+    if peer is Peer.SGLANG:
+        block = ["--speculative-num-draft-tokens", str(guesses + 1)]
+        flags = {"DFLASH": block, "DSPARK": []}.get(method.sglang, _chain(guesses))
+        return _sglang(target, method.sglang, draft, flags)
+    assert draft is not None
+    return _transformers(target.name, draft.name, same=True)
+
+
+def _obstacle_to_learned(
+    peer: Peer, kind: str, target: Checkpoint, draft: Checkpoint | None
+) -> str | None:
+    if kind == "mtp" and draft and not (draft.gguf and peer is Peer.LLAMA_CPP):
+        return "it reads an MTP layer only as that was published with the model"
+    if peer is Peer.TRANSFORMERS and kind != "assistant":
+        return "of the learned drafters, its `assistant_model` is known to take only Gemma 4's"
+    return _obstacle(peer, True, 0, bool(target.gguf))
+
+
+def _vllm(target: Checkpoint, method: dict[str, str], guesses: int) -> str:
+    config = json.dumps({**method, "num_speculative_tokens": guesses})
+    return shlex.join(["vllm", "serve", target.name, "--speculative-config", config])
+
+
+def _sglang(target: Checkpoint, algorithm: str, draft: Checkpoint | None, flags: list[str]) -> str:
+    server = ["python", "-m", "sglang.launch_server", "--model-path", target.name]
+    named = ["--speculative-draft-model-path", draft.name] if draft else []
+    return shlex.join([*server, "--speculative-algorithm", algorithm, *named, *flags])
+
+
+def _chain(guesses: int) -> list[str]:
+    steps = ["--speculative-num-steps", str(guesses), "--speculative-eagle-topk", "1"]
+    return [*steps, "--speculative-num-draft-tokens", str(guesses + 1)]
 
 
 def _rows(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> int:
@@ -77,13 +159,22 @@ def _obstacle(peer: Peer, same: bool, padding: int, gguf: bool) -> str | None:
     return None
 
 
-def _llama_cpp(target: Checkpoint, draft: Checkpoint) -> str:
-    commands, files = [], []
-    for role, each in (("target", target), ("draft", draft)):
-        files.append(str(each.gguf.paths[0]) if each.gguf else f"{role}.gguf")
-        commands += [] if each.gguf else [["outrider", "convert", each.name, files[-1]]]
-    drafting = ["--spec-type", "draft-simple", "--spec-draft-n-max", str(_GUESSES)]
-    commands.append(["llama-server", "-m", files[0], "-md", files[1], *drafting])
+def _llama_cpp(target: Checkpoint, draft: Checkpoint | None, method: str, guesses: int) -> str:
+    commands, server = [], ["llama-server"]
+    for role, flag, each in (("target", "-m", target), ("draft", "-md", draft)):
+        if each is None:
+            continue
+        server += [flag, str(each.gguf.paths[0]) if each.gguf else f"{role}.gguf"]
+        if each.gguf:
+            continue
+        if each is target or method == "draft-simple":
+            commands.append(["outrider", "convert", each.name, server[-1]])
+        else:  # llama.cpp's own script converts a learned drafter, with the target's config
+            original = "ORIGINAL_TARGET_FOLDER" if target.gguf else str(target.folder)
+            commands += [["hf", "download", each.name, "--local-dir", role]] if each.hub else []
+            script = ["python", "convert_hf_to_gguf.py", role if each.hub else str(each.folder)]
+            commands.append([*script, "--target-model-dir", original, "--outfile", server[-1]])
+    commands.append([*server, "--spec-type", method, "--spec-draft-n-max", str(guesses)])
     return "\n".join(map(shlex.join, commands))
 
 

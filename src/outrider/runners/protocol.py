@@ -1,7 +1,7 @@
 """What the scheduler and the drafters need of a model that we run, beyond what a step needs."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from outrider import _core
 from outrider.sampling.logits import FloatArray, Logits
@@ -24,6 +24,9 @@ class ModelState(State, Protocol):
 
     def hidden_states(self, layers: Sequence[int], start: int, stop: int) -> FloatArray | None:
         """Return these layers' inputs at committed tokens, as (tokens, layers, hidden).
+
+        As in `transformers`, the number after the last layer's stands for the final state, which
+        has been through the final norm.
 
         Return None if the sequence began before `ModelRunner.keep_states` asked for them.
         """
@@ -74,3 +77,11 @@ class ModelRunner(Protocol):
     def embedding(self, token: int) -> FloatArray: ...
 
     def output_head(self) -> _core.Matrix: ...
+
+
+@runtime_checkable
+class CopiesKeys(Protocol):
+    """A state whose cache is not in our core's pages, but can be copied there."""
+
+    def keys_and_values(self, layers: Sequence[int], start: int, stop: int) -> FloatArray:
+        """Return a row for each committed token: by layer, its turned keys and then its values."""

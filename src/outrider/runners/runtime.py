@@ -59,8 +59,8 @@ class Runtime:
     ) -> _core.Program:
         return _core.Program(self.kernels, self.pool, tables, heads, recurrent)
 
-    def multiply(self, x: FloatArray, matrix: _core.Matrix) -> FloatArray:
-        return _core.multiply(self.kernels, self.pool, np.ascontiguousarray(x), matrix)
+    def multiply(self, x: FloatArray, *matrices: _core.Matrix) -> FloatArray:
+        return _core.multiply(self.kernels, self.pool, np.ascontiguousarray(x), matrices)
 
     def _take(self, size: int) -> None:
         self._spare -= size

@@ -74,6 +74,7 @@ class Guesser(Protocol):
 
     name: str
     family: int | None
+    drafts_blocks: bool
 
     def guess_many(self, asks: Sequence[Ask]) -> Sequence[Iterable[Guess]]: ...
 

@@ -1,1 +1,1 @@
-"""Training Medusa and EAGLE-3 heads on the target's own answers."""
+"""Training an MTP layer, or Medusa or EAGLE-3 heads, on the target's own answers."""

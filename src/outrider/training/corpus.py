@@ -1,36 +1,38 @@
 """The target's answers with its hidden states, cached on the disk in shards.
 
-A shard is a safetensors file. Example n has the tensors `n.tokens`, `n.states`, `n.final` and
-`n.top`, and the metadata has the `seconds` that went into the shard.
+A shard is a safetensors file. Example n has the tensors `n.tokens`, `n.top` and, for each layer
+whose states are kept, `n.LAYER`. The metadata has the `seconds` that went into the shard.
 """
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import count, islice
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from outrider.engine.engine import Engine
+from outrider.engine.results import Result
 from outrider.files.writing import write_whole
 from outrider.sampling.options import Sampling
-from outrider.training.prompts import made_up_prompt
+from outrider.training.prompts import follow_up, made_up_prompt
 from outrider.training.recorder import Example, Recorder
 
-AT_ONCE = 24  # answers in a batch
+AT_ONCE = 32  # answers in a batch
 LONGEST_ANSWER = 160  # tokens; many short answers teach more than a few long ones
 _SHARD = 24  # examples
-_TEMPERATURE = 0.4  # near the likeliest text, but out of its loops
+_TEMPERATURE = 0.7  # for varied text; what is learned is the whole distribution anyway
 
 
 class Corpus:
     def __init__(self, folder: Path) -> None:
         self.seconds = 0.0
         self.size = 0  # bytes
-        self.answer_tokens = 0
+        self.tokens = 0
         self._folder = folder
         self._places: dict[int, Path] = {}
         for shard in sorted(folder.glob("*.safetensors")):
@@ -43,9 +45,10 @@ class Corpus:
     def numbers(self) -> list[int]:
         return sorted(self._places)
 
-    def __getitem__(self, number: int) -> Example:
+    def example(self, number: int, layers: Iterable[int] = ()) -> Example:
         with safe_open(self._places[number], "np") as file:
-            return Example(*(file.get_tensor(f"{number}.{part}") for part in Example._fields))
+            tokens, top = (file.get_tensor(f"{number}.{part}") for part in ("tokens", "top"))
+            return Example(tokens, top, {n: file.get_tensor(f"{number}.{n}") for n in layers})
 
     def extend(
         self,
@@ -59,13 +62,19 @@ class Corpus:
         every = count() if prompts is None else range(len(prompts))
         todo: Iterator[int] = (number for number in every if number not in self._places)
 
-        def answer(number: int) -> Example | None:
-            prompt = made_up_prompt(engine, number) if prompts is None else prompts[number]
+        def answer(prompt: list[int], number: int) -> Result | None:
             sampling = Sampling(temperature=_TEMPERATURE, seed=number, max_tokens=LONGEST_ANSWER)
             with engine.stream(prompt, sampling, drafters=[recorder]) as stream:
-                for _ in stream:
-                    if stop.is_set():
-                        break
+                return None if any(stop.is_set() for _ in stream) else stream.result()
+
+        def converse(number: int) -> Example | None:
+            prompt = made_up_prompt(engine, number) if prompts is None else prompts[number]
+            if (first := answer(prompt, number)) and (
+                turn := follow_up(engine, first.text, number)
+            ):
+                prompt = recorder.tokens(number)[:-1] + turn  # which has its own end token
+                if len(prompt) < engine.max_context:
+                    answer(prompt, number)
             return recorder.take(number)
 
         running: dict[Future[Example | None], int] = {}
@@ -77,7 +86,7 @@ class Corpus:
                     stop.set()
                 else:
                     more = islice(todo, AT_ONCE - len(running))
-                    running |= {pool.submit(answer, number): number for number in more}
+                    running |= {pool.submit(converse, number): number for number in more}
                 if not running:
                     return
                 for future in wait(running, 1, FIRST_COMPLETED).done:
@@ -91,10 +100,10 @@ class Corpus:
             pool.shutdown(wait=False)
 
     def _write(self, examples: dict[int, Example], seconds: float) -> None:
-        tensors = {
+        tensors: dict[str, Any] = {
             f"{number}.{part}": values
-            for number, example in examples.items()
-            for part, values in example._asdict().items()
+            for number, (tokens, top, states) in examples.items()
+            for part, values in [("tokens", tokens), ("top", top), *states.items()]
         }
         with write_whole(shard := self._folder / f"{min(examples):08}.safetensors") as file:
             file.write(save(tensors, {"seconds": str(seconds)}))
@@ -103,7 +112,7 @@ class Corpus:
     def _index(self, shard: Path) -> None:
         with safe_open(shard, "np") as file:
             numbers = {int(name.partition(".")[0]) for name in file.keys()}  # noqa: SIM118
-            self.answer_tokens += sum(file.get_slice(f"{n}.top").get_shape()[0] for n in numbers)
+            self.tokens += sum(file.get_slice(f"{n}.top").get_shape()[0] for n in numbers)
             self.seconds += float(file.metadata()["seconds"])
         self._places |= dict.fromkeys(numbers, shard)
         self.size += shard.stat().st_size

@@ -1,11 +1,21 @@
 """An EAGLE-3 layer in training, under the names of the original checkpoint format."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from outrider.training.student import Lesson, Student, Teacher, cross_entropy
+from outrider.architectures.drafters.eagle3 import default_layers
+from outrider.training.student import (
+    Lesson,
+    Student,
+    Teacher,
+    column_sizes,
+    ridge_regression,
+    unit_rows,
+)
+from outrider.training.torch_program import rotated
 
 _DEPTH = 3  # guesses in a row that a thorough lesson trains
 _DECAY = 0.7  # of a depth's weight in the loss, against the one before
@@ -15,17 +25,17 @@ Keys = tuple[Tensor, Tensor]  # and values, each (heads, positions, head size)
 
 
 class EagleStudent(Student):
-    learning_rate = 1e-3
     scale: Tensor
 
-    def __init__(self, teacher: Teacher, first_lessons: list[Lesson]) -> None:
+    def __init__(self, teacher: Teacher, first_lessons: Sequence[Lesson]) -> None:
         super().__init__(teacher, first_lessons)
         hidden = teacher.head.shape[1]
         self._size = next(size for size in (64, 32, 16, 8) if hidden % size == 0)
         self._heads, self._inner = hidden // self._size, 3 * hidden // 16 * 8
+        self._layers = default_layers(teacher.host.runner.layers)
         # The three layers differ in scale by far. Export folds the correction into `fc`.
-        states = torch.cat([lesson.states[-len(lesson.final) :] for lesson in first_lessons])
-        self.register_buffer("scale", 1 / (states.square().mean(dim=0).sqrt() + 1e-6))
+        sizes = column_sizes(self._states(lesson)[lesson.first :] for lesson in first_lessons[:32])
+        self.register_buffer("scale", 1 / sizes)
         self.fc = nn.Linear(3 * hidden, hidden, bias=False)
         self.q_proj, self.k_proj, self.v_proj = (
             nn.Linear(2 * hidden, hidden, bias=False) for _ in range(3)
@@ -40,43 +50,59 @@ class EagleStudent(Student):
         )
         self._start_well(first_lessons)
 
+    @staticmethod
+    def layers(count: int) -> list[int]:
+        return [*default_layers(count), count]
+
+    def _states(self, lesson: Lesson) -> Tensor:
+        return torch.cat([lesson.states[layer][:-1] for layer in self._layers], dim=1)
+
     @torch.no_grad()
-    def _start_well(self, lessons: list[Lesson]) -> None:
-        """Minutes of training cannot find what a good start gives for nothing.
+    def _start_well(self, lessons: Sequence[Lesson]) -> None:
+        """Begin as the best linear map from the token and the states to the next final state.
 
         The newest token reaches the layer only through attention. So each position starts by
-        attending to itself, and passes its embedding on unchanged.
+        attending to itself, and its value holds the token's share of that map.
         """
-        identity = torch.eye(len(self.norm.weight))
-        self.k_proj.weight.normal_(0, (2 * len(identity)) ** -0.5)
+        gains, hidden = column_sizes(lesson.final for lesson in lessons), len(self.norm.weight)
+
+        def pair(lesson: Lesson) -> tuple[Tensor, Tensor]:
+            embedded = unit_rows(self.teacher.embeddings(lesson.tokens[1:]))
+            inputs = torch.cat([embedded, self._states(lesson) * self.scale], dim=1)
+            return inputs[lesson.first :], lesson.final[lesson.first + 1 :] / gains
+
+        best_map = ridge_regression(map(pair, lessons))
+        of_token, of_states = best_map[:, :hidden], best_map[:, hidden:]
+        self.fc.weight.copy_(of_states)
+        self.k_proj.weight.normal_(0, hidden**-0.5)
         self.q_proj.weight.copy_(self.k_proj.weight)
-        self.v_proj.weight.copy_(torch.cat([identity, 0 * identity], dim=1))
-        self.o_proj.weight.copy_(identity)
-        self.norm.weight.fill_(float(lessons[0].final.abs().median()))
+        self.v_proj.weight.copy_(torch.cat([of_token, 0 * of_token], dim=1))
+        self.o_proj.weight.copy_(torch.eye(hidden))
+        self.down_proj.weight.zero_()
+        self.norm.weight.copy_(gains)
 
     def loss(self, lesson: Lesson, thorough: bool) -> Tensor:
-        wanted = self.teacher.distribution(lesson.final)
+        wanted = self.teacher.distillation(lesson)
         losses = [
-            _DECAY**depth * cross_entropy(logits, wanted[1 + depth :])
-            for depth, logits in enumerate(self.unroll(lesson, _DEPTH if thorough else 1))
+            _DECAY**depth * wanted.loss(normed, depth)
+            for depth, normed in enumerate(self.unroll(lesson, _DEPTH if thorough else 1))
         ]
         return torch.stack(losses).sum()
 
-    def first_logits(self, lesson: Lesson) -> Tensor:
-        return self.unroll(lesson, 1)[0]
+    def first_guesses(self, lesson: Lesson) -> Tensor:
+        return self.teacher.best_of_draft_vocabulary(self.unroll(lesson, 1)[0][lesson.is_answer])
 
     def unroll(self, lesson: Lesson, depths: int) -> list[Tensor]:
-        """Draft from every answer token at once, as decoding would ("training-time test").
+        """Draft from every token at once, as decoding would ("training-time test").
 
         A draft attends to the text up to its root, and then only to its own earlier steps.
         """
-        embedded = self.input_layernorm(self.teacher.embeddings(lesson.tokens[1:-1]))
-        states = nn.functional.dropout(lesson.states[:-1] * self.scale, 0.1, self.training)
-        hidden, first = self.fc(states), len(lesson.tokens) - 1 - len(lesson.final)
+        embedded = self.input_layernorm(self.teacher.embeddings(lesson.tokens[1:]))
+        hidden, first = self.fc(self._states(lesson) * self.scale), lesson.first
         positions = torch.arange(len(hidden), device=hidden.device)
         joined = torch.cat([embedded, self.hidden_norm(hidden)], dim=1)
         text, own = self._keys(joined, positions), list[Keys]()
-        hidden, joined, roots, logits = hidden[first:], joined[first:], positions[first:], []
+        hidden, joined, roots, outputs = hidden[first:], joined[first:], positions[first:], []
         for depth in range(min(depths, len(roots))):
             if depth:
                 hidden, roots = hidden[:-1], roots[:-1]
@@ -87,8 +113,8 @@ class EagleStudent(Student):
             normed = self.post_attention_layernorm(hidden)
             gated = nn.functional.silu(self.gate_proj(normed)) * self.up_proj(normed)
             hidden = hidden + self.down_proj(gated)
-            logits.append(self.norm(hidden) @ self.teacher.head.T)
-        return logits
+            outputs.append(self.norm(hidden))
+        return outputs
 
     def _keys(self, joined: Tensor, positions: Tensor) -> Keys:
         keys = self._turned(self._split(self.k_proj(joined)), positions)
@@ -99,12 +125,10 @@ class EagleStudent(Student):
 
     def _turned(self, x: Tensor, positions: Tensor) -> Tensor:
         pairs = torch.arange(0, self._size, 2, device=x.device)
-        angles = positions[:, None] * _THETA ** (-pairs / self._size)
-        (a, b), cos, sin = x.chunk(2, dim=-1), angles.cos(), angles.sin()
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        return rotated(x, positions[:, None] * _THETA ** (-pairs / self._size))
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        ids, vocab_size = self.teacher.ids, self.teacher.target.vocab_size
+        ids, vocab_size = self.teacher.ids, self.teacher.host.runner.vocab_size
         tensors = {
             "fc.weight": self.fc.weight * self.scale,
             "norm.weight": self.norm.weight,
@@ -127,10 +151,10 @@ class EagleStudent(Student):
             "head_dim": self._size,
             "rms_norm_eps": _EPSILON,
             "rope_theta": _THETA,
-            "max_position_embeddings": self.teacher.target.max_context,
+            "max_position_embeddings": self.teacher.host.runner.max_context,
             "vocab_size": vocab_size,
             "draft_vocab_size": len(ids),
-            "eagle_config": {"eagle_aux_hidden_state_layer_ids": self.teacher.layers},
+            "eagle_config": {"eagle_aux_hidden_state_layer_ids": self._layers},
         }
         return config, tensors
 

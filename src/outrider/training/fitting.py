@@ -1,6 +1,7 @@
 """The training loop. Its schedule follows the clock, and it goes on from where it was killed."""
 
 import io
+import itertools
 import logging
 import random
 import time
@@ -10,19 +11,24 @@ from pathlib import Path
 
 import torch
 
+from outrider.drafters.protocol import RunningTarget
 from outrider.errors import OutriderError
 from outrider.files.writing import write_whole
+from outrider.tokens import shared_length
 from outrider.training.corpus import Corpus
-from outrider.training.student import Lesson, Student, Teacher, likeliest_tokens
+from outrider.training.recorder import UNANSWERED
+from outrider.training.student import Lesson, Student, Teacher
 
 log = logging.getLogger("outrider.progress")
 
-_VERSION = 1
+_VERSION = 2
 _MOST_EPOCHS = 8  # beyond that, heads only learn the answers by heart
-_TOKENS_PER_STEP = 256
+_TOKENS_PER_STEP = 384
+_FIRST_TOKENS = 64_000  # that a student finds its start from
+_REPORTS = 6  # of the held-out accuracy
 _THOROUGH = 4  # on a CPU, one lesson in this many trains the deeper guesses too
 _WARM_UP = 0.03
-_HELD_OUT, _MOST_HELD_OUT = 20, 48  # one example in 20, up to 48 of them
+_HELD_OUT, _MOST_HELD_OUT = 20, 32  # one example in 20, up to 32 of them
 SAVE_EVERY = 60.0  # seconds
 
 
@@ -36,32 +42,32 @@ class Fitting:
     def __init__(
         self,
         make: type[Student],
-        teacher_for: Callable[[torch.Tensor], Teacher],
-        vocab_size: int,
+        host: RunningTarget,
+        device: torch.device,
         corpus: Corpus,
         resume_file: Path,
     ) -> None:
-        answers = {number: corpus[number].top for number in corpus.numbers}
-        usable = [number for number, answer in answers.items() if len(answer) > 3]
+        examples = {number: corpus.example(number) for number in corpus.numbers}
+        usable = [n for n, example in examples.items() if (example.top != UNANSWERED).sum() > 3]
         if len(usable) < 2:
             raise OutriderError(
                 "There are too few answers to learn from. Give more prompts or time."
             )
         self._held_out = usable[::_HELD_OUT][:_MOST_HELD_OUT]
         self._taught = sorted(set(usable) - set(self._held_out))
-        self._corpus, self._resume_file = corpus, resume_file
-        teacher = teacher_for(likeliest_tokens((answers[n] for n in self._taught), vocab_size))
-        self._device = teacher.head.device
+        self._corpus, self._resume_file, self._device = corpus, resume_file, device
+        self._layers = make.layers(host.runner.layers)
+        # All chats begin with the template's own words.
+        beginnings = [examples[n].tokens.tolist() for n in usable]
+        self._shared = shared_length(min(beginnings), max(beginnings))
+        totals = itertools.accumulate(len(examples[n].top) for n in self._taught)
+        first = self._taught[: 1 + sum(total < _FIRST_TOKENS for total in totals)]
+        teacher = Teacher.of(host, (examples[n] for n in self._taught), device)
         torch.manual_seed(0)
-        self.student = make(teacher, [self._lesson(n) for n in self._taught[:32]]).to(self._device)
-        matrices, vectors = (
-            [p for p in self.student.parameters() if p.dim() == dimensions] for dimensions in (2, 1)
-        )
-        self._optimiser = torch.optim.AdamW(
-            [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}],
-            betas=(0.9, 0.98),
-            fused=True,
-        )
+        self.student = make(teacher, list(map(self._lesson, first))).to(device)
+        groups = self.student.parameter_groups()
+        self._rates = [group["lr"] for group in groups]
+        self._optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
         self._progress = _Progress()
         self._resume()
 
@@ -69,39 +75,41 @@ class Fitting:
         progress, lessons = self._progress, self._lessons()
         started = time.monotonic() - progress.seconds
         saved, most = progress.seconds, _MOST_EPOCHS * len(self._taught)
+        reported = -1
         while (done := max(progress.seconds / seconds, progress.lessons / most)) < 1:
-            pace = min((done + 1e-3) / _WARM_UP, (1 - done) / 0.7, 1)
-            self._step(lessons, self.student.learning_rate * pace)
+            if int(done * _REPORTS) > reported:
+                reported, accuracy = int(done * _REPORTS), 100 * self.accuracy()
+                log.info(
+                    "Trained for %.0f s. Held-out accuracy: %.1f%%.", progress.seconds, accuracy
+                )
+            self._step(lessons, pace=min((done + 1e-3) / _WARM_UP, (1 - done) / 0.7, 1))
             progress.seconds = time.monotonic() - started
             show(done)
             if progress.seconds - saved >= SAVE_EVERY:
                 saved = progress.seconds
                 self._save()
-                log.info(
-                    "%.0f%% trained. Held-out accuracy: %.1f%%.", 100 * done, 100 * self.accuracy()
-                )
 
     @torch.no_grad()
     def accuracy(self) -> float:
         """How often the first guess is the target's likeliest token, on unseen answers."""
         self.student.eval()
         right = [
-            self.student.teacher.ids[self.student.first_logits(lesson).argmax(1)] == lesson.top[1:]
+            self.student.first_guesses(lesson) == lesson.top[lesson.first + 1 :][lesson.is_answer]
             for lesson in map(self._lesson, self._held_out)
         ]
         return float(torch.cat(right).float().mean())
 
-    def _step(self, lessons: Iterator[Lesson], learning_rate: float) -> None:
+    def _step(self, lessons: Iterator[Lesson], pace: float) -> None:
         self.student.train()
         tokens = 0
         while tokens < _TOKENS_PER_STEP:
             lesson = next(lessons)
             thorough = self._device.type != "cpu" or self._progress.lessons % _THOROUGH == 0
             torch.autograd.backward(self.student.loss(lesson, thorough) / _TOKENS_PER_STEP)
-            tokens += len(lesson.final)
+            tokens += len(lesson.tokens) - lesson.first
         torch.nn.utils.clip_grad_norm_(self.student.parameters(), 2.0)
-        for group in self._optimiser.param_groups:
-            group["lr"] = learning_rate
+        for group, rate in zip(self._optimiser.param_groups, self._rates, strict=True):
+            group["lr"] = rate * pace
         self._optimiser.step()
         self._optimiser.zero_grad()
 
@@ -113,7 +121,7 @@ class Fitting:
                 yield self._lesson(number)
 
     def _lesson(self, number: int) -> Lesson:
-        return Lesson.of(self._corpus[number], self._device)
+        return Lesson.of(self._corpus.example(number, self._layers), self._shared, self._device)
 
     def _save(self) -> None:
         state = {

@@ -1,7 +1,6 @@
 """From a target to finished heads: check, gather answers, fit, write."""
 
 import contextlib
-import functools
 import hashlib
 import json
 import logging
@@ -14,24 +13,30 @@ import filelock
 import torch
 from safetensors.torch import save
 
+from outrider.drafters.learned.trained import default_folder, note_heads
 from outrider.drafters.protocol import RunningTarget
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, first_line, size_text
 from outrider.files.writing import write_whole
-from outrider.pairing.trained import default_folder, note_heads
 from outrider.progress import progress_bar
 from outrider.training.corpus import AT_ONCE, LONGEST_ANSWER, Corpus
 from outrider.training.eagle import EagleStudent
 from outrider.training.fitting import Fitting
+from outrider.training.folders import FOLDER, RETIRED_FOLDERS
 from outrider.training.medusa import MedusaStudent
+from outrider.training.mtp import MtpStudent
 from outrider.training.recorder import Recorder
-from outrider.training.student import Student, Teacher
+from outrider.training.student import Student
 
 log = logging.getLogger("outrider.progress")
 
-STUDENTS: dict[str, type[Student]] = {"medusa": MedusaStudent, "eagle": EagleStudent}
+STUDENTS: dict[str, type[Student]] = {
+    "mtp": MtpStudent,
+    "medusa": MedusaStudent,
+    "eagle": EagleStudent,
+}
 _VERSION = 1
-_GATHERING = {"cpu": 0.5, "gpu": 0.9}  # the share of the time that goes on answers
+_GATHERING = {"cpu": 0.6, "gpu": 0.9}  # the share of the time that goes on answers
 
 
 @dataclass(frozen=True)
@@ -53,18 +58,17 @@ def train(engine: Engine, job: Job) -> tuple[Path, float]:
     output = job.output or default_folder(host.cache, host.checkpoint, job.kind)
     _check_output(output, job.force)
     key = hashlib.sha256(ascii((host.checkpoint.version(), job.prompts)).encode()).hexdigest()
-    folder = host.cache / "training-v1" / f"{host.checkpoint.label}-{key[:12]}"
+    folder = host.cache / FOLDER / f"{host.checkpoint.label}-{key[:12]}"
+    for retired in RETIRED_FOLDERS:
+        shutil.rmtree(host.cache / retired / folder.name, ignore_errors=True)
     with _alone_in(folder):
         corpus, resume_file = Corpus(folder), folder / f"{job.kind}.resume"
         _check_disk(host, job, corpus, folder, output)
         share = _GATHERING["cpu" if device.type == "cpu" else "gpu"]
         if not resume_file.exists():
             _gather(engine, recorder, corpus, job, share * job.seconds)
-        log.info("Training on %s answer tokens, on %s.", f"{corpus.answer_tokens:,}", device.type)
-        teacher_for = functools.partial(Teacher.of, host.runner, recorder.layers, device=device)
-        fitting = Fitting(
-            STUDENTS[job.kind], teacher_for, host.runner.vocab_size, corpus, resume_file
-        )
+        log.info("Training on %s tokens, on %s.", f"{corpus.tokens:,}", device.type)
+        fitting = Fitting(STUDENTS[job.kind], host, device, corpus, resume_file)
         with progress_bar("Training") as show:
             # Answers from the cache count against the time too, but leave some of it.
             fitting.run(
@@ -94,7 +98,10 @@ def _write(student: Student, output: Path, target: str, accuracy: float) -> None
     with torch.no_grad():
         config, tensors = student.export()
     stored = {
-        name: (tensor.bfloat16() if tensor.is_floating_point() else tensor).cpu().contiguous()
+        name: (tensor.bfloat16() if tensor.is_floating_point() else tensor)
+        .cpu()
+        .contiguous()
+        .clone()
         for name, tensor in tensors.items()
     }
     config["outrider"] = {"version": _VERSION, "target": target, "held_out_accuracy": accuracy}
@@ -123,10 +130,11 @@ def _check_output(output: Path, force: bool) -> None:
 
 def _check_disk(host: RunningTarget, job: Job, corpus: Corpus, folder: Path, output: Path) -> None:
     hidden = host.runner.hidden_size
-    heads = 2 * hidden * (16 * hidden + host.runner.vocab_size)  # more than either kind takes
-    states = job.most_bytes + AT_ONCE * 2 * 8 * hidden * 2 * LONGEST_ANSWER
+    heads = 2 * hidden * (16 * hidden + host.runner.vocab_size)  # more than any kind takes
+    per_token = 10 * hidden  # five states
+    states = job.most_bytes + AT_ONCE * per_token * 4 * LONGEST_ANSWER
     if job.prompts:
-        states = min(states, 8 * hidden * sum(len(p) + LONGEST_ANSWER for p in job.prompts))
+        states = min(states, per_token * sum(len(p) + 3 * LONGEST_ANSWER for p in job.prompts))
     resuming = 2 * 12 * 16 * hidden**2  # two files for a moment, with the optimiser's moments
     for place, size in ((folder, max(0, states - corpus.size) + resuming + heads), (output, heads)):
         try:

@@ -1,65 +1,73 @@
 """Catching the target's hidden states while it answers, so that no second pass is needed."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.drafters.learned.eagle import default_layers
+from outrider.architectures.drafters.eagle3 import default_layers
+from outrider.cache.kinds import HiddenStates
 from outrider.drafters.protocol import Drafter, Target
 from outrider.speculation.drafter import Guess, Review, Text
 
+UNANSWERED = -1
+
 
 class Example(NamedTuple):
-    """A prompt and its answer. The states are bfloat16, stored as their bits."""
+    """A conversation, with the target's states at every token but the last."""
 
     tokens: NDArray[np.int32]  # (length,)
-    states: NDArray[np.int16]  # (length - 1, 3 * hidden): the inputs of EAGLE-3's layers
-    final: NDArray[np.int16]  # (answer, hidden): what the head read to pick each answer token
-    top: NDArray[np.int32]  # (answer,): the target's likeliest token there
+    top: NDArray[np.int32]  # (length - 1,): the target's likeliest next token, or UNANSWERED
+    states: Mapping[int, NDArray[np.uint16]]  # by layer: (length - 1, hidden), as bfloat16's bits
 
 
 @dataclass
 class _Notes:
-    tokens: list[int]
-    states: list[NDArray[Any]] = field(default_factory=list)
-    final: list[NDArray[Any]] = field(default_factory=list)
-    top: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    states: list[NDArray[np.uint16]] = field(default_factory=list)  # each (layers, hidden)
+    top: dict[int, int] = field(default_factory=dict)  # by position
 
 
 class Recorder(Drafter):
-    """Guesses nothing, and so sees every token in a step of its own. Seeds tell requests apart."""
+    """Guesses nothing, and so sees every token in a step of its own.
+
+    Requests with one seed are the turns of one conversation: each goes on from the one before.
+    """
 
     def __init__(self) -> None:
-        self._notes: dict[int, _Notes] = {}
+        self._notes: defaultdict[int, _Notes] = defaultdict(_Notes)
 
     def load(self, target: Target) -> None:
         self.host = target.host_for(self)
-        self.layers = default_layers(self.host.runner.layers)
+        count = self.host.runner.layers
+        self.layers = sorted({*default_layers(count), count - 1, count})
         self.host.runner.keep_states(self.layers)
 
     def guess(self, text: Text, path: tuple[int, ...]) -> list[Guess]:
         return []
 
     def review(self, text: Text, review: Review) -> None:
-        notes, state = (
-            self._notes.setdefault(text.seed, _Notes(text.tokens)),
-            self.host.state_of(text),
-        )
+        notes, state = self._notes[text.seed], self.host.state_of(text)
         states = state.hidden_states(self.layers, len(notes.states), len(state.tokens))
-        assert states is not None and state.final_state is not None
-        notes.states += list(_bits(states.reshape(len(states), -1)))
-        notes.final.append(_bits(state.final_state))
-        notes.top.append(review.rows[0][1].best(1)[0][0])
+        assert states is not None
+        notes.tokens = text.tokens
+        notes.states += list(HiddenStates.stored(states))
+        notes.top[len(state.tokens) - 1] = review.rows[0][1].best(1)[0][0]
+
+    def tokens(self, seed: int) -> list[int]:
+        """Return the conversation so far, with the token that ended the last answer."""
+        return list(self._notes[seed].tokens)
 
     def take(self, seed: int) -> Example | None:
-        if (notes := self._notes.pop(seed, None)) is None:
+        if not (notes := self._notes.pop(seed, _Notes())).states:
             return None
-        tokens, top = np.array(notes.tokens, np.int32), np.array(notes.top, np.int32)
-        return Example(tokens, np.stack(notes.states), np.stack(notes.final), top)
-
-
-def _bits(values: NDArray[np.float32]) -> NDArray[np.int16]:
-    return values.astype(ml_dtypes.bfloat16).view(np.int16)
+        length = len(notes.states)
+        top = [notes.top.get(position, UNANSWERED) for position in range(length)]
+        return Example(
+            np.array(notes.tokens[: length + 1], np.int32),
+            np.array(top, np.int32),
+            dict(zip(self.layers, np.stack(notes.states, axis=1), strict=True)),
+        )

@@ -1,83 +1,141 @@
-"""What both kinds of heads learn from, and what the training loop needs of them."""
+"""What all learned drafters learn from, and what the training loop needs of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from outrider.runners.protocol import ModelRunner
-from outrider.training.recorder import Example
+from outrider.drafters.protocol import RunningTarget
+from outrider.training.recorder import UNANSWERED, Example
 
+_LONGEST_LESSON = 1024  # tokens; of a longer conversation only the end is learned
 _DRAFT_VOCABULARY = 8192  # or a sixth of the target's, if that is more
+_FREQUENT, _RANDOM = 1500, 300  # tokens that a loss covers, beside the lesson's own
+_STATE_WEIGHT = 25.0  # of the distance from the target's state, beside the cross-entropy
+_RIDGE = 3e-3
 
 
 class Lesson(NamedTuple):
-    """An example on the training device."""
+    """An example on the training device. All its tensors have one row for each token."""
 
     tokens: Tensor
-    states: Tensor
-    final: Tensor
-    top: Tensor
+    top: Tensor  # the target's likeliest next token, or UNANSWERED
+    states: Mapping[int, Tensor]  # by layer
+    first: int  # the rows before it are the same in all examples, so they are not learned
 
     @classmethod
-    def of(cls, example: Example, device: torch.device) -> "Lesson":
-        tokens, states, final, top = (torch.from_numpy(part).to(device) for part in example)
-        floats = (bits.view(torch.bfloat16).float() for bits in (states, final))
-        return cls(tokens.long(), next(floats), next(floats), top.long())
+    def of(cls, example: Example, shared: int, device: torch.device) -> "Lesson":
+        start = max(0, len(example.top) - _LONGEST_LESSON)
+        tokens, top = (
+            torch.from_numpy(part[start:]).to(device).long()
+            for part in (example.tokens[:-1], example.top)
+        )
+        states = {
+            layer: torch.from_numpy(bits[start:]).to(device).view(torch.bfloat16).float()
+            for layer, bits in example.states.items()
+        }
+        return cls(tokens, top, states, max(0, min(shared - start, len(top) - 3)))
+
+    @property
+    def final(self) -> Tensor:
+        return self.states[max(self.states)]
+
+    @property
+    def is_answer(self) -> Tensor:
+        """For each row from `first` to the last but one: whether decoding would draft from it."""
+        answered = self.top[self.first :] != UNANSWERED
+        return answered[:-1] & answered[1:]
+
+
+class Distillation(NamedTuple):
+    """What the target made of a lesson's rows, from the one after `first` on."""
+
+    head: Tensor  # (tokens, hidden), for a sample of the vocabulary
+    probabilities: Tensor  # (rows, tokens)
+    final: Tensor  # (rows, hidden)
+
+    def cross_entropy(self, normed: Tensor, skipped: int = 0) -> Tensor:
+        wanted = self.probabilities[skipped:]
+        return nn.functional.cross_entropy(normed @ self.head.T, wanted, reduction="sum")
+
+    def loss(self, normed: Tensor, skipped: int = 0) -> Tensor:
+        """The state itself says much more than the tokens do, which counts when text is scarce."""
+        spread = self.final.std()
+        distance = nn.functional.smooth_l1_loss(normed / spread, self.final[skipped:] / spread)
+        return self.cross_entropy(normed, skipped) + _STATE_WEIGHT * len(normed) * distance
 
 
 @dataclass(frozen=True)
 class Teacher:
-    """The target's side: the tokens that heads may guess, and its own output head for those."""
+    """The target's side. `ids` and `head` are for drafters with a vocabulary of their own."""
 
-    target: ModelRunner
-    layers: list[int]
+    host: RunningTarget
+    frequent: Tensor
     ids: Tensor  # (draft vocabulary,), ascending
     head: Tensor  # (draft vocabulary, hidden)
 
     @classmethod
     def of(
-        cls, target: ModelRunner, layers: list[int], ids: Tensor, device: torch.device
+        cls, host: RunningTarget, examples: Iterable[Example], device: torch.device
     ) -> "Teacher":
-        whole = target.output_head()
-        head = torch.from_numpy(np.stack([whole.row(token) for token in ids.tolist()]))
-        return cls(target, layers, ids.to(device), head.to(device))
+        """Tokenizers number common pieces first, which ranks those that the examples lack."""
+        vocab_size = host.runner.vocab_size
+        counts = np.bincount(np.concatenate([e.tokens for e in examples]), minlength=vocab_size)
+        size = min(vocab_size, max(_DRAFT_VOCABULARY, vocab_size // 6))
+        ranked = np.argsort(-counts - size / (size / 2 + np.arange(vocab_size)))
+        frequent = torch.from_numpy(ranked[:_FREQUENT]).to(device)
+        ids = torch.from_numpy(np.sort(ranked[:size])).to(device)
+        return cls(host, frequent, ids, _head_rows(host, ids))
 
-    def distribution(self, final: Tensor) -> Tensor:
-        return (final @ self.head.T).softmax(dim=-1)
+    def distillation(self, lesson: Lesson) -> Distillation:
+        """Scoring the whole vocabulary would take several times as long as the layer does."""
+        drawn = self.ids[torch.randint(len(self.ids), (_RANDOM,))]
+        tokens = torch.unique(torch.cat([self.frequent, drawn, lesson.tokens, lesson.top.clamp(0)]))
+        head, final = _head_rows(self.host, tokens), lesson.final[lesson.first + 1 :]
+        return Distillation(head, (final @ head.T).softmax(dim=-1), final)
 
     def embeddings(self, tokens: Tensor) -> Tensor:
-        rows = np.stack([self.target.embedding(token) for token in tokens.tolist()])
+        rows = np.stack([self.host.runner.embedding(token) for token in tokens.tolist()])
         return torch.from_numpy(rows).to(tokens.device)
 
+    def best_of_draft_vocabulary(self, normed: Tensor) -> Tensor:
+        return self.ids[(normed @ self.head.T).argmax(dim=1)]
 
-def likeliest_tokens(answers: Iterable[NDArray[np.int32]], vocab_size: int) -> Tensor:
-    """Choose the draft vocabulary. Tokenizers number common pieces first, which fills the gaps."""
-    counts = np.bincount(np.concatenate(list(answers)), minlength=vocab_size)
-    size = min(vocab_size, max(_DRAFT_VOCABULARY, vocab_size // 6))
-    score = counts + size / (size / 2 + np.arange(vocab_size))
-    return torch.from_numpy(np.sort(np.argsort(-score)[:size]))
+
+def _head_rows(host: RunningTarget, tokens: Tensor) -> Tensor:
+    rows = np.stack(list(map(host.runner.output_head().row, tokens.tolist())))
+    return torch.from_numpy(rows).to(tokens.device)
 
 
 class Student(nn.Module):
-    """Heads in training. The first lessons show it the scale of the target's states."""
+    """A drafter in training. It finds a good start from the first lessons."""
 
-    learning_rate: float
-
-    def __init__(self, teacher: Teacher, first_lessons: list[Lesson]) -> None:
+    def __init__(self, teacher: Teacher, first_lessons: Sequence[Lesson]) -> None:
         super().__init__()
         self.teacher = teacher
 
+    @staticmethod
+    def layers(count: int) -> list[int]:
+        """Name the states that it learns from. The last must be the final state, `count`."""
+        return [count]
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """A step changes each matrix by about a hundredth of its size, whatever that is."""
+        sizes = [float(weight.detach().square().mean().sqrt()) for weight in self.parameters()]
+        return [
+            {"params": [weight], "lr": 1e-2 * max(size, 0.02), "weight_decay": 0.0}
+            for weight, size in zip(self.parameters(), sizes, strict=True)
+        ]
+
     def loss(self, lesson: Lesson, thorough: bool) -> Tensor:
-        """Sum over the answer. Unless `thorough`, only the first guess after a root is trained."""
+        """Sum over the rows. Unless `thorough`, only the first guess after a root is trained."""
         raise NotImplementedError
 
-    def first_logits(self, lesson: Lesson) -> Tensor:
-        """Return (answer - 1, draft vocabulary): the guess at each answer token but the first."""
+    def first_guesses(self, lesson: Lesson) -> Tensor:
+        """Return a guess at the token two places on, for the rows of `Lesson.is_answer`."""
         raise NotImplementedError
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -85,5 +143,24 @@ class Student(nn.Module):
         raise NotImplementedError
 
 
-def cross_entropy(logits: Tensor, wanted: Tensor) -> Tensor:
-    return nn.functional.cross_entropy(logits, wanted, reduction="sum")
+def column_sizes(states: Iterable[Tensor]) -> Tensor:
+    return torch.cat(list(states)).square().mean(dim=0).sqrt() + 1e-6
+
+
+def unit_rows(x: Tensor) -> Tensor:
+    return nn.functional.rms_norm(x, x.shape[-1:], eps=1e-6)
+
+
+def ridge_regression(pairs: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+    """Return the matrix, (outputs, inputs), that best maps each pair's first to its second.
+
+    It takes seconds, and guesses as well as many minutes of training from random weights.
+    """
+    squares = products = torch.tensor(0.0)
+    for x, y in pairs:
+        # A few tokens have states that are a hundred times the usual size, and would rule the fit.
+        usual = y.norm(dim=1) <= 3 * y.norm(dim=1).median()
+        squares, products = squares + x[usual].T @ x[usual], products + x[usual].T @ y[usual]
+    squares.diagonal().add_(_RIDGE * squares.diagonal().mean())
+    solution: Tensor = torch.linalg.solve(squares.cpu().double(), products.cpu().double())
+    return solution.T.float().contiguous().to(squares.device)

@@ -1,14 +1,23 @@
-"""What Medusa and EAGLE-3 share: a checkpoint of trained heads, quantised as it is read."""
+"""What learned drafters share: weights that were trained for one target, and must fit it."""
+
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from outrider import _core
-from outrider.drafters.protocol import Drafter, RunningTarget, Target
-from outrider.errors import OutriderError
-from outrider.models.head_files import HeadFiles
+from outrider.architectures.drafters.protocol import MadeFor
+from outrider.drafters.protocol import Drafter, Target
+from outrider.errors import OutriderError, whole_number
+from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, PathName
+from outrider.models.tensors import Shards
+from outrider.models.weight import Weight
+from outrider.runners.cpu.weight_cache import cached_weights
+from outrider.runners.cpu.weights import MappedWeights
 from outrider.sampling.logits import FloatArray
+
+Embedding = Callable[[int], FloatArray]
 
 
 class Heads(Drafter):
@@ -26,37 +35,72 @@ class Heads(Drafter):
         self.source = Model(source, revision=revision).name
         self.weights, self.revision = weights, revision
         self.name = str(self)
-        self._files: HeadFiles | None = None  # between fetching and loading
+        self._fetched_for: Target | None = None
+        self._loaded = False
 
     def prefetch_weights(self, target: Target) -> None:
-        if hasattr(self, "_host"):
+        if self._loaded:
             raise OutriderError(f"This {self.name} serves another engine. Make a new one.")
-        host = target.host_for(self)
-        self._files = self._files or HeadFiles.find(
-            self.source, self.revision, host.cache, host.offline
-        )
+        if self._fetched_for is not target:
+            self._target, self._host = target, target.host_for(self)
+            self._fetch()
+            self._fetched_for = target
 
     def load(self, target: Target) -> None:
         self.prefetch_weights(target)
-        assert self._files is not None
-        files, self._files, self._target = self._files, None, target
-        self._read(files, host := target.host_for(self))
-        self._host = host
+        self._build()
+        self._loaded = True
 
-    def _read(self, files: HeadFiles, host: RunningTarget) -> None:
+    def _fetch(self) -> None:
+        """Check the config against the target. Only then download and convert the weights."""
         raise NotImplementedError
 
-    def _matrix(self, *parts: FloatArray) -> _core.Matrix:
-        values, format = np.concatenate(parts), _core.Format[self.weights]
-        outputs, inputs = values.shape
-        return _core.Matrix(format, outputs, inputs, _core.pack(format, values))
+    def _build(self) -> None:
+        """Do what must be done on the engine's thread."""
+        raise NotImplementedError
 
-    def _check_fits(self, what: str, theirs: int, ours: int) -> None:
-        if theirs != ours:
-            raise OutriderError(
-                f"{self.source} was made for a {what} of {theirs:,}, but {self._target.name} has "
-                f"{ours:,}. Use heads that were trained for it."
-            )
+    def _checkpoint(self) -> Checkpoint:
+        model = Model(self.source, revision=self.revision, cache_dir=self._host.cache)
+        return Checkpoint.find(model, self._host.offline)
+
+    def _shards(self, checkpoint: Checkpoint) -> Shards:
+        if not isinstance(shards := checkpoint.tensors(), Shards):
+            raise OutriderError(f"{self.source} is a GGUF file. Name the original checkpoint.")
+        return shards
+
+    def _converted(self, checkpoint: Checkpoint, wanted: Mapping[str, Weight]) -> MappedWeights:
+        host = self._host
+        return cached_weights(checkpoint, wanted, self.weights, host.cache, host.runtime)
+
+    def _own_or_targets(
+        self, weights: MappedWeights, wanted: Mapping[str, Weight]
+    ) -> tuple[Embedding, _core.Matrix]:
+        """Return the embedding and the output head. A drafter may borrow either."""
+        runner = self._host.runner
+        embedding = weights.matrix("embedding").row if "embedding" in wanted else runner.embedding
+        return embedding, weights.matrix("head") if "head" in wanted else runner.output_head()
+
+    def _check_fits(self, made_for: MadeFor) -> None:
+        runner = self._host.runner
+        ours = MadeFor(runner.hidden_size, runner.vocab_size, runner.layers)
+        words = ("hidden size", "vocabulary", "layer count")
+        for what, needed, found in zip(words, made_for, ours, strict=True):
+            if needed is not None and needed != found:
+                raise OutriderError(
+                    f"{self.source} was made for a {what} of {needed:,}, but {self._target.name} "
+                    f"has {found:,}. Use a drafter that was trained for it."
+                )
+
+    def _check_layers(self, layers: Sequence[int]) -> None:
+        for layer in layers:
+            what = f"A layer of {self._target.name} that {self.source} reads"
+            whole_number(what, layer, 0, self._host.runner.layers)
+
+    def _draft_vocabulary(self, shards: Shards, size: int) -> NDArray[np.int32] | None:
+        """Return the target's token for each row of the head, or None if those are the same."""
+        if size == self._target.vocab_size and not shards.has("d2t"):
+            return None
+        return self._token_ids("d2t", np.arange(size) + shards.integers("d2t", size))
 
     def _token_ids(self, name: str, ids: NDArray[np.int64]) -> NDArray[np.int32]:
         if not 0 <= ids.min() <= ids.max() < self._target.vocab_size:

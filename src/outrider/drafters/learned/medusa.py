@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider import _core
+from outrider.architectures.drafters.protocol import MadeFor
 from outrider.drafters.learned.heads import Heads
-from outrider.drafters.protocol import RunningTarget
 from outrider.drafters.top_k import top_guesses
 from outrider.models.head_files import HeadFiles
 from outrider.sampling.logits import FloatArray
@@ -37,16 +37,19 @@ class Medusa(Heads):
 
     name = "medusa"
 
-    def _read(self, files: HeadFiles, host: RunningTarget) -> None:
+    def _fetch(self) -> None:
+        checkpoint = self._checkpoint()
+        self._check_fits(MadeFor.of(checkpoint.config, "hidden_size", "vocab_size"))
+        self._files = HeadFiles.of(checkpoint)
+
+    def _build(self) -> None:
+        files, host = self._files, self._host
+        del self._files  # so that their memory is freed once they are quantised
         files.drop_prefixes("medusa_heads.", "medusa_head.")
         vllm = any(name.startswith("blocks.") for name in files.names)
         block = "blocks.{}.layers.{}" if vllm else "{}.{}.linear"
         hidden = files.shape(f"{block.format(0, 0)}.weight")[0]
-        self._check_fits("hidden size", hidden, host.runner.hidden_size)
-        if vllm and files.config.get("vocab_size"):
-            self._check_fits(
-                "vocabulary", files.config.count("vocab_size"), self._target.vocab_size
-            )
+        self._check_fits(MadeFor(hidden, None))
         self._ids: NDArray[np.int32] | None = None
         if "token_map" in files.names:
             self._ids = self._token_ids("token_map", files.integers("token_map"))
@@ -73,9 +76,13 @@ class Medusa(Heads):
     def _output(self, files: HeadFiles, name: str, hidden: int) -> _core.Matrix:
         values = files.floats(name, files.shape(name)[0], hidden)
         if self._ids is None or len(values) != len(self._ids):
-            self._check_fits("vocabulary", len(values), self._target.vocab_size)
+            self._check_fits(MadeFor(None, len(values)))
             values = values if self._ids is None else values[self._ids]
         return self._matrix(values)
+
+    def _matrix(self, values: FloatArray) -> _core.Matrix:
+        format, (outputs, inputs) = _core.Format[self.weights], values.shape
+        return _core.Matrix(format, outputs, inputs, _core.pack(format, values))
 
     def guess_many(self, asks: Sequence[Ask]) -> list[list[Guess]]:
         return [

@@ -58,16 +58,28 @@ class GgufFile:
         self.config = settings.config_of(self._metadata, self._stored, self._vector)
         self.generation = generation.config_of(self._metadata)
         _, self._family = settings.family_of(self._metadata)
-        layers = self._metadata.count(f"{self._family.name}.block_count", most=1024)
+        blocks = self._metadata.count(f"{self._family.name}.block_count", most=1024)
+        layers = self.config.count("num_hidden_layers", blocks)  # which leaves an MTP layer out
         self._naming = Naming(self._family, layers, self.config.get("head_dim"))
+
+    @property
+    def origins(self) -> list[str]:
+        """The names that the file gives its model and those that it was made from."""
+        keys = ("general.name", "general.base_model.0.repo_url", "general.base_model.0.name")
+        names = [str(name) for key in keys if (name := self._metadata.get(key))]
+        return [name.removeprefix("https://huggingface.co/") for name in names]
+
+    def has(self, name: str) -> bool:
+        return self._naming.place(name)[0] in self._stored
 
     def write_tokenizer(self, folder: Path) -> None:
         for name, content in vocabulary.tokenizer_files(self._metadata).items():
             with write_whole(folder / name) as file:
                 file.write(json.dumps(content).encode())
 
-    def check_all_read(self, names: Collection[str]) -> None:
+    def check_all_read(self, weights: Collection[Weight]) -> None:
         """A tensor that nothing reads would have changed the arithmetic."""
+        names = [part for weight in weights for part in weight.parts]
         others = self._stored.keys() - {self._find(name).name for name in names}
         for name in sorted(others - set(settings.ROPE_TENSORS)):
             if not name.startswith(_ENCODERS) and not self._family.unused(self.config, name):

@@ -56,7 +56,8 @@ def convert(checkpoint: Checkpoint, layout: Layout, path: Path, threads: int) ->
             )
         tensors = checkpoint.tensors()
         check_shapes(tensors, (place.weight for place in layout))
-        log.info("Converting %s, once (%s).", checkpoint.short_name, size_text(layout.size))
+        what = checkpoint.short_name + (f"'s {checkpoint.prefix}*" if checkpoint.prefix else "")
+        log.info("Converting %s, once (%s).", what, size_text(layout.size))
         with write_whole(path) as file:
             _write(tensors, layout, file, min(threads, _MOST_THREADS))
             file.write(layout.stamp(version))

@@ -3,7 +3,6 @@
 import bisect
 import copy
 import itertools
-import logging
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import cast
 
@@ -14,24 +13,21 @@ from outrider.architectures import architecture_of
 from outrider.architectures.caches import Caches
 from outrider.cache.budget import Budget
 from outrider.cache.kinds import (
-    FullAttention,
     HiddenStates,
     PagedKind,
     RecurrentLayers,
     SlidingAttention,
+    attention_kinds,
 )
 from outrider.cache.prefix_tree import PrefixTree
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.models.weight import Weight
 from outrider.runners.cpu.state import PagedState, Slot
-from outrider.runners.cpu.weights import FOLDER, Layout, MappedWeights, check_shapes, uniform
+from outrider.runners.cpu.weight_cache import cached_weights
 from outrider.runners.runtime import Runtime
 from outrider.sampling.logits import FloatArray
 from outrider.speculation.runner import Feed
 from outrider.speculation.undo import Compatibility, Undo
-
-log = logging.getLogger("outrider")
 
 FORMATS = ("q8", "q4", "bf16")
 
@@ -56,18 +52,18 @@ class CpuRunner:
         self.format = model.weights or ("gguf" if checkpoint.gguf else "q8")
         self.setting = f"{self.format} on {runtime.kernels} {_core.ARITHMETIC}"
         self.setting += " with 8-bit keys" if model.kv_bits == 8 else ""
-        layout = _layout(checkpoint, architecture.weights(), model.weights)
-        runtime.check_room(checkpoint.short_name, layout.size, self.format)
-        self.weights = _cached_weights(checkpoint, model, layout, self.format, runtime.threads)
-        runtime.add_weights(self.weights, layout.size)
+        wanted = architecture.weights()
+        if checkpoint.gguf:
+            checkpoint.gguf.check_all_read(wanted.values())
+        self.weights = cached_weights(checkpoint, wanted, model.weights, model.cache, runtime)
 
         self.architecture, self._runtime = architecture, runtime
         self._embedding = self.weights.matrix(architecture.embedding)
-        self._attention_kinds = _attention_kinds(
-            architecture.caches, model.kv_bits or 16, runtime.pool
+        self.attention_kinds = attention_kinds(
+            architecture.caches, runtime.pool, model.kv_bits or 16
         )
         self._recurrent = _recurrent_kind(architecture.caches, runtime)
-        slides = any(isinstance(kind, SlidingAttention) for kind in self._attention_kinds)
+        slides = any(isinstance(kind, SlidingAttention) for kind in self.attention_kinds)
         self.resumes_anywhere = not slides and not self._recurrent
         self._kept: tuple[int, ...] = ()  # the layers whose inputs are cached too
         self._prefixes = runtime.prefix_tree(self)
@@ -163,16 +159,17 @@ class CpuRunner:
             for i, (state, slots) in enumerate(work)
         ]
         kept = [layer for layer in self._kept if layer in stages]
-        taps = [(layer, residual) for layer in kept]  # a stage's output is that layer's input
+        # A stage's output is that layer's input.
+        taps = [(n, residual if n < self.layers else self._ports.normed) for n in kept]
         results = self._program.run(segments, stages, given, taps + wanted)
         for layer, inputs in zip(kept, results, strict=False):
-            rows = iter(inputs)
+            rows = iter(HiddenStates.stored(inputs))
             for state, slots in work:
                 state.keep(layer, zip(slots, rows, strict=False))
         return results[len(kept) :]
 
     def new_program(self) -> _core.Program:
-        tables, recurrent = [kind.shape for kind in self._attention_kinds], self._recurrent
+        tables, recurrent = [kind.shape for kind in self.attention_kinds], self._recurrent
         return self._runtime.program(
             tables, self.architecture.attention.heads, recurrent.shape if recurrent else None
         )
@@ -183,16 +180,7 @@ class CpuRunner:
 
     def _kinds(self) -> list[PagedKind]:
         hidden = [HiddenStates(self._kept, self.hidden_size)] if self._kept else []
-        return [*self._attention_kinds, *hidden]
-
-
-def _attention_kinds(caches: Caches, bits: int, pool: _core.Pool) -> list[FullAttention]:
-    return [
-        SlidingAttention(layers, kv_heads, size, window, bits=bits, pool=pool)
-        if window
-        else FullAttention(layers, kv_heads, size, bits=bits, pool=pool)
-        for (kv_heads, size, window), layers in caches.tables.items()
-    ]
+        return [*self.attention_kinds, *hidden]
 
 
 def _recurrent_kind(caches: Caches, runtime: Runtime) -> RecurrentLayers | None:
@@ -200,39 +188,3 @@ def _recurrent_kind(caches: Caches, runtime: Runtime) -> RecurrentLayers | None:
         return None
     shape = _core.RecurrentShape(caches.recurrent_layers, *caches.recurrence)
     return RecurrentLayers(shape, runtime.kernels, runtime.pool)
-
-
-def _layout(checkpoint: Checkpoint, weights: dict[str, Weight], format: str | None) -> Layout:
-    if (file := checkpoint.gguf) is None:
-        return Layout(weights, uniform(format or "q8"))
-    check_shapes(file, weights.values())
-    file.check_all_read([part for weight in weights.values() for part in weight.parts])
-    if format:
-        return Layout(weights, uniform(format))
-    converted: dict[str, str] = {}  # by GGUF's type
-
-    def format_of(weight: Weight, part: str) -> str:
-        if own := file.format_of(part, weight):
-            return own
-        if weight.exact:
-            return "bf16"
-        return converted.setdefault(file.type_of(part).name, file.nearest_format(part))
-
-    layout = Layout(weights, format_of)
-    for target in sorted(set(converted.values())):
-        types = " and ".join(sorted(name for name in converted if converted[name] == target))
-        log.warning(
-            "%s has tensors in %s, which are converted to %s.", checkpoint.short_name, types, target
-        )
-    return layout
-
-
-def _cached_weights(
-    checkpoint: Checkpoint, model: Model, layout: Layout, format: str, threads: int
-) -> MappedWeights:
-    path = model.cache / FOLDER / f"{checkpoint.label}.{format}"
-    if weights := MappedWeights.open(path, layout, checkpoint.version(), threads):
-        return weights
-    from outrider.runners.cpu.conversion import convert  # slow to import, and seldom needed
-
-    return convert(checkpoint, layout, path, threads)

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from outrider import _core
 from outrider.cache.kinds import HiddenStates, PagedKind, RecurrentLayers
@@ -109,7 +110,18 @@ class PagedState:
             tables, len(self.tokens), self._parents, nodes, tokens, outputs, state, settled
         )
 
-    def keep(self, layer: int, inputs: Iterable[tuple[Slot, FloatArray]]) -> None:
+    def reading_segment(self, rows: int) -> _core.Segment | None:
+        """Return rows that see what the last committed token did, and one key more in a window.
+
+        They must store nothing. After a prefix was restored, the page of that key may be missing.
+        """
+        last = len(self.tokens) - 1
+        if last < 0 or not all(table.can_resume(last - 1) for table in self._attention_tables):
+            return None
+        tables = [table.pages() for table in self._attention_tables]
+        return _core.Segment(tables, last, [-1], [0] * rows, [0] * rows, rows)
+
+    def keep(self, layer: int, inputs: Iterable[tuple[Slot, NDArray[np.uint16]]]) -> None:
         for slot, vector in inputs:
             if layer in self._kept:
                 self._tables[-1].slot(len(self.tokens) + slot.index)[self._kept.index(layer)] = (
@@ -117,10 +129,11 @@ class PagedState:
                 )
 
     def hidden_states(self, layers: Sequence[int], start: int, stop: int) -> FloatArray | None:
-        if not set(layers) <= set(self._kept):
+        if not set(layers) <= set(self._kept) or stop > len(self.tokens):
             return None
         columns = [self._kept.index(layer) for layer in layers]
-        return np.stack([self._tables[-1].slot(place)[columns] for place in range(start, stop)])
+        slots = (self._tables[-1].slot(place)[columns] for place in range(start, stop))
+        return HiddenStates.floats(np.stack(list(slots)))
 
     def commit(self, path: Sequence[int]) -> None:
         slots = [self._nodes[node] for node in path]

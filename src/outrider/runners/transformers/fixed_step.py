@@ -49,7 +49,8 @@ class FixedStep:
     def suits(self, feed: Feed) -> bool:
         assert isinstance(feed.state, TreeState)
         rows = _padded(len(feed.tokens))
-        return 0 < rows <= MOST_NODES - feed.state.node_count and not self._network.kept
+        only_final = self._network.kept in ((), (self._network.config.num_hidden_layers,))
+        return 0 < rows <= MOST_NODES - feed.state.node_count and only_final
 
     def forward(self, feed: Feed) -> Tensor:
         state = feed.state
@@ -61,7 +62,8 @@ class FixedStep:
         inputs = torch.from_numpy(_inputs(state, nodes, feed, rows))
         logits, final = self._pass_for(inputs, cache)(inputs)
         shown = slice(count - feed.outputs, count)
-        state.note(nodes, None, final[shown].clone())  # the next replay overwrites both
+        final = final[:count].clone()  # the next replay overwrites it, and the logits
+        state.note(nodes, final[:, None] if self._network.kept else None, final[shown])
         self._passes += 1
         if self._passes == _PASSES_BEFORE_COMPILING:
             threading.Thread(target=self.compile, name="outrider-compiler").start()

@@ -72,7 +72,8 @@ class TorchState(abc.ABC):
         return None if self._final is None else _array(self._final)
 
     def hidden_states(self, layers: Sequence[int], start: int, stop: int) -> FloatArray | None:
-        states = [state for state in self._states[start:stop] if state is not None]
+        committed = self._states[start : min(stop, len(self.tokens))]
+        states = [state for state in committed if state is not None]
         if not set(layers) <= set(self.kept) or len(states) < stop - start:
             return None
         columns = [self.kept.index(layer) for layer in layers]

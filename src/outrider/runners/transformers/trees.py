@@ -19,6 +19,7 @@ from outrider.cache.kinds import PAGE_SLOTS, CacheKind
 from outrider.runners.transformers.network import Network
 from outrider.runners.transformers.packed_attention import PackedAttention
 from outrider.runners.transformers.state import TorchState
+from outrider.sampling.logits import FloatArray
 from outrider.speculation.runner import Feed
 
 _MOST_PACKED = 32  # sequences in one forward call, as their mask grows with the square of that
@@ -55,6 +56,12 @@ class TreeState(TorchState):
         """Return a copy of all stores, as (layers, 2, 1, heads, slots, size)."""
         stores = torch.stack([self._stores[key] for key in sorted(self._stores)])
         return stores.view(-1, 2, *stores.shape[1:])
+
+    def keys_and_values(self, layers: Sequence[int], start: int, stop: int) -> FloatArray:
+        parts = [self._stores[layer, half][0, :, start:stop] for layer in layers for half in (0, 1)]
+        return (
+            torch.cat([part.transpose(0, 1).flatten(1) for part in parts], 1).float().cpu().numpy()
+        )
 
     def move_into(self, cache: Tensor) -> None:
         held = len(self.tokens) + self.node_count

@@ -35,6 +35,7 @@ class Caller:
 
     def call(self, call: Call, selection: Selection) -> None:
         rows = len(call.leaves) + self._catch_up(call)
+        known = {plan: len(plan.tree.guesses) for plan, _ in call.leaves}
         start = self._clock()
         answers = call.drafter.guess_many([Ask(plan.text, node.path) for plan, node in call.leaves])
         unread: dict[Plan, PendingChildren] = {}
@@ -45,6 +46,8 @@ class Caller:
         # Subtrees are timed apart: each of their nodes is read only if it repays its own time.
         if nodes := sum(self._descend(call, *pair, selection) for pair in unread.items()):
             call.statistics.subtree_node.record((self._clock() - answered) / nodes)
+        for plan, count in known.items() if call.drafter.drafts_blocks else ():
+            _note_block(call, plan, plan.tree.guesses[count:], selection)
 
     def _catch_up(self, call: Call) -> int:
         """Do what is paid only once outside the call's timing, and return the backlog left."""
@@ -107,3 +110,13 @@ class Caller:
         if type(confidence) is not float or not 0 <= confidence <= 1:
             confidence = real_number("A confidence", confidence, 0, 1)
         return Guess(token, confidence, str(source))
+
+
+def _note_block(call: Call, plan: Plan, added: list[Node], selection: Selection) -> None:
+    reaches = sorted((node.reach for node in added), reverse=True)[: selection.most]
+    gains = [
+        max(0.0, reach - max(call.thresholds[plan], selection.row_price(rows)))
+        for rows, reach in enumerate(reaches)
+    ]
+    if any(gains):
+        call.statistics.block_gain.add(sum(gains), max(gains))

@@ -35,3 +35,4 @@ PRIOR_EXTRA_ROW_GAIN = 0.15  # tokens a pass, hoped for in the same way
 SHORT_BACKLOG = 16  # tokens that a drafter reads within its call, and not in a pass of their own
 SHORT_ANSWER = 24  # tokens that a new answer is expected to last at least
 END_IN_SIGHT = 256  # with at most this many tokens left, an answer is taken to run to max_tokens
+PRIOR_BLOCK_GAIN = 3.0  # tokens that a new drafter's block gains, for each that its best guess does

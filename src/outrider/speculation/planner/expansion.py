@@ -79,9 +79,11 @@ class Expansion:
     ) -> list[tuple[float, Leaf]]:
         """Return each node that this drafter could expand with profit, and the tokens to expect."""
         root, deepest, offers = plan.tree.root, min(plan.room - 1, selection.most), []
+        guesses = [] if drafter.drafts_blocks else plan.tree.candidates(self._branching)
+        depth = self._statistics[drafter.name].block_gain.value if drafter.drafts_blocks else 1.0
         nodes = [
             node
-            for node in (root, *plan.tree.candidates(self._branching))
+            for node in (root, *guesses)
             if node.reach > threshold
             and drafter.name not in node.asked
             and len(node.path) < deepest
@@ -91,7 +93,7 @@ class Expansion:
         for node in nodes:
             # A new guess has to beat the best one there, unless a fixed count is to be filled.
             rivals = [child.reach for child in node.children.values()] if selection.rate else []
-            gain = self._gain(drafter, plan).at(node.reach, max([threshold, *rivals]))
+            gain = depth * self._gain(drafter, plan).at(node.reach, max([threshold, *rivals]))
             if gain > backlog_price:
                 offers.append((gain - backlog_price, (plan, node)))
         return offers

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import astuple
 from typing import Any
 
+from outrider.speculation.planner.averages import RecentRatio
 from outrider.speculation.planner.calibration import BANDS, band_of
 from outrider.speculation.planner.constants import (
     LONG_MEMORY,
+    PRIOR_BLOCK_GAIN,
     PRIOR_CONFIDENCES,
     PRIOR_WEIGHT,
     SHORT_ANSWER,
@@ -40,6 +42,8 @@ class DrafterStatistics:
         self.costs = CostCurve()  # of one call, by the nodes that it expands
         self.backlog_token = Timing()  # of catching up with a long text
         self.subtree_node = Timing()  # of reading one more node of a subtree
+        # If it drafts blocks: what all the guesses of one are expected to gain, over its best one.
+        self.block_gain = RecentRatio(PRIOR_BLOCK_GAIN, 1.0)
         self._asks = float(PRIOR_WEIGHT)
         # By band: how many top guesses fell into it, and the sum of their confidences.
         self._counts, self._sums = [0.0] * BANDS, [0.0] * BANDS
@@ -68,10 +72,12 @@ class DrafterStatistics:
 
     def dump(self) -> list[Any]:
         timings = astuple(self.backlog_token), astuple(self.subtree_node)
-        return [self.costs.dump(), timings, self._asks, self._counts, self._sums]
+        block_gain = astuple(self.block_gain)
+        return [self.costs.dump(), timings, block_gain, self._asks, self._counts, self._sums]
 
     def restore(self, stored: list[Any]) -> None:
-        costs, timings, self._asks, self._counts, self._sums = stored
+        costs, timings, block_gain, self._asks, self._counts, self._sums = stored
+        self.block_gain = RecentRatio(*block_gain)
         self.costs.restore(costs)
         self.backlog_token, self.subtree_node = (Timing(*timing) for timing in timings)
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from outrider.files.writing import write_whole
 from outrider.models.checkpoint import Checkpoint
 
 _VERSION = 1
-KINDS = ("eagle", "medusa")  # the better first
+KINDS = ("mtp", "eagle", "medusa")  # the better first
 
 
 def default_folder(cache: Path, target: Checkpoint, kind: str) -> Path:
@@ -21,8 +22,10 @@ def note_heads(cache: Path, target: Checkpoint, kind: str, folder: Path) -> None
         file.write(json.dumps(record).encode())
 
 
-def trained_heads(cache: Path, target: Checkpoint) -> tuple[str, Path] | None:
-    for kind in KINDS:
+def trained_heads(
+    cache: Path, target: Checkpoint, kinds: Sequence[str] = KINDS
+) -> tuple[str, Path] | None:
+    for kind in kinds:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then there are none
             record = json.loads(_pointer(cache, target, kind).read_bytes())
             current = (record["version"], record["weights"]) == (_VERSION, target.version())

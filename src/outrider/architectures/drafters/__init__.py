@@ -1,0 +1,1 @@
+"""The networks of learned drafters: their settings, tensors and operations."""

@@ -1,0 +1,55 @@
+"""Qwen's layer for multi-token prediction: one more layer of the target's own architecture."""
+
+import copy
+from typing import TypeGuard
+
+from outrider import _core
+from outrider.architectures.caches import Caches, KeyValues
+from outrider.architectures.drafters.protocol import MadeFor, StepPorts
+from outrider.architectures.gemma4 import Gemma4
+from outrider.architectures.listing import Listing
+from outrider.architectures.llama import Llama
+from outrider.architectures.protocol import Architecture, Weights
+from outrider.errors import OutriderError
+from outrider.models.mtp_files import PREFIX
+from outrider.models.weight import Weight
+
+
+def has_own_kind(target: Architecture) -> TypeGuard[Llama]:
+    """Tell whether one layer of the target can stand alone. Gemma 4's need more inputs."""
+    return isinstance(target, Llama) and not isinstance(target, Gemma4)
+
+
+class MtpLayer:
+    def __init__(self, target: Architecture) -> None:
+        if not has_own_kind(target):
+            raise OutriderError(f"{type(target).__name__} has no MTP layer of its own kind.")
+        attending = {n: c for n, c in enumerate(target.caches.layers) if isinstance(c, KeyValues)}
+        if not attending:
+            raise OutriderError(f"{target.config.path} has no layer of attention, as MTP needs.")
+        # It is built as this layer of the target is: the last, or the last that has no window.
+        self.number = max(attending, key=lambda n: (not attending[n].window, n))
+        self.model = copy.copy(target)
+        self.model.caches = Caches([*[None] * self.number, attending[self.number]], target.context)
+        self.caches, self.attention = self.model.caches, target.attention
+        self.made_for = MadeFor(target.hidden_size, target.vocab_size, target.attention.layers)
+
+    def weights(self) -> dict[str, Weight]:
+        hidden = self.model.hidden_size
+        around = {
+            "input_norms": Weight({"pre_fc_norm_embedding": hidden, "pre_fc_norm_hidden": hidden}),
+            "fc": Weight({"fc": hidden}, 2 * hidden, sensitive=True),
+            "norm": Weight({"norm": hidden}),
+        }
+        layer = self.model.layer_weights_under(f"{PREFIX}layers.0.", self.number)
+        return {name: weight.under(PREFIX) for name, weight in around.items()} | layer
+
+    def list_operations(self, program: _core.Program, weights: Weights) -> StepPorts:
+        model, hidden = self.model, self.model.hidden_size
+        p = Listing(program, weights, hidden, model.biased())
+        joined = p.buffer("joined", 2 * hidden)
+        program.rms_norm_heads(joined, hidden, model.gains(p, "input_norms"), model.epsilon)
+        program.multiply(joined, weights.stack("fc"), p.residual)
+        model.layer(p, self.number)
+        model.norm(p, "norm", p.residual, p.normed)
+        return StepPorts(joined, fed_back=p.normed, normed=p.normed)

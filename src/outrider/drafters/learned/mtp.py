@@ -1,0 +1,99 @@
+"""`mtp`: a layer for multi-token prediction, as Qwen3.5 and later carry in their checkpoints.
+
+It reads the target's final state, and borrows the target's embedding and output head.
+"""
+
+import dataclasses
+from typing import Self
+
+from outrider.architectures import architecture_of
+from outrider.architectures.drafters.mtp import MtpLayer
+from outrider.drafters.forms import Form, parameters_of, typed
+from outrider.drafters.learned.autoregressive import Autoregressive
+from outrider.drafters.learned.draft_cache import DraftCache, states_of
+from outrider.drafters.learned.subset import SubsetHead
+from outrider.drafters.learned.trained import trained_heads
+from outrider.errors import OutriderError
+from outrider.models import mtp_files
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.model import Model, PathName
+from outrider.runners.cpu.runner import CpuRunner
+from outrider.runners.cpu.weight_cache import cached_weights
+
+
+class Mtp(Autoregressive):
+    """Args:
+    source: A hub name, a folder or a GGUF file. By default, the target's own layer.
+    weights: "q8" or "q4". By default, as the target's are, or as a GGUF file has them.
+    revision: A branch, tag or commit on the hub.
+    """
+
+    name = "mtp"
+
+    def __init__(
+        self,
+        source: PathName | None = None,
+        *,
+        weights: str | None = None,
+        revision: str | None = None,
+    ) -> None:
+        if source is None and revision is not None:
+            raise OutriderError(
+                "mtp's revision is that of a hub name. Write mtp:NAME(revision=...)."
+            )
+        self._is_named, self._format = source is not None, weights
+        super().__init__(
+            "The MTP layer" if source is None else source,
+            weights=weights or "q8",
+            revision=revision,
+        )
+
+    @classmethod
+    def from_form(cls, form: Form) -> Self:
+        options = parameters_of(cls)[1]
+        del options["source"]
+        return cls(form.argument, **typed(form, options))
+
+    @classmethod
+    def usage(cls) -> str:
+        return "mtp[:PATH](weights=,revision=)"
+
+    def __str__(self) -> str:
+        options = {"weights": self._format, "revision": self.revision}
+        given = {name: value for name, value in options.items() if value}
+        return str(Form(type(self).name, self.source if self._is_named else None, given))
+
+    def _fetch(self) -> None:
+        host, runner = self._host, self._host.runner
+        files = self._checkpoint() if self._is_named else self._targets_own()
+        self._layer = MtpLayer(architecture_of(files, runner.max_context))
+        self._check_fits(self._layer.made_for)
+        if not mtp_files.has_mtp(files):
+            raise OutriderError(f"{self.source} has no MTP layer: it lacks the tensors mtp.*.")
+        at_q4 = isinstance(runner, CpuRunner) and runner.format == "q4"
+        format = self._format or ("q4" if at_q4 else None)
+        files = dataclasses.replace(files, prefix=mtp_files.PREFIX)
+        self._weights = cached_weights(
+            files, self._layer.weights(), format, host.cache, host.runtime
+        )
+
+    def _targets_own(self) -> Checkpoint:
+        target, cache = self._host.checkpoint, self._host.cache
+        if published := mtp_files.own_mtp(target, cache):
+            return published
+        if trained := trained_heads(cache, target, ["mtp"]):
+            return Checkpoint.find(Model(trained[1]), offline=True)
+        if mtp_files.is_published_with_mtp(target):
+            raise OutriderError(mtp_files.how_to_get_mtp(target))
+        raise OutriderError(
+            f"{target.short_name} has no MTP layer. Make one with `outrider train mtp`."
+        )
+
+    def _build(self) -> None:
+        host, runner = self._host, self._host.runner
+        self._embedding = runner.embedding
+        self._head = SubsetHead([runner.output_head()], None, runner.vocab_size, host.runtime)
+        self._cache = DraftCache(host, self._layer.caches, states_of([runner.layers]), shift=1)
+        self._program = self._cache.program(self._layer.attention.heads)
+        self._ports = self._layer.list_operations(self._program, self._weights)
+        runner.keep_states([runner.layers])

@@ -1,0 +1,81 @@
+"""Finding the MTP layer that was published with a model: in its own files, or beside them."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from outrider.errors import OutriderError
+from outrider.files.writing import write_whole
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.file_names import mtp_files, plain_name
+from outrider.models.hub_cache import POINTERS
+from outrider.models.model import Model
+
+PREFIX = "mtp."
+_FIRST_TENSOR = "mtp.fc.weight"
+_FAMILIES = ("qwen3_5", "qwen3_next")  # how the model_type begins, where each model has the layer
+
+
+def has_mtp(checkpoint: Checkpoint) -> bool:
+    with contextlib.suppress(OutriderError):  # a model that the user has loaded has no files
+        return checkpoint.has_tensor(_FIRST_TENSOR)
+    return False
+
+
+def is_published_with_mtp(checkpoint: Checkpoint) -> bool:
+    family = str(checkpoint.config.get("model_type"))
+    return family.startswith(_FAMILIES)
+
+
+def own_mtp(target: Checkpoint, cache: Path) -> Checkpoint | None:
+    """Return the files that hold the target's layer. Nothing is downloaded yet."""
+    if not is_published_with_mtp(target):
+        return None
+    if has_mtp(target):
+        return target
+    return _beside(target, cache) if target.gguf else None
+
+
+def comes_with_mtp(target: Checkpoint, cache: Path) -> bool:
+    """Tell without a download. Until the weights are here, that takes the config's word."""
+    if not is_published_with_mtp(target):
+        return False
+    if target.gguf or target.is_downloaded():
+        return own_mtp(target, cache) is not None
+    return bool(target.config.text_model().get("mtp_num_hidden_layers"))
+
+
+def how_to_get_mtp(target: Checkpoint) -> str:
+    names = [name for name in target.origins if name.startswith("Qwen/")]
+    return (
+        f"{target.short_name} was saved without its MTP layer, which would make it faster. Put its "
+        f"mtp-*.gguf beside it, or give the drafter mtp:{names[0] if names else 'Qwen/ORIGINAL'}."
+    )
+
+
+def _beside(target: Checkpoint, cache: Path) -> Checkpoint | None:
+    assert target.gguf is not None
+    hub, folder = target.hub, target.gguf.paths[0].parent
+    own = {plain_name(name) for name in target.origins}
+
+    def best(names: Iterable[str]) -> str | None:
+        return next((name for name in mtp_files(names) if plain_name(name) in own), None)
+
+    if hub is None:
+        with contextlib.suppress(OSError):
+            if name := best(os.listdir(folder)):
+                return Checkpoint.find(Model(folder / name, cache_dir=cache), offline=True)
+        return None
+    name = best(hub.files_here())
+    lacking = cache / POINTERS / f"{target.label}.no-mtp"  # so that later starts need not ask
+    if name is None and hub.repository and not lacking.exists():
+        listing = hub.repository.listing
+        if (name := best(listing or ())) is None and listing:
+            with write_whole(lacking):
+                pass
+    if name is None:
+        return None
+    model = Model(f"{hub.name}:{name}", cache_dir=cache)
+    return Checkpoint.from_gguf(model, [hub.folder / name], dataclasses.replace(hub, gguf=[name]))

@@ -1,0 +1,43 @@
+"""The drafters that `auto` takes because they were trained for the target by others."""
+
+import logging
+
+from outrider.models import mtp_files
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.model import Model
+from outrider.pairing.automatic import Confirm, check_download, gpu_of
+from outrider.pairing.candidates import OWN_MTP, Candidate, published
+from outrider.pairing.choices import stored_choice
+
+log = logging.getLogger("outrider")
+
+
+class Shipped:
+    def __init__(
+        self, checkpoint: Checkpoint, target: Model, offline: bool, confirm: Confirm | None = None
+    ) -> None:
+        self._checkpoint, self._target = checkpoint, target
+        self._offline, self._confirm = offline, confirm
+
+    def wanted(self) -> list[Candidate]:
+        """Return the target's own MTP layer, and the measured choice or else a published one."""
+        checkpoint, target = self._checkpoint, self._target
+        own = [OWN_MTP] if mtp_files.comes_with_mtp(checkpoint, target.cache) else []
+        if (choice := stored_choice(checkpoint, target)) and not choice.models_only:
+            if choice.draft and choice.kind != "model":
+                return [*own, Candidate(choice.draft, choice.reason, choice.kind)]
+            return own
+        if own:
+            return own
+        if mtp_files.is_published_with_mtp(checkpoint):
+            log.warning("%s", mtp_files.how_to_get_mtp(checkpoint))
+            return []
+        # Learned drafters run on the CPU, where a large one cannot keep up with a GPU.
+        return [] if gpu_of(target) else published(checkpoint)[:1]
+
+    def files(self, candidate: Candidate) -> Checkpoint:
+        return Checkpoint.find(Model(candidate.source, cache_dir=self._target.cache), self._offline)
+
+    def check_download(self, candidate: Candidate) -> None:
+        if candidate.source:
+            check_download(self.files(candidate), self._confirm)

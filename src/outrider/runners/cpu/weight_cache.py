@@ -1,0 +1,57 @@
+"""From a checkpoint to weights that the core can use: mapped from the cache, or converted first."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.weight import Weight
+from outrider.runners.cpu.weights import FOLDER, Layout, MappedWeights, check_shapes, uniform
+from outrider.runners.runtime import Runtime
+
+log = logging.getLogger("outrider")
+
+
+def cached_weights(
+    checkpoint: Checkpoint,
+    wanted: Mapping[str, Weight],
+    format: str | None,
+    cache: Path,
+    runtime: Runtime,
+) -> MappedWeights:
+    """Without a format, a GGUF file keeps its own types, and any other checkpoint gets q8."""
+    layout = _layout(checkpoint, wanted, format)
+    format = format or ("gguf" if checkpoint.gguf else "q8")
+    runtime.check_room(checkpoint.short_name, layout.size, format)
+    path = cache / FOLDER / f"{checkpoint.label}.{checkpoint.prefix}{format}"
+    weights = MappedWeights.open(path, layout, checkpoint.version(), runtime.threads)
+    if weights is None:
+        from outrider.runners.cpu.conversion import convert  # slow to import, and seldom needed
+
+        weights = convert(checkpoint, layout, path, runtime.threads)
+    runtime.add_weights(weights, layout.size)
+    return weights
+
+
+def _layout(checkpoint: Checkpoint, weights: Mapping[str, Weight], format: str | None) -> Layout:
+    if (file := checkpoint.gguf) is None:
+        return Layout(weights, uniform(format or "q8"))
+    check_shapes(file, weights.values())
+    if format:
+        return Layout(weights, uniform(format))
+    converted: dict[str, str] = {}  # by GGUF's type
+
+    def format_of(weight: Weight, part: str) -> str:
+        if own := file.format_of(part, weight):
+            return own
+        if weight.exact:
+            return "bf16"
+        return converted.setdefault(file.type_of(part).name, file.nearest_format(part))
+
+    layout = Layout(weights, format_of)
+    for target in sorted(set(converted.values())):
+        types = " and ".join(sorted(name for name in converted if converted[name] == target))
+        log.warning(
+            "%s has tensors in %s, which are converted to %s.", checkpoint.short_name, types, target
+        )
+    return layout
