@@ -20,7 +20,7 @@ from outrider.speculation.runner import Feed
 _GEMMA = {"model_type": "gemma4_text", "final_logit_softcapping": 30.0}
 SHAPES = {
     "qwen3.5-9b": {"model_type": "qwen3_5_text", "vocab_size": 248_320, "hidden_size": 4096}
-    | {"num_hidden_layers": 32},
+    | {"num_hidden_layers": 32, "mtp_num_hidden_layers": 1},
     "gemma4-e4b": _GEMMA
     | {"hidden_size": 2560, "num_hidden_layers": 42, "intermediate_size": 10_240}
     | {"num_key_value_heads": 2, "num_kv_shared_layers": 18},

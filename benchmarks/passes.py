@@ -63,7 +63,7 @@ def main() -> None:
     flags.add_argument("--rows", type=int, nargs="+", default=[2, 3, 4, 6, 8, 12, 16])
     flags.add_argument("--rounds", type=int, default=15)
     args = flags.parse_args()
-    sizes = [0, *sorted({1, *args.rows})]
+    sizes = [0, *sorted({1, *args.rows} - {0})]
     curves = {
         weights: measure(
             our_model(args.model, weights), args.threads, args.context, sizes, args.rounds

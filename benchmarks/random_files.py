@@ -71,11 +71,12 @@ def _write(model: Model, path: Path, type_of: Callable[[str, int, bool], str]) -
     naming = Naming(
         architecture.GGUF, architecture.attention.layers, architecture.attention.head_size
     )
-    planned = plan_tensors(architecture, naming, "q4", ())
+    with_mtp = bool(checkpoint.config.get("mtp_num_hidden_layers"))
+    planned = plan_tensors(architecture, naming, "q4", (), with_mtp)
     for name, tensor in planned.items():
         if tensor.format != "f32":
             tensor.format = type_of(name, tensor.shape[-1], tensor.format == "q8")
-    metadata, factors = model_metadata(checkpoint, architecture, planned)
+    metadata, factors = model_metadata(checkpoint, architecture, planned, with_mtp)
     metadata |= tokenizer_metadata(checkpoint, tokenizer, architecture.vocab_size)
     writer = start_file(path, metadata, factors, planned)
     for tensor in planned.values():

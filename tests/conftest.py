@@ -4,9 +4,11 @@ import shutil
 import hypothesis
 import pytest
 import torch
+from huggingface_hub import constants, hf_api
 
 from outrider import Engine
 from tests import tiny
+from tests.hub import Hub, running
 
 torch.set_num_threads(1)  # two workers share the cores
 hypothesis.settings.register_profile(
@@ -45,3 +47,33 @@ def plain(target):
 def folder(target, tmp_path):
     """A copy of the target that a test may change or damage."""
     return shutil.copytree(target, tmp_path / "model")
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    (folder / "training_args.bin").write_bytes(b"never needed")
+    hub = Hub()
+    hub.repositories["us/tiny"] = folder
+    with running(hub) as hub.address:
+        url = hub.address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.address)
+        monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path / "ours"))
+        yield hub
+
+
+@pytest.fixture(scope="session")
+def deep_model():
+    """Its later layers change little, so that it can draft for itself."""
+    model = tiny.rounded(tiny.random_llama(num_hidden_layers=6)).requires_grad_(False)
+    for layer in model.model.layers[2:]:
+        layer.self_attn.o_proj.weight /= 4
+        layer.mlp.down_proj.weight /= 4
+    return model
+
+
+@pytest.fixture(scope="session")
+def deep(deep_model, tmp_path_factory):
+    return tiny.save(deep_model, tmp_path_factory.mktemp("deep"))

@@ -24,6 +24,10 @@ class Listener(Drafter):
                 self.heard.append((name, text, len(text.tokens), list(guesses)))
         return [[] for _ in asks]
 
+    def review(self, text, review):
+        for each in self.drafters.values():
+            each.review(text, review)
+
     def release(self, text):
         for each in self.drafters.values():
             each.release(text)

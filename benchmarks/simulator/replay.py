@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks.simulator.rig import Rig, prose
 from benchmarks.simulator.texts import Trace
 from outrider import Drafter, Guess
+from outrider.drafters import Subtree
 
 Curve = Callable[[int], float]  # the cost of a pass by its rows; one row costs 1
 
@@ -49,14 +50,23 @@ _NOISE, _SPIKES, _SPIKE = (
 
 
 class Replayed(Drafter):
-    def __init__(self, name: str, trace: Trace, rig: Rig, charge: Callable[[str, int], None]):
+    """With a `block`, one call answers for so many tokens."""
+
+    def __init__(
+        self, name: str, trace: Trace, rig: Rig, charge: Callable[[str, int], None], block: int
+    ):
         self.name, self.outcomes, self.rig, self.charge = name, trace[name], rig, charge
         self.offset = 1 + 8 * list(trace).index(name)  # so that wrong guesses do not agree
         self.start = 0  # where the running request is in the trace
+        self.block, self.drafts_blocks = block, block > 1
 
     def guess_many(self, asks):
         self.charge(self.name, len(asks))
-        return [self._guesses(len(text.tokens) + len(path)) for text, path in asks]
+        return [self._subtrees(len(text.tokens) + len(path), self.block) for text, path in asks]
+
+    def _subtrees(self, position: int, depth: int) -> Iterator[Guess]:
+        for guess in self._guesses(position) if position < len(self.rig.script) else ():
+            yield Subtree(*guess, self._subtrees(position + 1, depth - 1)) if depth > 1 else guess
 
     def _guesses(self, position: int) -> list[Guess]:
         confidences, right = self.outcomes[self.start + position - 1]
@@ -79,7 +89,15 @@ class Work(NamedTuple):
         return self.tokens / (verifying + self.drafting)
 
 
-def replay(trace: Trace, curve: Curve, names=None, draft_tokens=None, seed: int = 0) -> Work:
+def replay(
+    trace: Trace,
+    curve: Curve,
+    names=None,
+    draft_tokens=None,
+    seed: int = 0,
+    call_costs: dict[str, Curve] = CALLS,
+    block: int = 1,
+) -> Work:
     """One engine answers all the requests, starting with nothing learned."""
     random, calls = np.random.default_rng(seed), []
 
@@ -87,11 +105,11 @@ def replay(trace: Trace, curve: Curve, names=None, draft_tokens=None, seed: int 
         return cost * random.lognormal(0, _NOISE) * (_SPIKE if random.random() < _SPIKES else 1)
 
     def charge(name: str, asks: int) -> None:
-        calls.append(CALLS[name](asks))
+        calls.append(call_costs[name](asks))
         rig.now += noisy(calls[-1])
 
     rig = Rig(prose(1 + ANSWER), lambda rows: noisy(curve(rows)), draft_tokens)
-    drafters, tokens = [Replayed(name, trace, rig, charge) for name in names or trace], 0
+    drafters, tokens = [Replayed(name, trace, rig, charge, block) for name in names or trace], 0
     for start in range(0, len(trace["model"]) - ANSWER + 1, ANSWER):
         for drafter in drafters:
             drafter.start = start

@@ -40,6 +40,12 @@ def made_up(name: str, length: int, seed: int) -> Trace:
     return trace
 
 
+def with_acceptance(rate: float, length: int, seed: int) -> Trace:
+    """One drafter, with one guess for each place, which is right at this rate."""
+    random = np.random.default_rng(seed)
+    return Trace(model=[_outcome(random, rate, 1) for _ in range(length)])
+
+
 def _outcome(random: np.random.Generator, mean: float, count: int) -> Outcome:
     first = random.beta(3 * mean, 3 * (1 - mean))
     chances = [first, *(first * (1 - first) / 2**n for n in range(1, count))]

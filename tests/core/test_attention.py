@@ -96,3 +96,30 @@ def test_what_an_earlier_sequence_left_in_the_pages_changes_nothing():
         expected = layer.run(qkv, 0, chain)
         layer.run(np.full((64, qkv.shape[1]), np.inf, np.float32), 0, range(-1, 63))
         np.testing.assert_array_equal(layer.run(qkv, 0, chain), expected)
+
+
+def test_stored_keys_serve_a_block_in_which_every_row_sees_all_the_others():
+    """As in DFlash. A block's row is then what it would be as the last of a chain, but for RoPE."""
+    heads, kv_heads, size = shape = SHAPES[1]
+    qkv, context = random_tree(shape)[0][:260], 252
+    for kernels in _core.kernel_sets():
+        page = _core.PageShape(1, kv_heads, size)
+        program = _core.Program(kernels, _core.Pool(2), [page], heads)
+        kv, x, y = (program.buffer(n * size) for n in (2 * kv_heads, heads + 2 * kv_heads, heads))
+        rule = _core.AttentionRule([], 1, size**-0.5, 0, 0, causal=False)
+        program.store_keys(kv, 0, rule, 0)
+        program.stage()
+        program.attend(x, 0, rule, y)
+        pages = [_core.Page(page) for _ in range(9)]
+
+        def chain(committed, rows, pages=pages):
+            parents = range(-1, rows - 1)
+            return [_core.Segment([pages], committed, parents, range(rows), [0] * rows, rows)]
+
+        stored = np.ascontiguousarray(qkv[:context, heads * size :])
+        program.run(chain(0, context), [0], [(kv, stored)], [])
+        (found,) = program.run(chain(context, 8), [1], [(x, qkv[context:])], [(1, y)])
+        for row in range(8):
+            as_last = np.vstack([np.delete(qkv, context + row, 0), qkv[context + row]])
+            wanted = exact(as_last, shape, (0, 0), np.zeros(size // 2))
+            np.testing.assert_allclose(found[row], wanted, atol=2e-3)

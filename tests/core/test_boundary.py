@@ -41,6 +41,11 @@ def run(program, segments, buffer):
     return program.run(segments, [0], [], [(0, buffer)])[0]
 
 
+def copy_rows(rows, places):
+    packed = np.zeros(_core.packed_bytes(Q8, 16, MATRIX.inputs), np.uint8)
+    _core.copy_rows(_core.Pool(1), MATRIX, np.int32(rows), packed, np.int32(places))
+
+
 @pytest.mark.parametrize(
     "wrong",
     [
@@ -120,6 +125,13 @@ def test_a_wrong_segment_is_refused_and_the_program_stays_usable(wrong):
             [_core.Matrix(Q8, 8, 32, np.zeros(544, np.uint8))],
         ),
         lambda p: p.multiply(0, [MATRIX], 1),
+        lambda p: p.store_keys(1, 0, RULE, 0),
+        lambda p: p.convolve_rows(0, 1, [1] * 25, p.buffer(24)),
+        lambda p: MATRIX.rows(1, 2),
+        lambda p: MATRIX.rows(0, 10**6),
+        lambda p: copy_rows([10**6], [0]),
+        lambda p: copy_rows([0], [16]),
+        lambda p: copy_rows([0, 1], [3, 3]),
         lambda p: _core.Matrix(Q8, 17, 32, np.zeros(544, np.uint8)),
         lambda p: _core.Matrix(Q8, 8, 32, np.zeros(273, np.uint8)[1:]),
         lambda p: _core.Matrix(Q8, 8, 32, np.zeros(544, np.uint8)).row(8),

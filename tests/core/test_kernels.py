@@ -173,3 +173,29 @@ def test_noise_follows_its_definition_so_that_a_seed_keeps_its_text():
     for token, score in _core.rank(np.zeros(50, np.float32), 50, 1.0, 5, 9):
         uniform = ((mix(stream + token * golden) >> 24) + 0.5) / 2**40
         assert score == pytest.approx(-np.log(-np.log(uniform)), abs=1e-9)
+
+
+@pytest.mark.parametrize("format", ["q8", "q4", "bf16"])
+def test_rows_of_a_matrix_can_be_shared_or_copied(format):
+    weights, values = matrix(np.random.default_rng(0).normal(size=(70, 72)), format)
+    np.testing.assert_array_equal(weights.rows(32, 67).row(34), values[66])
+    packed = np.zeros(_core.packed_bytes(_core.Format.q8, 40, 72), np.uint8)
+    rows, places = np.int32([69, 0, 7]), np.int32([1, 2, 39])
+    _core.copy_rows(_core.Pool(2), weights, rows, packed, places)
+    copies, expected = _core.Matrix(_core.Format.q8, 40, 72, packed), np.zeros((40, 72))
+    expected[places] = values[rows]
+    np.testing.assert_allclose([copies.row(n) for n in range(40)], expected, atol=0.02)
+
+
+def test_a_convolution_over_rows_stays_within_each_segment():
+    program, random = _core.Program("portable", _core.Pool(2), [SHAPE], 1), np.random.default_rng(0)
+    x, deltas, y = program.buffer(32), program.buffer(8), program.buffer(32)
+    base, rows, own = (random.normal(size=s).astype(np.float32) for s in [(2, 32), (6, 32), (6, 8)])
+    program.convolve_rows(x, deltas, base.ravel(), y)
+    blocks = [
+        _core.Segment([[_core.Page(SHAPE)]], 0, [-1, 0, 1], range(3), [0] * 3, 3) for _ in "ab"
+    ]
+    (found,) = program.run(blocks, [0], [(x, rows), (deltas, own)], [(0, y)])
+    taps, before = base + own.reshape(6, 2, 4).repeat(8, axis=2), np.roll(rows, 1, axis=0)
+    before[[0, 3]] = 0
+    np.testing.assert_allclose(found, taps[:, 0] * rows + taps[:, 1] * before, atol=1e-5)

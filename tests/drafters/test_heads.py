@@ -71,3 +71,20 @@ def test_a_pickle_with_code_is_not_run(deep, deep_model, tmp_path):
     with pytest.raises(OutriderError, match="holds code"):
         Engine(deep, drafters=Medusa(tmp_path))
     assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize("format", ["dflash", "dflash 2", "dspark"])
+def test_one_block_gives_a_tree_that_forks_and_is_deep(deep, deep_model, tmp_path, format):
+    class Counted(DFlash):
+        calls = 0
+
+        def guess_many(self, asks):
+            self.calls += 1
+            return super().guess_many(asks)
+
+    heads.save_dflash(tmp_path, format, deep_model)
+    engine = Engine(deep, drafters=(drafter := Counted(tmp_path)), draft_tokens=40)
+    trees = [chunk.tree for chunk in engine.stream(PROMPT, Sampling(max_tokens=9, min_tokens=9))]
+    parents = [guess.parent for guess in trees[1]]
+    assert parents.count(-1) > 1 and any(parents[parent] >= 0 for parent in set(parents) - {-1})
+    assert drafter.calls <= sum(map(bool, trees))

@@ -50,7 +50,8 @@ def watch(kind, source, target, backend="native"):
             place = len(text.tokens) + len(path) - text.prompt_length
             return [[Guess(expected[place] ^ (place % 3 == 0), 0.9)]]
 
-    weights = None if target.suffix == ".gguf" else "bf16"
+    # At bf16, torch would round its activations too, and by more than a drafter's error.
+    weights = None if target.suffix == ".gguf" else "f32" if backend == "torch" else "bf16"
     drafter = Watched(source) if source else Watched()
     engine = Engine(target, weights=weights, backend=backend, drafters=drafter, draft_tokens=3)
     prompts = [PROMPT, [*PROMPT, 9, 9]]

@@ -14,7 +14,7 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import Config
 from outrider.models.gguf import vocabulary
 from outrider.models.gguf.pretokenizers import PRE_TOKENIZERS
-from tests import tiny
+from tests import shipped, tiny
 from tests.models.test_gguf import EXPRESSIBLE, phi3
 from tests.models.test_tokenizer import gemma_tokenizer
 from tests.runners.test_cpu import TOKENS, error
@@ -69,6 +69,19 @@ def test_llama_cpp_reads_our_files_as_the_same_models(family, tmp_path):
     peer = llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, verbose=False)
     peer.eval(TOKENS)
     assert error(peer.scores[: len(TOKENS)], model) < 0.02
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"])
+def test_llama_cpp_reads_our_files_that_carry_an_mtp_layer(family, tmp_path):
+    import llama_cpp
+
+    model = tiny.RANDOM_MODELS[family](**EXPRESSIBLE.get(family, {}))
+    shipped.save_mtp(tiny.save(model, tmp_path), model)
+    write_gguf(Model(tmp_path, weights="f32"), path := tmp_path / "m.gguf")
+    peer = llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, verbose=False)
+    peer.eval(TOKENS)
+    assert error(peer.scores[: len(TOKENS)], model) < 0.02
+    assert any(key.endswith("nextn_predict_layers") for key in peer.metadata)
 
 
 AWKWARD = [

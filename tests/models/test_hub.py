@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_api, hf_hub_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 from outrider import Engine, Model, OutriderError, Sampling
@@ -18,25 +18,10 @@ from outrider.models.file_names import matching_gguf
 from outrider.runners import machine
 from tests import tiny
 from tests.cli.test_commands import HELLO, OUTRIDER, invoke
-from tests.hub import FAULTS, Hub, running
+from tests.hub import FAULTS
 from tests.models.test_gguf import rewritten
 
 SAMPLING = Sampling(max_tokens=6)
-
-
-@pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    (folder / "training_args.bin").write_bytes(b"never needed")
-    hub = Hub()
-    hub.repositories["us/tiny"] = folder
-    with running(hub) as hub.address:
-        url = hub.address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", hub.address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
-        monkeypatch.setattr(hf_api.api, "endpoint", hub.address)
-        monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path / "ours"))
-        yield hub
 
 
 @pytest.fixture(scope="module")

@@ -71,3 +71,42 @@ def test_a_batch_job_that_was_interrupted_keeps_its_rows_and_goes_on(target, tmp
     assert "rounds differently. Its 5 finished rows are kept" in notes
     texts = [json.loads(line)["text"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert len(texts) == 40 and texts.count("from the release") == 5
+
+
+FIRST_GUESSES = """
+import json, sys
+from outrider import Engine, Sampling
+
+engine = Engine(sys.argv[1], drafters=sys.argv[2], draft_tokens=1)
+chunks = engine.stream([5, 6, 7], Sampling(max_tokens=40, min_tokens=40))
+guesses, tokens = {}, []
+for chunk in chunks:
+    guesses |= {str(tokens): guess.token for guess in chunk.tree}
+    tokens += chunk.tokens
+print(json.dumps(guesses))
+"""
+
+
+@pytest.mark.parametrize("kind", ["eagle", "medusa"])
+def test_trained_heads_are_found_and_guess_what_they_did(deep, tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path / "cache"))
+    python, environment = python_at(RELEASE)
+
+    def run(*command, env=environment):
+        return subprocess.check_output(command, env=env, cwd=tmp_path, text=True)
+
+    form = run(*python, "-m", "outrider", "train", kind, deep, "--minutes", "0.2").strip()
+    assert kind in Engine(deep).drafters
+    then = json.loads(run(*python, "-c", FIRST_GUESSES, deep, form))
+    now = json.loads(run(sys.executable, "-c", FIRST_GUESSES, deep, form, env=None))
+    same = [then[text] == now[text] for text in then.keys() & now.keys()]
+    assert len(same) >= 8 and sum(same) >= 0.8 * len(same)  # the two round differently
+
+
+def test_a_measured_pair_is_still_followed(target, draft, tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path / "cache"))
+    python, environment = python_at(RELEASE)
+    any_gain = "from outrider.cli import main, pair; pair._CLEAR_GAIN = 0; main()"
+    command = ["pair", target, "--candidate", draft, "--measure", "--count", "1"]
+    subprocess.run([*python, "-c", any_gain, *command], env=environment, cwd=tmp_path, check=True)
+    assert "measured at" in Engine(target).drafters[f"model:{draft}(weights=q4)"]

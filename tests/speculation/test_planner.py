@@ -5,7 +5,9 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
+from benchmarks.simulator.replay import CURVES, replay
 from benchmarks.simulator.rig import Rig, knee, prose
+from benchmarks.simulator.texts import with_acceptance
 from outrider import Guess
 from outrider.drafters import Subtree
 from outrider.speculation.planner.calibration import Calibration, Correction
@@ -310,3 +312,12 @@ def test_a_long_subtree_is_not_charged_to_every_call():
 
     rig = Rig(prose(1500), cost=lambda rows: 0.002 + 0.0001 * rows)
     assert rig.run([Chain(rig.answers, sometimes(0.01))]).metrics.tokens_per_step > 10
+
+
+@pytest.mark.parametrize(("call", "pays"), [(0.9, True), (8, False)])
+def test_a_block_drafter_is_weighed_against_all_that_its_block_brings(call, pays):
+    """At 0.9 of a pass, its call would never repay its first guess alone."""
+    trace, curve = with_acceptance(0.85, 1000, seed=0), CURVES["knee at 8"]
+    work = replay(trace, curve, call_costs={"model": lambda asks: call}, block=15)
+    assert work.speedup(curve) > (1.8 if pays else 0.93)
+    assert (work.passes[1] < 0.5 * work.passes.total()) == pays

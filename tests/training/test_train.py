@@ -7,7 +7,9 @@ import time
 import pytest
 
 from outrider import Engine, Model, OutriderError, Sampling
+from outrider.convert.job import write_gguf
 from outrider.training import job
+from tests import tiny
 
 
 @pytest.mark.full
@@ -44,3 +46,20 @@ def test_training_checks_its_output_and_the_disk_first(folder, tmp_path, monkeyp
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1, 1, 10**6))
     with pytest.raises(OutriderError, match="of disk space"):
         job.train(Engine(folder), job.Job("eagle", 1, None, tmp_path / "new", False, 10**9))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", [*tiny.RANDOM_MODELS, "GGUF"])
+def test_any_model_can_get_an_mtp_layer(family, tmp_path):
+    model = tiny.save(tiny.RANDOM_MODELS.get(family, tiny.random_llama)(), tmp_path / "model")
+    if family == "GGUF":
+        write_gguf(Model(model), model := tmp_path / "model.gguf")
+    target = Model(model, cache_dir=tmp_path)
+    prompts = [[token, token + 1] for token in range(5, 25)]
+    engine = Engine(target, drafters="none", draft_tokens=0, threads=1)
+    job.train(engine, job.Job("mtp", 3, prompts, None, False, 10**8))
+    engine, sampling = Engine(target, draft_tokens=2), Sampling(max_tokens=60, min_tokens=60)
+    found = engine.generate_many(prompts[:4], sampling)
+    assert found[0].tokens == engine.generate(prompts[0], sampling, drafters="none").tokens
+    counts = engine.metrics.drafters["trained mtp"]
+    assert 0 < counts.accepted < counts.drafted

@@ -70,8 +70,9 @@ class Assistant(Autoregressive):
         caches = Caches([self._target_caches.layers[n] for n in layers], network.context)
 
         def read(state: ModelState, start: int, stop: int) -> FloatArray | None:
-            can = isinstance(state, CopiesKeys) and stop <= len(state.tokens)
-            return state.keys_and_values(layers, start, stop) if can else None  # type: ignore[attr-defined]
+            if stop <= len(state.tokens) and isinstance(state, CopiesKeys):
+                return state.keys_and_values(layers, start, stop)
+            return None
 
         self._cache = DraftCache(self._host, caches, read, shift=0)
         program = self._program = self._cache.program(network.attention.heads)
@@ -104,7 +105,8 @@ class Assistant(Autoregressive):
         segments, asks = [], []
         for text in dict.fromkeys(text for text, _ in parents):
             own = [ask for ask in parents if ask.text is text]
-            state: PagedState = self.sequence_state(text).state or self._host.state_of(text)  # type: ignore[assignment]
+            state = self.sequence_state(text).state or self._host.state_of(text)
+            assert isinstance(state, PagedState)
             is_current = len(state.tokens) == len(text.tokens) - 1
             if is_current and (segment := state.reading_segment(len(own))):
                 segments.append(segment)

@@ -56,7 +56,7 @@ def convert(checkpoint: Checkpoint, layout: Layout, path: Path, threads: int) ->
             )
         tensors = checkpoint.tensors()
         check_shapes(tensors, (place.weight for place in layout))
-        what = checkpoint.short_name + (f"'s {checkpoint.prefix}*" if checkpoint.prefix else "")
+        what = "the MTP layer of " * bool(checkpoint.prefix) + checkpoint.short_name
         log.info("Converting %s, once (%s).", what, size_text(layout.size))
         with write_whole(path) as file:
             _write(tensors, layout, file, min(threads, _MOST_THREADS))
