@@ -64,7 +64,7 @@ def test_auto_uses_the_models_own_mtp_layer(qwens, name, caplog):
 def test_one_line_says_how_to_get_a_layer_that_was_left_out(qwens, name, caplog):
     assert list(Engine(qwens / name).drafters) == ["lookup"]
     (line,) = warnings(caplog)
-    assert "mtp-*.gguf" in line and "\n" not in line
+    assert "mtp:NAME" in line and ("mtp-without-Q8_0.gguf" in line) == name.endswith("gguf")
     with pytest.raises(OutriderError, match="saved without its MTP layer"):
         Engine(qwens / name, drafters="mtp")
 
@@ -199,3 +199,38 @@ def test_export_takes_the_number_of_guesses_from_a_drafters_block(listed, named)
     assert "-md draft.gguf --spec-type draft-dflash" in (
         invoke("pair", named, "--export", "llama.cpp").stdout
     )
+
+
+def test_export_goes_on_to_a_draft_model_where_an_engine_cannot_take_the_drafter(
+    listed, named, draft, monkeypatch
+):
+    monkeypatch.setattr(candidates, "drafts_for", lambda _: [str(draft)])
+    assert (
+        f"from_pretrained({str(draft)!r})"
+        in invoke("pair", named, "--export", "transformers").stdout
+    )
+    assert len(Engine(named).drafters) == 3
+
+
+def test_a_qwen3_next_may_have_no_layer_and_its_index_tells_before_the_download(
+    hub, tmp_path, caplog
+):
+    model = tiny.RANDOM_MODELS["qwen3_next"]()
+    folder = hub.repositories["us/next"] = tiny.save(
+        model, tmp_path / "next", max_shard_size="200kB"
+    )
+    assert list(Engine(folder).drafters) == ["lookup"] and not warnings(caplog)
+    index = folder / "model.safetensors.index.json"
+    names = json.loads(index.read_text())["weight_map"] | {"mtp.fc.weight": "mtp.safetensors"}
+    tiny.edit_json(index, weight_map=names)
+    assert '"method": "mtp"' in invoke("pair", "us/next", "--export", "vllm").stdout
+
+
+def test_a_drafters_hidden_states_never_shorten_an_answer_in_little_memory(qwens):
+    def answer(drafters):
+        engine = Engine(qwens / "with", drafters=drafters, kv_memory=100_000, draft_tokens=2)
+        return engine.generate("a", Sampling(logit_bias={tiny.END: -100}))
+
+    plain, found = answer("none"), answer("mtp")
+    assert found.tokens == plain.tokens and found.metrics.drafted
+    assert plain.finish_reason == "length" and len(plain.tokens) < 250

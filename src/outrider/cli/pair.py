@@ -11,6 +11,7 @@ from outrider.chat.tokenizer import ChatTokenizer
 from outrider.cli import flags
 from outrider.cli.terminal import harmless, note
 from outrider.drafters import Drafter, DraftModel
+from outrider.drafters.learned.trained import trained_heads
 from outrider.errors import OutriderError, size_text, whole_number
 from outrider.models import mtp_files
 from outrider.models.checkpoint import Checkpoint
@@ -79,6 +80,8 @@ def pair(
     if measure:
         engine_flags.check_template(model)
     note(_verdict(engine_flags, target, checkpoint, probe or measure))
+    if trained := trained_heads(target.cache, checkpoint):
+        note(f"Whatever is chosen here, auto also uses the {trained[0]} that you trained.")
     known = [OWN_MTP] if mtp_files.comes_with_mtp(checkpoint, target.cache) else []
     known += published(checkpoint) + candidates(checkpoint, tokenizer, target, offline)
     if not known and general.is_large_enough(checkpoint):
@@ -101,7 +104,7 @@ def pair(
                 vocabulary = relation(tokenizer, draft).value
             else:
                 draft = Shipped(checkpoint, target, offline).files(each)
-                drafter, vocabulary = each.form, "the target's"
+                drafter, vocabulary = each.form, "checked as it loads"
             ratio, size = checkpoint.weights_size() / draft.weights_size(), draft.download_size()
             if measure and each not in named:
                 check_download(draft, engine_flags.ask)
@@ -113,10 +116,10 @@ def pair(
             usable[each] = drafter
     print(harmless(markdown(rows)), flush=True)
     if measure:
-        best, speedup = _measure(engine_flags, model, usable, lines, sampling)
-        choice = Choice(best.source or None, speedup, best.kind) if best else Choice(None, speedup)
+        choice = _measure(engine_flags, model, usable, lines, sampling)
         store_choice(checkpoint, target, choice)
-        verdict = f"{best} pays" if best else "No draft model pays"
+        best = Candidate(choice.draft or "", "", choice.kind)
+        verdict = f"{best} pays" if str(best) else "No draft model pays"
         note(f"{verdict}. From now on, auto follows that at these weights.")
 
 
@@ -139,8 +142,8 @@ def _measure(
     drafters: dict[Candidate, str | Drafter],
     lines: list[PromptLine],
     sampling: Sampling,
-) -> tuple[Candidate | None, float]:
-    """Time each beside lookup, against lookup alone. Return the best, and its speed-up."""
+) -> Choice:
+    """Time each beside lookup, against lookup alone. Return the best."""
     engine = engine_flags.engine(model, "lookup")
     encoded = [(line.task, line.tokens(engine)) for line in lines]
     modes = {name: engine_mode(engine, name, sampling) for name in ("none", "lookup")}
@@ -162,4 +165,6 @@ def _measure(
     speed, best = comparison.speed, max(sources, key=comparison.speed)
     if speed(best) < _CLEAR_GAIN * max(speed("lookup"), speed("none")):
         best = "lookup"
-    return sources.get(best), speed(best) / speed("none")
+    winner, speedup = sources.get(best, Candidate("", "")), speed(best) / speed("none")
+    models_only = all(each.kind == "model" for each in sources.values())
+    return Choice(winner.source or None, speedup, winner.kind, models_only)

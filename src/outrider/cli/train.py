@@ -49,7 +49,7 @@ def train(
     )
     encoded = [line.tokens(engine, raw) for line in lines or []]
     folder, accuracy = job.train(
-        engine, job.Job(kind.value, seconds, encoded or None, output, force, most_bytes)
+        engine, job.Job(kind.value, seconds, encoded or None, output, force, most_bytes, raw)
     )
     note(f"On held-out answers, the first guess is right {accuracy:.1%} of the time.")
     note(f"From now on, auto uses trained heads for {model}. To name these, give --drafters:")

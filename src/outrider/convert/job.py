@@ -79,7 +79,7 @@ def write_gguf(
     )
     shape, format = architecture.attention, model.weights or "q8"
     naming = Naming(architecture.GGUF, shape.layers, shape.head_size)
-    with_mtp = mtp_files.is_published_with_mtp(checkpoint) and mtp_files.has_mtp(checkpoint)
+    with_mtp = mtp_files.may_have_mtp(checkpoint) and mtp_files.has_mtp(checkpoint)
     planned = plan_tensors(architecture, naming, format, patterns, with_mtp)
     metadata, factors = model_metadata(checkpoint, architecture, planned, with_mtp)
     metadata |= tokenizer_metadata(checkpoint, tokenizer, architecture.vocab_size)

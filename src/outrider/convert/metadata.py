@@ -37,6 +37,8 @@ def model_metadata(
         own |= _rope(model, factors) | model.further_gguf_keys()
     else:
         own["attention.layer_norm_epsilon"] = model.epsilon
+    if with_mtp:  # llama.cpp wants an entry for that layer too
+        own["attention.recurrent_layers"].append(False)
     metadata = {f"{name}.{key}": value for key, value in own.items() if value is not None}
     metadata |= {"general.architecture": name, f"{name}.vocab_size": model.vocab_size}
     _check_reads_back(checkpoint, model, metadata, factors, tensors)

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 
 from outrider.drafters.forms import Form, split_list
+from outrider.drafters.learned.assistant import Assistant
+from outrider.drafters.learned.mtp import Mtp
 from outrider.drafters.learned.trained import trained_heads
 from outrider.drafters.model import DraftModel
 from outrider.drafters.protocol import Drafter, Target
@@ -77,7 +79,7 @@ class ActiveDrafters:
         on_drafters_thread: Callable[[Callable[[], None]], None] = lambda job: job(),
         shipped: Shipped | None = None,
     ) -> None:
-        """`find_draft` is told whether a drafter that was trained for the target is at hand."""
+        """`find_draft` is told whether the target's own makers supply a drafter that is at hand."""
         self._shipped = shipped
         self._on_drafters_thread = on_drafters_thread
         self._target = target
@@ -116,8 +118,10 @@ class ActiveDrafters:
     def _automatic(self) -> Chosen:
         if not self._auto:
             lookup, shipped = self._load("lookup"), self._shipped_drafters()
+            # One from elsewhere may not pay, so the planner gets a draft model to compare it with.
+            has_own = any(isinstance(drafter, Mtp | Assistant) for drafter, _ in shipped)
             try:
-                draft, reason, trial = self._find_draft(bool(shipped))
+                draft, reason, trial = self._find_draft(has_own)
                 chosen = [(lookup, "needs nothing" if draft or shipped else reason)]
                 chosen += [(self._load(DraftModel(draft)), reason)] if draft else []
                 if trial:

@@ -16,7 +16,7 @@ from outrider.errors import OutriderError
 from outrider.files.writing import write_whole
 from outrider.speculation.planner.estimates import Estimates
 
-FOLDER = "planner-v1"  # other estimates take a new folder
+FOLDER = "planner-v1"  # a file whose estimates have another shape is not used, and is replaced
 _SECONDS_BETWEEN_WRITES = 1  # so an engine that is never closed loses little
 
 

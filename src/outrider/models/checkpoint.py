@@ -118,6 +118,10 @@ class Checkpoint:
             import torch  # noqa: F401  (if it is missing, say so before the download)
         return PickledShards(self.shards())
 
+    @property
+    def is_sharded(self) -> bool:
+        return not self.gguf and self._index is not None
+
     def has_tensor(self, name: str) -> bool:
         """Where there is a header or an index to ask, no weights are downloaded."""
         if self.gguf:

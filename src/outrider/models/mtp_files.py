@@ -15,7 +15,7 @@ from outrider.models.model import Model
 
 PREFIX = "mtp."
 _FIRST_TENSOR = "mtp.fc.weight"
-_FAMILIES = ("qwen3_5", "qwen3_next")  # how the model_type begins, where each model has the layer
+_ALWAYS, _SOMETIMES = "qwen3_5", "qwen3_next"  # how model_type begins, by who has the layer
 
 
 def has_mtp(checkpoint: Checkpoint) -> bool:
@@ -24,14 +24,17 @@ def has_mtp(checkpoint: Checkpoint) -> bool:
     return False
 
 
+def may_have_mtp(checkpoint: Checkpoint) -> bool:
+    return str(checkpoint.config.get("model_type")).startswith((_ALWAYS, _SOMETIMES))
+
+
 def is_published_with_mtp(checkpoint: Checkpoint) -> bool:
-    family = str(checkpoint.config.get("model_type"))
-    return family.startswith(_FAMILIES)
+    return str(checkpoint.config.get("model_type")).startswith(_ALWAYS)
 
 
 def own_mtp(target: Checkpoint, cache: Path) -> Checkpoint | None:
     """Return the files that hold the target's layer. Nothing is downloaded yet."""
-    if not is_published_with_mtp(target):
+    if not may_have_mtp(target):
         return None
     if has_mtp(target):
         return target
@@ -39,19 +42,21 @@ def own_mtp(target: Checkpoint, cache: Path) -> Checkpoint | None:
 
 
 def comes_with_mtp(target: Checkpoint, cache: Path) -> bool:
-    """Tell without a download. Until the weights are here, that takes the config's word."""
-    if not is_published_with_mtp(target):
+    """Tell without a download. With no header or index to ask, that takes the config's word."""
+    if not may_have_mtp(target):
         return False
-    if target.gguf or target.is_downloaded():
+    if target.gguf or target.is_sharded or target.is_downloaded():
         return own_mtp(target, cache) is not None
     return bool(target.config.text_model().get("mtp_num_hidden_layers"))
 
 
 def how_to_get_mtp(target: Checkpoint) -> str:
-    names = [name for name in target.origins if name.startswith("Qwen/")]
+    ways = ["give the drafter mtp:NAME, with the hub name of Qwen's original"]
+    if target.gguf:
+        ways.append(f"put its layer beside it as mtp-{plain_name(target.short_name)}-Q8_0.gguf")
     return (
-        f"{target.short_name} was saved without its MTP layer, which would make it faster. Put its "
-        f"mtp-*.gguf beside it, or give the drafter mtp:{names[0] if names else 'Qwen/ORIGINAL'}."
+        f"{target.short_name} was saved without its MTP layer, which would make it faster. "
+        f"To get it, {', or '.join(ways)}."
     )
 
 

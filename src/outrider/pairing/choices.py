@@ -18,7 +18,7 @@ class Choice:
     draft: str | None  # None if no candidate pays
     speedup: float  # over plain decoding
     kind: str = "model"  # the name of the drafter that reads `draft`
-    models_only: bool = False  # version 1 compared no other kind
+    models_only: bool = False  # if no other kind was compared, as always in version 1
 
     @property
     def reason(self) -> str:

@@ -47,7 +47,23 @@ _METHODS = {
 def exported(peer: Peer, model: Model, pair: Candidate | None, offline: bool) -> str:
     target = Checkpoint.find(model, offline)
     tokenizer = ChatTokenizer.load(model, target, offline)
-    pair = pair or _automatic(target, tokenizer, model, offline)
+    refusals = []
+    for each in [pair] if pair else _automatic(target, tokenizer, model, offline):
+        try:
+            return _exported(peer, target, tokenizer, each, model, offline)
+        except OutriderError as error:
+            refusals.append(error)
+    raise refusals[0]
+
+
+def _exported(
+    peer: Peer,
+    target: Checkpoint,
+    tokenizer: ChatTokenizer,
+    pair: Candidate,
+    model: Model,
+    offline: bool,
+) -> str:
     if pair.kind != "model":
         return _learned(peer, target, pair, model, offline)
     source = pair.source
@@ -69,17 +85,20 @@ def exported(peer: Peer, model: Model, pair: Candidate | None, offline: bool) ->
 
 def _automatic(
     target: Checkpoint, tokenizer: ChatTokenizer, model: Model, offline: bool
-) -> Candidate:
-    """Other engines take one drafter, so a measured choice goes before the target's own."""
-    choice = stored_choice(target, model)
+) -> list[Candidate]:
+    """List the pairs to try. Other engines take one drafter, so a measured choice goes first."""
+    choice, pairs = stored_choice(target, model), Shipped(target, model, offline).wanted()
     if choice and choice.draft:
-        return Candidate(choice.draft, choice.reason, choice.kind)
-    if shipped := Shipped(target, model, offline).wanted():
-        return shipped[0]
-    source, reason = chosen_source(target, tokenizer, model, offline)
-    if source is None:
+        return [Candidate(choice.draft, choice.reason, choice.kind), *pairs]
+    try:
+        source, reason = chosen_source(target, tokenizer, model, offline)
+    except OutriderError:
+        if pairs:
+            return pairs
+        raise
+    if source is None and not pairs:
         raise OutriderError(f"There is no pair to export: {reason}. Name one with --candidate.")
-    return Candidate(source, reason)
+    return [*pairs, Candidate(source, reason)] if source else pairs
 
 
 def _learned(peer: Peer, target: Checkpoint, pair: Candidate, model: Model, offline: bool) -> str:

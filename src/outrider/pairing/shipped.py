@@ -1,7 +1,9 @@
 """The drafters that `auto` takes because they were trained for the target by others."""
 
+import dataclasses
 import logging
 
+from outrider.drafters.learned.trained import trained_heads
 from outrider.models import mtp_files
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
@@ -29,14 +31,17 @@ class Shipped:
             return own
         if own:
             return own
-        if mtp_files.is_published_with_mtp(checkpoint):
+        if mtp_files.is_published_with_mtp(checkpoint) and not trained_heads(
+            target.cache, checkpoint
+        ):
             log.warning("%s", mtp_files.how_to_get_mtp(checkpoint))
-            return []
         # Learned drafters run on the CPU, where a large one cannot keep up with a GPU.
         return [] if gpu_of(target) else published(checkpoint)[:1]
 
     def files(self, candidate: Candidate) -> Checkpoint:
-        return Checkpoint.find(Model(candidate.source, cache_dir=self._target.cache), self._offline)
+        model = Model(candidate.source, cache_dir=self._target.cache)
+        found = Checkpoint.find(model, self._offline)
+        return dataclasses.replace(found, prefix=mtp_files.PREFIX * (candidate.kind == "mtp"))
 
     def check_download(self, candidate: Candidate) -> None:
         if candidate.source:

@@ -55,6 +55,7 @@ class Corpus:
         engine: Engine,
         recorder: Recorder,
         prompts: Sequence[list[int]] | None,
+        follow_ups: bool,
         enough: Callable[[float], bool],
     ) -> None:
         """Answer more prompts, until they run out or `enough(seconds so far)` says so."""
@@ -69,9 +70,8 @@ class Corpus:
 
         def converse(number: int) -> Example | None:
             prompt = made_up_prompt(engine, number) if prompts is None else prompts[number]
-            if (first := answer(prompt, number)) and (
-                turn := follow_up(engine, first.text, number)
-            ):
+            first = answer(prompt, number)
+            if first and follow_ups and (turn := follow_up(engine, first.text, number)):
                 prompt = recorder.tokens(number)[:-1] + turn  # which has its own end token
                 if len(prompt) < engine.max_context:
                     answer(prompt, number)

@@ -47,6 +47,7 @@ class Job:
     output: Path | None
     force: bool
     most_bytes: int  # of cached hidden states
+    raw: bool = False  # the prompts are no chats, so nothing is asked about their answers
 
 
 def train(engine: Engine, job: Job) -> tuple[Path, float]:
@@ -91,7 +92,7 @@ def _gather(engine: Engine, recorder: Recorder, corpus: Corpus, job: Job, second
         log.info("Found %d answers in the cache.", len(corpus.numbers))
     log.info("The target answers prompts, for up to %.0f s.", max(0, seconds - corpus.seconds))
     with progress_bar("Answering") as show:
-        corpus.extend(engine, recorder, job.prompts, enough)
+        corpus.extend(engine, recorder, job.prompts, not job.raw, enough)
 
 
 def _write(student: Student, output: Path, target: str, accuracy: float) -> None:

@@ -77,7 +77,7 @@ class MtpStudent(Student):
         host, outputs = self.teacher.host, self.outputs(lesson, lesson.final[:-1])
         normed = outputs[lesson.first :][lesson.is_answer]
         logits = (
-            host.runtime.multiply(rows.cpu().numpy(), host.runner.output_head())
+            host.runtime.multiply(rows.cpu().numpy(), self.teacher.output_head)
             for rows in torch.split(normed, _core.MOST_ROWS)
         )
         best = np.concatenate([rows.argmax(axis=1) for rows in logits])

@@ -7,6 +7,7 @@ question (Xu et al., arXiv 2406.08464). An opening word or two widens the range.
 import random
 
 from outrider.engine.engine import Engine
+from outrider.errors import OutriderError
 from outrider.sampling.options import Sampling
 
 _MARK = "\x00mark\x00"
@@ -61,5 +62,8 @@ def follow_up(engine: Engine, answer: str, seed: int) -> list[int]:
         return []
     question = choices.choice(_FOLLOW_UPS_FOR_CODE if "```" in answer else _FOLLOW_UPS)
     turns = [("user", "Hello"), ("assistant", _MARK), ("user", question)]
-    after = engine.render([{"role": r, "content": c} for r, c in turns]).partition(_MARK)[2]
+    try:
+        after = engine.render([{"role": r, "content": c} for r, c in turns]).partition(_MARK)[2]
+    except OutriderError:  # the template takes only one question
+        return []
     return engine.encode(_MARK + after)[len(engine.encode(_MARK)) :]

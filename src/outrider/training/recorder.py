@@ -52,7 +52,8 @@ class Recorder(Drafter):
     def review(self, text: Text, review: Review) -> None:
         notes, state = self._notes[text.seed], self.host.state_of(text)
         states = state.hidden_states(self.layers, len(notes.states), len(state.tokens))
-        assert states is not None
+        if states is None:  # memory was short
+            return
         notes.tokens = text.tokens
         notes.states += list(HiddenStates.stored(states))
         notes.top[len(state.tokens) - 1] = review.rows[0][1].best(1)[0][0]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from outrider import _core
 from outrider.drafters.protocol import RunningTarget
 from outrider.training.recorder import UNANSWERED, Example
 
@@ -73,6 +74,7 @@ class Teacher:
     """The target's side. `ids` and `head` are for drafters with a vocabulary of their own."""
 
     host: RunningTarget
+    output_head: _core.Matrix  # a runner on torch makes it anew for each call
     frequent: Tensor
     ids: Tensor  # (draft vocabulary,), ascending
     head: Tensor  # (draft vocabulary, hidden)
@@ -88,13 +90,14 @@ class Teacher:
         ranked = np.argsort(-counts - size / (size / 2 + np.arange(vocab_size)))
         frequent = torch.from_numpy(ranked[:_FREQUENT]).to(device)
         ids = torch.from_numpy(np.sort(ranked[:size])).to(device)
-        return cls(host, frequent, ids, _head_rows(host, ids))
+        output_head = host.runner.output_head()
+        return cls(host, output_head, frequent, ids, _head_rows(output_head, ids))
 
     def distillation(self, lesson: Lesson) -> Distillation:
         """Scoring the whole vocabulary would take several times as long as the layer does."""
         drawn = self.ids[torch.randint(len(self.ids), (_RANDOM,))]
         tokens = torch.unique(torch.cat([self.frequent, drawn, lesson.tokens, lesson.top.clamp(0)]))
-        head, final = _head_rows(self.host, tokens), lesson.final[lesson.first + 1 :]
+        head, final = _head_rows(self.output_head, tokens), lesson.final[lesson.first + 1 :]
         return Distillation(head, (final @ head.T).softmax(dim=-1), final)
 
     def embeddings(self, tokens: Tensor) -> Tensor:
@@ -105,8 +108,8 @@ class Teacher:
         return self.ids[(normed @ self.head.T).argmax(dim=1)]
 
 
-def _head_rows(host: RunningTarget, tokens: Tensor) -> Tensor:
-    rows = np.stack(list(map(host.runner.output_head().row, tokens.tolist())))
+def _head_rows(head: _core.Matrix, tokens: Tensor) -> Tensor:
+    rows = np.stack(list(map(head.row, tokens.tolist())))
     return torch.from_numpy(rows).to(tokens.device)
 
 

@@ -51,7 +51,7 @@ class DFlashNetwork(Qwen3):
         self.target_layers = config.token_ids("aux_hidden_state_layer_ids") or [
             layer + 1 for layer in config.token_ids("target_layer_ids") or self._usual_layer_ids()
         ]
-        self.block_size = config.count("block_size", most=256)
+        self.block_size = int(config.number("block_size", 0, 2, 256))
         self.mask_token = int(config.number("mask_token_id", 0, 0, self.vocab_size - 1))
         self.markov_rank = int(config.number("markov_rank", 0, 0, 1 << 14))
         self.selector_rank = int(config.number("selector_rank", 0, 0, 1 << 14))

@@ -52,6 +52,8 @@ class Mtp(Autoregressive):
     def from_form(cls, form: Form) -> Self:
         options = parameters_of(cls)[1]
         del options["source"]
+        if form.argument == "":
+            raise OutriderError(f"mtp: needs a name after its colon. Write {cls.usage()}.")
         return cls(form.argument, **typed(form, options))
 
     @classmethod

@@ -71,8 +71,9 @@ class CpuRunner:
         self._build()
 
     def capacity(self, at_once: int) -> int:
-        def size(length: int) -> int:
-            return sum(kind.page_bytes * kind.most_pages(length, at_once) for kind in self._kinds())
+        def size(length: int) -> int:  # without hidden states, which give way
+            kinds = self.attention_kinds
+            return sum(kind.page_bytes * kind.most_pages(length, at_once) for kind in kinds)
 
         lengths = range(1, self.max_context + 1)
         room = self._runtime.budget.limit - (self._recurrent.shape.bytes if self._recurrent else 0)

@@ -72,6 +72,10 @@ class PagedState:
                 for table, slots in wanted:
                     table.grow(committed, slots, uncache_last)
                 return True
+        if at_once and self._kept:  # the text itself needs the room, so its drafters go without
+            self._tables, hidden, self._kept = self._attention_tables, self._tables[-1], ()
+            hidden.truncate(0)
+            return self.reserve(nodes, at_once)
         return False
 
     def place(self, feed: Feed) -> list[Slot]:
