@@ -8,7 +8,7 @@ import pytest
 from benchmarks.simulator.replay import CURVES, replay
 from benchmarks.simulator.rig import Rig, knee, prose
 from benchmarks.simulator.texts import with_acceptance
-from outrider import Guess
+from outrider import Drafter, Guess
 from outrider.drafters import Subtree
 from outrider.speculation.planner.calibration import Calibration, Correction
 from outrider.speculation.planner.costs import CostCurve, CostsByContext
@@ -321,3 +321,15 @@ def test_a_block_drafter_is_weighed_against_all_that_its_block_brings(call, pays
     work = replay(trace, curve, call_costs={"model": lambda asks: call}, block=15)
     assert work.speedup(curve) > (1.8 if pays else 0.93)
     assert (work.passes[1] < 0.5 * work.passes.total()) == pays
+
+
+def test_draft_tokens_asks_a_drafter_at_every_step_however_long_it_has_had_no_guess():
+    class Silent(Drafter):
+        calls = 0
+
+        def guess(self, text, path):
+            self.calls += 1
+            return []
+
+    Rig(prose(600), draft_tokens=1).run([drafter := Silent()])
+    assert drafter.calls == 597  # the first and the last token leave no room for a guess

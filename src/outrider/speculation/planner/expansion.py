@@ -8,6 +8,7 @@ from collections import defaultdict
 from outrider.speculation.batch import Plan, dropped_if_it_fails
 from outrider.speculation.drafter import Guesser
 from outrider.speculation.planner.calls import Call, Caller, Leaf
+from outrider.speculation.planner.constants import LEAST_CHANCE
 from outrider.speculation.planner.costs import Clock
 from outrider.speculation.planner.estimates import Estimates
 from outrider.speculation.planner.gain import ExpectedGain
@@ -94,6 +95,8 @@ class Expansion:
             # A new guess has to beat the best one there, unless a fixed count is to be filled.
             rivals = [child.reach for child in node.children.values()] if selection.rate else []
             gain = depth * self._gain(drafter, plan).at(node.reach, max([threshold, *rivals]))
+            if node is root and not selection.rate and not threshold:
+                gain = max(gain, LEAST_CHANCE)  # however long this drafter has had no guess
             if gain > backlog_price:
                 offers.append((gain - backlog_price, (plan, node)))
         return offers
