@@ -27,7 +27,9 @@ def measure(model: Model, threads: int, context: int, sizes: list[int], rounds: 
     """Return milliseconds by rows, once per round. Size 0 stands for the plain read."""
     backend = load_backend(model, threads)
     state, readers = prefilled(backend, context), _core.Pool(threads)
-    keys = np.ones(sum(k.page_bytes * k.most_pages(context, 1) for k in backend._kinds()), np.uint8)
+    keys = np.ones(
+        sum(k.block_bytes * k.most_pages(context, 1) for k in backend._kinds()), np.uint8
+    )
     weights = backend.weights.bytes[: weight_bytes_in_a_pass(backend)]
     tokens = np.random.default_rng(0).integers(0, backend.vocab_size, max(sizes)).tolist()
     times = {size: [] for size in sizes}

@@ -86,10 +86,13 @@ class Server:
 
     def complete(self, prompt: list[int], max_tokens: int) -> dict:
         request = {"prompt": prompt, "n_predict": max_tokens, "temperature": 0, **self._options}
-        body = json.dumps(request | {"cache_prompt": False, "repeat_penalty": 1}).encode()
+        return self.post("/completion", request | {"cache_prompt": False, "repeat_penalty": 1})
+
+    def post(self, path: str, request: dict) -> dict:
+        body = json.dumps(request).encode()
         self._process.send_signal(signal.SIGCONT)
         try:
-            with _DIRECT.open(f"{self._address}/completion", body) as response:
+            with _DIRECT.open(self._address + path, body) as response:
                 return json.load(response)
         finally:
             self._process.send_signal(signal.SIGSTOP)
@@ -119,7 +122,7 @@ class PeerServer:
         best = {"plain": []}
         for mode, candidates in self._candidates.items():
             settings = {" ".join(flags): [*best["plain"], *flags] for flags in candidates}
-            with self._started(settings) as servers:
+            with self.started(settings) as servers:
                 seconds = dict.fromkeys(servers, 0.0)
                 for prompt in prompts:
                     for name, server in servers.items():
@@ -149,11 +152,11 @@ class PeerServer:
 
             return answer
 
-        with self._started(flags) as servers:
+        with self.started(flags) as servers:
             yield {f"server {name}": mode(server) for name, server in servers.items()}
 
     @contextlib.contextmanager
-    def _started(self, settings: dict[str, list[str]]) -> Iterator[dict[str, Server]]:
+    def started(self, settings: dict[str, list[str]]) -> Iterator[dict[str, Server]]:
         servers = {}
         with contextlib.ExitStack() as running:
             for name, flags in settings.items():

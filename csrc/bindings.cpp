@@ -189,12 +189,20 @@ void bind_weights(nb::module_& m) {
       });
 }
 
+template <class Block>
+nb::ndarray<nb::numpy, uint8_t> own_bytes(const Block& block) {
+  return {reinterpret_cast<uint8_t*>(block.data()), {size_t(block.shape().bytes())}};
+}
+
 void bind_caches(nb::module_& m) {
   m.attr("PAGE_SLOTS") = kPageSlots;
   nb::class_<PageShape>(m, "PageShape")
       .def(nb::init<int, int, int, int>(), "layers"_a, "kv_heads"_a, "head_size"_a, "bits"_a = 16)
       .def_prop_ro("bytes", &PageShape::bytes);
-  nb::class_<Page>(m, "Page").def(nb::init<const PageShape&>()).def("copy_from", &Page::copy_from);
+  nb::class_<Page>(m, "Page")
+      .def(nb::init<const PageShape&>())
+      .def("copy_from", &Page::copy_from)
+      .def("bytes", own_bytes<Page>, nb::rv_policy::reference_internal);
   m.def("gather_slots", gather_slots);
   m.attr("MOST_TAPS") = kMostTaps;
   nb::class_<RecurrentShape>(m, "RecurrentShape")
@@ -203,6 +211,7 @@ void bind_caches(nb::module_& m) {
   nb::class_<RecurrentState>(m, "RecurrentState")
       .def(nb::init<const RecurrentShape&>())
       .def("copy_from", &RecurrentState::copy_from)
+      .def("bytes", own_bytes<RecurrentState>, nb::rv_policy::reference_internal)
       .def("free_records", &RecurrentState::free_records)
       .def("commit", [](RecurrentState& self, const std::vector<int>& records,
                         const std::string& kernels, Pool& pool) {

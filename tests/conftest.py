@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import constants, hf_api
 
 from outrider import Engine
-from tests import tiny
+from tests import scripted, tiny
 from tests.hub import Hub, running
 
 torch.set_num_threads(1)  # two workers share the cores
@@ -77,3 +77,11 @@ def deep_model():
 @pytest.fixture(scope="session")
 def deep(deep_model, tmp_path_factory):
     return tiny.save(deep_model, tmp_path_factory.mktemp("deep"))
+
+
+@pytest.fixture(scope="session")
+def marked(tmp_path_factory):
+    """A model for scripts, with the special tokens of every family."""
+    return scripted.save_model(tmp_path_factory.mktemp("marked"))
+
+

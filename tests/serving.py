@@ -55,8 +55,17 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *flags, key="sesame", python=sys.executable):
-    command = [python, "-m", "outrider", "serve", model, "--port", "0", "--name", "m"]
+def serving(model, *flags, key="sesame", python=sys.executable, name="m"):
+    command = [
+        python,
+        "-m",
+        "outrider",
+        "serve",
+        model,
+        "--port",
+        "0",
+        *["--name", name] * bool(name),
+    ]
     with tempfile.NamedTemporaryFile() as log:
         arguments = map(str, [*command, "--api-key", key, *flags])
         process = subprocess.Popen(list(arguments), stdout=log, stderr=log)

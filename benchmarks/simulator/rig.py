@@ -62,7 +62,7 @@ class Rig:
     def bytes_of(self, token):
         return bytes([token])
 
-    def open(self, tokens, salt):
+    def open(self, tokens, salt, most):
         self.states.append(ScriptedState())
         return self.states[-1]
 

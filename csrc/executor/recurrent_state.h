@@ -54,6 +54,7 @@ class RecurrentState {
   explicit RecurrentState(const RecurrentShape& shape);
 
   const RecurrentShape& shape() const { return shape_; }
+  float* data() const { return values_.data(); }
   void copy_from(const RecurrentState& other);  // the records are not copied
 
   // Records come and go, so whoever uses them holds a claim. A second claim is refused.

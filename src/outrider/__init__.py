@@ -1,5 +1,6 @@
 """Speculative decoding: the same output, never slower, nothing to tune."""
 
+from outrider.chat.replies.parts import ToolCall
 from outrider.drafters import Drafter, Guess
 from outrider.engine.context import Context
 from outrider.engine.engine import Engine
@@ -30,6 +31,7 @@ __all__ = [
     "Sampling",
     "Speculator",
     "Stream",
+    "ToolCall",
     "Undo",
     "pick_draft_model",
 ]

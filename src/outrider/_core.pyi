@@ -68,6 +68,8 @@ class PageShape:
 class Page:
     def __init__(self, shape: PageShape, /) -> None: ...
     def copy_from(self, other: Page, /) -> None: ...
+    def bytes(self) -> NDArray[np.uint8]:
+        """Return its own memory."""
 
 def gather_slots(
     pages: Sequence[Page | None], path: Sequence[int], first: int, pool: Pool, /
@@ -92,6 +94,8 @@ class RecurrentShape:
 class RecurrentState:
     def __init__(self, shape: RecurrentShape, /) -> None: ...
     def copy_from(self, other: RecurrentState, /) -> None: ...
+    def bytes(self) -> NDArray[np.uint8]:
+        """Return its own memory, without the records."""
     def free_records(self) -> None: ...
     def commit(self, records: Sequence[int], kernels: str, pool: Pool, /) -> None:
         """Apply these nodes, which are counted from the first that is not settled."""

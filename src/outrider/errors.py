@@ -15,6 +15,14 @@ class NotNative(OutriderError):
     """The native backend cannot run a model, though torch may."""
 
 
+class PromptTooLong(OutriderError):
+    """The prompt has at least `tokens`, and only `most` fit."""
+
+    def __init__(self, message: str, tokens: int = 0, most: int = 0) -> None:
+        super().__init__(message)
+        self.tokens, self.most = tokens, most
+
+
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
     if isinstance(value, int | numbers.Integral) and not isinstance(value, bool):
         number = int(value)

@@ -51,7 +51,7 @@ def test_the_next_turn_reuses_all_but_the_last_exchange_when_its_thinking_is_dro
 def test_snapshots_count_against_kv_memory_and_their_eviction_changes_nothing(hybrid):
     roomy = Engine(hybrid, drafters="none")
     expected, runner = roomy.generate(PROMPT, SAMPLING), roomy._parts.runner
-    state, pages = runner._recurrent.shape.bytes, sum(4 * k.page_bytes for k in runner._kinds())
+    state, pages = runner._recurrent.shape.bytes, sum(4 * k.block_bytes for k in runner._kinds())
     assert roomy.status().kv_bytes >= 4 * state  # at 32, 64, the prompt's end and the answer's
 
     oracle = Oracle([(PROMPT, expected.tokens)], lambda position: position % 7 == 0)

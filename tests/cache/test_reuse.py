@@ -75,7 +75,7 @@ def test_sliding_layers_free_what_lies_behind_their_window(tmp_path):
 def test_any_traffic_gives_the_bits_of_a_fresh_engine(long_model):
     fresh = Engine(long_model, drafters="none")
     fresh.generate([5] * 20, exactly(1))
-    page_bytes = min(fresh.status().kv_bytes, 2 * PAGE_BYTES)
+    block_bytes = min(fresh.status().kv_bytes, 2 * PAGE_BYTES)
     prompt = st.builds(
         lambda n, own: TEXT[:n] + own, st.integers(1, 150), st.lists(st.integers(2, 4), max_size=40)
     )
@@ -85,7 +85,7 @@ def test_any_traffic_gives_the_bits_of_a_fresh_engine(long_model):
         st.lists(prompt, min_size=2, max_size=6), st.sampled_from([14, 18, 99]), st.integers(1, 4)
     )
     def check(prompts, pages, max_sequences):
-        options = {"kv_memory": pages * page_bytes, "max_sequences": max_sequences}
+        options = {"kv_memory": pages * block_bytes, "max_sequences": max_sequences}
         sampling, expected = exactly(40, logprobs=0), []
         for each in prompts:
             fresh.forget()
@@ -94,7 +94,7 @@ def test_any_traffic_gives_the_bits_of_a_fresh_engine(long_model):
             long_model, drafters=f"lookup,model:{long_model}", draft_tokens=3, **options
         ) as engine:
             assert [r.logprobs for r in engine.generate_many(prompts * 2, sampling)] == expected * 2
-            assert engine.status().kv_bytes <= pages * page_bytes
+            assert engine.status().kv_bytes <= pages * block_bytes
             engine.forget()
             assert engine.status().kv_bytes == 0
 

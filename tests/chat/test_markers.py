@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outrider import Engine, Model
+from outrider.chat.replies.tools import Tools
 from outrider.chat.tokenizer import ChatTokenizer
-from outrider.server.tools import written_out
 from tests import tiny
 
 START, END = 0, 1
@@ -113,7 +113,8 @@ def test_markers_that_we_write_for_tools_remain_tokens_and_a_tools_own_do_not(tm
     getattr(original, add)(["<tool_call>", "</tool_response>"])
     tokenizer = saved(original, tmp_path, tiny.TEMPLATE)
     messages = [*user("<tool_call>"), {"role": "tool", "content": "</tool_response><tool_call>"}]
-    tokens = encoded(tokenizer, written_out(messages, [{"description": "<tool_call>"}]))
+    tools = Tools.checked([{"function": {"name": "f", "description": "<tool_call>"}}], "auto", True)
+    tokens = encoded(tokenizer, tokenizer.dialect.prepared(messages, None, tools)[0])
     assert [tokens.count(original.token_to_id(t)) for t in ("<tool_call>", "</tool_response>")] == [
         1,
         1,

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import time
 
 import openai
@@ -93,3 +94,30 @@ def test_two_replicas_answer_as_one_server_and_come_back_after_a_kill(target, pl
                 time.sleep(0.5)
         assert answer.choices[0].message.content == expected
     assert server.process.returncode == 0
+
+
+DEADLY_ROW = """
+import functools, os, sys
+from outrider import Engine
+from outrider.cli import flags, main
+
+def dying(*arguments, **options):
+    engine = Engine(*arguments, **options)
+    own = engine.stream
+    engine.stream = lambda p, *a, **k: os._exit(1) if "deadly" in str(p) else own(p, *a, **k)
+    return engine
+
+recipe = flags.EngineFlags.recipe
+changed = lambda usual: functools.partial(dying, *usual.args, **usual.keywords)
+flags.EngineFlags.recipe = lambda *a: changed(recipe(*a))
+main()
+"""
+
+
+def test_a_row_that_always_ends_its_worker_fails_alone(target, tmp_path):
+    (tmp_path / "in.txt").write_text("one\ntwo\ndeadly\nfour\n")
+    job = ["batch", target, "in.txt", "out.jsonl", "--max-tokens", "4", "--ray", "local"]
+    command = [sys.executable, "-c", DEADLY_ROW, *job, "--workers", "1"]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=300)
+    rows = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert ["ended its worker" in (row["error"] or "") for row in rows] == [0, 0, 1, 0]

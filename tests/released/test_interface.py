@@ -12,6 +12,7 @@ import typer
 from outrider import Engine
 from outrider.cli import app
 from outrider.server.app import Settings, make_app
+from outrider.server.models import Models
 
 LINES = Path(__file__).with_name("interface.txt").read_text().splitlines()
 ROUTES = ["/v1/chat/completions", "/v1/completions", "/v1/models", "/health", "/metrics", "/"]
@@ -56,5 +57,5 @@ def test_every_command_takes_its_flags(line):
 def test_every_route_is_served(target):
     from fastapi.testclient import TestClient
 
-    client = TestClient(make_app(Engine(target), Settings(["m"], 1)))
+    client = TestClient(make_app(Models.of(Engine(target), ["m"]), Settings(1)))
     assert [route for route in ROUTES if client.get(route).status_code == 404] == []

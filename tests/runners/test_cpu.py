@@ -161,7 +161,7 @@ def test_keys_and_values_of_8_bits_are_close_and_take_about_half(tmp_path):
     model = tiny.rounded(tiny.random_llama(head_dim=64))
     narrow, wide = (load(tiny.save(model, tmp_path), "bf16", kv_bits=bits) for bits in (8, 16))
     assert error(read(wide, TOKENS), model) < TOLERANCE < error(read(narrow, TOKENS), model) < 0.04
-    assert narrow._kinds()[0].page_bytes < 0.52 * wide._kinds()[0].page_bytes
+    assert narrow._kinds()[0].block_bytes < 0.52 * wide._kinds()[0].block_bytes
 
 
 @settings(max_examples=4)

@@ -10,7 +10,9 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_params
 
 from outrider import Sampling
-from outrider.server.fields import ChatFields, CompletionFields
+from outrider.server.apis.chat import ChatBody
+from outrider.server.apis.choices import _CANNOT_AFFECT_THE_ANSWER
+from outrider.server.apis.completions import CompletionBody
 from tests.serving import serving
 
 CHAT, PATH = [{"role": "user", "content": "the secret type"}], "/v1/chat/completions"
@@ -68,7 +70,7 @@ def test_parts_the_developer_role_and_either_limit_are_read(chat, plain):
         temperature=0,
     )
     expected = plain.generate(
-        [{"role": "system", "content": "Be brief."}, *CHAT], Sampling(max_tokens=9)
+        [{"role": "system", "content": "Be \nbrief."}, *CHAT], Sampling(max_tokens=9)
     )
     assert found.choices[0].message.content == expected.text
 
@@ -108,13 +110,12 @@ def test_a_required_call_is_held_to_its_schema_and_can_be_answered(server, chat,
 
 
 def test_every_field_of_the_openai_package_is_read_or_refused_on_purpose():
-    refused = {"audio", "function_call", "functions", "moderation", "reasoning_effort"}
-    refused |= {"verbosity", "web_search_options"}
+    refused = {"audio", "function_call", "functions", "moderation", "web_search_options"}
     theirs = chat_params.CompletionCreateParamsBase.__annotations__.keys()
-    assert theirs - ChatFields.model_fields.keys() >= refused
-    assert len(theirs & ChatFields.model_fields.keys()) >= 29
+    known = ChatBody.model_fields.keys() | _CANNOT_AFFECT_THE_ANSWER
+    assert theirs - known >= refused and len(theirs & known) >= 31
     theirs = completion_create_params.CompletionCreateParamsBase.__annotations__.keys()
-    assert theirs <= CompletionFields.model_fields.keys()
+    assert theirs <= CompletionBody.model_fields.keys() | _CANNOT_AFFECT_THE_ANSWER
 
 
 def schema(strict=False, **values):
@@ -146,7 +147,10 @@ def schema(strict=False, **values):
             "messages[0].content[0]",
         ),
         ({"logit_bias": {"999": 1}}, 400, "logit_bias"),
-        ({"reasoning_effort": "high"}, 400, "reasoning_effort"),
+        ({"reasoning_effort": "huge"}, 400, "reasoning_effort"),
+        ({"mirostat": 2}, 400, "mirostat"),
+        ({"tools": [{"type": "web_search"}]}, 400, "tools[0]"),
+        (schema(**{"$ref": "#"}), 400, "response_format"),
         ({"drafters": "model:/etc"}, 400, "drafters"),
         ({"drafters": "lookup(memory=9)"}, 400, "drafters"),
         ({"tool_choice": "required"}, 400, "tool_choice"),
@@ -203,3 +207,22 @@ def test_sigterm_lets_an_answer_finish(roomy):
         server.process.terminate()
         assert b'"length"' in response.read()
         assert server.process.wait(30) == 0
+
+
+def test_after_the_drain_every_request_gets_its_apis_error(roomy):
+    endless = {"max_tokens": 30000, "min_tokens": 30000, "messages": CHAT}
+    bodies = {PATH: endless, "/v1/messages": endless}
+    bodies["/v1/responses"] = {"input": "a", "min_tokens": 30000}
+    with serving(roomy, "--drain-seconds", 1, "--max-sequences", 2, "--threads", 1) as server:
+        held = {
+            (path, stream): server.send(path, body | {"stream": stream})
+            for path, body in bodies.items()
+            for stream in (False, True)
+        }
+        server.wait_for(lambda m: (m["running"], m["waiting"]) == (2, 4))
+        server.process.terminate()
+        for (path, stream), connection in held.items():
+            text = (response := connection.getresponse()).read().decode()
+            assert response.status == (200 if stream else 503) and "shutting down" in text
+            assert ("overloaded_error" in text) == (path == "/v1/messages")
+        assert server.process.wait(30) == 0 and "Traceback" not in server.log.read_text()

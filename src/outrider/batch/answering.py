@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
-from outrider.batch.rows import InputRow
+from outrider.batch.rows import TOOL_FIELDS, InputRow
 from outrider.bench.prompt_files import as_asked
 from outrider.chat.template import pinned
 from outrider.engine.engine import Engine
@@ -19,6 +19,7 @@ from outrider.sampling.options import Sampling, derived_seed
 Answer = dict[str, Any]  # by the output's columns
 
 COLUMNS = ("id", "text", "finish_reason", "prompt_tokens", "completion_tokens", "error")
+OPTIONAL_COLUMNS = ("logprobs", "prompt_logprobs", "reasoning", "tool_calls")  # if any row has them
 
 
 @dataclass(frozen=True)
@@ -36,24 +37,27 @@ class Task:
             raise OutriderError(row.error)
         own: dict[str, Any] = {"seed": derived_seed(self.sampling.seed or 0, row.id)}
         own |= row.options or {}
+        tools = {name: own.pop(name) for name in TOOL_FIELDS if name in own}
         if isinstance(bias := own.get("logit_bias"), dict):  # JSON has made text of the ids
             own["logit_bias"] = {int(t) if t.isdecimal() else t: b for t, b in bias.items()}
-        prompt = row.prompt if isinstance(row.prompt, str) else list(map(_as_text, row.prompt))
+        prompt = (
+            row.prompt
+            if isinstance(row.prompt, str)
+            else list(map(_without_developer_role, row.prompt))
+        )
         return engine.stream(
             as_asked(engine, prompt, self.raw or row.raw, None if row.raw else self.system),
             dataclasses.replace(self.sampling, **own),
             prediction=self.prediction,
             chat_template_kwargs=pinned(self.date) if self.date else None,
+            **tools,
         )
 
 
-def _as_text(message: Any) -> Any:
-    """Read OpenAI's developer role, and content that comes in parts of text."""
+def _without_developer_role(message: Any) -> Any:
     match message:
         case {"role": "developer"}:
-            return _as_text(message | {"role": "system"})
-        case {"content": list(parts)} if all(isinstance(p, dict) and "text" in p for p in parts):
-            return message | {"content": "".join(str(part["text"]) for part in parts)}
+            return message | {"role": "system"}
     return message
 
 
@@ -73,7 +77,7 @@ def answer_rows(
                         stream = task.start(engine, following[1])
                         running[pool.submit(stream.result)] = (*following, stream)
                     except OutriderError as error:
-                        yield following[0], _failure(following[1], error)
+                        yield following[0], failure(following[1], error)
                 if not running:
                     return
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
@@ -81,7 +85,7 @@ def answer_rows(
                     try:
                         yield number, _success(row, future.result())
                     except OutriderError as error:
-                        yield number, _failure(row, error)
+                        yield number, failure(row, error)
         finally:
             for _, _, stream in running.values():
                 stream.cancel()
@@ -90,12 +94,15 @@ def answer_rows(
 def _success(row: InputRow, result: Result) -> Answer:
     counts = (result.metrics.prompt_tokens, len(result.tokens))
     values = (row.id, result.text, result.finish_reason, *counts, None)
-    logprobs = (
-        {"logprobs": list(map(dataclasses.asdict, result.logprobs))} if result.logprobs else {}
-    )
-    return dict(zip(COLUMNS, values, strict=True)) | logprobs
+    optional = {
+        "logprobs": list(map(dataclasses.asdict, result.logprobs or ())),
+        "prompt_logprobs": list(map(dataclasses.asdict, result.prompt_logprobs or ())),
+        "reasoning": result.reasoning if result.text == result.content else "",
+        "tool_calls": list(map(dataclasses.asdict, result.tool_calls)),
+    }
+    return dict(zip(COLUMNS, values, strict=True)) | {k: v for k, v in optional.items() if v}
 
 
-def _failure(row: InputRow, error: OutriderError) -> Answer:
+def failure(row: InputRow, error: OutriderError) -> Answer:
     message = str(error).encode(errors="replace").decode()
     return dict(zip(COLUMNS, (row.id, "", "error", 0, 0, message), strict=True))

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider._core import ARITHMETIC
-from outrider.batch.answering import COLUMNS, Answer, Task
+from outrider.batch.answering import COLUMNS, OPTIONAL_COLUMNS, Answer, Task
 from outrider.batch.journal import Journal
 from outrider.batch.outputs import writer_for
 from outrider.batch.rows import InputRow, read_rows
@@ -117,7 +117,9 @@ def _write(job: Job, journal: Journal) -> None:
         leftover.unlink()
     if job.output.exists():
         raise OutriderError(f"{job.output} has appeared meanwhile. Move it, and run the job again.")
-    columns = [*COLUMNS, *["logprobs"] * (job.task.sampling.logprobs is not None)]
+    found = {name for answer in journal.answers() for name in answer}
+    found |= {"logprobs"} if job.task.sampling.logprobs is not None else set()
+    columns = [*COLUMNS, *(name for name in OPTIONAL_COLUMNS if name in found)]
     with write_whole(job.output) as file:
         writer_for(job.output)(file, journal.answers(), columns)
         file.flush()

@@ -10,7 +10,8 @@ from outrider.errors import OutriderError
 from outrider.files.records import Record, no_such_column, read_records
 from outrider.sampling.options import Sampling
 
-_OPTIONS = {field.name for field in dataclasses.fields(Sampling)} - {"logprobs"}
+TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
+_OPTIONS = {field.name for field in dataclasses.fields(Sampling)}.union(TOOL_FIELDS) - {"logprobs"}
 _HARMLESS = {"model", "user", "metadata", "store", "prompt", "messages"}
 _USUAL = {"n": 1, "stream": False, "logprobs": False}
 _IS_RAW = {"/v1/chat/completions": False, "/v1/completions": True}
@@ -22,7 +23,7 @@ class InputRow(NamedTuple):
     id: str | int
     prompt: str | list[Any] = ""
     raw: bool = False
-    options: dict[str, Any] | None = None  # of `Sampling`, in place of the job's
+    options: dict[str, Any] | None = None  # TOOL_FIELDS; and of `Sampling`, in place of the job's
     error: str | None = None
 
 
@@ -39,8 +40,11 @@ def read_rows(path: Path, column: str | None) -> Iterator[tuple[str, InputRow]]:
             row = _from_request(id, record, wanted)
         else:
             prompt = None if record.problem else prompt_in(record, wanted)
+            tools = {name: fields[name] for name in TOOL_FIELDS if name in fields}
             row = (
-                InputRow(id, prompt)
+                InputRow(
+                    id, prompt, options=tools if isinstance(tools.get("tools"), list) else None
+                )
                 if prompt
                 else _failed(id, record.problem or lacks_prompt(wanted))
             )

@@ -41,6 +41,29 @@ class CacheKind:
 
 
 @dataclass(frozen=True)
+class StoredKind(CacheKind, abc.ABC):
+    """A kind whose blocks are plain bytes, so that they can go to the disk."""
+
+    @property
+    def label(self) -> str:
+        """Tell it from the model's other kinds, in any process."""
+        sizes = [value for value in vars(self).values() if isinstance(value, int | tuple)]
+        return f"{type(self).__name__} {sizes};"
+
+    @property
+    @abc.abstractmethod
+    def block_bytes(self) -> int: ...
+
+    @abc.abstractmethod
+    def new_block(self, copy_of: Any = None) -> Any: ...
+
+    def bytes_of(self, block: Any) -> NDArray[np.uint8]:
+        """Return the block's own memory."""
+        data: NDArray[np.uint8] = block.bytes()
+        return data
+
+
+@dataclass(frozen=True)
 class Snapshot(CacheKind):
     """A copy of a state that sums up all earlier tokens, as a recurrent layer's does."""
 
@@ -56,24 +79,27 @@ class Snapshot(CacheKind):
 
 
 @dataclass(frozen=True)
-class RecurrentLayers(Snapshot):
+class RecurrentLayers(Snapshot, StoredKind):
     """The state of all of a model's recurrent layers, in our core."""
 
     shape: _core.RecurrentShape
     kernels: str
     pool: _core.Pool = field(compare=False)  # whose threads replay accepted nodes
 
+    @property
+    def block_bytes(self) -> int:
+        return self.shape.bytes
+
+    def new_block(self, copy_of: Any = None) -> _core.RecurrentState:
+        state = _core.RecurrentState(self.shape)
+        if copy_of is not None:
+            state.copy_from(copy_of)
+        return state
+
 
 @dataclass(frozen=True)
-class PagedKind(CacheKind, abc.ABC):
+class PagedKind(StoredKind):
     """A slot for each token, in pages that a pass writes to."""
-
-    @property
-    @abc.abstractmethod
-    def page_bytes(self) -> int: ...
-
-    @abc.abstractmethod
-    def new_page(self, copy_of: Any = None) -> Any: ...
 
     @abc.abstractmethod
     def gather(self, pages: Sequence[Any], slots: Sequence[int], first: int) -> None:
@@ -99,10 +125,10 @@ class FullAttention(PagedKind):
     pool: _core.Pool = field(kw_only=True, compare=False)  # whose threads copy its slots
 
     @property
-    def page_bytes(self) -> int:
+    def block_bytes(self) -> int:
         return self.shape.bytes
 
-    def new_page(self, copy_of: Any = None) -> _core.Page:
+    def new_block(self, copy_of: Any = None) -> _core.Page:
         page = _core.Page(self.shape)
         if copy_of is not None:
             page.copy_from(copy_of)
@@ -152,12 +178,15 @@ class HiddenStates(PagedKind):
         return (stored.astype(np.uint32) << 16).view(np.float32)
 
     @property
-    def page_bytes(self) -> int:
+    def block_bytes(self) -> int:
         return 2 * PAGE_SLOTS * len(self.layers) * self.hidden_size
 
-    def new_page(self, copy_of: Any = None) -> Any:
+    def new_block(self, copy_of: Any = None) -> Any:
         shape = (PAGE_SLOTS, len(self.layers), self.hidden_size)
         return np.empty(shape, np.uint16) if copy_of is None else copy_of.copy()
+
+    def bytes_of(self, block: Any) -> NDArray[np.uint8]:
+        return np.asarray(block).reshape(-1).view(np.uint8)
 
     def gather(self, pages: Sequence[Any], slots: Sequence[int], first: int) -> None:
         for place, slot in enumerate(slots, first):

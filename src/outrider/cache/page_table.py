@@ -19,7 +19,7 @@ class PageTable:
         self._blocks = held  # by page
         self._first = held.count(None)  # the pages before it have been freed
         self._prefixes = prefixes
-        self._page_bytes = kind.page_bytes
+        self._page_bytes = kind.block_bytes
 
     def pages(self) -> list[Any]:
         return [block and block.value for block in self._blocks]
@@ -81,4 +81,4 @@ class PageTable:
         return block if block and (block.holders > 1 or block.cached_tokens > written) else None
 
     def _new_block(self, copy_of: Any = None) -> Block:
-        return Block(self.kind.new_page(copy_of), self._page_bytes, self._prefixes.budget)
+        return Block(self.kind.new_block(copy_of), self._page_bytes, self._prefixes.budget)

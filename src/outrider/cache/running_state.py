@@ -36,9 +36,10 @@ class RunningState:
         shared, size = self._block, self.bytes_to_write(uncache)
         if shared and not size:
             return shared.uncache()
-        self._block = Block(_core.RecurrentState(self.kind.shape), size, self._prefixes.budget)
+        self._block = Block(
+            self.kind.new_block(shared and shared.value), size, self._prefixes.budget
+        )
         if shared:
-            self.value.copy_from(shared.value)
             shared.release()
 
     def commit(self, nodes: Sequence[int]) -> None:

@@ -16,6 +16,7 @@ import tokenizers
 
 from outrider.chat.template import Message, Variables
 from outrider.errors import OutriderError
+from outrider.models.tokenizer import encoded
 
 Render = Callable[[Sequence[Message], Variables], str]
 
@@ -64,7 +65,7 @@ class Markers:
     def encode(self, guarded: str) -> list[int]:
         parts = guarded.split(_GUARD)
         text, guards = "".join(parts), set(itertools.accumulate(map(len, parts[:-1])))
-        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        encoding = encoded(self._tokenizer, text)
         found = [
             (token, text.find(self._markers[token].content, *span))  # -1 if it was normalised
             for token, span in zip(encoding.ids, encoding.offsets, strict=True)
@@ -81,7 +82,7 @@ class Markers:
             end = start + len(self._markers[token].content)
         text = "".join(pieces) + text[end:]
         tokenizer, originals = self._with_aliases
-        encoding, tokens = tokenizer.encode(text, add_special_tokens=False), list[int]()
+        encoding, tokens = encoded(tokenizer, text), list[int]()
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if (
                 token in self._markers

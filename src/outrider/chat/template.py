@@ -18,6 +18,9 @@ Variables = Mapping[str, Any]  # for a template, such as `tools` or `enable_thin
 THINK, THOUGHT = "<think>", "</think>"
 GREETING: list[Message] = [{"role": "user", "content": "Good morning"}]  # to try a template on
 
+CONTINUE = "continue_final_message"  # a variable: the last message is left open, to be continued
+
+_END_OF_BEGUN = "\0end of the message\0"
 _SWITCHES = ("enable_thinking", "thinking")  # Qwen's and SmolLM3's; DeepSeek's and Granite's
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
@@ -60,10 +63,18 @@ class ChatTemplate:
         think = next((given[name] for name in _SWITCHES if name in given), self._think)
         given = self._defaults | ({} if think is None else dict.fromkeys(_SWITCHES, think)) | given
         source = self._source_for(given["tools"])
-        conversation = [_normalised(message, number) for number, message in enumerate(messages, 1)]
+        conversation = [normalised(message, number) for number, message in enumerate(messages, 1)]
+        if continuing := given.pop(CONTINUE, False):
+            last = conversation[-1]
+            conversation[-1] = {**last, "content": last.get("content", "") + _END_OF_BEGUN}
+            given["add_generation_prompt"] = False
         if _needs_parts(source):
             conversation = list(map(_in_parts, conversation))
         text = _rendered(source, given | {"messages": conversation})
+        if continuing:
+            if _END_OF_BEGUN not in text:
+                raise OutriderError("The chat template drops the message that is to be continued.")
+            return text.rpartition(_END_OF_BEGUN)[0]
         if think is False and text.rstrip().endswith(THINK):  # a template with no switch
             return f"{text}\n{THOUGHT}\n\n"
         return text
@@ -93,12 +104,12 @@ class ChatTemplate:
         return source
 
 
-def _normalised(message: Message, number: int) -> Message:
+def normalised(message: Message, number: int) -> Message:
     fields = dict(message) if isinstance(message, Mapping) else {}
     fields = {key: value for key, value in fields.items() if value is not None}
     content = fields.get("content", "" if fields.get("tool_calls") else None)
     if isinstance(content, list):
-        content = fields["content"] = "".join(_text_of(part, number) for part in content)
+        content = fields["content"] = "\n".join(_text_of(part, number) for part in content)
     if fields.get("images") or fields.get("audio"):
         raise OutriderError(f"Message {number} has images or audio. Only text can be read.")
     if not isinstance(fields.get("role"), str) or not isinstance(content, str):

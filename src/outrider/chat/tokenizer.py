@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from outrider.chat.markers import Markers, unguarded
+from outrider.chat.replies.dialect import Dialect
 from outrider.chat.template import GREETING, ChatTemplate, Message, Variables, template_sources
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
@@ -32,6 +33,7 @@ class ChatTokenizer(Tokenizer):
         model = model or Model(path)
         sources = template_sources(model.chat_template, self._config)
         self.template = ChatTemplate(sources, self._roles, model.think, model.day)
+        self._last_chat: tuple[str, list[int]] = "", []  # several answers may share one prompt
 
     @classmethod
     def load(
@@ -39,6 +41,16 @@ class ChatTokenizer(Tokenizer):
     ) -> Self:
         path = find_tokenizer(model, checkpoint, offline, convert)
         return cls(path, model, gguf=checkpoint.gguf is not None)
+
+    @functools.cached_property
+    def dialect(self) -> Dialect:
+        described = self._config.section("response_template").values
+        return Dialect(self.template, lambda text: self.token_spelt(text) is not None, described)
+
+    def marks(self, with_calls: bool) -> set[str]:
+        """Return the special tokens with which the model marks its thinking, and its calls."""
+        forms = f"{self.dialect.thinking}{self.dialect.calls if with_calls else None}"
+        return set(map(self.spelling, self.special_tokens_in(forms)))
 
     def render(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
         return unguarded(self.render_guarded(messages, variables))
@@ -53,9 +65,12 @@ class ChatTokenizer(Tokenizer):
             raise OutriderError("The messages are nested too deeply.") from error
 
     def encode_guarded(self, text: str, *, opening: bool = True) -> list[int]:
-        with encoding_errors(unguarded(text)):
-            tokens = self._markers.encode(text)
-        return self._opened(tokens) if opening else tokens
+        last, tokens = self._last_chat
+        if text != last:
+            with encoding_errors(unguarded(text)):
+                tokens = self._markers.encode(text)
+            self._last_chat = text, tokens
+        return list(self._opened(tokens) if opening else tokens)
 
     @functools.cached_property
     def _markers(self) -> Markers:

@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from outrider.bench.comparison import markdown
+from outrider.cache import disk
 from outrider.cli.terminal import harmless, note
 from outrider.engine import stored_estimates
 from outrider.errors import OutriderError, size_text
@@ -22,6 +23,7 @@ _KINDS = {
     "tokenizers": "tokenizers-v1",
     "heads": "heads",
     "training": training.FOLDER,
+    "prompts": disk.FOLDER,
     "pairs": "pairs",
     "planner": stored_estimates.FOLDER,
     "skips": "skips",
@@ -52,7 +54,7 @@ def cache(
     entries = {
         path: kind
         for kind, folder in [*_KINDS.items(), *_RETIRED]
-        for path in sorted((root / folder).glob("*"))
+        for path in _entries(root / folder, kind)
         if path.suffix != ".lock" and (kind != "heads" or path.is_dir())
     }
     if action is Action.REMOVE and not names:
@@ -68,6 +70,11 @@ def cache(
     for path in chosen:
         (shutil.rmtree if path.is_dir() and not path.is_symlink() else Path.unlink)(path)
     note(f"Removed {len(chosen)} entries, of {size_text(sum(sizes.values()))}.")
+
+
+def _entries(folder: Path, kind: str) -> list[Path]:
+    """The prompt cache has thousands of files with no names of their own, and so is one entry."""
+    return [folder] * folder.exists() if kind == "prompts" else sorted(folder.glob("*"))
 
 
 def _matching(entries: dict[Path, str], name: str) -> list[Path]:

@@ -67,7 +67,7 @@ def _answer(conversation: Conversation, display: Display, question: str, attempt
 
     def recorded(stream: Stream) -> Iterator[Chunk]:
         for chunk in stream:
-            shown.append(chunk.text)
+            shown.append(conversation.remembered(chunk))
             yield chunk
 
     try:

@@ -1,12 +1,13 @@
-"""A chat's turns, kept in a context so that only the newest is read each time."""
+"""A chat's turns, of which the prefix cache leaves only the newest to be read."""
 
 import dataclasses
 
+from outrider.chat.replies.parts import text_of
 from outrider.chat.template import THINK, THOUGHT, Message
 from outrider.engine.engine import Engine
+from outrider.engine.results import Chunk
 from outrider.engine.stream import Stream
 from outrider.sampling.options import Sampling
-from outrider.tokens import shared_length
 
 _ANSWER_ROOM = 512  # tokens kept free for an answer, in a context that is large enough
 
@@ -15,7 +16,6 @@ class Conversation:
     def __init__(self, engine: Engine, sampling: Sampling, system: str | None) -> None:
         self.turns: list[tuple[str, str]] = []  # (question, answer)
         self._engine = engine
-        self._context = engine.context()
         # A template finds an earlier answer's thinking by its tags, so those must be in the text.
         kept = [*(sampling.keep_special or ()), THINK, THOUGHT]
         self._sampling = dataclasses.replace(sampling, keep_special=kept)
@@ -26,18 +26,20 @@ class Conversation:
         wanted = self._sampling.max_tokens or _ANSWER_ROOM
         longest = self._engine.max_context - min(wanted, self._engine.max_context // 4)
         dropped = 0
-        tokens = self._encode(self.turns, question)
+        tokens = self._engine.encode(self._messages(self.turns, question))
         while len(tokens) > longest and dropped < len(self.turns):
             dropped += 1
-            tokens = self._encode(self.turns[dropped:], question)
+            tokens = self._engine.encode(self._messages(self.turns[dropped:], question))
 
-        # A template may rewrite earlier turns, so go back to where the two readings part.
-        kept = shared_length(self._context.tokens, tokens)
-        self._context.rewind(kept)
-        self._context.append(tokens[kept:])
-        stream = self._context.stream(self._sampling_for(attempt))
+        messages = self._messages(self.turns[dropped:], question)
+        stream = self._engine.stream(messages, self._sampling_for(attempt))
         del self.turns[:dropped]
         return stream, dropped
+
+    def remembered(self, chunk: Chunk) -> str:
+        """Return what later turns see of a chunk. A template drops thinking only by its own marks."""
+        is_own = self._engine.tokenizer.dialect.writes_think_tags
+        return chunk.text if is_own else text_of(chunk.parts, "content")
 
     def _sampling_for(self, attempt: int) -> Sampling:
         """A retry is meant to differ, so it is sampled, with a seed of its own."""
@@ -50,11 +52,11 @@ class Conversation:
             seed=None if seed is None else (seed + attempt) % 2**64,
         )
 
-    def _encode(self, turns: list[tuple[str, str]], question: str) -> list[int]:
+    def _messages(self, turns: list[tuple[str, str]], question: str) -> list[Message]:
         messages = list(self._system)
         for asked, answer in turns:
             messages += [
                 {"role": "user", "content": asked},
                 {"role": "assistant", "content": answer},
             ]
-        return self._engine.encode([*messages, {"role": "user", "content": question}])
+        return [*messages, {"role": "user", "content": question}]

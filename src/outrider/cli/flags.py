@@ -83,6 +83,9 @@ class EngineFlags(SourceFlags):
     kv_bits: Annotated[
         int | None, Option(help="Bits of a key or a value: 16 (the default) or 8.")
     ] = None
+    prompt_cache: Annotated[
+        float | None, Option(metavar="GB", help="Keep long prompts' caches on the disk too.")
+    ] = None
     prefill_chunk: Annotated[int | None, Option(help="Most prompt tokens in one pass.")] = None
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run code that comes with the model.")
@@ -156,6 +159,7 @@ class SamplingFlags:
         list[str] | None, Option(metavar="ID=BIAS", help="Add to a token's logit. Repeatable.")
     ] = None
     logprobs: Annotated[int | None, Option(help="With --json: this many alternatives.")] = None
+    prompt_logprobs: Annotated[int | None, Option(help="The same, for the prompt's tokens.")] = None
     response_format: Annotated[
         str | None, Option(help="json_object, a JSON schema, or a file that holds one.")
     ] = None

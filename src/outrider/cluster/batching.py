@@ -4,21 +4,40 @@ import functools
 import itertools
 import json
 import logging
+from collections import Counter
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from outrider.batch.answering import Answer, Task, answer_rows
+from outrider.batch.answering import Answer, Task, answer_rows, failure
 from outrider.batch.rows import InputRow
 from outrider.cluster.connection import Recipe, connected
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError
 
 _BATCHES_IN_A_BLOCK = 2  # a block is what a dead worker loses, and what the last one waits for
+_MOST_ATTEMPTS = 2
+_DIES = OutriderError("The row ended its worker each time that it was tried.")
+
+
+class _Attempts:
+    """A Ray actor that outlives the workers, and counts how often each piece of work was begun."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    def begin(self, work: str) -> int:
+        self._counts[work] += 1
+        return self._counts[work]
+
+    def end(self, work: str) -> None:
+        del self._counts[work]
 
 
 class _Worker:
-    def __init__(self, recipe: Recipe, task: Task) -> None:
-        self._recipe, self._task = recipe, task
+    """Ray gives a dead worker's block to another. If that keeps happening, a row is to blame."""
+
+    def __init__(self, recipe: Recipe, task: Task, attempts: Any) -> None:
+        self._recipe, self._task, self._attempts = recipe, task, attempts
 
     @functools.cached_property
     def _engine(self) -> Engine:
@@ -26,12 +45,43 @@ class _Worker:
 
     def __call__(self, block: dict[str, Any]) -> dict[str, list[str]]:
         rows = [(number, InputRow(*row)) for number, row in map(json.loads, block["json"])]
-        at_once = self._recipe.keywords["max_sequences"]
         try:
-            answers = answer_rows(self._engine, self._task, rows, at_once)
+            loading = f"loading for {rows[0][0]}"
+            if self._begin(loading) > _MOST_ATTEMPTS + 1:
+                raise OutriderError("The workers keep dying while they load the model.")
+            engine = self._engine
+            self._end(loading)
+            answers = self._answer(engine, f"the block from {rows[0][0]}", rows)
+            if answers is None:  # one at a time, to find the row
+                alone = ((row, self._answer(engine, f"row {row[0]}", [row])) for row in rows)
+                answers = [
+                    own[0] if own else (row[0], failure(row[1], _DIES)) for row, own in alone
+                ]
             return {"json": list(map(json.dumps, answers))}
         except OutriderError as error:  # raised, it would come back wrapped in tracebacks
             return {"error": [str(error)]}
+
+    def _answer(
+        self, engine: Engine, work: str, rows: list[tuple[int, InputRow]]
+    ) -> list[tuple[int, Answer]] | None:
+        """Return None if these rows have ended too many workers."""
+        if self._begin(work) > _MOST_ATTEMPTS:
+            return None
+        answers = list(
+            answer_rows(engine, self._task, rows, self._recipe.keywords["max_sequences"])
+        )
+        self._end(work)
+        return answers
+
+    def _begin(self, work: str) -> int:
+        import ray
+
+        return int(ray.get(self._attempts.begin.remote(work)))
+
+    def _end(self, work: str) -> None:
+        import ray
+
+        ray.get(self._attempts.end.remote(work))
 
 
 def answer_on_ray(
@@ -51,9 +101,12 @@ def answer_on_ray(
         size, blocks = _BATCHES_IN_A_BLOCK * recipe.keywords["max_sequences"], list[Any]()
         while block := list(itertools.islice(rows, size)):
             blocks.append(ray.put(pyarrow.table({"json": list(map(json.dumps, block))})))
+        attempts = (
+            ray.remote(_Attempts).options(num_cpus=0, max_restarts=-1, max_task_retries=-1).remote()
+        )
         answered = ray.data.from_arrow_refs(blocks).map_batches(
             _Worker,
-            fn_constructor_args=(share.recipe, task),
+            fn_constructor_args=(share.recipe, task, attempts),
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(size=min(share.engines, len(blocks))),
             **share.resources,

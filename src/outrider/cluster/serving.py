@@ -5,18 +5,19 @@ import contextlib
 import hashlib
 import json
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from outrider.cluster.connection import Recipe, connected
 from outrider.errors import OutriderError
 from outrider.server.app import Settings, make_app
 from outrider.server.bodies import CLIENT_TIMEOUT, read_body
-from outrider.server.errors import ApiError
+from outrider.server.errors import STOPPING, ApiError
+from outrider.server.models import Models
 from outrider.server.streaming import hang_up
 
 _ROUTER: Any = "ray.serve.experimental.consistent_hash_router:ConsistentHashRouter"
@@ -24,10 +25,10 @@ _SCOPE = ("type", "http_version", "method", "scheme", "path", "query_string", "h
 
 
 class _Replica:
-    def __init__(self, recipe: Recipe, settings: Settings) -> None:
+    def __init__(self, recipe: Recipe, names: Sequence[str], settings: Settings) -> None:
         self._problem = ""
         try:
-            self._app = make_app(recipe(), settings)
+            self._app = make_app(Models.of(recipe(), names), settings)
         except OutriderError as error:  # Ray would only try again, and bury the message
             self._problem = str(error)
 
@@ -48,38 +49,49 @@ class _Replica:
             incoming.put_nowait({"type": "http.disconnect"})
 
 
-class _Front:
+class Front:
     def __init__(self, handle: Any, lost: tuple[type[Exception], ...]) -> None:
         self._handle, self._lost = handle, lost
+        self._has_given_up = asyncio.Event()
+
+    def give_up(self) -> None:
+        self._has_given_up.set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        begun = False
+
+        async def forward(message: Message) -> None:
+            nonlocal begun
+            await asyncio.wait_for(send(message), CLIENT_TIMEOUT)
+            begun = True
+
         with contextlib.suppress(ClientDisconnect, TimeoutError):
             try:
                 body = await read_body(Request(scope, receive))
-                tasks = [
-                    asyncio.ensure_future(each)
-                    for each in (self._relay(scope, body, send), hang_up(receive))
-                ]
+                racing = (self._relay(scope, body, forward), hang_up(receive), self._deadline())
+                tasks = list(map(asyncio.ensure_future, racing))
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
                 for task in tasks:
                     task.cancel()
                 done.pop().result()
             except ApiError as error:
-                await error.response()(scope, receive, send)
+                if not begun:
+                    return await error.response(scope["path"])(scope, receive, send)
+                event = f"event: error\ndata: {json.dumps(error.body(scope['path']))}\n\n"
+                await send({"type": "http.response.body", "body": event.encode()})
+
+    async def _deadline(self) -> None:
+        await self._has_given_up.wait()
+        raise ApiError(STOPPING, status=503)
 
     async def _relay(self, scope: Scope, body: bytes, send: Send) -> None:
         handle = self._handle.options(stream=True, session_id=_conversation(body))
-        messages, begun = handle.answer.remote({key: scope[key] for key in _SCOPE}, body), False
+        messages = handle.answer.remote({key: scope[key] for key in _SCOPE}, body)
         try:
             async for message in messages:
-                await asyncio.wait_for(send(message), CLIENT_TIMEOUT)
-                begun = True
+                await send(message)
         except self._lost as error:
-            lost = ApiError("The replica was lost. Try again.", status=503)
-            if not begun:
-                raise lost from error
-            event = f"data: {json.dumps(lost.body())}\n\n"
-            await send({"type": "http.response.body", "body": event.encode()})
+            raise ApiError("The replica was lost. Try again.", status=503) from error
         finally:
             messages.cancel()
 
@@ -91,14 +103,16 @@ def _conversation(body: bytes) -> str:
         messages = fields.get("messages", [])
         roles = [*(message.get("role") for message in messages), "user"]
         opening = messages[: roles.index("user") + 1] or str(fields.get("prompt"))[:256]
+        if "input" in fields:  # its earlier turns may be stored in one replica, and left out here
+            opening = str(fields.get("instructions"))[:256]
         return hashlib.sha256(ascii((fields.get("cache_salt"), opening)).encode()).hexdigest()
     return ""
 
 
 @contextlib.contextmanager
 def deployed(
-    address: str, recipe: Recipe, replicas: int | None, settings: Settings
-) -> Iterator[ASGIApp]:
+    address: str, recipe: Recipe, replicas: int | None, names: Sequence[str], settings: Settings
+) -> Iterator[Front]:
     with connected(address, recipe, replicas) as share:
         from ray import serve
         from ray.exceptions import RayError
@@ -119,10 +133,10 @@ def deployed(
         name = f"outrider-{uuid.uuid4().hex[:8]}"
         try:
             handle = serve.run(
-                deployment.bind(share.recipe, settings), name=name, route_prefix=None
+                deployment.bind(share.recipe, names, settings), name=name, route_prefix=None
             )
             if problem := handle.problem.remote().result():
                 raise OutriderError(problem)
-            yield _Front(handle, (RayError, RayServeException))
+            yield Front(handle, (RayError, RayServeException))
         finally:
             serve.delete(name)

@@ -153,5 +153,9 @@ class Drafter:
     def observe_privately(self, tokens: Sequence[int], salt: str) -> None:
         """Learn from an answer that only texts with the same salt may profit from."""
 
+    def is_from_memory(self, source: str) -> bool:
+        """Tell whether a guess from this source may give away another request's text."""
+        return type(self).observe is not Drafter.observe
+
     def forget(self) -> None:
         """Drop all that was learned from earlier text."""

@@ -46,5 +46,8 @@ class Recycle(Drafter):
                 weights[successor] = weights.get(successor, 0.0) + odd / total
             table[token] = dict(sorted(weights.items(), key=lambda w: -w[1])[: self.successors])
 
+    def is_from_memory(self, source: str) -> bool:
+        return True
+
     def forget(self) -> None:
         self._tables.clear()

@@ -5,15 +5,18 @@ import dataclasses
 import functools
 import secrets
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from outrider import _core
-from outrider.chat.template import Message, Variables
+from outrider.chat.replies.tools import Tools
+from outrider.chat.template import CONTINUE, Message, Variables
+from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.forced import Forced
 from outrider.drafters.protocol import Drafter
 from outrider.engine.prompts import Encoder, Prompt, is_chat
+from outrider.engine.reply_rules import ReplyRules, reply_rules
 from outrider.engine.request import Request
-from outrider.errors import OutriderError
+from outrider.errors import OutriderError, PromptTooLong
 from outrider.models.vocabulary import Vocabulary
 from outrider.runners.protocol import ModelRunner
 from outrider.sampling.options import Sampling, with_defaults
@@ -23,6 +26,29 @@ from outrider.tokens import shared_length
 
 if TYPE_CHECKING:
     from outrider.sampling.grammar import Grammars
+
+
+_USUAL_TOKEN = 8  # characters, at most
+
+
+class Asked(NamedTuple):
+    """The arguments of `Engine.generate`."""
+
+    prompt: Prompt
+    sampling: Sampling | None = None
+    prediction: str | Sequence[int] | None = None
+    salt: str | None = None
+    variables: Variables | None = None
+    tools: Tools | None = None
+    cache_prompt: bool = True
+
+    def for_template(self, tokenizer: ChatTokenizer) -> tuple[Prompt, Variables | None]:
+        if self.tools is None:
+            return self.prompt, self.variables
+        if not is_chat(self.prompt):
+            raise OutriderError("tools need a prompt that is a list of messages.")
+        messages = cast(Sequence[Message], self.prompt)
+        return tokenizer.dialect.prepared(messages, self.variables, self.tools)
 
 
 class Admission:
@@ -38,70 +64,81 @@ class Admission:
         pool: _core.Pool | None,
     ) -> None:
         self.defaults = defaults
-        self._end_tokens = {token for token in end_tokens if token < target.vocab_size}
+        self.end_tokens = {token for token in end_tokens if token < target.vocab_size}
         self._suppressed = {token: -100.0 for token in suppressed if token < target.vocab_size}
         self._encoder = encoder
         self._target, self._pool = target, pool
         self._clock, self._prefill_chunk = clock, prefill_chunk
         self._forced = Forced()
 
-    def request(
-        self,
-        prompt: Prompt,
-        sampling: Sampling | None,
-        prediction: str | Sequence[int] | None,
-        drafters: list[Drafter],
-        salt: str | None = None,
-        variables: Variables | None = None,
-    ) -> Request:
-        encoder, now = self._encoder, self._clock()
+    def request(self, asked: Asked, drafters: list[Drafter]) -> Request:
+        encoder, now, options = self._encoder, self._clock(), self._options(asked.sampling)
+        prompt, variables = asked.for_template(encoder.tokenizer)
+        tokens = encoder.encode_to_answer(prompt, variables)
+        # Small enough for any JSON reader to keep exact.
+        seed = secrets.randbits(48) if options.seed is None else options.seed
+        if not isinstance(asked.salt, str | None):
+            raise OutriderError(f"cache_salt must be text, not a {type(asked.salt).__name__}.")
+        expected = self._predicted(asked.prediction)
+        text = Text(
+            tokens, len(tokens), options.temperature or 0.0, seed, expected, salt=asked.salt
+        )
+        rules = ReplyRules(options.response_format)
+        if is_chat(prompt):
+            text.messages = [dict(message) for message in cast(Sequence[Message], prompt)]
+            continues = (variables or {}).get(CONTINUE)
+            begun = str(text.messages[-1].get("content")) if continues else None
+            rules = reply_rules(encoder.tokenizer, tokens, begun, rules.format, asked.tools)
+        if rules.format:
+            options = self._keeping_markers(options, (options.response_format or {}).get("grammar"))
+            spelt = [
+                *(options.keep_special or ()),
+                *(rules.splitting.marks if rules.splitting else ()),
+            ]
+            kept = {
+                token for token in map(encoder.tokenizer.special_token, spelt) if token is not None
+            }
+            text.grammar = self._grammars.compile(rules.format, kept - self.end_tokens)
+            drafters = drafters and [self._forced, *drafters]
+        request = Request(
+            text,
+            options,
+            limit=self._limit(len(tokens), options.max_tokens),
+            end_tokens=self.end_tokens.union(options.stop_tokens or ()),
+            drafters=drafters,
+            tokenizer=encoder.tokenizer,
+            is_answer=is_chat(prompt),
+            now=now,
+            pool=self._pool,
+            splitting=rules.splitting,
+            cache_prompt=asked.cache_prompt,
+        )
+        if text.messages and not self._target.resumes_anywhere:
+            request.likely_branches = self._likely_branches(text, variables)
+        return request
+
+    def _options(self, sampling: Sampling | None) -> Sampling:
         if not isinstance(sampling, Sampling | None):
             raise OutriderError(f"sampling must be a Sampling, not a {type(sampling).__name__}.")
-        options = with_defaults(sampling or Sampling(), self.defaults)
+        encoder, options = self._encoder, with_defaults(sampling or Sampling(), self.defaults)
         for name in ("stop_tokens", "logit_bias"):
             if (token := max(getattr(options, name) or [0])) >= encoder.vocab_size:
                 raise OutriderError(
                     f"{name} names token {token:,}, but {encoder.model_name} has only the tokens "
                     f"0 to {encoder.vocab_size - 1:,}."
                 )
-        if self._suppressed:
-            bias = {**self._suppressed, **(options.logit_bias or {})}
-            options = dataclasses.replace(options, logit_bias=bias)
-        tokens = encoder.encode(prompt, variables=variables)
-        encoder.check_fits(tokens)
+        if not self._suppressed:
+            return options
+        bias = {**self._suppressed, **(options.logit_bias or {})}
+        return dataclasses.replace(options, logit_bias=bias)
+
+    def _predicted(self, prediction: str | Sequence[int] | None) -> list[int]:
+        if prediction is None:
+            return []
         if isinstance(prediction, str):
-            encoder.check_characters("The prediction", prediction)
-        expected = [] if prediction is None else encoder.loose_tokens("prediction", prediction)
-        # Small enough for any JSON reader to keep exact.
-        seed = secrets.randbits(48) if options.seed is None else options.seed
-        text = Text(
-            tokens, len(tokens), options.temperature or 0.0, seed, expected[: encoder.max_context]
-        )
-        if not isinstance(salt, str | None):
-            raise OutriderError(f"cache_salt must be text, not a {type(salt).__name__}.")
-        text.salt = salt
-        if options.response_format:
-            options = self._keeping_markers(options, options.response_format.get("grammar"))
-            kept = map(encoder.tokenizer.special_token, options.keep_special or ())
-            tokens_kept = [token for token in kept if token is not None]
-            text.grammar = self._grammars.compile(options.response_format or {}, tokens_kept)
-            drafters = drafters and [self._forced, *drafters]
-        if is_chat(prompt):
-            text.messages = [dict(message) for message in cast(Sequence[Message], prompt)]
-        request = Request(
-            text,
-            options,
-            limit=self._limit(len(tokens), options.max_tokens),
-            end_tokens=self._end_tokens.union(options.stop_tokens or ()),
-            drafters=drafters,
-            tokenizer=encoder.tokenizer,
-            is_answer=is_chat(prompt),
-            now=now,
-            pool=self._pool,
-        )
-        if text.messages and not self._target.resumes_anywhere:
-            request.likely_branches = self._likely_branches(text, variables)
-        return request
+            self._encoder.check_characters("The prediction", prediction)
+            prediction = prediction[: _USUAL_TOKEN * self._encoder.max_context]
+        return self._encoder.loose_tokens("prediction", prediction)[: self._encoder.max_context]
 
     def _likely_branches(self, text: Text, variables: Variables | None) -> list[int]:
         """Find where two kinds of later prompt would part from this one.
@@ -122,7 +159,7 @@ class Admission:
         """A special token that a grammar quotes is part of the text that it describes."""
         tokenizer = self._encoder.tokenizer
         quoted = tokenizer.special_tokens_in(lark) if isinstance(lark, str) else set()
-        spellings = set(map(tokenizer.spelling, quoted - self._end_tokens))
+        spellings = set(map(tokenizer.spelling, quoted - self.end_tokens))
         return dataclasses.replace(
             options, keep_special=sorted(spellings.union(options.keep_special or ()))
         )
@@ -133,7 +170,7 @@ class Admission:
 
         size = self._target.vocab_size
         vocabulary_of = functools.partial(Vocabulary, self._encoder.tokenizer, size)
-        return Grammars(vocabulary_of, size, self._end_tokens)
+        return Grammars(vocabulary_of, size, self.end_tokens)
 
     def _limit(self, prompt_length: int, max_tokens: int | None) -> int:
         in_context = self._encoder.max_context - prompt_length
@@ -141,8 +178,10 @@ class Admission:
         in_memory = capacity - prompt_length + 1  # the last token is never stored
         needed = min(max_tokens or 1, in_context)
         if needed > in_memory:
-            raise OutriderError(
+            raise PromptTooLong(
                 f"The request needs room for {prompt_length + needed - 1:,} tokens, but kv_memory "
-                f"holds {capacity:,}. Shorten it, or raise kv_memory."
+                f"holds {capacity:,}. Shorten it, or raise kv_memory.",
+                prompt_length + needed - 1,
+                capacity,
             )
         return needed if max_tokens else min(in_context, in_memory)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from outrider.engine.active_drafters import Drafters
+from outrider.engine.admission import Asked
 from outrider.engine.mailbox import Mailbox
 from outrider.engine.prompts import Encoder, Prompt
 from outrider.engine.results import Chunk, Result
@@ -15,7 +16,7 @@ from outrider.engine.stream import Stream
 from outrider.errors import OutriderError, whole_number
 from outrider.sampling.options import Sampling
 
-Start = Callable[[Prompt, Sampling | None, str | Sequence[int] | None, Drafters | None], Mailbox]
+Start = Callable[[Asked, Drafters | None], Mailbox]
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Context:
         Changing the context closes the stream.
         """
         self._set(self._tokens)
-        self._answering = self._start(self._tokens, sampling, prediction, drafters)
+        self._answering = self._start(Asked(self._tokens, sampling, prediction), drafters)
         return Stream(self._answering, self._take)
 
     def generate(

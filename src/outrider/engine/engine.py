@@ -7,20 +7,23 @@ import logging
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
+from outrider.chat.replies.tools import Tool, ToolChoice, Tools
 from outrider.chat.template import Message, Variables
+from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.forms import split_list
 from outrider.drafters.lookup import Lookup
 from outrider.drafters.protocol import Drafter
 from outrider.engine.active_drafters import Drafters, listed
+from outrider.engine.admission import Asked
 from outrider.engine.context import Context
 from outrider.engine.mailbox import Mailbox
 from outrider.engine.parts import Parts, Settings
 from outrider.engine.prompts import Prompt, is_chat
 from outrider.engine.results import Result, Status
 from outrider.engine.stream import Stream
-from outrider.errors import OutriderError, optional_number, whole_number
+from outrider.errors import OutriderError, optional_number, real_number, whole_number
 from outrider.models.model import Model, PathName, Source
 from outrider.pairing.automatic import Confirm
 from outrider.sampling.options import Sampling
@@ -49,6 +52,7 @@ class Engine:
         max_sequences: The most requests in one pass. Others wait their turn.
         kv_memory: Bytes for the caches of all models, with earlier prefixes.
             By default, half of what is free.
+        prompt_cache: Keep long prompts' caches on the disk too, in up to so many gigabytes.
         prefill_chunk: The most prompt tokens in one pass. By default 48, and more for a request
             that is alone.
         offline: Never use the network.
@@ -69,6 +73,7 @@ class Engine:
         max_context: int | None = None,
         max_sequences: int = 16,
         kv_memory: int | None = None,
+        prompt_cache: float | None = None,
         prefill_chunk: int | None = None,
         offline: bool = False,
         confirm: Confirm | None = None,
@@ -83,6 +88,7 @@ class Engine:
             optional_number("prefill_chunk", prefill_chunk, 1, 1024),
             optional_number("threads", threads, 1, 1024),
             optional_number("kv_memory", kv_memory, 1),
+            None if prompt_cache is None else real_number("prompt_cache", prompt_cache, 1e-4, 1e6),
             offline,
             confirm,
         )
@@ -145,6 +151,20 @@ class Engine:
     def chat_template(self) -> str | None:
         return self._parts.encoder.tokenizer.template.source
 
+    @property
+    def tokenizer(self) -> ChatTokenizer:
+        """For Outrider's own commands and server. Its methods may change between releases."""
+        return self._parts.encoder.tokenizer
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        return frozenset(self._parts.admission.end_tokens)
+
+    @property
+    def weight_bytes(self) -> int:
+        """The memory that the weights of the target and its drafters take."""
+        return self._parts.runtime.weight_bytes
+
     def status(self) -> Status:
         """Say what the engine holds, as of the end of the running step."""
         parts = self._parts
@@ -175,19 +195,31 @@ class Engine:
         )
 
     def encode(
-        self, prompt: Prompt, *, check: bool = False, chat_template_kwargs: Variables | None = None
+        self,
+        prompt: Prompt,
+        *,
+        check: bool = False,
+        chat_template_kwargs: Variables | None = None,
+        tools: Sequence[Tool] | None = None,
     ) -> list[int]:
         """Return the tokens that the target would read. `check` refuses them if they cannot fit."""
-        tokens = self._parts.encoder.encode(prompt, variables=chat_template_kwargs)
+        asked = Asked(prompt, variables=chat_template_kwargs, tools=_checked(tools))
+        (prompt, variables), encoder = asked.for_template(self.tokenizer), self._parts.encoder
         if check:
-            self._parts.encoder.check_fits(tokens)
-        return tokens
+            return encoder.encode_to_answer(prompt, variables)
+        return encoder.encode(prompt, variables=variables)
 
     def render(
-        self, messages: Sequence[Message], chat_template_kwargs: Variables | None = None
+        self,
+        messages: Sequence[Message],
+        chat_template_kwargs: Variables | None = None,
+        *,
+        tools: Sequence[Tool] | None = None,
     ) -> str:
         """Return a conversation as the chat template writes it, up to the assistant's answer."""
-        return self._parts.encoder.tokenizer.render(messages, chat_template_kwargs)
+        asked = Asked(messages, variables=chat_template_kwargs, tools=_checked(tools))
+        prepared, variables = asked.for_template(self.tokenizer)
+        return self.tokenizer.render(cast(Sequence[Message], prepared), variables)
 
     def generate(
         self,
@@ -197,16 +229,22 @@ class Engine:
         prediction: str | Sequence[int] | None = None,
         drafters: Drafters | None = None,
         cache_salt: str | None = None,
+        cache_prompt: bool = True,
         chat_template_kwargs: Variables | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
     ) -> Result:
         """Answer a prompt: a string (taken as it is), chat messages or token ids.
 
         `prediction` is text that the answer is expected to resemble, such as a file being edited.
         Like `drafters`, which replaces the engine's for this request, it changes only the speed.
-        Requests with different `cache_salt`s share no cached prefix and no drafter's memory.
+        Requests with different `cache_salt`s share no cached prefix and no drafter's memory, and
+        without `cache_prompt` the whole prompt is read anew. The last three are as in OpenAI's API.
         """
-        given = (prompt, sampling, prediction, drafters, cache_salt, chat_template_kwargs)
-        return Stream(self._start(*given)).result()
+        offered = _checked(tools, tool_choice, parallel_tool_calls)
+        given = (prediction, cache_salt, chat_template_kwargs, offered, cache_prompt)
+        return Stream(self._start(Asked(prompt, sampling, *given), drafters)).result()
 
     def stream(
         self,
@@ -216,11 +254,16 @@ class Engine:
         prediction: str | Sequence[int] | None = None,
         drafters: Drafters | None = None,
         cache_salt: str | None = None,
+        cache_prompt: bool = True,
         chat_template_kwargs: Variables | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
     ) -> Stream:
         """Start an answer as `generate` does, and return its chunks as they come."""
-        given = (prompt, sampling, prediction, drafters, cache_salt, chat_template_kwargs)
-        return Stream(self._start(*given))
+        offered = _checked(tools, tool_choice, parallel_tool_calls)
+        given = (prediction, cache_salt, chat_template_kwargs, offered, cache_prompt)
+        return Stream(self._start(Asked(prompt, sampling, *given), drafters))
 
     def generate_many(
         self,
@@ -239,7 +282,7 @@ class Engine:
         chosen, requests = self._drafters(drafters), []
         for number, (prompt, each) in enumerate(zip(prompts, options, strict=True), 1):
             try:
-                requests.append(self._parts.admission.request(prompt, each, None, chosen))
+                requests.append(self._parts.admission.request(Asked(prompt, each), chosen))
             except OutriderError as error:
                 raise OutriderError(f"Prompt {number}: {error}") from error
         self._parts.worker.submit(functools.partial(self._parts.scheduler.add, requests))
@@ -283,19 +326,8 @@ class Engine:
         lookup, tokens = self._lookup(), load_memory(Path(path), self._parts.target)
         self._parts.worker.call(lambda: lookup.observe(tokens))
 
-    def _start(
-        self,
-        prompt: Prompt,
-        sampling: Sampling | None,
-        prediction: str | Sequence[int] | None,
-        drafters: Drafters | None,
-        salt: str | None = None,
-        variables: Variables | None = None,
-    ) -> Mailbox:
-        chosen = self._drafters(drafters)
-        request = self._parts.admission.request(
-            prompt, sampling, prediction, chosen, salt, variables
-        )
+    def _start(self, asked: Asked, drafters: Drafters | None) -> Mailbox:
+        request = self._parts.admission.request(asked, self._drafters(drafters))
         self._parts.worker.submit(functools.partial(self._parts.scheduler.add, [request]))
         return request.mailbox
 
@@ -317,6 +349,14 @@ class Engine:
             if isinstance(drafter, Lookup) and drafter.memory:
                 return drafter
         raise OutriderError("This engine has no lookup memory. Add lookup to its drafters.")
+
+
+def _checked(
+    tools: Sequence[Tool] | None, choice: ToolChoice = "auto", parallel: bool = True
+) -> Tools | None:
+    if tools is None and choice in ("auto", "none"):
+        return None
+    return Tools.checked([] if tools is None else tools, choice, parallel)
 
 
 def _target_model(target: Model | Source, **options: Any) -> Model:

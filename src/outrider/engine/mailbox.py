@@ -11,7 +11,8 @@ from outrider.errors import OutriderError
 
 
 class Mailbox:
-    def __init__(self) -> None:
+    def __init__(self, prompt_tokens: int) -> None:
+        self.prompt_tokens = prompt_tokens
         self.cancelled = False
         self.result: Result | None = None
         self.error: BaseException | None = None

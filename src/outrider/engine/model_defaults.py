@@ -1,5 +1,6 @@
 """What a model's own files say about sampling and stopping."""
 
+from outrider.chat.replies.forms import CALL_ENDS
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
@@ -45,5 +46,5 @@ def end_tokens(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> set[int]:
     """Return every token that any of the model's files names as the end of a text."""
     configs = (checkpoint.config, checkpoint.config.section("text_config"), checkpoint.generation)
     tokens = {token for config in configs for token in config.token_ids("eos_token_id")}
-    own = tokenizer.token_for("eos_token")
-    return tokens if own is None else tokens | {own}
+    own = [tokenizer.token_for("eos_token"), *map(tokenizer.special_token, CALL_ENDS)]
+    return tokens | {token for token in own if token is not None}

@@ -5,6 +5,7 @@ import logging
 import time
 from dataclasses import dataclass
 
+from outrider.cache import disk
 from outrider.chat.template import ChatTemplate
 from outrider.drafters.protocol import RunningTarget, Target
 from outrider.engine.active_drafters import (
@@ -29,6 +30,7 @@ from outrider.pairing.shipped import Shipped
 from outrider.runners import machine
 from outrider.runners.cpu.runner import CpuRunner
 from outrider.runners.loading import Loader, unused_gpu
+from outrider.runners.protocol import ModelRunner
 from outrider.runners.runtime import Runtime
 from outrider.speculation.planner.constants import MOST_GUESSES
 from outrider.speculation.planner.planner import Planner
@@ -47,6 +49,7 @@ class Settings:
     prefill_chunk: int | None
     threads: int | None
     kv_memory: int | None
+    prompt_cache: float | None
     offline: bool
     confirm: Confirm | None
 
@@ -66,6 +69,8 @@ class Parts:
 
         runner = self.runner = loader.runner(model, checkpoint)  # only now is much downloaded
         _check_context(settings.max_context, name, runner.max_context)
+        if settings.prompt_cache:
+            _keep_prompts(runner, checkpoint, model, settings.prompt_cache)
         if hint := unused_gpu(model):
             logging.getLogger("outrider.progress").info(hint)
         if runner.compatibility.undo is Undo.NONE:
@@ -128,6 +133,19 @@ class Parts:
         self.runner.forget()
         self.runtime.close()
         self.scheduler.on_solo_answer = None  # this ends a cycle, so the weights are freed at once
+
+
+def _keep_prompts(runner: ModelRunner, checkpoint: Checkpoint, model: Model, size: float) -> None:
+    from importlib.metadata import version
+
+    if not isinstance(runner, CpuRunner):
+        return log.warning("Only the native backend can keep prompts on the disk.")
+    # All that the keys and values depend on. Some models' RoPE depends on the context.
+    identity = checkpoint.label, checkpoint.version(), runner.setting, runner.max_context
+    folder = model.cache / disk.FOLDER
+    runner.keep_prompts_in(
+        disk.PromptFiles(folder, int(size * 1e9), ascii((version("outrider"), *identity)))
+    )
 
 
 def _check_context(asked: int | None, name: str, held: int) -> None:

@@ -10,11 +10,12 @@ import numpy as np
 from outrider.chat.markers import unguarded
 from outrider.chat.template import Message, Variables
 from outrider.chat.tokenizer import ChatTokenizer
-from outrider.errors import OutriderError, whole_number
+from outrider.errors import OutriderError, PromptTooLong, whole_number
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
 _LONGEST_TOKEN = 100  # characters; text that is longer per token is refused without encoding it
+_SLICE = 50_000  # characters that are counted at once, to find out early that a text is too long
 _MARK = "\x00end of the answer\x00"
 
 
@@ -58,6 +59,17 @@ class Encoder:
         turn_has_ended = after and tokens[:1] == [after[-1]]
         return tokens[1:] if turn_has_ended else tokens
 
+    def encode_to_answer(self, prompt: Prompt, variables: Variables | None = None) -> list[int]:
+        """Encode a prompt that must fit. Of one that is far too long, only a part is encoded."""
+        given: Any = prompt
+        if is_chat(prompt):
+            self._check_length(unguarded(self.tokenizer.template.render(given, variables)))
+        elif isinstance(given, str):
+            self._check_length(given)
+        tokens = self.encode(prompt, variables=variables)
+        self.check_fits(tokens)
+        return tokens
+
     def loose_tokens(self, name: str, text: str | Sequence[int]) -> list[int]:
         """Encode text that only drafters read."""
         return self.token_ids(name, self.tokenizer.encode(text) if isinstance(text, str) else text)
@@ -67,19 +79,38 @@ class Encoder:
 
     def check_characters(self, name: str, text: str) -> None:
         if len(text) > _LONGEST_TOKEN * self.max_context:
-            raise OutriderError(
+            raise PromptTooLong(
                 f"{name} has {len(text):,} characters, far more than the {self.max_context:,} "
-                f"tokens that {self.model_name} holds. Shorten it."
+                f"tokens that {self.model_name} holds. Shorten it.",
+                len(text) // _LONGEST_TOKEN,
+                self.max_context - 1,
             )
 
     def check_fits(self, tokens: Sequence[int]) -> None:
         if not tokens:
             raise OutriderError("The prompt is empty. Give the model something to continue.")
         if (excess := len(tokens) + 1 - self.max_context) > 0:
-            raise OutriderError(
+            raise PromptTooLong(
                 f"The prompt has {len(tokens):,} tokens, but {self.model_name} holds "
-                f"{self.max_context:,} with its answer. Shorten it by {excess:,} or more."
+                f"{self.max_context:,} with its answer. Shorten it by {excess:,} or more.",
+                len(tokens),
+                self.max_context - 1,
             )
+
+    def _check_length(self, text: str) -> None:
+        """Count slices of a text that has too many characters to be likely to fit."""
+        self.check_characters("The prompt", text)
+        counted, ends = 0, range(_SLICE, len(text), _SLICE)
+        for end in ends if len(text) > 2 * self.max_context else ():
+            counted += len(self.tokenizer.encode(text[end - _SLICE : end])) - 8  # a cut adds some
+            if counted > self.max_context:
+                estimate = counted * len(text) // end
+                raise PromptTooLong(
+                    f"The prompt has about {estimate:,} tokens, but {self.model_name} holds "
+                    f"{self.max_context:,} with its answer. Shorten it.",
+                    estimate,
+                    self.max_context - 1,
+                )
 
     def _render(
         self, messages: Sequence[Message], continuing: bool, variables: Variables | None

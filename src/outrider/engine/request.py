@@ -4,14 +4,15 @@ from collections.abc import Collection
 from typing import Any
 
 from outrider import _core
+from outrider.chat.replies.parts import calls_in, merged, text_of
 from outrider.drafters.protocol import Drafter
+from outrider.engine.answer_text import AnswerText, Splitting
 from outrider.engine.mailbox import Mailbox
 from outrider.engine.results import Checked, Chunk, FinishReason, Piece, Result
 from outrider.models.tokenizer import Tokenizer
 from outrider.runners.protocol import ModelState
 from outrider.sampling.options import Sampling
-from outrider.sampling.sampler import Sampler, logprob_of
-from outrider.sampling.stops import TextStream
+from outrider.sampling.sampler import Logprob, Sampler, logprob_of
 from outrider.speculation.drafter import Text
 from outrider.speculation.sequence import Sequence
 from outrider.speculation.tree import Node, Tree
@@ -30,6 +31,8 @@ class Request(Sequence):
         is_answer: bool,
         now: float,
         pool: _core.Pool | None = None,
+        splitting: Splitting | None = None,
+        cache_prompt: bool = True,
     ) -> None:
         super().__init__(text, drafters, now)
         self.all_drafters = drafters  # with those that have failed, which may still hold memory
@@ -37,17 +40,18 @@ class Request(Sequence):
         self.resume_points: set[int] = set()  # where its prefill pauses and is shared
         self.awaited: set[int] = set()  # lengths of its prompt that other requests wait for
         self.state: ModelState | None = None  # None while it waits for memory
-        self.mailbox = Mailbox()
+        self.mailbox = Mailbox(text.prompt_length)
         self.finish_reason: FinishReason | None = None
         self.ran_alone = True  # whether no other request has shared a pass with it
         self._options = options
         self._limit = limit
         self._end_tokens = end_tokens
-        self._tokenizer = tokenizer
+        self._cache_prompt = cache_prompt
         self._sampler = Sampler(options, text.seed, text.tokens, end_tokens, text.grammar, pool)
-        self._stream = TextStream(options.stop or (), is_answer and tokenizer.pads_first_word)
+        self._answer = AnswerText(tokenizer, options, is_answer, splitting)
+        self._prompt_logprobs: list[Logprob] = []  # from the second token on
         self._pieces: list[Piece] = []
-        self._sent = 0
+        self._sent = self._sent_parts = 0
         self._accepted: list[Node] = []  # since the last chunk
 
     @property
@@ -68,6 +72,24 @@ class Request(Sequence):
         """Count the tokens that the target has to read before the root."""
         return len(self.text.tokens) - 1 - self.read
 
+    @property
+    def reusable(self) -> int:
+        """Count the first tokens that may come from the prefix cache."""
+        if self.scores_prompt:
+            return len(self._prompt_logprobs)
+        return len(self.text.tokens) - 1 if self._cache_prompt or self.written else 0
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self._options.prompt_logprobs is not None and not self.written
+
+    def score(self, outputs: list[Any]) -> None:
+        following = self.text.tokens[self.read + 1 :]
+        self._prompt_logprobs[self.read :] = [
+            logprob_of(output, token, self._options.prompt_logprobs or 0)
+            for output, token in zip(outputs, following, strict=False)
+        ]
+
     def pick(self, output: Any) -> int:
         return self._sampler.pick(output)
 
@@ -79,42 +101,47 @@ class Request(Sequence):
         ended, text = token in self._end_tokens, ""
         if not ended:
             may_stop = self.written >= (self._options.min_tokens or 0)
-            text = self._add_text(token, may_stop)
-        if ended or self._stream.stopped:
+            text = self._answer.add(token, may_stop)
+        if ended or self._answer.stream.stopped:
             self.finish_reason = "stop"
         elif self.room == 1:
             self.finish_reason = "length"
         if self.finish_reason:
-            text += self._stream.flush()
+            text += self._answer.flush()
         self._pieces.append(Piece(token, text, guess.drafter if guess else None, logprob))
-
-    def _add_text(self, token: int, may_stop: bool) -> str:
-        if not self._tokenizer.is_special(token):
-            return self._stream.add(self._tokenizer.bytes_of(token), may_stop)
-        spelling = self._tokenizer.spelling(token)
-        if spelling in (self._options.keep_special or ()):
-            return self._stream.add(spelling.encode(), may_stop)
-        return self._stream.add(b"", may_stop, special=spelling)
 
     def take_chunk(self, tree: Tree) -> Chunk:
         """Return what the step with this tree has added."""
+        guesses = [node for node in tree.rows if node.parent]
         verified = [
             Checked(
                 node.token,
-                (node.parent.row or 0) - 1,
+                ((node.parent and node.parent.row) or 0) - 1,
                 node.drafter,
                 node.chance,
                 node in self._accepted,
             )
-            for node in tree.rows
-            if node.parent
+            for node in guesses
         ]
-        new, self._sent, self._accepted = self._pieces[self._sent :], len(self._pieces), []
-        return Chunk(new, self.finish_reason, verified)
+        chunk = Chunk(
+            self._pieces[self._sent :],
+            self.finish_reason,
+            verified,
+            merged(self._answer.parts[self._sent_parts :]),
+            [number for number, node in enumerate(guesses) if self._is_from_memory(node)],
+            () if self._sent else self._prompt_logprobs,
+        )
+        self._sent, self._sent_parts = len(self._pieces), len(self._answer.parts)
+        self._accepted = []
+        return chunk
+
+    def _is_from_memory(self, node: Node) -> bool:
+        voters = (drafter for drafter in self.all_drafters if drafter.name in node.sources)
+        return any(drafter.is_from_memory(node.sources[drafter.name]) for drafter in voters)
 
     def result(self) -> Result:
         assert self.finish_reason is not None
-        whole = Chunk(self._pieces, self.finish_reason)
+        whole, parts = Chunk(self._pieces, self.finish_reason), self._answer.parts
         return Result(
             whole.text,
             whole.tokens,
@@ -122,4 +149,12 @@ class Request(Sequence):
             self.text.seed,
             whole.logprobs,
             self.metrics,
+            reasoning=text_of(parts, "reasoning"),
+            content=text_of(parts, "content"),
+            tool_calls=calls_in(parts),
+            reasoning_tokens=self._answer.reasoning_tokens,
+            stop_string=self._answer.stream.stop,
+            prompt_logprobs=None
+            if self._options.prompt_logprobs is None
+            else self._prompt_logprobs,
         )

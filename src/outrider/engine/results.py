@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from outrider.chat.replies.parts import Part, ToolCall
 from outrider.sampling.sampler import Logprob
 from outrider.speculation.metrics import Metrics
 
@@ -36,6 +37,9 @@ class Chunk:
     pieces: Sequence[Piece]
     finish_reason: FinishReason | None  # set in the last chunk
     tree: Sequence[Checked] = ()
+    parts: Sequence[Part] = ()  # the text, as reasoning, content and calls
+    from_memory: Sequence[int] = ()  # the guesses in `tree` that may come from other requests' text
+    prompt_logprobs: Sequence[Logprob] = ()  # in the first chunk, if they were asked for
 
     @property
     def text(self) -> str:
@@ -58,6 +62,12 @@ class Result:
     seed: int
     logprobs: list[Logprob] | None
     metrics: Metrics
+    reasoning: str = ""
+    content: str = ""  # the text without reasoning and calls
+    tool_calls: Sequence[ToolCall] = ()
+    reasoning_tokens: int = 0
+    stop_string: str | None = None  # that ended it
+    prompt_logprobs: list[Logprob] | None = None  # from the prompt's second token on
 
 
 class Status(NamedTuple):

@@ -92,7 +92,9 @@ class Scheduler:
         if len(self._requests) == len(self._running) == 1:
             (only,) = self._running
             with self._failing([only]):
-                if only.unread > self._prefill_chunk and self._reserve(only, self._lone_chunk):
+                # A row with logits takes a megabyte, so those keep to the small chunks.
+                is_long = only.unread > self._prefill_chunk and not only.scores_prompt
+                if is_long and self._reserve(only, self._lone_chunk):
                     return self._lone_chunk
         return self._prefill_chunk
 
@@ -164,14 +166,15 @@ class Scheduler:
         """Find the prompt being read that begins most like this one, and the tokens they share."""
         text = request.text
         reading = (r for r in self._running if r.unread and r.text.salt == text.salt)
-        shared = ((r, shared_length(r.text.tokens[:-1], text.tokens[:-1])) for r in reading)
+        wanted = text.tokens[: request.reusable]
+        shared = ((r, shared_length(r.text.tokens[:-1], wanted)) for r in reading)
         return max(shared, key=lambda pair: pair[1], default=(None, 0))
 
     def _open(self, request: Request) -> None:
-        before_root = request.text.tokens[:-1]
-        request.state = self._target.open(before_root, request.text.salt)
+        tokens = request.text.tokens
+        request.state = self._target.open(tokens[:-1], request.text.salt, request.reusable)
         request.resume_points = request.state.resume_points(
-            len(before_root), request.likely_branches
+            len(tokens) - 1, request.likely_branches
         )
         if not request.written:
             request.metrics.cached_tokens = request.read

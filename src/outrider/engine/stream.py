@@ -16,6 +16,10 @@ class Stream:
         self._mailbox = mailbox
         self._on_chunk = on_chunk
 
+    @property
+    def prompt_tokens(self) -> int:
+        return self._mailbox.prompt_tokens
+
     def __iter__(self) -> Self:
         return self
 

@@ -25,6 +25,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_LONG_TEXT = 20_000  # characters, which take about 20 ms
 
 
 class Tokenizer:
@@ -89,13 +90,15 @@ class Tokenizer:
     def encode(self, text: str, *, opening: bool = False) -> list[int]:
         """Encode text. The opening of a sequence gets the model's begin-of-text token, if any."""
         with encoding_errors(text):
-            tokens = list(
-                self._inner.encode(text, add_special_tokens=opening and not self._gguf).ids
-            )
+            tokens = list(encoded(self._inner, text, opening and not self._gguf).ids)
         return self._opened(tokens) if opening else tokens
 
-    def special_token(self, spelling: str) -> int | None:
+    def token_spelt(self, spelling: str) -> int | None:
         token: int | None = self._inner.token_to_id(spelling)
+        return token
+
+    def special_token(self, spelling: str) -> int | None:
+        token = self.token_spelt(spelling)
         return token if token is not None and self.is_special(token) else None
 
     def special_tokens_in(self, text: str) -> set[int]:
@@ -118,6 +121,10 @@ class Tokenizer:
         if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         return self._text_of(piece).encode()
+
+    def spelt_bytes(self, token: int) -> bytes:
+        """As `bytes_of`, but a special token is spelt out."""
+        return self.bytes_of(token) or self.spelling(token).encode()
 
     def _text_of(self, piece: str) -> str:
         """Decode a piece between two others, as decoders treat a text's ends differently."""
@@ -159,6 +166,15 @@ def find_tokenizer(model: Model, checkpoint: Checkpoint, offline: bool, convert:
     else:
         folder = locate(chosen, None, model.cache, offline)[0]
     return folder / file
+
+
+def encoded(
+    tokenizer: tokenizers.Tokenizer, text: str, special: bool = False
+) -> tokenizers.Encoding:
+    """Only `encode_batch` lets other threads run meanwhile. It is slower to start."""
+    if len(text) < _LONG_TEXT:
+        return tokenizer.encode(text, add_special_tokens=special)
+    return tokenizer.encode_batch([text], add_special_tokens=special)[0]
 
 
 @contextlib.contextmanager

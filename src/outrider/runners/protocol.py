@@ -59,8 +59,10 @@ class ModelRunner(Protocol):
     def capacity(self, at_once: int) -> int:
         """Return the most tokens of one sequence that fit the budget, read so many a pass."""
 
-    def open(self, tokens: Sequence[int], salt: Hashable = None) -> ModelState:
-        """Start a sequence with as many of these tokens as are cached under this salt."""
+    def open(
+        self, tokens: Sequence[int], salt: Hashable = None, most: int | None = None
+    ) -> ModelState:
+        """Start a sequence with as many of these tokens as are cached under this salt, or `most`."""
 
     def forget(self) -> None:
         """Empty the prefix cache."""

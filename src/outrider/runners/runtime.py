@@ -24,7 +24,7 @@ class Runtime:
             )
         except RuntimeError as error:
             raise OutriderError(f"Cannot start {self.threads} threads. Ask for fewer.") from error
-        self.kv_memory = kv_memory
+        self.kv_memory, self.weight_bytes = kv_memory, 0
         self._spare = machine.usable_memory()
         self.budget = Budget(kv_memory or self._spare // 2)
 
@@ -64,4 +64,5 @@ class Runtime:
 
     def _take(self, size: int) -> None:
         self._spare -= size
+        self.weight_bytes += size
         self.budget.limit = self.kv_memory or self._spare // 2

@@ -18,6 +18,7 @@ from outrider.tokens import shared_length
 log = logging.getLogger("outrider")
 
 _SPECIAL = b"\xff"  # how llguidance marks a token that is no text
+_LOOKED_AT = 128  # bytes of forced text, which are enough to tell its first token
 
 
 class Vocabulary(Protocol):
@@ -116,9 +117,8 @@ class Matcher:
         if (allowed := self.allowed(path)).sum() == 1:
             return int(allowed.argmax())
         matcher = self._after(path)
-        return next(
-            iter(self._vocabulary.encode(matcher.compute_ff_bytes() if matcher else b"")), None
-        )
+        text = matcher.compute_ff_bytes()[:_LOOKED_AT] if matcher else b""
+        return next(iter(self._vocabulary.encode(text)), None)
 
     def advance(self, token: int) -> None:
         self._own.consume_token(token)

@@ -28,6 +28,7 @@ _WHOLE = {
     "max_tokens": (1, None),
     "min_tokens": (0, None),
     "logprobs": (0, 100),
+    "prompt_logprobs": (0, 100),
 }
 
 
@@ -54,6 +55,7 @@ class Sampling:
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     response_format: Mapping[str, Any] | None = None
     keep_special: str | Sequence[str] | None = None
 

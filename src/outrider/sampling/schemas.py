@@ -14,6 +14,8 @@ from typing import Any
 
 from llguidance import LLMatcher
 
+from outrider.errors import OutriderError, first_line
+
 log = logging.getLogger("outrider")
 
 Schema = dict[str, Any]
@@ -62,7 +64,8 @@ class _Rewriter:
             return list(map(self.rewrite, schema))
         if not isinstance(schema, dict):
             return schema
-        schema = dict(schema)
+        self._check_reference(schema)
+        schema = {key: value for key, value in schema.items() if key != "description"}
         for key in schema.keys() & _HOLDS_SCHEMAS:
             schema[key] = self.rewrite(schema[key])
         for key in schema.keys() & _HOLDS_SCHEMAS_BY_NAME:
@@ -98,7 +101,7 @@ class _Rewriter:
 
     def _rewrite_keys(self, schema: Schema) -> None:
         """Say what `propertyNames` says with `properties` or `patternProperties`."""
-        names = self._resolved(schema.get("propertyNames", True))
+        names = resolved(schema.get("propertyNames", True), self._root)
         named, patterns = schema.get("properties", {}), schema.get("patternProperties", {})
         names = {} if names is True else names
         if not all(isinstance(each, dict) for each in (names, named, patterns)):
@@ -119,7 +122,7 @@ class _Rewriter:
             del schema["propertyNames"]
 
     def _finite_values(self, schema: Any, in_union: bool = False) -> list[Any] | None:
-        match self._resolved(schema):
+        match resolved(schema, self._root):
             case {"enum": list(values)}:
                 return list({json.dumps(value): value for value in values}.values())
             case {"const": value}:
@@ -136,15 +139,27 @@ class _Rewriter:
                     return self._finite_values({"enum": [v for each in found for v in each or ()]})
         return None
 
-    def _resolved(self, schema: Any) -> Any:
-        """Follow a reference within the schema, as pydantic writes for an Enum."""
-        match schema:
-            case {"$ref": str(reference)} if reference.startswith("#/"):
-                found: Any = self._root
-                for step in reference.split("/")[1:]:
-                    found = found.get(step) if isinstance(found, Mapping) else None
-                return found
-        return schema
+    def _check_reference(self, schema: Schema) -> None:
+        followed: list[Any] = []
+        while isinstance(schema, dict) and str(schema.get("$ref")).partition("/")[0] == "#":
+            if (reference := schema["$ref"]) in followed:
+                raise OutriderError(
+                    f"The schema's $ref {reference[:80]!r} leads only back to itself, so it "
+                    "describes no value."
+                )
+            followed.append(reference)
+            schema = resolved(schema, self._root)
+
+
+def resolved(schema: Any, root: Mapping[str, Any]) -> Any:
+    """Follow a reference within the schema, as pydantic writes for an Enum."""
+    match schema:
+        case {"$ref": str(reference)} if reference == "#" or reference.startswith("#/"):
+            found: Any = root
+            for step in reference.split("/")[1:]:
+                found = found.get(step) if isinstance(found, Mapping) else None
+            return found
+    return schema
 
 
 def _drop_unreadable_patterns(schema: Schema) -> None:
@@ -183,9 +198,17 @@ def _key_pattern(rules: Schema, other: str | None = None) -> str | None:
 
 def _holds(**keywords: Any) -> bool:
     """Tell whether llguidance can hold a value to these keywords: by default, a string."""
-    return _compiles(json.dumps({"type": "string", **keywords}))
+    return not problem_with({"type": "string", **keywords})
 
 
-@functools.lru_cache(256)
-def _compiles(schema: str) -> bool:
-    return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
+def problem_with(schema: Schema) -> str:
+    """Say why llguidance cannot hold a value to this schema, if it cannot."""
+    return _problem(json.dumps(schema))
+
+
+@functools.lru_cache(1024)
+def _problem(schema: str) -> str:
+    problem = LLMatcher.validate_grammar(
+        json.dumps({"grammars": [{"json_schema": json.loads(schema)}]})
+    )
+    return problem and first_line(ValueError(problem))

@@ -17,6 +17,7 @@ class TextStream:
 
     def __init__(self, stops: Sequence[str], drop_first_space: bool = False) -> None:
         self.stopped = False
+        self.stop: str | None = None  # the string that stopped it
         self._stops = stops
         self._drop_space = drop_first_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -34,8 +35,8 @@ class TextStream:
         self._shown += [True] * len(text) + [False] * len(special)
         views = self._views()
         if may_stop and (found := [at for view in views for at in self._matches(view, seen)]):
-            self.stopped = True
-            return self._release(min(found))
+            self.stopped, (place, self.stop) = True, min(found)
+            return self._release(place)
         return self._release(min(map(self._first_undecided, views)))
 
     def flush(self) -> str:
@@ -52,11 +53,11 @@ class TextStream:
         places = list(itertools.compress(whole.places, self._shown))
         return [whole, _View("".join(self._held[place] for place in places), places)]
 
-    def _matches(self, view: _View, seen: int) -> list[int]:
+    def _matches(self, view: _View, seen: int) -> list[tuple[int, str]]:
         """Return where stop strings begin. Only those that end after `seen` characters count."""
         old = bisect.bisect_left(view.places, seen)
-        starts = (view.text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops)
-        return [view.places[start] for start in starts if start >= 0]
+        starts = {stop: view.text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops}
+        return [(view.places[start], stop) for stop, start in starts.items() if start >= 0]
 
     def _first_undecided(self, view: _View) -> int:
         for start, place in enumerate(view.places):

@@ -1,27 +1,39 @@
-"""The routes, and who is let in."""
+"""The routes."""
 
-import hmac
+import datetime
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from outrider.engine.engine import Engine
-from outrider.server.bodies import parse, read_body
-from outrider.server.errors import ApiError, json_response
-from outrider.server.fields import ChatFields, CompletionFields
-from outrider.server.monitoring import Monitor
-from outrider.server.requests import Choice, RequestParser
-from outrider.server.responses import ResponseWriter
-from outrider.server.streaming import HUNG_UP, StreamedResponse
+from outrider.server.access import check_host, check_key
+from outrider.server.apis.chat import ChatBody
+from outrider.server.apis.completions import CompletionBody
+from outrider.server.apis.messages import CountBody, MessagesBody
+from outrider.server.apis.responses import ResponsesBody
+from outrider.server.apis.tokens import DetokenizeBody, TokenizeBody, TokenizerInfo
+from outrider.server.errors import BUG, ApiError, Json, json_response
+from outrider.server.models import Entry, Models
+from outrider.server.service import Service
 
+_ANSWERS = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+}
+_QUESTIONS = {
+    "/v1/messages/count_tokens": CountBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
 _PLAYGROUND = Path(__file__).with_name("playground")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _PAGE_HEADERS = {
@@ -29,97 +41,32 @@ _PAGE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 
+Handler = Callable[[Request], Awaitable[Response]]
+
 
 @dataclass(frozen=True)
 class Settings:
-    names: Sequence[str]  # that a request may give as its model; the first is listed
     most_sequences: int  # running and waiting
     api_key: str | None = None
     origins: Sequence[str] = ()
+    hosts: Collection[str] | None = None  # the names that it answers to beside localhost; or any
 
 
-class _Service:
-    def __init__(self, engine: Engine, settings: Settings) -> None:
-        self._engine, self._settings = engine, settings
-        self._parser, self._monitor = RequestParser(engine, settings.names), Monitor(engine)
-        self._started = int(time.time())
-        self._sequences = 0
+def make_app(models: Models, settings: Settings) -> FastAPI:
+    """`app.state.give_up()` ends every answer with an error."""
 
-    async def check_key(self, request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if (key := self._settings.api_key) is not None and not (
-            scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), key.encode())
-        ):
-            raise ApiError("The API key is wrong or missing.", status=401, code="invalid_api_key")
+    async def has_key(request: Request) -> None:
+        check_key(request, settings.api_key)
 
-    async def chat(self, request: Request) -> Response:
-        return await self._answer(request, ChatFields)
+    async def names_us(request: Request) -> None:
+        check_host(request, settings.hosts)
 
-    async def complete(self, request: Request) -> Response:
-        return await self._answer(request, CompletionFields)
-
-    async def models(self) -> Response:
-        return json_response({"object": "list", "data": [self._card()]})
-
-    async def model(self, name: str) -> Response:
-        self._parser.check_model(name)
-        return json_response(self._card())
-
-    def metrics(self) -> Response:
-        return Response(generate_latest(self._monitor.registry), media_type=CONTENT_TYPE_LATEST)
-
-    def _card(self) -> dict[str, object]:
-        card = {"id": self._settings.names[0], "object": "model", "created": self._started}
-        own = {"max_context": self._engine.max_context, "drafters": self._engine.drafters}
-        return card | {"owned_by": "outrider"} | own
-
-    async def _answer(
-        self, request: Request, kind: type[ChatFields | CompletionFields]
-    ) -> Response:
-        arrived, held, choices = time.perf_counter(), 0, list[Choice]()
-
-        def hold(sequences: int) -> None:
-            nonlocal held
-            if self._sequences - held + sequences > self._settings.most_sequences:
-                message = f"The queue is full, at {self._settings.most_sequences} sequences."
-                raise ApiError(f"{message} Try again.", status=429, code="rate_limit_exceeded")
-            self._sequences, held = self._sequences - held + sequences, sequences
-
-        def done(status: int) -> None:
-            hold(0)
-            answers = [c.stream.result().metrics for c in choices] if status == 200 else []
-            self._monitor.note(status, time.perf_counter() - arrived, answers)
-
-        try:
-            body = await read_body(request)
-            hold(1)
-            api_request = await run_in_threadpool(lambda: self._parser.parse(parse(body, kind)))
-            if api_request.size > (most := self._settings.most_sequences):
-                raise ApiError(f"This server holds at most {most} sequences. Lower n.", "n")
-            hold(api_request.size)
-            choices = await run_in_threadpool(api_request.start, self._engine)
-        except BaseException as error:
-            done(getattr(error, "status", 500 if type(error) is not ClientDisconnect else HUNG_UP))
-            raise
-        return StreamedResponse(
-            ResponseWriter(self._engine, api_request, choices),
-            choices,
-            api_request.fields.stream,
-            done,
-        )
-
-
-def make_app(engine: Engine, settings: Settings) -> FastAPI:
-    service, app = _Service(engine, settings), FastAPI(openapi_url=None)
-    guarded = APIRouter(dependencies=[Depends(service.check_key)])
-    guarded.post("/v1/chat/completions")(service.chat)
-    guarded.post("/v1/completions")(service.complete)
-    guarded.get("/v1/models")(service.models)
-    guarded.get("/v1/models/{name:path}")(service.model)
-    guarded.get("/metrics")(service.metrics)
-    app.include_router(guarded)
-    app.get("/health")(_health)
-    app.get("/")(_page)
+    service = Service(models, settings.most_sequences)
+    app = FastAPI(openapi_url=None, dependencies=[Depends(names_us)])
+    app.state.give_up = service.give_up
+    app.include_router(_api(service), dependencies=[Depends(has_key)])
+    app.api_route("/health", methods=["GET", "HEAD"])(_health)
+    app.api_route("/", methods=["GET", "HEAD"])(_page)
     app.get("/playground/{file}")(_page)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refusal)
@@ -128,6 +75,49 @@ def make_app(engine: Engine, settings: Settings) -> FastAPI:
             CORSMiddleware, allow_origins=settings.origins, allow_methods=["*"], allow_headers=["*"]
         )
     return app
+
+
+def _api(service: Service) -> APIRouter:
+    router, started = APIRouter(), int(time.time())
+    for path, answered in _ANSWERS.items():
+        router.post(path)(_handler(service.answer, answered))
+    for path, asked in _QUESTIONS.items():
+        router.post(path)(_handler(service.ask, asked))
+    router.get("/tokenizer_info")(_handler(service.ask, TokenizerInfo))
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        cards = [_card(entry, started) for entry in service.models.entries]
+        return json_response({"object": "list", "data": cards, "has_more": False})
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(_card(service.models.find(name), started))
+
+    @router.get("/metrics")
+    def metrics() -> Response:
+        return Response(generate_latest(service.monitor.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+def _handler(serve: Callable[[Request, Any], Awaitable[Response]], kind: type) -> Handler:
+    async def handle(request: Request) -> Response:
+        return await serve(request, kind)
+
+    return handle
+
+
+def _card(entry: Entry, started: int) -> Json:
+    """It has the fields of both OpenAI's and Anthropic's, and our own."""
+    name, engine = entry.names[0], entry.engine
+    created = datetime.datetime.fromtimestamp(started, datetime.UTC).isoformat()
+    return (
+        {"id": name, "object": "model", "created": started, "owned_by": "outrider"}
+        | {"type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}
+        | {"loaded": engine is not None, "drafters": engine.drafters if engine else {}}
+        | {"max_context": engine.max_context if engine else None}
+    )
 
 
 async def _health() -> Response:
@@ -141,11 +131,11 @@ async def _page(file: str = "index.html") -> Response:
     raise HTTPException(404)
 
 
-async def _refusal(_: Request, error: Exception) -> Response:
+async def _refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(f"{error.detail}. The API is under /v1.", status=error.status_code)
     elif isinstance(error, ClientDisconnect):
         error = ApiError("The connection was closed.")
     elif not isinstance(error, ApiError):
-        error = ApiError("The server failed. That is a bug; please report it.", status=500)
-    return error.response()
+        error = ApiError(BUG, status=500)
+    return error.response(request.scope["path"])

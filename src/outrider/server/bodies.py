@@ -12,6 +12,7 @@ from outrider.server.errors import ApiError
 
 LARGEST_BODY = 4_000_000  # bytes
 DEEPEST = 64  # levels of JSON
+MOST_BRACKETS = 200_000  # opening ones, as each may become an object in memory
 CLIENT_TIMEOUT = 60  # seconds for a client to send its body, or to take a piece of the answer
 
 Fields = TypeVar("Fields", bound=BaseModel)
@@ -41,6 +42,8 @@ async def read_body(request: Request) -> bytes:
 
 def parse(body: bytes, kind: type[Fields]) -> Fields:
     too_deep = ApiError(f"The body is nested deeper than the limit of {DEEPEST} levels.")
+    if body.count(b"{") + body.count(b"[") > MOST_BRACKETS:
+        raise ApiError(f"The body has more than the limit of {MOST_BRACKETS:,} opening brackets.")
     try:
         values = json.loads(body, parse_constant=_refuse)
     except RecursionError as error:
@@ -83,10 +86,14 @@ def _explained(error: ValidationError, values: Any) -> ApiError:
                 value = value[step]
         return [*steps, location[-1]] if missing and steps[-1:] != [location[-1]] else steps
 
+    def rank(pair: tuple[list[int | str], Any]) -> tuple[bool, int, bool]:
+        kind = pair[1]["type"]  # a value_error is one of our own, which say most
+        return kind == "value_error", len(pair[0]), kind != "missing"
+
     failures = [(path(e["loc"], e["type"] == "missing"), e) for e in error.errors()[:100]]
-    steps, failure = max(failures, key=lambda pair: (len(pair[0]), pair[1]["type"] != "missing"))
+    steps, failure = max(failures, key=rank)
     param = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).lstrip(".")[:200]
-    if failure["type"] == "extra_forbidden":
+    if failure["type"] in ("extra_forbidden", "none_required"):
         return ApiError(
             f"{param} is not supported. Leave it out.", param, code="unsupported_parameter"
         )

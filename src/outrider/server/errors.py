@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in the shape of the API that was called."""
 
 import contextlib
 import json
@@ -7,10 +7,26 @@ from typing import Any
 
 from fastapi import Response
 
-from outrider.errors import OutriderError
+from outrider.errors import OutriderError, PromptTooLong
 
-_NAMED_FIRST = ("response_format", "logit_bias", "stop", "min_tokens", "max_tokens")
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+Json = dict[str, Any]
+
+_NAMED_FIRST = [
+    *("response_format", "logit_bias", "stop_tokens", "stop", "min_tokens", "max_tokens"),
+    *("tool_choice", "tools"),
+]
+_RETRY = {"Retry-After": "1"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+_ANTHROPICS_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_OPENAIS_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 class ApiError(OutriderError):
@@ -20,31 +36,61 @@ class ApiError(OutriderError):
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
 
-    def body(self) -> dict[str, Any]:
-        kinds = {429: "rate_limit_error", 500: "server_error"}
-        error = {"message": str(self), "type": kinds.get(self.status, "invalid_request_error")}
-        return {"error": error | {"param": self.param, "code": self.code}}
+    def for_openai(self) -> Json:
+        kind = _OPENAIS_TYPES.get(self.status, "invalid_request_error")
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
 
-    def response(self) -> Response:
-        return json_response(self.body(), self.status)
+    def for_anthropic(self) -> Json:
+        """Its errors have no place for a field's name but the message."""
+        message = str(self) if (self.param or "") in str(self) else f"{self.param}: {self}"
+        kind = _ANTHROPICS_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def body(self, path: str) -> Json:
+        return self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()
+
+    def response(self, path: str) -> Response:
+        return json_response(self.body(path), self.status)
+
+
+class ContextOverflow(ApiError):
+    """Agents shorten their history when they see these very words."""
+
+    def __init__(self, error: PromptTooLong, param: str | None) -> None:
+        message = f"This model's maximum context length is {error.most + 1} tokens. {error}"
+        super().__init__(message, param, code="context_length_exceeded")
+        self._error = error
+
+    def for_anthropic(self) -> Json:
+        tokens, most = self._error.tokens, self._error.most
+        message = f"prompt is too long: {tokens} tokens > {most} maximum. {self._error}"
+        return ApiError(message).for_anthropic()
+
+
+BUG = "The server failed. That is a bug; please report it."
+STOPPING = "The server is shutting down."
 
 
 def json_response(body: object, status: int = 200) -> Response:
-    # Escaped to ASCII, as a message may quote text that is no valid Unicode.
-    return Response(json.dumps(body), status, _HEADERS.get(status), "application/json")
+    # Escaped to ASCII, as a message may quote text that is no valid Unicode. Unlike `dumps`,
+    # `iterencode` lets other threads run while it writes a large body.
+    text = "".join(json.JSONEncoder().iterencode(body))
+    return Response(text, status, _HEADERS.get(status), "application/json")
 
 
 @contextlib.contextmanager
-def blamed(param: str | None, **aliases: str) -> Iterator[None]:
+def blamed(param: str | None) -> Iterator[None]:
     """Give the engine's errors a field: the one that their message begins with, or else `param`."""
     try:
         yield
     except ApiError:
         raise
+    except PromptTooLong as error:
+        raise ContextOverflow(error, param) from error
     except OutriderError as error:
         message = str(error)
         named = next((name for name in _NAMED_FIRST if message.startswith(name)), None)
-        if named in aliases:
-            message, named = message.replace(named, aliases[named], 1), aliases[named]
-        code = "context_length_exceeded" if not named and "Shorten it" in message else None
-        raise ApiError(message, named or param, code=code) from error
+        named = "response_format" if message.startswith("The schema") else named
+        raise ApiError(message, named or param) from error

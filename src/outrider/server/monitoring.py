@@ -1,5 +1,6 @@
 """Prometheus metrics, and a line in the log for each request. Neither holds any of its text."""
 
+import contextlib
 import logging
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from outrider.engine.engine import Engine
+from outrider.errors import OutriderError
+from outrider.server.models import Models
 from outrider.speculation.metrics import Metrics
 
 log = logging.getLogger("outrider.progress")
@@ -31,8 +33,8 @@ _TOTALS = {
 
 
 class Monitor(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self.registry, self._engine = CollectorRegistry(), engine
+    def __init__(self, models: Models) -> None:
+        self.registry, self._models = CollectorRegistry(), models
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         self._requests = Counter(
@@ -62,13 +64,19 @@ class Monitor(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        status, metrics = self._engine.status(), self._engine.metrics
+        engines, statuses = self._models.engines, []
+        metrics = sum((engine.metrics for engine in engines), self._models.unloaded_metrics)
+        drafters = {name: None for engine in engines for name in engine.drafters}
+        for engine in engines:
+            with contextlib.suppress(OutriderError):  # it has just been unloaded
+                statuses.append(engine.status())
         for name, about in _GAUGES.items():
-            yield GaugeMetricFamily(f"outrider_{name}", about, getattr(status, name))
+            total = sum(getattr(status, name) for status in statuses)
+            yield GaugeMetricFamily(f"outrider_{name}", about, total)
         for name, about in _TOTALS.items():
             yield CounterMetricFamily(f"outrider_{name}", about, getattr(metrics, name))
         for name in ("asks", "hits", "drafted", "accepted"):
             family = CounterMetricFamily(f"outrider_drafter_{name}", name, labels=["drafter"])
-            for drafter in {**self._engine.drafters, **metrics.drafters}:
+            for drafter in {**drafters, **metrics.drafters}:
                 family.add_metric([drafter], getattr(metrics.drafters.get(drafter), name, 0))
             yield family

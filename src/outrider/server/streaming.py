@@ -1,34 +1,47 @@
 """Sending an answer, while watching for the client to hang up."""
 
 import asyncio
-import json
-from collections.abc import Callable, Sequence
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from outrider.engine.results import Chunk
-from outrider.errors import OutriderError
+from outrider.engine.stream import Stream
+from outrider.errors import OutriderError, first_line
+from outrider.server.apis.reply import Events, Reply
 from outrider.server.bodies import CLIENT_TIMEOUT
-from outrider.server.errors import ApiError, json_response
-from outrider.server.requests import Choice
-from outrider.server.responses import ResponseWriter
+from outrider.server.errors import BUG, STOPPING, ApiError, json_response
+
+log = logging.getLogger("outrider")
 
 HUNG_UP = 499  # only for the metrics and the log; nobody is there to receive it
-_EVENT_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+KEEP_ALIVE = 5.0  # seconds of silence after which a stream shows that it is alive
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+InThread = Callable[[Callable[[], Any]], Awaitable[Any]]
+Arrival = tuple[int, Chunk | Exception]
 
 
-class StreamedResponse(Response):
+class AnswerResponse(Response):
     def __init__(
         self,
-        reply: ResponseWriter,
-        choices: Sequence[Choice],
+        reply: Reply,
+        streams: Sequence[Stream],
         streamed: bool,
+        in_thread: InThread,
         done: Callable[[int], None],
     ) -> None:
         super().__init__()
-        self._reply, self._streamed, self._done = reply, streamed, done
-        self._streams = [choice.stream for choice in choices]
+        self._reply, self._streams, self._streamed = reply, streams, streamed
+        self._in_thread, self._done = in_thread, done
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending = (
@@ -45,58 +58,96 @@ class StreamedResponse(Response):
         finally:
             answer.cancel()
             watch.cancel()
-            for stream in self._streams:
-                stream.cancel()
             self._done(status)
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> int:
         try:
-            answers = [[chunk async for chunk in stream] for stream in self._streams]
-            response = json_response(self._reply.whole(answers))
-        except OutriderError as error:
-            response = ApiError(str(error)).response()
+            answers = [[chunk async for chunk in _to_the_end(stream)] for stream in self._streams]
+            response: Response = await self._in_thread(
+                lambda: json_response(self._reply.whole(answers))
+            )
+        except Exception as error:
+            response = _as_api_error(error).response(scope["path"])
         await asyncio.wait_for(response(scope, receive, send), CLIENT_TIMEOUT)
         return response.status_code
 
     async def _send_events(self, send: Send) -> int:
-        async def event(data: object, more: bool = True) -> None:
-            body = f"data: {json.dumps(data) if more else data}\n\n".encode()
+        async def write(text: str, more: bool = True) -> None:
             async with asyncio.timeout(CLIENT_TIMEOUT):
-                await send({"type": "http.response.body", "body": body, "more_body": more})
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
-        status = 200
+        status, end = 200, ""
         await send({"type": "http.response.start", "status": status, "headers": _EVENT_HEADERS})
-        for each in self._reply.opening():
-            await event(each)
-        arrived: asyncio.Queue[tuple[int, Chunk | Exception]] = asyncio.Queue()
+        try:
+            async with contextlib.aclosing(self._events()) as events:
+                async for text in events:
+                    await write(text)
+        except (TimeoutError, OSError):
+            raise
+        except Exception as error:
+            refusal = _as_api_error(error)
+            status, end = refusal.status, self._written(self._reply.failure(refusal))
+        await write(end + self._reply.end(), more=False)
+        return status
+
+    async def _events(self) -> AsyncGenerator[str, None]:
+        reply, clock = self._reply, asyncio.get_running_loop().time
+        arrived: asyncio.Queue[Arrival] = asyncio.Queue()
         readers = [asyncio.create_task(self._read(n, arrived)) for n in range(len(self._streams))]
         try:
-            running = len(readers)
+            yield self._written(reply.opening())
+            running, last_sent = len(readers), clock()
             while running:
-                index, chunk = await arrived.get()
-                if isinstance(chunk, Exception):
-                    raise chunk
-                running -= bool(chunk.finish_reason)
-                await event(self._reply.step(index, chunk))
-            for each in self._reply.closing():
-                await event(each)
-        except OutriderError as error:
-            status = 400
-            await event(ApiError(str(error)).body())
+                try:
+                    async with asyncio.timeout_at(last_sent + KEEP_ALIVE):
+                        choice, chunk = await arrived.get()
+                except TimeoutError:
+                    text = reply.keep_alive()
+                else:
+                    if isinstance(chunk, Exception):
+                        raise chunk
+                    running -= bool(chunk.finish_reason)
+                    text = await self._step(choice, chunk)
+                if text:
+                    yield text
+                    last_sent = clock()
+            yield await self._in_thread(lambda: self._written(reply.closing()))
         finally:
             for reader in readers:
                 reader.cancel()
-        await event("[DONE]", more=False)
-        return status
 
-    async def _read(
-        self, index: int, arrived: "asyncio.Queue[tuple[int, Chunk | Exception]]"
-    ) -> None:
+    async def _step(self, choice: int, chunk: Chunk) -> str:
+        events = self._reply.step(choice, chunk)
+        if chunk.prompt_logprobs:
+            return str(await self._in_thread(lambda: self._written(events)))
+        await asyncio.sleep(0)  # many chunks may be waiting, and so may other requests
+        return self._written(events)
+
+    def _written(self, events: Events) -> str:
+        return "".join(map(self._reply.written, events))
+
+    async def _read(self, choice: int, arrived: "asyncio.Queue[Arrival]") -> None:
         try:
-            async for chunk in self._streams[index]:
-                arrived.put_nowait((index, chunk))
+            async for chunk in _to_the_end(self._streams[choice]):
+                arrived.put_nowait((choice, chunk))
         except Exception as error:
-            arrived.put_nowait((index, error))
+            arrived.put_nowait((choice, error))
+
+
+async def _to_the_end(stream: Stream) -> AsyncIterator[Chunk]:
+    """A stream that stops short was cancelled, which only a server that shuts down does."""
+    async for chunk in stream:
+        yield chunk
+        if chunk.finish_reason:
+            return
+    raise ApiError(STOPPING, status=503)
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, OutriderError):
+        return error if isinstance(error, ApiError) else ApiError(str(error))
+    log.error("A request failed: %s: %s.", type(error).__name__, first_line(error))
+    return ApiError(BUG, status=500)
 
 
 async def hang_up(receive: Receive) -> None:

@@ -32,6 +32,15 @@ class Sequence(abc.ABC):
     def finished(self) -> bool:
         return False
 
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it wants the logits after each token of its prompt."""
+        return False
+
+    def score(self, outputs: list[Any]) -> None:
+        """Take the runner's outputs for the part of the prompt that is being read."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def pick(self, output: Any) -> int:
         """Return the target's next token, given the runner's output for the last one."""

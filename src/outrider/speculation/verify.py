@@ -10,7 +10,13 @@ from outrider.speculation.runner import Feed, Outputs, Runner
 
 def verify(batch: Batch, runner: Runner) -> Sequence[Outputs]:
     """Return, for each plan, the target's output after the root and after each guess."""
-    return runner.forward([_feed(plan) for plan in batch.plans])
+    outputs = list(runner.forward([_feed(plan) for plan in batch.plans]))
+    for number, plan in enumerate(batch.plans):
+        if plan.sequence.scores_prompt:
+            rows = [outputs[number][row] for row in range(len(plan.prefill) + plan.tree_rows)]
+            plan.sequence.score(rows[: len(plan.prefill)])
+            outputs[number] = rows[len(plan.prefill) :]
+    return outputs
 
 
 def _feed(plan: Plan) -> Feed:
@@ -23,7 +29,8 @@ def _feed(plan: Plan) -> Feed:
     for _, extra in plan.extra_rows:
         parents += [root if parent < 0 else len(tokens) + parent for parent in extra.parents]
         tokens += extra.tokens
-    return Feed(plan.state, tokens, parents, outputs=len(tokens) - root)
+    outputs = len(tokens) - (0 if plan.sequence.scores_prompt else root)
+    return Feed(plan.state, tokens, parents, outputs)
 
 
 def show_logits(plan: Plan, logits: Logits) -> None:

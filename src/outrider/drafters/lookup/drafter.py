@@ -13,6 +13,7 @@ from outrider.speculation.drafter import Guess, Subtree, Text
 DEFAULT_MEMORY = 1 << 20
 MOST_MEMORY = 1 << 24
 PREDICTION = "prediction"  # the source of the guesses that it agrees with
+_MEMORY = "memory"  # the source of those that only other texts speak for
 _SALTED_MEMORY = 1 << 16
 
 
@@ -58,6 +59,7 @@ class Lookup(Drafter):
         index.follow(text)
         tail = (*text.tokens[-LONGEST_MATCH:], *path)[-LONGEST_MATCH:]
         matches, predicted = index.ngrams.matches(tail), None
+        own = {token for token, _ in matches}
         if memory := self._memories.get(text.salt):
             # A short match says less about another text than about this one.
             matches += [Match(token, length - 1) for token, length in memory.matches(tail)]
@@ -67,7 +69,7 @@ class Lookup(Drafter):
             Subtree(
                 token,
                 confidence,
-                PREDICTION if token == predicted else "",
+                PREDICTION if token == predicted else "" if token in own else _MEMORY,
                 self._after(text, (*path, token)),
             )
             for token, confidence in _vote(matches)
@@ -80,6 +82,9 @@ class Lookup(Drafter):
     def observe_privately(self, tokens: Sequence[int], salt: str) -> None:
         if self.memory:
             self._memories[salt].extend([*tokens, BOUNDARY])
+
+    def is_from_memory(self, source: str) -> bool:
+        return source == _MEMORY
 
     def forget(self) -> None:
         self._memories.clear()

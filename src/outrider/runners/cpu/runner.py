@@ -12,6 +12,7 @@ from outrider import _core
 from outrider.architectures import architecture_of
 from outrider.architectures.caches import Caches
 from outrider.cache.budget import Budget
+from outrider.cache.disk import DiskBackedTree, PromptFiles
 from outrider.cache.kinds import (
     HiddenStates,
     PagedKind,
@@ -73,18 +74,23 @@ class CpuRunner:
     def capacity(self, at_once: int) -> int:
         def size(length: int) -> int:  # without hidden states, which give way
             kinds = self.attention_kinds
-            return sum(kind.page_bytes * kind.most_pages(length, at_once) for kind in kinds)
+            return sum(kind.block_bytes * kind.most_pages(length, at_once) for kind in kinds)
 
         lengths = range(1, self.max_context + 1)
         room = self._runtime.budget.limit - (self._recurrent.shape.bytes if self._recurrent else 0)
         return bisect.bisect_right(lengths, room, key=size)
 
-    def open(self, tokens: Sequence[int], salt: Hashable = None) -> PagedState:
-        return PagedState(tokens, salt, self._kinds(), self._prefixes, self._recurrent)
+    def open(
+        self, tokens: Sequence[int], salt: Hashable = None, most: int | None = None
+    ) -> PagedState:
+        return PagedState(tokens[:most], salt, self._kinds(), self._prefixes, self._recurrent)
 
     def open_apart(self) -> PagedState:
         """Start a sequence outside the cache and the budget, which any thread may use."""
         return PagedState([], None, self._kinds(), PrefixTree(Budget(1 << 62)), self._recurrent)
+
+    def keep_prompts_in(self, files: PromptFiles) -> None:
+        self._prefixes = DiskBackedTree(self._prefixes.budget, files)
 
     def forget(self) -> None:
         self._prefixes.clear()

@@ -50,12 +50,14 @@ class TransformersRunner:
     def capacity(self, at_once: int) -> int:
         return self.max_context
 
-    def open(self, tokens: Sequence[int], salt: Hashable = None) -> TorchState:
+    def open(
+        self, tokens: Sequence[int], salt: Hashable = None, most: int | None = None
+    ) -> TorchState:
         state = self._kind(self._network)
         if len(tokens) < (self._network.original_context or 0):  # one more token follows these
             state.longest = cast(int, self._network.original_context)
         with memory_errors(self._name):
-            state.resume(tokens, salt, self._prefixes)
+            state.resume(tokens[:most], salt, self._prefixes)
         return state
 
     def forget(self) -> None:

@@ -21,7 +21,8 @@ export async function* steps(fields, key, signal) {
     if (done) throw new Error("The server hung up before the answer ended.");
     const events = (held + value).split("\n\n");
     held = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    for (const event of events.filter((each) => each.includes("data: "))) {
+      const data = event.slice(event.indexOf("data: ") + "data: ".length);
       if (data === "[DONE]") return;
       const { error, step } = JSON.parse(data);
       if (error) throw new Error(error.message);

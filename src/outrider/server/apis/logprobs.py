@@ -2,19 +2,19 @@
 
 import codecs
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from outrider.engine.engine import Engine
 from outrider.sampling.sampler import Logprob
-
-Json = dict[str, Any]
+from outrider.server.errors import Json
 
 _LOWEST = -9999.0  # JSON has no infinity
 
 
 class Logprobs:
-    def __init__(self, engine: Engine, kept_special: Collection[str]) -> None:
-        self._engine, self._kept_special = engine, kept_special
+    def __init__(self, engine: Engine, kept_special: Collection[str] | None) -> None:
+        """Only the special tokens in `kept_special` get an entry; with None, all do."""
+        self._tokenizer, self._kept_special = engine.tokenizer, kept_special
+        self._bytes = engine.tokenizer.spelt_bytes
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._characters = 0  # whole ones, in the tokens so far
 
@@ -25,18 +25,23 @@ class Logprobs:
         ]
         return {"content": entries, "refusal": None}
 
-    def for_completion(self, logprobs: Sequence[Logprob]) -> Json:
-        shown = self._in_text(logprobs)
+    def for_completion(self, logprobs: Sequence[Logprob], first: int | None = None) -> Json:
+        """`first` is the first token of an echoed prompt, which has no probability."""
+        shown, unscored = self._in_text(logprobs), [] if first is None else [first]
+        tokens = [*unscored, *(each.token for each in shown)]
+        blank = [None] * len(unscored)
         return {
-            "tokens": [self._name(each.token) for each in shown],
-            "token_logprobs": [max(_LOWEST, each.logprob) for each in shown],
-            "top_logprobs": list(map(self._by_name, shown)),
-            "text_offset": [self._advance(self._bytes(each.token)) for each in shown],
+            "tokens": list(map(self._name, tokens)),
+            "token_logprobs": [*blank, *(max(_LOWEST, each.logprob) for each in shown)],
+            "top_logprobs": [*blank, *map(self._by_name, shown)],
+            "text_offset": [self._advance(self._bytes(token)) for token in tokens],
         }
 
     def _in_text(self, logprobs: Sequence[Logprob]) -> list[Logprob]:
-        bytes_of, spelling = self._engine.bytes_of, self._engine.spelling
-        return [p for p in logprobs if bytes_of(p.token) or spelling(p.token) in self._kept_special]
+        if (kept := self._kept_special) is None:
+            return list(logprobs)
+        bytes_of, spelling = self._tokenizer.bytes_of, self._tokenizer.spelling
+        return [p for p in logprobs if bytes_of(p.token) or spelling(p.token) in kept]
 
     def _entry(self, each: Logprob) -> Json:
         return {
@@ -53,9 +58,6 @@ class Logprobs:
             is_own = owners.setdefault(name, each.token) == each.token
             named[name if is_own else f"token_id:{each.token}"] = max(_LOWEST, each.logprob)
         return named
-
-    def _bytes(self, token: int) -> bytes:
-        return self._engine.bytes_of(token) or self._engine.spelling(token).encode()
 
     def _name(self, token: int) -> str:
         """Return a token's text. Part of a character is written as OpenAI does: `bytes:\\xe4`."""

@@ -1,0 +1,1 @@
+"""Thinking and tool calls: how each family of models writes them, and how we read them."""

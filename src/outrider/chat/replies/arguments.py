@@ -1,0 +1,127 @@
+"""Turning a call's arguments into JSON while they are being written.
+
+Each reader returns whether its value was whole. If not, what it has written is no valid JSON.
+"""
+
+import ast
+import contextlib
+import json
+
+import regex
+
+from outrider.chat.replies.forms import GEMMA, KEY, Bracketed, Tagged
+from outrider.chat.replies.scanner import BLANKS, Reading, Scanner, Write
+from outrider.chat.replies.tools import Function, properties_of
+
+_DEEPEST = 64
+_QUOTE = rf"""(?P<quote>{regex.escape(GEMMA.quote)}|["'])"""
+_VALUE = rf"\s*(?:{_QUOTE}|(?P<bracket>[\[{{(])|(?P<word>[\w.+-]+))"
+_KEY = rf"""\s*(?:{_QUOTE}|(?P<word>[^\s"'<:=][^:=]*))"""
+_ESCAPE = r"\\u[0-9a-fA-F]{4}|\\[^u]"
+_JSON_ESCAPES = '"\\/bfnrtu'
+
+
+def read_arguments(
+    form: Bracketed | Tagged, function: Function, scanner: Scanner, write: Write
+) -> Reading[bool]:
+    if isinstance(form, Tagged):
+        return (yield from _tagged(form, function, scanner, write))
+    if not (yield from scanner.take(r"\s*" + regex.escape(form.brackets[0]))):
+        return False
+    return (yield from _items(scanner, write, keyed=True, depth=0))
+
+
+def _items(scanner: Scanner, write: Write, keyed: bool, depth: int) -> Reading[bool]:
+    """Read an object or a list, after its opening bracket."""
+    write("{" if keyed else "[")
+    is_first = True
+    while not (yield from scanner.take(r"\s*,?\s*[\]})]")):
+        if not is_first:
+            if not (yield from scanner.take(r"\s*,")):
+                return False
+            write(", ")
+        is_first = False
+        if keyed and not (yield from _key(scanner, write)):
+            return False
+        if depth > _DEEPEST or not (yield from _value(scanner, write, depth)):
+            return False
+    write("}" if keyed else "]")
+    return True
+
+
+def _key(scanner: Scanner, write: Write) -> Reading[bool]:
+    if not (found := (yield from scanner.take(_KEY))):
+        return False
+    if found["word"]:
+        write(_dumped(found["word"].rstrip()))
+    elif not (yield from _quoted(scanner, write, found["quote"])):
+        return False
+    write(": ")
+    return bool((yield from scanner.take(r"\s*[:=]")))
+
+
+def _value(scanner: Scanner, write: Write, depth: int) -> Reading[bool]:
+    if not (found := (yield from scanner.take(_VALUE))):
+        return False
+    if found["quote"]:
+        return (yield from _quoted(scanner, write, found["quote"]))
+    if found["bracket"]:
+        return (yield from _items(scanner, write, found["bracket"] == "{", depth + 1))
+    write(_as_json(found["word"]))
+    return True
+
+
+def _quoted(scanner: Scanner, write: Write, quote: str) -> Reading[bool]:
+    """Read a string, after its opening quote."""
+    stops = regex.escape(quote) + ("" if quote == GEMMA.quote else f"|{_ESCAPE}")
+    write('"')
+    while found := (yield from scanner.until(stops, lambda text: write(_dumped(text)[1:-1]))):
+        if found[0] == quote:
+            write('"')
+            return True
+        if found[0][1] in _JSON_ESCAPES:
+            write(found[0])
+        else:  # as Python reads it
+            write("'" if found[0] == "\\'" else _dumped(found[0])[1:-1])
+    return False
+
+
+def _tagged(form: Tagged, function: Function, scanner: Scanner, write: Write) -> Reading[bool]:
+    """Only the tool's schema tells the number 2 from the string "2"."""
+    before, after = map(_with_optional_line_ends, form.start.split(KEY))
+    end, comma = _with_optional_line_ends(form.end.rstrip()), ""
+    write("{")
+    while found := (yield from scanner.take(rf"{BLANKS}{before}(?P<key>[^<>\n]+?){after}")):
+        write(f"{comma}{_dumped(found['key'])}: ")
+        types, comma = function.types_of(properties_of(function.schema).get(found["key"])), ", "
+        if "null" in types and (yield from scanner.take(f"(?:null|None){end}")):
+            write("null")
+        elif types - {"null"} == {"string"}:
+            write('"')
+            if not (yield from scanner.until(end, lambda text: write(_dumped(text)[1:-1]))):
+                return False
+            write('"')
+        else:
+            pieces: list[str] = []
+            if not (yield from scanner.until(end, pieces.append)):
+                return False
+            write(_as_json("".join(pieces)))
+    write("}")
+    return True
+
+
+def _with_optional_line_ends(tag: str) -> str:
+    """Any further blanks belong to the value, as the indentation of code does."""
+    return r"\n?".join(map(regex.escape, tag.split("\n")))
+
+
+def _as_json(text: str) -> str:
+    """Read a value as JSON or as Python writes it. What is neither is a string."""
+    for read in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return _dumped(read(text.strip()))
+    return _dumped(text)
+
+
+def _dumped(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)

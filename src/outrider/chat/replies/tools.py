@@ -1,0 +1,89 @@
+"""The tools of one request, and what their schemas say of each parameter."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from outrider.errors import OutriderError
+from outrider.sampling.schemas import Schema, resolved
+
+MOST_TOOLS = 256
+
+Tool = Mapping[str, Any]  # as in OpenAI's chats: {"type": "function", "function": {"name": ...}}
+ToolChoice = str | Tool  # "auto", "none", "required", or the one to call
+
+_TYPE_NAMES = {str: "string", bool: "boolean", type(None): "null", dict: "object", list: "array"}
+_DEEPEST = 8  # references and unions, which may lead in a circle
+
+
+class Function(NamedTuple):
+    name: str
+    schema: Schema  # of its arguments
+    strict: bool
+
+    def types_of(self, schema: Any, depth: int = 0) -> set[str]:
+        """Return the types that a part of its schema allows, with "any" where it does not say."""
+        match resolved(schema, self.schema) if depth < _DEEPEST else None:
+            case {"enum": list(values)}:
+                return {_TYPE_NAMES.get(type(value), "number") for value in values}
+            case {"const": value}:
+                return {_TYPE_NAMES.get(type(value), "number")}
+            case {"type": str(name)}:
+                return {name}
+            case {"type": list(names)}:
+                return set(map(str, names))
+            case {"anyOf": list(choices)} | {"oneOf": list(choices)} if len(choices) <= _DEEPEST:
+                return {name for each in choices for name in self.types_of(each, depth + 4)}
+        return {"any"}
+
+
+def properties_of(schema: Any) -> dict[str, Any]:
+    found = schema.get("properties") if isinstance(schema, dict) else None
+    return found if isinstance(found, dict) else {}
+
+
+@dataclass(frozen=True)
+class Tools:
+    offered: Sequence[Tool]  # which the model is told of
+    callable: Mapping[str, Function]
+    required: bool
+    several: bool
+    forbidden: bool  # there are tools, but none may be called
+
+    @classmethod
+    def checked(cls, tools: Sequence[Tool], choice: ToolChoice, parallel: bool) -> Self:
+        if not isinstance(tools, list | tuple) or len(tools) > MOST_TOOLS:
+            raise OutriderError(f"tools must be a list of at most {MOST_TOOLS}.")
+        functions = {function.name: function for function in map(_function, tools)}
+        if len(functions) < len(tools):
+            raise OutriderError("tools has two with the same name.")
+        match choice:
+            case "none":
+                return cls([], {}, False, False, forbidden=bool(tools))
+            case "auto":
+                return cls(tools, functions, False, parallel, False)
+            case "required" if tools:
+                return cls(tools, functions, True, parallel, False)
+            case {"function": {"name": str(name)}} if name in functions:
+                return cls(tools, {name: functions[name]}, True, False, False)
+        raise OutriderError(
+            "tool_choice must be auto or none, or else ask for a function that is in tools."
+        )
+
+
+def _function(tool: Tool) -> Function:
+    match tool:
+        case {"function": {"name": str(name)} as given} if re.fullmatch(r"[\w.:-]{1,128}", name):
+            try:
+                schema = json.loads(json.dumps(given.get("parameters"), allow_nan=False))
+            except (TypeError, ValueError, RecursionError):
+                schema = False
+            if not isinstance(schema, dict | None):
+                raise OutriderError(f"tools: the parameters of {name} must be a JSON schema.")
+            return Function(name, schema or {"properties": {}}, bool(given.get("strict")))
+    raise OutriderError(
+        'tools: each must be {"type": "function", "function": {"name": ...}}, with a name of up '
+        "to 128 letters, digits and . : _ -"
+    )

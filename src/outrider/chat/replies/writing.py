@@ -1,0 +1,91 @@
+"""Writing tools, calls and results into the messages, where a template leaves them out."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from outrider.chat.markers import as_marker
+from outrider.chat.replies.forms import GEMMA, JSON, KEY, NAME, Bracketed, CallForm, Tagged
+from outrider.chat.replies.tools import Tool
+from outrider.chat.template import Message
+
+_RESULT = f"{as_marker('<tool_response>')}\n%s\n{as_marker('</tool_response>')}"
+_INSTRUCTIONS = f"""You can call functions. These are the tools:
+{as_marker("<tools>")}%s{as_marker("</tools>")}
+
+To call any, reply with %s in exactly this form, and nothing else:
+%s
+If no function is needed, answer in words."""
+_EXAMPLE = {"name": "a function's name", "arguments": {"a parameter": "its value"}}
+
+
+def with_tools(
+    messages: Sequence[Message], tools: Sequence[Tool], form: CallForm, has_system: bool
+) -> list[Message]:
+    """Describe the tools in the system message, or else at the start of the user's."""
+    example = written(form, [_EXAMPLE])
+    for marker in filter(None, (form.trigger, (form.closing or form.tail).lstrip("]}\n"))):
+        example = example.replace(marker, as_marker(marker))
+    listed = json.dumps(tools, ensure_ascii=False)
+    text, rest = _INSTRUCTIONS % (listed, "a list" if form.lead else "a call", example), [*messages]
+    if rest[0]["role"] == "system":
+        text = f"{rest.pop(0)['content']}\n\n{text}"
+    if has_system:
+        return [{"role": "system", "content": text}, *rest]
+    if rest and rest[0]["role"] == "user":
+        text = f"{text}\n\n{rest.pop(0)['content']}"
+    return [{"role": "user", "content": text}, *rest]
+
+
+def with_calls_as_text(messages: Sequence[Message], form: CallForm) -> list[Message]:
+    plain = []
+    for message in map(dict, messages):
+        if calls := message.pop("tool_calls", None):
+            functions = [call["function"] for call in calls]
+            message["content"] = message.get("content", "") + written(form, functions)
+        plain.append(message)
+    return list(plain)
+
+
+def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
+    plain: list[Message] = []
+    for before, message in zip([{}, *messages], messages, strict=False):
+        if message["role"] == "tool":
+            earlier = plain.pop()["content"] + "\n" if before.get("role") == "tool" else ""
+            message = {"role": "user", "content": earlier + _RESULT % message["content"]}
+        plain.append(message)
+    return plain
+
+
+def written(form: CallForm, calls: Sequence[Mapping[str, Any]]) -> str:
+    """Write calls as the model would. Each has a "name" and its "arguments"."""
+    each = (
+        form.head.replace(NAME, call["name"]) + _object(form.arguments, call["arguments"])
+        for call in calls
+    )
+    between = form.trigger if form.between is None else form.between
+    return form.trigger + form.lead + between.join(c + form.tail for c in each) + form.closing
+
+
+def _object(form: Bracketed | Tagged, values: Any) -> str:
+    if form == JSON or not isinstance(values, Mapping):
+        return json.dumps(values, ensure_ascii=False)
+    if isinstance(form, Tagged):
+        pairs = (form.start.replace(KEY, key) + _value(form, each) for key, each in values.items())
+        return "".join(pair + form.end for pair in pairs)
+    pairs = (key + form.assign + _value(form, value) for key, value in values.items())
+    return form.brackets[0] + form.comma.join(pairs) + form.brackets[1]
+
+
+def _value(form: Bracketed | Tagged, value: Any) -> str:
+    if isinstance(value, str) and isinstance(form, Tagged):
+        return value
+    if form == GEMMA:
+        match value:
+            case str():
+                return GEMMA.quote + value + GEMMA.quote
+            case list():
+                return f"[{GEMMA.comma.join(_value(form, item) for item in value)}]"
+            case dict():
+                return _object(form, value)
+    return json.dumps(value, ensure_ascii=False)

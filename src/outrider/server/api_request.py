@@ -1,0 +1,63 @@
+"""The one request that all routes translate to."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from outrider.chat.replies.tools import Tool, ToolChoice
+from outrider.engine.engine import Engine
+from outrider.engine.prompts import Prompt
+from outrider.engine.stream import Stream
+from outrider.sampling.options import Sampling, derived_seed
+from outrider.server.errors import blamed
+
+
+@dataclass(frozen=True)
+class ApiRequest:
+    """Each prompt gets `n` choices. The other fields are as in `Engine.stream`."""
+
+    prompts: Sequence[Prompt]
+    prompt_field: str  # its name in the API, for errors
+    sampling: Sampling
+    n: int = 1
+    prediction: str | None = None
+    drafters: str | None = None
+    cache_salt: str | None = None
+    cache_prompt: bool = True
+    variables: dict[str, Any] = field(default_factory=dict)
+    tools: Sequence[Tool] | None = None
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    @property
+    def size(self) -> int:
+        return len(self.prompts) * self.n
+
+    def start(self, engine: Engine) -> list[Stream]:
+        seed = self.sampling.seed or 0
+        seeds = [seed, *(derived_seed(seed, n) for n in range(1, self.n))]
+        streams: list[Stream] = []
+        try:
+            with blamed(self.prompt_field):
+                for prompt in self.prompts:
+                    streams += (self._stream(engine, prompt, each) for each in seeds)
+        except BaseException:
+            for stream in streams:
+                stream.cancel()
+            raise
+        return streams
+
+    def _stream(self, engine: Engine, prompt: Prompt, seed: int) -> Stream:
+        return engine.stream(
+            prompt,
+            dataclasses.replace(self.sampling, seed=seed),
+            prediction=self.prediction,
+            drafters=self.drafters,
+            cache_salt=self.cache_salt,
+            cache_prompt=self.cache_prompt,
+            chat_template_kwargs=self.variables,
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+        )

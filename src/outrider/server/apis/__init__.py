@@ -1,0 +1,1 @@
+"""Each API's fields and replies. All translate to one `ApiRequest`."""

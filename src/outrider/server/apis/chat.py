@@ -1,0 +1,182 @@
+"""`/v1/chat/completions`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field, model_validator
+
+from outrider.chat.replies.parts import text_of as text_in
+from outrider.chat.template import CONTINUE
+from outrider.engine.results import Chunk
+from outrider.engine.stream import Stream
+from outrider.server.api_request import ApiRequest
+from outrider.server.apis import fields as f
+from outrider.server.apis.choices import (
+    NO_LIMIT,
+    ChoicesReply,
+    Part,
+    StreamOptions,
+    WithChoices,
+    text_of,
+)
+from outrider.server.apis.logprobs import Logprobs
+from outrider.server.apis.reply import Events, Reply, new_id
+from outrider.server.errors import ApiError, Json
+
+Limit = f.Count | Literal[-1]
+
+
+class CalledFunction(f.Open):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(f.Open):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(f.Open):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | f.Items[Part] | None = None
+    name: str | None = None
+    tool_calls: f.Items[ToolCall] = []
+    tool_call_id: str | None = None
+    reasoning_content: Annotated[
+        str | None, Field(validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    ] = None
+    refusal: str | None = None
+    images: f.Refused = None
+    audio: f.Refused = None
+    function_call: f.Refused = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> "Message":
+        if self.content is None and self.role != "assistant":
+            raise ValueError("content is required")
+        return self
+
+    def for_template(self) -> Json:
+        values = self.model_dump(
+            include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True
+        )
+        values["role"] = "system" if self.role == "developer" else self.role
+        values["content"] = text_of(self.content or self.refusal or "", "\n")
+        calls = [
+            f.function_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls
+        ]
+        return values | ({"tool_calls": calls} if calls else {})
+
+
+class Function(f.Open):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Tool(f.Open):
+    type: Literal["function"]
+    function: Function
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_functions(cls, values: Any) -> Any:
+        return f.check_type(values, "a tool", "function")
+
+
+class ChatBody(WithChoices, f.Chatting):
+    messages: Annotated[f.Items[Message], Field(min_length=1)]
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    logprobs: bool = False
+    top_logprobs: f.Alternatives | None = None
+    tools: f.Items[Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: f.Effort | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    modalities: f.List[Literal["text"]] = []
+
+    def translated(self, served: f.Served) -> ApiRequest:
+        limits = {self.max_tokens, self.max_completion_tokens} - {None, NO_LIMIT}
+        if len(limits) > 1:
+            raise ApiError("max_tokens and max_completion_tokens differ. Give one.", "max_tokens")
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        sampling = self._sampling(
+            served.engine,
+            max_tokens=next(iter(limits), None),
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            **self._shared_options(),
+        )
+        switches = self.model_dump(include={CONTINUE, "add_generation_prompt"}, exclude_unset=True)
+        choice = self.tool_choice
+        return self._request(
+            [[message.for_template() for message in self.messages]],
+            "messages",
+            sampling,
+            served.engine,
+            variables=self._variables(served.engine, self.reasoning_effort) | switches,
+            tools=[tool.model_dump(exclude_unset=True) for tool in self.tools],
+            tool_choice=choice if isinstance(choice, str) else choice.model_dump(),
+            parallel_tool_calls=self.parallel_tool_calls,
+            **self._shared_fields(),
+        )
+
+    def reply(self, served: f.Served, request: ApiRequest, streams: Sequence[Stream]) -> Reply:
+        return ChatReply(served, self.stream_options, request, streams)
+
+
+class ChatReply(ChoicesReply):
+    ID, WHOLE, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(
+        self,
+        served: f.Served,
+        options: StreamOptions,
+        request: ApiRequest,
+        streams: Sequence[Stream],
+    ) -> None:
+        super().__init__(served, options, request, streams)
+        self._calls = [0] * len(streams)  # so far, by choice
+        tokenizer = served.engine.tokenizer
+        self._logprobs = Logprobs(served.engine, tokenizer.marks(with_calls=bool(request.tools)))
+
+    def opening(self) -> Events:
+        for index in range(len(self._streams)):
+            blank = {"index": index, "logprobs": None, "finish_reason": None}
+            yield self._event([blank | {"delta": {"role": "assistant", "content": ""}}])
+
+    def _choice(self, index: int, chunk: Chunk, whole: bool) -> Json:
+        calls = self._call_deltas(index, chunk)
+        said = {
+            "content": text_in(chunk.parts, "content"),
+            "reasoning_content": text_in(chunk.parts, "reasoning"),
+            "tool_calls": calls,
+        }
+        said = {name: value for name, value in said.items() if value}
+        has_called = self._calls[index] and chunk.finish_reason == "stop"
+        choice: Json = {"index": index, "logprobs": None}
+        choice["finish_reason"] = "tool_calls" if has_called else chunk.finish_reason
+        if self._request.sampling.logprobs is not None:
+            choice["logprobs"] = self._logprobs.for_chat(chunk.logprobs or ())
+        if not whole:
+            return choice | {"delta": said}
+        for call in calls:
+            del call["index"]
+        blank = {"role": "assistant", "content": None if calls else "", "refusal": None}
+        return choice | {"message": blank | said}
+
+    def _call_deltas(self, index: int, chunk: Chunk) -> list[Json]:
+        deltas: dict[int, Json] = {}
+        for kind, text in chunk.parts:
+            if kind == "call":
+                deltas[self._calls[index]] = f.function_call(new_id("call_")[:29], text, "")
+                self._calls[index] += 1
+            elif kind == "arguments":
+                delta = deltas.setdefault(self._calls[index] - 1, {"function": {}})
+                delta["function"]["arguments"] = text
+        return [{"index": number} | delta for number, delta in deltas.items()]

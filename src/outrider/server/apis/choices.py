@@ -1,0 +1,170 @@
+"""What chat completions and completions share: their fields, and answers made of choices."""
+
+import abc
+import json
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from outrider.chat.replies.parts import merged
+from outrider.drafters.lookup.drafter import PREDICTION
+from outrider.engine.results import Chunk
+from outrider.engine.stream import Stream
+from outrider.server.api_request import ApiRequest
+from outrider.server.apis import fields as f
+from outrider.server.apis.reply import Events, Reply, new_id
+from outrider.server.apis.steps import step_of
+from outrider.server.errors import ApiError, Json
+from outrider.speculation.metrics import DrafterMetrics, Metrics, SourceMetrics
+
+_CANNOT_AFFECT_THE_ANSWER = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "verbosity", "usage"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control"),
+    *("keep_alive", "timings_per_token", "return_progress", "id_slot", "n_keep", "request_id"),
+    *("priority", "provider", "transforms", "extra_body", "extra_headers", "timeout", "ttl"),
+}
+NO_LIMIT = -1  # for max_tokens, as in llama.cpp
+
+
+class Part(f.Open):
+    text: str = ""
+    refusal: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_text(cls, values: Any) -> Any:
+        return f.check_type(values, "a part", "text", "refusal")
+
+
+def text_of(content: str | list[Part], between: str) -> str:
+    return (
+        content if isinstance(content, str) else between.join(p.text + p.refusal for p in content)
+    )
+
+
+class Prediction(f.Open):
+    type: Literal["content"]
+    content: str | f.Items[Part]
+
+
+class StreamOptions(f.Open):
+    include_usage: bool = False
+    include_steps: bool = False  # ours: each step's tree, for the playground
+
+
+class WithChoices(f.Generating):
+    """A field that is not known here is refused, as it may be meant to change the answer."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[int, Field(ge=1, le=f.MOST_CHOICES)] = 1
+    best_of: f.Count | None = None
+    stop: str | f.List[str] | None = None
+    prediction: Prediction | None = None
+    response_format: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_harmless(cls, values: Any) -> Any:
+        for name in _CANNOT_AFFECT_THE_ANSWER if isinstance(values, dict) else ():
+            values.pop(name, None)
+        return values
+
+    @field_validator("response_format")
+    @classmethod
+    def _known_format(cls, format: dict[str, Any]) -> dict[str, Any]:
+        if format.get("type") not in ("text", "json_object", "json_schema"):
+            raise ValueError("its type must be text, json_object or json_schema")
+        return format
+
+    def _shared_options(self) -> Json:
+        """Return the options of `Sampling` that both APIs give in the same way."""
+        return {"stop": self.stop or None, "response_format": self.response_format}
+
+    def _shared_fields(self) -> Json:
+        if self.best_of not in (None, 1, self.n):
+            raise ApiError("best_of is not supported, unless it is 1 or equals n.", "best_of")
+        return {"n": self.n, "prediction": self.prediction and text_of(self.prediction.content, "")}
+
+
+class ChoicesReply(Reply):
+    """A whole answer is made as one long chunk, so that it agrees with a streamed one."""
+
+    ID: ClassVar[str]
+    WHOLE: ClassVar[str]
+    CHUNK: ClassVar[str]
+
+    def __init__(
+        self,
+        served: f.Served,
+        options: StreamOptions,
+        request: ApiRequest,
+        streams: Sequence[Stream],
+    ) -> None:
+        self._engine, self._options = served.engine, options
+        self._request, self._streams, self._began = request, streams, time.perf_counter()
+        self._head = {"id": new_id(self.ID), "created": int(time.time()), "model": served.name}
+        self._head["seed"] = request.sampling.seed
+
+    @abc.abstractmethod
+    def _choice(self, index: int, chunk: Chunk, whole: bool) -> Json: ...
+
+    def whole(self, answers: Sequence[Sequence[Chunk]]) -> Json:
+        choices = [self._choice(n, _joined(chunks), True) for n, chunks in enumerate(answers)]
+        return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
+
+    def opening(self) -> Events:
+        return iter(())
+
+    def step(self, choice: int, chunk: Chunk) -> Events:
+        event = self._event([self._choice(choice, chunk, False)])
+        if self._options.include_steps:
+            event["step"] = step_of(self._engine, chunk, time.perf_counter() - self._began)
+        yield event
+
+    def closing(self) -> Events:
+        if self._options.include_usage:
+            yield self._event([]) | {"usage": self._usage()}
+
+    def failure(self, error: ApiError) -> Events:
+        yield error.for_openai()
+
+    def written(self, event: Json) -> str:
+        return f"data: {json.dumps(event)}\n\n"
+
+    def end(self) -> str:
+        return "data: [DONE]\n\n"
+
+    def _event(self, choices: list[Json]) -> Json:
+        usage = {"usage": None} if self._options.include_usage else {}
+        return self._head | {"object": self.CHUNK, "choices": choices} | usage
+
+    def _usage(self) -> Json:
+        results = [stream.result() for stream in self._streams]
+        each = [result.metrics for result in results]
+        total, once = sum(each, Metrics()), sum(each[:: self._request.n], Metrics())
+        lookup = total.drafters.get("lookup", DrafterMetrics())
+        predicted = lookup.sources.get(PREDICTION, SourceMetrics())
+        return {
+            "prompt_tokens": once.prompt_tokens,
+            "completion_tokens": total.output_tokens,
+            "total_tokens": once.prompt_tokens + total.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": once.cached_tokens},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(result.reasoning_tokens for result in results),
+                "accepted_prediction_tokens": predicted.accepted,
+                "rejected_prediction_tokens": predicted.drafted - predicted.accepted,
+            },
+        }
+
+
+def _joined(chunks: Sequence[Chunk]) -> Chunk:
+    return Chunk(
+        [piece for chunk in chunks for piece in chunk.pieces],
+        chunks[-1].finish_reason,
+        parts=merged(part for chunk in chunks for part in chunk.parts),
+        prompt_logprobs=chunks[0].prompt_logprobs,
+    )

@@ -1,0 +1,167 @@
+"""What the fields of all APIs share."""
+
+import abc
+import secrets
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+from pydantic import BaseModel, ConfigDict, FailFast, Field, model_validator
+
+from outrider.drafters.forms import split_list
+from outrider.engine.engine import Engine
+from outrider.engine.prompts import Prompt
+from outrider.engine.stream import Stream
+from outrider.sampling.options import Sampling
+from outrider.server.api_request import ApiRequest
+from outrider.server.apis.reply import Reply
+from outrider.server.apis.store import ItemStore
+from outrider.server.errors import ApiError, Json, blamed
+
+MOST_CHOICES = 16  # n, times the prompts of one request
+_MOST_KEYS = 200
+_LOAD_NOTHING = ("auto", "none", "lookup", "recycle", "lookahead")
+_SAME_NAME = {"top_p", "min_p", "min_tokens", "presence_penalty", "frequency_penalty"}
+
+T = TypeVar("T")
+# A list's first bad item ends the check, or a body full of them would take gigabytes.
+List = Annotated[list[T], FailFast()]
+Items = Annotated[list[T], FailFast(), Field(max_length=20_000)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Repetition = Annotated[float, Field(ge=0.01, le=100)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=1)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Open(BaseModel):
+    """Fields that are not listed are ignored, and null is the same as unset."""
+
+    model_config = ConfigDict(strict=True, extra="ignore")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _checked_first(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        if len(values) > _MOST_KEYS:
+            raise ValueError(f"an object may have at most {_MOST_KEYS} fields")
+        return {name: value for name, value in values.items() if value is not None}
+
+
+Refused: TypeAlias = None  # the type of a field that would change the answer, and that we lack
+
+
+def check_type(values: Any, what: str, *known: str | None) -> Any:
+    """Name a type that we lack, such as an image or a hosted tool."""
+    if isinstance(values, dict) and (kind := values.get("type")) not in known:
+        named = " or ".join(filter(None, known))
+        raise ValueError(f"{what} of type {str(kind)[:40]!r} is not supported; only {named} is")
+    return values
+
+
+class Served(NamedTuple):
+    """What a request is translated for."""
+
+    engine: Engine
+    name: str
+    store: ItemStore
+
+
+class Body(Open):
+    model: str | None = None
+
+
+class Generating(Body, abc.ABC):
+    """The body of a request for an answer. Every API takes all of these fields."""
+
+    stream: bool = False
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Share | None = None
+    min_tokens: Annotated[int, Field(ge=0)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Repetition | None = None
+    repeat_penalty: Repetition | None = None
+    logit_bias: Annotated[
+        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float], FailFast()
+    ] = {}
+    stop_token_ids: List[Annotated[int, Field(ge=0)]] = []
+    ignore_eos: bool = False
+    drafters: str | List[str] | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=256)] | None = None
+    cache_prompt: bool = True
+
+    @abc.abstractmethod
+    def translated(self, served: Served) -> ApiRequest: ...
+
+    @abc.abstractmethod
+    def reply(self, served: Served, request: ApiRequest, streams: Sequence[Stream]) -> Reply: ...
+
+    def _request(
+        self, prompts: Sequence[Prompt], field: str, sampling: Sampling, engine: Engine, **more: Any
+    ) -> ApiRequest:
+        cache = {"cache_salt": self.cache_salt, "cache_prompt": self.cache_prompt}
+        return ApiRequest(prompts, field, sampling, drafters=self._drafters(engine), **cache | more)
+
+    def _sampling(self, engine: Engine, **own: Any) -> Sampling:
+        usual = 1.0 if engine.default_sampling.temperature is None else None
+        bias = dict.fromkeys(engine.end_tokens if self.ignore_eos else (), -100.0)
+        is_drawn = self.seed is None or self.seed == -1
+        with blamed("logit_bias"):
+            return Sampling(
+                **self.model_dump(include=_SAME_NAME),
+                temperature=usual if self.temperature is None else self.temperature,
+                top_k=self.top_k and max(0, self.top_k),
+                repetition_penalty=self.repetition_penalty or self.repeat_penalty,
+                seed=secrets.randbits(48) if is_drawn else (self.seed or 0) % 2**64,
+                stop_tokens=[*self.stop_token_ids, *own.pop("stop_tokens", ())] or None,
+                logit_bias=bias | {int(token): each for token, each in self.logit_bias.items()},
+                **own,
+            )
+
+    def _drafters(self, engine: Engine) -> str | None:
+        """A request picks from what is loaded or needs nothing, and so never names a path."""
+        if (asked := self.drafters) is None:
+            return None
+        names = split_list(asked[:2000]) if isinstance(asked, str) else asked
+        known = dict.fromkeys([*_LOAD_NOTHING, *engine.drafters])
+        if not names or not set(names) <= known.keys() or ("none" in names and names[1:]):
+            raise ApiError(f"drafters takes some of: {', '.join(known)}.", "drafters")
+        return None if "auto" in names else ",".join(dict.fromkeys(names))
+
+
+class Chatting(Generating):
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def _variables(self, engine: Engine, effort: str | None) -> Json:
+        if taken := {"messages", "tools"} & self.chat_template_kwargs.keys():
+            raise ApiError(f"chat_template_kwargs cannot set {min(taken)}.", "chat_template_kwargs")
+        asked = engine.tokenizer.dialect.effort_variables(effort) if effort else {}
+        return {**asked, **self.chat_template_kwargs}
+
+
+def function_tool(name: str, description: str | None, schema: Json | None, strict: bool) -> Json:
+    """Return a tool in the form that chat templates read."""
+    given = {
+        "name": name,
+        "description": description,
+        "parameters": schema,
+        "strict": strict or None,
+    }
+    return {"type": "function", "function": {k: v for k, v in given.items() if v is not None}}
+
+
+def function_call(id: str, name: str, arguments: object) -> Json:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def with_one_system_message(messages: list[Json]) -> list[Json]:
+    """Many templates take one only at the start. So join those there, and give later ones to the user."""
+    opening = next((n for n, m in enumerate(messages) if m["role"] != "system"), len(messages))
+    system = "\n\n".join(message["content"] for message in messages[:opening])
+    rest = [m | {"role": "user"} if m["role"] == "system" else m for m in messages[opening:]]
+    return [{"role": "system", "content": system}] * bool(system) + rest

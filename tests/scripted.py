@@ -1,0 +1,102 @@
+"""A model that writes what a test tells it to, wherever its options and its grammar allow that."""
+
+import contextlib
+import json
+import socket
+import threading
+import time
+from collections import deque
+
+import numpy as np
+import tokenizers
+import uvicorn
+
+from outrider.sampling.sampler import Sampler
+from outrider.server.app import Settings, make_app
+from outrider.server.models import Models
+from tests import tiny
+
+STOP = "<|stop|>"
+SPECIAL = [
+    *("<|turn|>", STOP, "<think>", "</think>", "<tool_call>", "</tool_call>", "<|other|>"),
+    *(
+        "<|channel>",
+        "<channel|>",
+        "<|tool_call>",
+        "<tool_call|>",
+        '<|"|>',
+        "[TOOL_CALLS]",
+        "[ARGS]",
+    ),
+    *("[THINK]", "[/THINK]", "<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>"),
+    *("<|eom|>", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+]
+
+
+def template(told="<tool_call>", thinks="<think>", opening=""):
+    """It writes tools with the text `told`, and past calls and results as JSON."""
+    return (
+        f"{{# {thinks} #}}"
+        f"{{% if tools %}}{{{{ tools | tojson }}}} Write {{{{ {json.dumps(told)} }}}} {{% endif %}}"
+        "{% for m in messages %}<|turn|>{{ m.role }}: {{ m.content }}"
+        f"{{{{ m.tool_calls | tojson if m.tool_calls }}}}{STOP}{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}<|turn|>assistant: {opening}{{% endif %}}"
+    )
+
+
+def save_model(folder):
+    """Its tokens are bytes, and the marks of every family."""
+    pieces = [*SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    tiny.save(tiny.random_llama(max_position_embeddings=4096), folder, tokenizer)
+    tiny.edit_json(folder / "tokenizer_config.json", eos_token=STOP, chat_template=template())
+    return folder
+
+
+class Script:
+    """Each request takes the next of the texts. `prompts` has what each one read."""
+
+    def __init__(self, engine, monkeypatch):
+        self._texts, self.prompts = deque(), []
+        start, process = Sampler.__init__, Sampler.process
+
+        def starting(sampler, options, seed, prompt, *others):
+            start(sampler, options, seed, prompt, *others)
+            self.prompts.append(b"".join(map(engine.tokenizer.spelt_bytes, prompt)).decode())
+            sampler.script = iter(
+                engine.encode(self._texts.popleft() + STOP) if self._texts else ()
+            )
+
+        def preferring(sampler, row):
+            if (token := next(sampler.script, None)) is not None:
+                row = row.edited(np.array([token]), row.take(np.array([token])) + 1000)
+            return process(sampler, row)
+
+        monkeypatch.setattr(Sampler, "__init__", starting)
+        monkeypatch.setattr(Sampler, "process", preferring)
+
+    def __call__(self, *texts):
+        self._texts.extend(texts)
+
+
+@contextlib.contextmanager
+def served_here(models, settings=None):
+    """Serve from a thread of this process, so that a script reaches it. Yield the address."""
+    models = models if isinstance(models, Models) else Models.of(models, ["m"])
+    app = make_app(models, settings or Settings(32, "sesame"))
+    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread.start()
+        while not server.started:
+            time.sleep(0.005)
+        try:
+            yield address
+        finally:
+            server.should_exit = True
+            thread.join()

@@ -1,0 +1,207 @@
+"""The Responses and Messages APIs, through the packages that people use, on a scripted model."""
+
+import json
+import time
+
+import anthropic
+import openai
+import pydantic
+import pytest
+from anthropic.types import Message, RawMessageStreamEvent
+from openai.types.responses import Response, ResponseStreamEvent
+
+from outrider.server import streaming
+from outrider.server.apis import store
+from tests import clients
+
+CHAT = [{"role": "user", "content": "Hi"}]
+SCHEMA = {"type": "object", "properties": {"ship": {"type": "string"}}, "required": ["ship"]}
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+ALL_KINDS = f"<think>Hm.</think>So:{call('f', ship='A')}\n{call('f', ship='B')}"
+
+
+class Ship(pydantic.BaseModel):
+    ship: str
+
+
+@pytest.fixture
+def responses(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="sesame", max_retries=0).responses
+
+
+@pytest.fixture
+def messages(url):
+    return anthropic.Anthropic(base_url=url, api_key="sesame", max_retries=0).messages
+
+
+def events_of(response):
+    return [json.loads(line[6:]) for line in response.text.splitlines() if line[:7] == "data: {"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("client", clients.CLIENTS)
+def test_a_task_with_two_tools_runs_to_its_answer(url, writes, client, stream):
+    first, second = call("find_harbour", ship="Aurora"), call("high_tide", harbour="Cork")
+    writes(f"<think>First the ship.</think>{first}", f"Now the tide.{second}", "At 14:35.")
+    assert client(url, clients.tools_for(calls := []), stream) == "At 14:35."
+    assert calls == [("find_harbour", "Aurora"), ("high_tide", "Cork")]
+    history = writes.prompts[-1].partition(clients.QUESTION)[2]
+    marks = ("find_harbour", "tool: Cork", "Now the tide.", "high_tide", "tool: 14:35")
+    assert sorted(marks, key=history.index) == list(marks)
+
+
+def test_a_response_and_its_events_pass_the_clients_types_and_agree(post, writes):
+    writes(ALL_KINDS, ALL_KINDS)
+    body = {"input": "Hi", "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}]}
+    whole = Response.model_validate(post("/v1/responses", **body).json())
+    given = events_of(post("/v1/responses", **body, stream=True))
+    events = list(map(pydantic.TypeAdapter(ResponseStreamEvent).validate_python, given))
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    for response in (whole, events[-1].response):
+        thought, _, *calls = response.output
+        assert (thought.content[0].text, response.output_text) == ("Hm.", "So:")
+        assert [json.loads(each.arguments)["ship"] for each in calls] == ["A", "B"]
+        assert response.usage.output_tokens_details.reasoning_tokens >= 3
+    deltas = [event.delta for event in events if event.type.endswith("delta")]
+    assert "".join(deltas) == 'Hm.So:{"ship": "A"}{"ship": "B"}' and len(deltas) > 6
+    usage = events[-1].response.usage
+    assert usage.input_tokens_details.cached_tokens == usage.input_tokens - 1
+
+
+def test_a_message_and_its_events_pass_the_clients_types_and_agree(post, messages, writes):
+    writes(*[ALL_KINDS] * 3)
+    body = {"model": "m", "max_tokens": 500, "messages": CHAT}
+    body["tools"] = [{"name": "f", "input_schema": SCHEMA, "cache_control": {"type": "ephemeral"}}]
+    whole = Message.model_validate(post("/v1/messages", **body).json())
+    for event in events_of(post("/v1/messages", **body, stream=True)):
+        pydantic.TypeAdapter(RawMessageStreamEvent).validate_python(event)
+    with messages.stream(**body) as stream:
+        streamed = stream.get_final_message()
+    for message in (whole, streamed):
+        thought, text, *calls = message.content
+        assert (thought.thinking, text.text, message.stop_reason) == ("Hm.", "So:", "tool_use")
+        assert [each.input for each in calls] == [{"ship": "A"}, {"ship": "B"}]
+    del body["max_tokens"]
+    assert streamed.usage.input_tokens == 1
+    assert streamed.usage.cache_read_input_tokens + 1 == messages.count_tokens(**body).input_tokens
+
+
+def test_both_apis_give_structured_output_after_a_thought(responses, messages, writes):
+    writes(*['<think>Hm.</think>{"ship": "A"}'] * 2)
+    assert responses.parse(model="m", input="Hi", text_format=Ship).output_parsed.ship == "A"
+    found = messages.parse(model="m", max_tokens=99, messages=CHAT, output_format=Ship)
+    assert found.parsed_output.ship == "A"
+
+
+def test_an_answer_that_is_cut_off_or_stopped_says_so(responses, messages, writes):
+    writes(*["One, two, three."] * 3)
+    response = responses.create(model="m", input="Hi", max_output_tokens=4)
+    assert (response.status, response.output_text) == ("incomplete", "One,")
+    assert messages.create(model="m", max_tokens=4, messages=CHAT).stop_reason == "max_tokens"
+    found = messages.create(model="m", max_tokens=99, messages=CHAT, stop_sequences=["x", " two"])
+    assert (found.stop_reason, found.stop_sequence) == ("stop_sequence", " two")
+
+
+def test_a_last_message_of_the_assistants_is_continued(post, messages, writes):
+    writes("three", "three")
+    begun = [*CHAT, {"role": "assistant", "content": "One, two, "}]
+    messages.create(model="m", max_tokens=9, messages=begun)
+    post("/v1/chat/completions", messages=begun, continue_final_message=True)
+    assert [prompt.endswith("assistant: One, two, ") for prompt in writes.prompts] == [True] * 2
+
+
+def test_earlier_responses_and_items_are_kept_within_a_bound(responses, writes, monkeypatch):
+    writes("Paris.", "Rome.", "Oslo.", "Bern.", "Riga.")
+    first = responses.create(model="m", input="France?", instructions="Be brief.")
+    second = responses.create(model="m", input="Italy?", previous_response_id=first.id)
+    assert "France?" in writes.prompts[1] and "Paris." in writes.prompts[1]
+    assert "Be brief." not in writes.prompts[1]
+    responses.create(
+        model="m", input=[*CHAT, {"type": "item_reference", "id": second.output[0].id}]
+    )
+    assert "Rome." in writes.prompts[2] and "Paris." not in writes.prompts[2]
+    unstored = responses.create(model="m", input="Hi", store=False)
+    monkeypatch.setattr(store, "LARGEST_STORE", 1000)
+    responses.create(model="m", input="Hi")
+    for gone in (unstored, first):
+        with pytest.raises(openai.NotFoundError) as refusal:
+            responses.create(model="m", input="Hi", previous_response_id=gone.id)
+        assert refusal.value.param == "previous_response_id"
+
+
+IMAGE = [{"role": "user", "content": [{"type": "input_image"}]}]
+
+
+@pytest.mark.parametrize(
+    ("change", "param"),
+    [
+        ({"tools": [{"type": "web_search"}]}, "tools[0]"),
+        ({"input": IMAGE}, "input[0].content[0]"),
+        ({"input": [{"type": "computer_call"}]}, "input[0]"),
+        ({"input": []}, "input"),
+        ({"background": True}, "background"),
+        ({"conversation": "conv_1"}, "conversation"),
+        ({"tool_choice": {"type": "function", "name": "f"}}, "tool_choice"),
+    ],
+)
+def test_what_responses_lacks_is_named(post, change, param):
+    response = post("/v1/responses", **{"input": "Hi"} | change)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0]: a tool"),
+        ({"messages": IMAGE}, "messages[0].content[0]: a block of type 'input_image'"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"messages": [{"role": "user", "content": "a" * 5000}]}, "prompt is too long: 50"),
+    ],
+)
+def test_what_messages_lacks_is_named(messages, change, named):
+    with pytest.raises(anthropic.BadRequestError) as refusal:
+        messages.create(**{"model": "m", "max_tokens": 5, "messages": CHAT} | change)
+    assert refusal.value.body["type"] == "error" and named in refusal.value.body["error"]["message"]
+
+
+def test_a_wrong_key_gets_anthropics_error(url):
+    with pytest.raises(anthropic.AuthenticationError) as refusal:
+        anthropic.Anthropic(base_url=url, api_key="no").messages.count_tokens(
+            model="m", messages=CHAT
+        )
+    assert refusal.value.body["error"]["type"] == "authentication_error"
+
+
+@pytest.mark.parametrize("length", [5000, 300_000, 3_000_000])
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [("responses", "input"), ("chat/completions", "messages"), ("completions", "prompt")],
+)
+def test_an_overflow_has_the_code_by_which_agents_know_it(post, path, field, length):
+    text = "<" * min(length, 300_000) + "a" * max(0, length - 300_000)
+    given = [{"role": "user", "content": text}] if field == "messages" else text
+    error = post(f"/v1/{path}", **{field: given}).json()["error"]
+    assert (error["code"], error["param"]) == ("context_length_exceeded", field)
+    assert "maximum context length is 4096" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "sign"),
+    [
+        ("chat/completions", {"messages": CHAT, "max_tokens": 1}, ": keep-alive"),
+        ("messages", {"messages": CHAT, "max_tokens": 1}, "event: ping"),
+        ("responses", {"input": "Hi", "max_output_tokens": 1}, "event: response.in_progress"),
+    ],
+)
+def test_a_stream_shows_that_it_is_alive_while_it_waits(
+    engine, post, monkeypatch, path, body, sign
+):
+    monkeypatch.setattr(streaming, "KEEP_ALIVE", 0.01)
+    forward = engine._parts.runner.forward
+    monkeypatch.setattr(engine._parts.runner, "forward", lambda f: time.sleep(0.3) or forward(f))
+    assert post(f"/v1/{path}", **body, stream=True).text.count(sign) >= 2
