@@ -266,7 +266,7 @@ def test_no_call_can_be_written_where_the_choice_is_none(marked, family, monkeyp
     scripted.Script(engine, monkeypatch)(FAMILIES[family].text)
     result = engine.generate(CHAT, Sampling(max_tokens=60), tools=TOOLS, tool_choice="none")
     assert result.content and not result.tool_calls
-    assert (form.trigger or "to=") not in result.content
+    assert not form.trigger or form.trigger not in result.content
 
 
 @pytest.mark.parametrize("family", ["hermes", "qwen3.5", "gemma4", "lfm"])

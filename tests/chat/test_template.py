@@ -104,7 +104,7 @@ def test_the_date_can_be_pinned(target):
 
 def test_parts_of_text_are_joined_and_images_are_refused(plain):
     parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
-    whole = {"role": "user", "content": "Hello"}
+    whole = {"role": "user", "content": "Hel\nlo"}
     assert plain.encode([whole | {"content": parts}]) == plain.encode([whole])
     for seeing in ({"content": [*parts, {"type": "image"}]}, {"images": ["a.png"]}):
         with pytest.raises(OutriderError, match="Only text can be read"):

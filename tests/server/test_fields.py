@@ -107,7 +107,7 @@ def test_text_goes_to_tokens_and_back(engine, post):
 
 
 def test_rejected_guesses_from_another_requests_text_are_not_shown(engine, post, writes):
-    writes("The code is QZJXKVW.", "The code is unknown.", "The code is unknown.")
+    writes("The key is QZJXKVW.", "The key is unknown.", "The key is unknown.")
     post(PATH, messages=CHAT)
     guessed = [node.token for chunk in engine.stream(CHAT) for node in chunk.tree]
     assert engine.encode("Q")[0] in guessed

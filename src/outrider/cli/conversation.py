@@ -37,7 +37,7 @@ class Conversation:
         return stream, dropped
 
     def remembered(self, chunk: Chunk) -> str:
-        """Return what later turns see of a chunk. A template drops thinking only by its own marks."""
+        """Return what later turns see. A template knows thinking only by its own marks."""
         is_own = self._engine.tokenizer.dialect.writes_think_tags
         return chunk.text if is_own else text_of(chunk.parts, "content")
 

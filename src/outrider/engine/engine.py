@@ -88,7 +88,7 @@ class Engine:
             optional_number("prefill_chunk", prefill_chunk, 1, 1024),
             optional_number("threads", threads, 1, 1024),
             optional_number("kv_memory", kv_memory, 1),
-            None if prompt_cache is None else real_number("prompt_cache", prompt_cache, 1e-4, 1e6),
+            None if prompt_cache is None else real_number("prompt_cache", prompt_cache, 1e-6, 1e6),
             offline,
             confirm,
         )

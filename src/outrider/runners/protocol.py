@@ -62,7 +62,7 @@ class ModelRunner(Protocol):
     def open(
         self, tokens: Sequence[int], salt: Hashable = None, most: int | None = None
     ) -> ModelState:
-        """Start a sequence with as many of these tokens as are cached under this salt, or `most`."""
+        """Start a sequence with those of the tokens that are cached under this salt, or `most`."""
 
     def forget(self) -> None:
         """Empty the prefix cache."""

@@ -46,7 +46,10 @@ class ApiError(OutriderError):
         """Its errors have no place for a field's name but the message."""
         message = str(self) if (self.param or "") in str(self) else f"{self.param}: {self}"
         kind = _ANTHROPICS_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        error: Json = {"type": kind, "message": message}
+        if self.param == "thread":  # by this code, clients know to send the whole conversation
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}
 
     def body(self, path: str) -> Json:
         return self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()

@@ -90,7 +90,7 @@ class Models:
         return engine
 
     async def _make_room(self, size: int) -> None:
-        """Idle models go first. A busy one takes no new requests, and goes when its own have ended."""
+        """Idle models go first. A busy one takes no new requests, and goes when it is done."""
         loaded = [entry for entry in self.entries if entry.engine]
         loaded.sort(key=lambda entry: (entry.users > 0, entry.last_used))
         while loaded and size + sum(entry.size for entry in loaded) > self._memory:

@@ -35,7 +35,7 @@ GEMMA = Bracketed("{}", ":", ",", '<|"|>')  # with bare keys, and no escapes in 
 
 
 class CallForm(NamedTuple):
-    """Calls are `trigger lead call (between call)* closing`, and a call is `head arguments tail`."""
+    """Calls are `trigger lead call (between call)* closing`. A call is `head arguments tail`."""
 
     trigger: str
     head: str

@@ -49,5 +49,6 @@ def merged(parts: Iterable[Part]) -> list[Part]:
     """Join the neighbours that are pieces of one text."""
     joined: list[Part] = []
     for kind, run in itertools.groupby(parts, lambda part: part.kind):
-        joined += run if kind == "call" else [Part(kind, text_of(run, kind))]
+        alike = list(run)
+        joined += alike if kind == "call" else [Part(kind, text_of(alike, kind))]
     return joined

@@ -86,7 +86,7 @@ class Tool(f.Open):
         return f.check_type(values, "a tool", "function")
 
 
-class ChatBody(WithChoices, f.Chatting):
+class ChatBody(f.Chatting, WithChoices):
     messages: Annotated[f.Items[Message], Field(min_length=1)]
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None

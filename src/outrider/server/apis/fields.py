@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from outrider.drafters.forms import split_list
 from outrider.engine.engine import Engine
@@ -24,8 +24,9 @@ _SAME_NAME = {"top_p", "min_p", "min_tokens", "presence_penalty", "frequency_pen
 
 T = TypeVar("T")
 # A list's first bad item ends the check, or a body full of them would take gigabytes.
-List = Annotated[list[T], FailFast()]
-Items = Annotated[list[T], FailFast(), Field(max_length=20_000)]
+List = Annotated[list[T], Field(fail_fast=True)]
+Items = Annotated[list[T], Field(fail_fast=True, max_length=20_000)]
+TokenText = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Repetition = Annotated[float, Field(ge=0.01, le=100)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -86,9 +87,7 @@ class Generating(Body, abc.ABC):
     frequency_penalty: Penalty | None = None
     repetition_penalty: Repetition | None = None
     repeat_penalty: Repetition | None = None
-    logit_bias: Annotated[
-        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float], FailFast()
-    ] = {}
+    logit_bias: Annotated[dict[TokenText, float], Field(fail_fast=True)] = {}
     stop_token_ids: List[Annotated[int, Field(ge=0)]] = []
     ignore_eos: bool = False
     drafters: str | List[str] | None = None
@@ -160,7 +159,7 @@ def function_call(id: str, name: str, arguments: object) -> Json:
 
 
 def with_one_system_message(messages: list[Json]) -> list[Json]:
-    """Many templates take one only at the start. So join those there, and give later ones to the user."""
+    """Many templates take only one, at the start. Later ones become the user's."""
     opening = next((n for n, m in enumerate(messages) if m["role"] != "system"), len(messages))
     system = "\n\n".join(message["content"] for message in messages[:opening])
     rest = [m | {"role": "user"} if m["role"] == "system" else m for m in messages[opening:]]

@@ -16,7 +16,7 @@ from outrider.server.apis.reply import BlockReply, Events, Reply, new_id
 from outrider.server.apis.tokens import Question
 from outrider.server.errors import ApiError, Json, blamed
 
-# Claude Code begins its system prompt with this line. It changes, and would defeat the prefix cache.
+# Claude Code begins its system prompt with this line. It changes, and defeats the prefix cache.
 _BILLING = "x-anthropic-billing-header:"
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _SIGNATURE = "unsigned"  # clients send back only thinking that has one
@@ -119,6 +119,8 @@ class MessagesBody(f.Chatting):
     output_format: Format | None = None  # its earlier name
     max_tokens: f.Count | None = None
     stop_sequences: f.List[str] = []
+    thread: f.Refused = None
+    compaction: f.Refused = None
     container: f.Refused = None
     mcp_servers: Annotated[list[Any], Field(max_length=0)] = []
 

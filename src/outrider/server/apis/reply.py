@@ -43,7 +43,7 @@ class Reply(abc.ABC):
 
 
 class BlockReply(Reply):
-    """An answer that is a list of blocks: reasoning, content or a call. Each opens, grows, closes."""
+    """An answer made of blocks of reasoning, content or a call, which open, grow and close."""
 
     def __init__(self) -> None:
         self._kind: Kind | None = None  # of the open block
