@@ -83,5 +83,3 @@ def deep(deep_model, tmp_path_factory):
 def marked(tmp_path_factory):
     """A model for scripts, with the special tokens of every family."""
     return scripted.save_model(tmp_path_factory.mktemp("marked"))
-
-

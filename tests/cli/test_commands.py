@@ -14,7 +14,7 @@ from outrider import Engine, Model, Sampling
 from outrider.cli import app
 from outrider.cli.conversation import Conversation
 from outrider.cli.terminal import harmless
-from tests import tiny
+from tests import scripted, tiny
 
 OUTRIDER = [sys.executable, "-m", "outrider"]
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -142,15 +142,17 @@ def test_chat_keeps_turns_and_can_undo_and_retry(target, plain):
     assert chat("word " * 300, "Hello") == f"{first}\n"
 
 
-def test_a_full_chat_drops_the_oldest_turns_and_keeps_the_system_message(target, plain):
+def test_a_full_chat_drops_the_oldest_turns_and_keeps_the_system_message(
+    target, plain, monkeypatch
+):
     notes = invoke("chat", target, "--max-tokens", 20, stdin="Hello\n" * 9).stderr
     assert "The context is full, so the oldest" in notes
     conversation = Conversation(plain, Sampling(max_tokens=5), "Be brief.")
     conversation.turns += [(f"Question {n}", "An answer") for n in range(20)]
+    script = scripted.Script(plain, monkeypatch)
     stream, dropped = conversation.ask("Last")
     stream.close()
-    read = tiny.byte_level_tokenizer().decode(conversation._context.tokens)
-    assert read.startswith(f"system\nBe brief.\nuser\nQuestion {dropped}\n")
+    assert f"Be brief.<|end|>\n<|start|>user\nQuestion {dropped}<" in script.prompts[0]
     assert 0 < dropped < 20
 
 

@@ -1,9 +1,11 @@
 """Real clients, against the server with a real model."""
 
+import dataclasses
 import json
 
 import pytest
 
+from outrider import Engine, Sampling
 from tests import clients
 from tests.serving import serving
 from tests.test_real_models import SMALL
@@ -57,3 +59,15 @@ def test_lm_evals_likelihood_is_that_of_its_own_transformers_run(tmp_path, monke
     theirs = likelihood("hf", pretrained=SMALL, dtype="float32")
     print(f"Log-likelihood: {ours:.3f} through the server, and {theirs:.3f} by transformers")
     assert ours == pytest.approx(theirs, rel=0.01)
+
+
+def test_smollm2_answers_after_a_tools_result_and_does_not_call_again():
+    schema = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
+    tools = [{"type": "function", "function": {"name": "high_tide", "parameters": schema}}]
+    chat, sampling = [{"role": "user", "content": "When is high tide in Cork?"}], Sampling(max_tokens=60)
+    with Engine("HuggingFaceTB/SmolLM2-1.7B-Instruct", drafters="lookup") as engine:
+        (call,) = engine.generate(chat, sampling, tools=tools).tool_calls
+        chat.append({"role": "assistant", "tool_calls": [{"function": dataclasses.asdict(call)}]})
+        chat.append({"role": "tool", "content": "14:35"})
+        result = engine.generate(chat, sampling, tools=tools)
+    assert "14:35" in result.content and not result.tool_calls

@@ -10,6 +10,7 @@ import pydantic
 import pytest
 
 from outrider import Engine, OutriderError, Sampling
+from outrider.models.vocabulary import Vocabulary
 from tests import tiny
 from tests.guessers import Dice
 
@@ -121,3 +122,11 @@ def test_what_no_grammar_can_hold_is_refused_only_if_strict(plain, schema, named
     strict = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
     with pytest.raises(OutriderError, match=named):
         plain.generate("the", Sampling(response_format=strict))
+
+
+def test_a_long_forced_text_is_encoded_only_a_little_at_a_time(plain, monkeypatch):
+    lengths, encode = [], Vocabulary.encode
+    monkeypatch.setattr(Vocabulary, "encode", lambda v, d: lengths.append(len(d)) or encode(v, d))
+    text = "the typé of " * 400
+    result = plain.generate("a", Sampling(response_format={"const": text}, max_tokens=100))
+    assert f'"{text}'.startswith(result.text.rstrip("\ufffd")) and max(lengths) == 256

@@ -18,7 +18,7 @@ from outrider.tokens import shared_length
 log = logging.getLogger("outrider")
 
 _SPECIAL = b"\xff"  # how llguidance marks a token that is no text
-_LOOKED_AT = 128  # bytes of forced text, which are enough to tell its first token
+_LOOKED_AT = 256  # bytes of forced text, which are enough to tell its first token
 
 
 class Vocabulary(Protocol):
@@ -92,7 +92,8 @@ class _Spelling:
         self._vocabulary = vocabulary
 
     def __call__(self, data: bytes) -> list[int]:
-        return self._vocabulary.encode(data)
+        """For each mask llguidance encodes all the forced text, but it uses only the start."""
+        return self._vocabulary.encode(data[:_LOOKED_AT])
 
 
 class Matcher:

@@ -75,7 +75,9 @@ class Dialect:
         if is_taught or "an_argument" not in self._with_call:
             chat = writing.with_calls_as_text(chat, self.calls)
         if is_taught or "a_result" not in self._with_call:
-            chat = writing.with_results_as_text(chat)
+            # SmolLM2 takes a bare result, in tags or not, as a cue to make the same call again.
+            is_smollm2 = is_taught and "SmolLM" in (self._template.source or "")
+            chat = writing.with_results_as_text(chat, explained=is_smollm2)
         if not tools.offered:
             return chat, variables
         filled = [{**tool, "function": {**_LEAST, **tool["function"]}} for tool in tools.offered]
@@ -105,7 +107,7 @@ class Dialect:
         level = effort if effort in _NEAREST_EFFORTS else "high" if think else "low"
         for word in _NEAREST_EFFORTS[level]:  # the second name is Muse Glimmer's
             variables = {"reasoning_effort": word, "reasoning_strength": word}
-            if self._rendered(GREETING, enable_thinking=think, **variables):
+            if self._rendered(GREETING, None, enable_thinking=think, **variables):
                 return {"enable_thinking": think, **variables}
         return {"enable_thinking": think}
 

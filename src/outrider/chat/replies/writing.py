@@ -1,5 +1,6 @@
 """Writing tools, calls and results into the messages, where a template leaves them out."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from outrider.chat.replies.tools import Tool
 from outrider.chat.template import Message
 
 _RESULT = f"{as_marker('<tool_response>')}\n%s\n{as_marker('</tool_response>')}"
+_EXPLAINED = "The function returned:\n%s"
+_WHAT_NOW = "\n\nIf that is enough, tell me the answer in a sentence."
 _INSTRUCTIONS = f"""You can call functions. These are the tools:
 {as_marker("<tools>")}%s{as_marker("</tools>")}
 
@@ -47,13 +50,14 @@ def with_calls_as_text(messages: Sequence[Message], form: CallForm) -> list[Mess
     return list(plain)
 
 
-def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
+def with_results_as_text(messages: Sequence[Message], explained: bool) -> list[Message]:
+    """Give each run of results to the model as one message of the user's."""
     plain: list[Message] = []
-    for before, message in zip([{}, *messages], messages, strict=False):
-        if message["role"] == "tool":
-            earlier = plain.pop()["content"] + "\n" if before.get("role") == "tool" else ""
-            message = {"role": "user", "content": earlier + _RESULT % message["content"]}
-        plain.append(message)
+    each, after = (_EXPLAINED, _WHAT_NOW) if explained else (_RESULT, "")
+    for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        text = "\n".join(each % message.get("content") for message in run) if is_result else ""
+        plain += [{"role": "user", "content": text + after}] if is_result else run
     return plain
 
 

@@ -103,8 +103,8 @@ class Generating(Body, abc.ABC):
     def _request(
         self, prompts: Sequence[Prompt], field: str, sampling: Sampling, engine: Engine, **more: Any
     ) -> ApiRequest:
-        cache = {"cache_salt": self.cache_salt, "cache_prompt": self.cache_prompt}
-        return ApiRequest(prompts, field, sampling, drafters=self._drafters(engine), **cache | more)
+        more |= {"cache_salt": self.cache_salt, "cache_prompt": self.cache_prompt}
+        return ApiRequest(prompts, field, sampling, drafters=self._drafters(engine), **more)
 
     def _sampling(self, engine: Engine, **own: Any) -> Sampling:
         usual = 1.0 if engine.default_sampling.temperature is None else None

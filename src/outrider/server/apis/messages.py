@@ -181,7 +181,7 @@ class MessageReply(BlockReply):
 
     def opening(self) -> Events:
         usage = {"input_tokens": self._stream.prompt_tokens, "output_tokens": 0}
-        blank = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        blank: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": self._head | blank}
 
     def closing(self) -> Events:
