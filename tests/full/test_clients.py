@@ -64,7 +64,10 @@ def test_lm_evals_likelihood_is_that_of_its_own_transformers_run(tmp_path, monke
 def test_smollm2_answers_after_a_tools_result_and_does_not_call_again():
     schema = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
     tools = [{"type": "function", "function": {"name": "high_tide", "parameters": schema}}]
-    chat, sampling = [{"role": "user", "content": "When is high tide in Cork?"}], Sampling(max_tokens=60)
+    chat, sampling = (
+        [{"role": "user", "content": "When is high tide in Cork?"}],
+        Sampling(max_tokens=60),
+    )
     with Engine("HuggingFaceTB/SmolLM2-1.7B-Instruct", drafters="lookup") as engine:
         (call,) = engine.generate(chat, sampling, tools=tools).tool_calls
         chat.append({"role": "assistant", "tool_calls": [{"function": dataclasses.asdict(call)}]})
