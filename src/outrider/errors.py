@@ -23,6 +23,14 @@ class PromptTooLong(OutriderError):
         self.tokens, self.most = tokens, most
 
 
+class AnswerTooLong(OutriderError):
+    """The prompt fits in memory, but after it only `most` tokens do."""
+
+    def __init__(self, message: str, most: int = 0) -> None:
+        super().__init__(message)
+        self.most = most
+
+
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
     if isinstance(value, int | numbers.Integral) and not isinstance(value, bool):
         number = int(value)

@@ -222,7 +222,10 @@ NESTED = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_required_call_fits_its_tool_whatever_the_model_would_write(marked, family):
-    engine, tool = engine_of(marked, family), {"function": {"name": "f", "parameters": NESTED}}
+    engine, tool = (
+        engine_of(marked, family),
+        {"function": {"name": "f", "parameters": NESTED, "strict": True}},
+    )
     begun = [*CHAT, {"role": "assistant", "content": ""}]
     for seed in range(4):
         result = engine.generate(
@@ -266,7 +269,8 @@ def test_no_call_can_be_written_where_the_choice_is_none(marked, family, monkeyp
     scripted.Script(engine, monkeypatch)(FAMILIES[family].text)
     result = engine.generate(CHAT, Sampling(max_tokens=60), tools=TOOLS, tool_choice="none")
     assert result.content and not result.tool_calls
-    assert not form.trigger or form.trigger not in result.content
+    mark = '{"name"' if form.only_at_start else form.trigger
+    assert not mark or mark not in result.content
 
 
 @pytest.mark.parametrize("family", ["hermes", "qwen3.5", "gemma4", "lfm"])
@@ -323,3 +327,64 @@ def test_a_family_that_we_lack_is_read_by_its_response_template(marked, tmp_path
     scripted.Script(engine, monkeypatch)('<muse>Hm.</muse><use> tide {"port": "Cork"}</use>')
     result = engine.generate(CHAT, tools=TOOLS)
     assert (result.reasoning, parsed(result.tool_calls)) == ("Hm.", [("tide", {"port": "Cork"})])
+
+
+def reply_to(engine, monkeypatch, text, schema=SCHEMA, sampling=None, **options):
+    scripted.Script(engine, monkeypatch)(text)
+    tools = [{"function": {"name": "f", "parameters": schema}}]
+    return engine.generate(CHAT, sampling or Sampling(max_tokens=300), tools=tools, **options)
+
+
+@pytest.mark.parametrize("format", [None, {"type": "object", "properties": {"city": {}}}])
+def test_llama_3_may_answer_in_json_that_is_no_call(marked, monkeypatch, format):
+    text = '{"city": "Cork"}' if format else '{"name": "Alice"}'
+    sampling = Sampling(max_tokens=99, response_format=format)
+    assert (
+        reply_to(engine_of(marked, "llama3"), monkeypatch, text, sampling=sampling).content == text
+    )
+
+
+@pytest.mark.parametrize(
+    "head", ['{"name":"f","parameters":', '{"type": "function", "name": "f", "parameters": ']
+)
+def test_llama_3s_other_spellings_of_a_call_are_held_too(marked, monkeypatch, head):
+    result = reply_to(engine_of(marked, "llama3"), monkeypatch, head + '{"port": 1}}')
+    assert result.tool_calls[0].arguments.startswith('{"port": "')
+
+
+def test_lfm_may_write_python_inside_a_list(marked, monkeypatch):
+    text = "<|tool_call_start|>[f(a=['x', {'k': True}])]<|tool_call_end|>"
+    result = reply_to(
+        engine_of(marked, "lfm"), monkeypatch, text, {"properties": {"a": {"type": "array"}}}
+    )
+    assert parsed(result.tool_calls) == [("f", {"a": ["x", {"k": True}]})]
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4"])
+def test_further_properties_are_written_where_the_schema_allows_them(marked, monkeypatch, family):
+    schema = {"properties": {"a": {"anyOf": [{"enum": ["x"]}, {"type": "null"}]}}}
+    schema["additionalProperties"] = {"type": "string"}
+    arguments = {"src/b": "123", "a": None, "ab": "y"}
+    text = written(CALL_FORMS[family], [{"name": "f", "arguments": arguments}])
+    result = reply_to(engine_of(marked, family), monkeypatch, text, schema)
+    assert parsed(result.tool_calls) == [("f", arguments)]
+
+
+def test_text_that_only_resembles_a_call_may_be_written_where_the_choice_is_none(
+    marked, monkeypatch
+):
+    text = "<toolbar> or <tooltip>"
+    assert (
+        reply_to(engine_of(marked, "hermes"), monkeypatch, text, tool_choice="none").content == text
+    )
+
+
+def test_an_agents_history_fits_a_template_that_wants_the_roles_to_alternate(target):
+    strict = (
+        "{% for m in messages %}{{ raise_exception('Alternate.') "
+        "if not loop.first and m.role == loop.previtem.role }}{% endfor %}"
+    )
+    cut_off = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a'}}]}
+    chat = [*CHAT, *CHAT, cut_off, HISTORY[-1], {"role": "user", "content": "A reminder."}]
+    text = Engine(Model(target, chat_template=strict + tiny.TEMPLATE)).render(chat, tools=TOOLS)
+    assert "Hi\n\nHi" in text and "</tool_response>\n\nA reminder." in text

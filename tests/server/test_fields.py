@@ -185,3 +185,17 @@ def test_the_command_serves_several_models(target, draft, plain, tmp_path):
         ]
         assert texts[0] == texts[2] == plain.generate("a", Sampling(max_tokens=16)).text != texts[1]
         assert server.log.read_text().count("Unloaded") == 2
+
+
+def test_a_limit_beyond_the_memory_is_cut_down(marked):
+    body = {"messages": CHAT, "max_tokens": 32_000, "ignore_eos": True}
+    with scripted.served_here(Engine(marked, kv_memory=40_000, threads=1), Settings(1)) as url:
+        answer = httpx2.post(f"{url}/v1/messages", json=body, trust_env=False).json()
+    assert answer["stop_reason"] == "max_tokens"
+
+
+def test_a_call_that_a_stop_string_cut_off_is_not_offered_to_be_run(post, writes):
+    writes('<tool_call>\n{"name": "f", "arguments": {"port": "Cork"}}\n</tool_call>')
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+    (choice,) = post(PATH, messages=CHAT, tools=tools, stop="ork").json()["choices"]
+    assert choice["finish_reason"] == "stop" and choice["message"]["tool_calls"]

@@ -12,7 +12,7 @@ from outrider.training.recorder import Recorder
 from outrider.training.student import Lesson, Teacher
 from tests import tiny
 
-FAMILIES = ["llama", "qwen2", "qwen3_5_text", "gemma2", "phi3", "lfm2", "mixtral", "gpt2"]
+FAMILIES = ["llama", "qwen2", "qwen3_5_text", "gemma2", "phi3", "lfm3", "mixtral", "gpt2"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -58,7 +58,8 @@ def test_any_model_can_get_an_mtp_layer(family, tmp_path):
     prompts = [[token, token + 1] for token in range(5, 25)]
     engine = Engine(target, drafters="none", draft_tokens=0, threads=1)
     job.train(engine, job.Job("mtp", 3, prompts, None, False, 10**8))
-    engine, sampling = Engine(target, draft_tokens=2), Sampling(max_tokens=60, min_tokens=60)
+    engine = Engine(target, draft_tokens=2)
+    sampling = Sampling(temperature=1, seed=0, max_tokens=60, min_tokens=60)
     found = engine.generate_many(prompts[:4], sampling)
     assert found[0].tokens == engine.generate(prompts[0], sampling, drafters="none").tokens
     counts = engine.metrics.drafters["trained mtp"]

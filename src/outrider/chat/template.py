@@ -22,7 +22,7 @@ CONTINUE = "continue_final_message"  # a variable: the last message is left open
 
 _END_OF_BEGUN = "\0end of the message\0"
 _SWITCHES = ("enable_thinking", "thinking")  # Qwen's and SmolLM3's; DeepSeek's and Granite's
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 def pinned(date: datetime.date) -> Variables:
@@ -114,7 +114,7 @@ def normalised(message: Message, number: int) -> Message:
         raise OutriderError(f"Message {number} has images or audio. Only text can be read.")
     if not isinstance(fields.get("role"), str) or not isinstance(content, str):
         raise OutriderError(f'Message {number} needs a "role" and a "content", as text.')
-    if reasoning := [fields[key] for key in _REASONING_KEYS if key in fields]:
+    if reasoning := [fields[key] for key in REASONING_KEYS if key in fields]:
         fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
     return fields
 

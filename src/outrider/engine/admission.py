@@ -16,7 +16,7 @@ from outrider.drafters.protocol import Drafter
 from outrider.engine.prompts import Encoder, Prompt, is_chat
 from outrider.engine.reply_rules import ReplyRules, reply_rules
 from outrider.engine.request import Request
-from outrider.errors import OutriderError, PromptTooLong
+from outrider.errors import AnswerTooLong, OutriderError, PromptTooLong
 from outrider.models.vocabulary import Vocabulary
 from outrider.runners.protocol import ModelRunner
 from outrider.sampling.options import Sampling, with_defaults
@@ -178,10 +178,11 @@ class Admission:
         in_memory = capacity - prompt_length + 1  # the last token is never stored
         needed = min(max_tokens or 1, in_context)
         if needed > in_memory:
-            raise PromptTooLong(
+            message = (
                 f"The request needs room for {prompt_length + needed - 1:,} tokens, but kv_memory "
-                f"holds {capacity:,}. Shorten it, or raise kv_memory.",
-                prompt_length + needed - 1,
-                capacity,
+                f"holds {capacity:,}. Shorten it, or raise kv_memory."
             )
+            if in_memory > 0:
+                raise AnswerTooLong(message, in_memory)
+            raise PromptTooLong(message, prompt_length, capacity)
         return needed if max_tokens else min(in_context, in_memory)

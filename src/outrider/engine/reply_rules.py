@@ -30,6 +30,8 @@ def reply_rules(
     """`begun` is the chat's last message, if the model is to go on with it."""
     dialect, thinking = tokenizer.dialect, tokenizer.dialect.thinking
     form = dialect.calls if tools and (tools.callable or tools.forbidden) else None
+    if begun and format and format["type"] != "lark":
+        raise OutriderError("response_format describes a whole answer, and cannot continue one.")
     if not (thinking or form):
         return ReplyRules(format)
     from outrider.chat.replies.reader import ReplyReader  # slow to import

@@ -9,6 +9,7 @@ from outrider.chat.replies.tools import Tool, ToolChoice
 from outrider.engine.engine import Engine
 from outrider.engine.prompts import Prompt
 from outrider.engine.stream import Stream
+from outrider.errors import AnswerTooLong
 from outrider.sampling.options import Sampling, derived_seed
 from outrider.server.errors import blamed
 
@@ -49,9 +50,18 @@ class ApiRequest:
         return streams
 
     def _stream(self, engine: Engine, prompt: Prompt, seed: int) -> Stream:
+        sampling = dataclasses.replace(self.sampling, seed=seed)
+        try:
+            return self._started(engine, prompt, sampling)
+        except AnswerTooLong as error:  # agents always ask for far more than they will get
+            return self._started(
+                engine, prompt, dataclasses.replace(sampling, max_tokens=error.most)
+            )
+
+    def _started(self, engine: Engine, prompt: Prompt, sampling: Sampling) -> Stream:
         return engine.stream(
             prompt,
-            dataclasses.replace(self.sampling, seed=seed),
+            sampling,
             prediction=self.prediction,
             drafters=self.drafters,
             cache_salt=self.cache_salt,

@@ -96,4 +96,5 @@ def blamed(param: str | None) -> Iterator[None]:
         message = str(error)
         named = next((name for name in _NAMED_FIRST if message.startswith(name)), None)
         named = "response_format" if message.startswith("The schema") else named
+        named = "stop_token_ids" if named == "stop_tokens" else named
         raise ApiError(message, named or param) from error

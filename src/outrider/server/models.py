@@ -5,6 +5,7 @@ Only the event loop calls this.
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from outrider.speculation.metrics import Metrics
 
 log = logging.getLogger("outrider")
 
+_REST = 30  # seconds before a model that failed is tried again, as each try may unload others
+
 
 @dataclass(eq=False)
 class Entry:
@@ -30,6 +33,7 @@ class Entry:
     size: int = 0
     users: int = 0
     last_used: float = 0.0
+    failure: tuple[float, str] = (-math.inf, "")  # when it last failed to load, and why
     unused: asyncio.Event = field(default_factory=asyncio.Event)
 
     def release(self) -> None:
@@ -77,13 +81,17 @@ class Models:
         return entry.engine
 
     async def _load(self, entry: Entry) -> Engine:
+        failed, message = entry.failure
+        if time.monotonic() < failed + _REST:
+            raise ApiError(message, "model", 503, "model_not_loaded")
         try:
             await self._make_room(entry.size or await run_in_threadpool(entry.estimate))
             engine = await run_in_threadpool(entry.load)
-        except (OutriderError, MemoryError) as error:
+        except Exception as error:
             cause = error if isinstance(error, OutriderError) else first_line(error)
-            log.warning("%s could not be loaded. %s", entry.names[0], cause)
             message = f"{entry.names[0]} could not be loaded. {cause}"
+            entry.failure = time.monotonic(), message
+            log.warning("%s", message)
             raise ApiError(message, "model", 503, "model_not_loaded") from error
         entry.size = engine.weight_bytes
         await run_in_threadpool(_note_template, engine)

@@ -79,7 +79,10 @@ class TorchProgram:
         self._list(self._tensor(bias).add, [out], out)
 
     def times_sigmoid(self, gates: int, out: int) -> None:
-        self._list(lambda gate, rows: rows * gate.sigmoid(), [gates, out], out)
+        def gated(gate: Tensor, rows: Tensor) -> Tensor:  # one gate may serve a whole head
+            return rows * gate.sigmoid().repeat_interleave(rows.shape[1] // gate.shape[1], dim=1)
+
+        self._list(gated, [gates, out], out)
 
     def gather_columns(self, x: int, columns: Sequence[int], out: int) -> None:
         chosen = torch.tensor(columns, device=self._device)

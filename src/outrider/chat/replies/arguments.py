@@ -90,10 +90,11 @@ def _tagged(form: Tagged, function: Function, scanner: Scanner, write: Write) ->
     """Only the tool's schema tells the number 2 from the string "2"."""
     before, after = map(_with_optional_line_ends, form.start.split(KEY))
     end, comma = _with_optional_line_ends(form.end.rstrip()), ""
+    properties, others = properties_of(function.schema), function.schema.get("additionalProperties")
     write("{")
     while found := (yield from scanner.take(rf"{BLANKS}{before}(?P<key>[^<>\n]+?){after}")):
         write(f"{comma}{_dumped(found['key'])}: ")
-        types, comma = function.types_of(properties_of(function.schema).get(found["key"])), ", "
+        types, comma = function.types_of(properties.get(found["key"], others)), ", "
         if "null" in types and (yield from scanner.take(f"(?:null|None){end}")):
             write("null")
         elif types - {"null"} == {"string"}:

@@ -17,7 +17,14 @@ from outrider.chat.replies.forms import (
 )
 from outrider.chat.replies.parts import Phase
 from outrider.chat.replies.tools import Tool, Tools
-from outrider.chat.template import GREETING, ChatTemplate, Message, Variables, normalised
+from outrider.chat.template import (
+    GREETING,
+    REASONING_KEYS,
+    ChatTemplate,
+    Message,
+    Variables,
+    normalised,
+)
 from outrider.errors import OutriderError
 
 _LEAST = {"description": "", "parameters": {"type": "object", "properties": {}}}
@@ -78,6 +85,10 @@ class Dialect:
             # SmolLM2 takes a bare result, in tags or not, as a cue to make the same call again.
             is_smollm2 = is_taught and "SmolLM" in (self._template.source or "")
             chat = writing.with_results_as_text(chat, explained=is_smollm2)
+        if self._wants_turns:
+            chat = writing.with_alternating_roles(chat)
+        if self.calls == CALL_FORMS["gpt-oss"]:
+            chat = list(map(_with_text_or_reasoning, chat))
         if not tools.offered:
             return chat, variables
         filled = [{**tool, "function": {**_LEAST, **tool["function"]}} for tool in tools.offered]
@@ -116,6 +127,11 @@ class Dialect:
         return self.thinking in (None, THINK_TAGS)
 
     @functools.cached_property
+    def _wants_turns(self) -> bool:
+        """Whether it refuses two messages of the user's in a row."""
+        return not self._rendered(GREETING * 2)
+
+    @functools.cached_property
     def _with_call(self) -> str:
         return self._rendered(_CHAT, [_TOOL])
 
@@ -135,10 +151,24 @@ def _with_parsed_calls(message: Message, number: int) -> Message:
     try:
         for call in message.get("tool_calls") or ():
             name, given = str(call["function"]["name"]), call["function"].get("arguments") or {}
-            arguments = json.loads(given) if isinstance(given, str) else given
+            arguments = _parsed(given) if isinstance(given, str) else given
             calls.append({**call, "function": {"name": name, "arguments": arguments}})
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
+    except (KeyError, TypeError) as error:
         raise OutriderError(
-            f"Each call in message {number} needs a function with a name, and arguments in JSON."
+            f"Each call in message {number} needs a function with a name."
         ) from error
     return {**message, "tool_calls": calls} if calls else message
+
+
+def _parsed(arguments: str) -> Any:
+    """A call that was cut off must not end the conversation."""
+    try:
+        return json.loads(arguments)
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _with_text_or_reasoning(message: Message) -> Message:
+    """Before a call, gpt-oss's template has room for only one of the two."""
+    is_crowded = message.get("tool_calls") and message.get("content")
+    return {k: v for k, v in message.items() if not (is_crowded and k in REASONING_KEYS)}

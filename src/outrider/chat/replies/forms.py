@@ -45,7 +45,9 @@ class CallForm(NamedTuple):
     lead: str = ""
     closing: str = ""
     other_head: str | None = None  # that the family also writes
-    only_at_start: bool = False  # no text may come before the trigger
+    only_at_start: bool = (
+        False  # no text may come first, and only the whole head tells it from JSON
+    )
     exact: bool = True  # False if we do not know where the model puts blanks
 
 
@@ -103,7 +105,14 @@ CALL_FORMS = {
         between="<|eom|><|start|>assistant",
     ),
     "hermes": CallForm(_OPEN, f"\n{OBJECT_HEAD}", JSON, f"}}\n{_CLOSE}", f"\n{_OPEN}"),
-    "llama3": CallForm('{"name": ', f'"{NAME}", "parameters": ', JSON, "}", only_at_start=True),
+    "llama3": CallForm(
+        "{",
+        f'"name": "{NAME}", "parameters": ',
+        JSON,
+        tail="}",
+        other_head=f'"type": "function", "name": "{NAME}", "parameters": ',
+        only_at_start=True,
+    ),
     # SmolLM2's. A model whose template knows no tools is taught this one.
     "list": CallForm(_OPEN, OBJECT_HEAD, JSON, "}", ", ", lead="[", closing=f"]{_CLOSE}"),
 }

@@ -24,7 +24,8 @@ from outrider.sampling.schemas import Schema, for_llguidance, problem_with, reso
 _MOST_KEYS = 64  # a rule's parameter has a bit for each
 _DEEPEST = 4  # levels of Gemma's values that are held to their schema
 _SHARED_BY_PARTS = ("$defs", "definitions", "x-guidance")
-_TELLING = 5  # characters of a trigger that give it away
+_BLANKS = r"/\s{0,8}/"
+_SINGLE_QUOTED = r"/'([^'\\]|\\[^u])*'/"
 
 
 def reply_grammar(
@@ -36,9 +37,12 @@ def reply_grammar(
 ) -> str:
     """`answer` is the schema of an answer that is no call. Without one, that is any text."""
     rules = _Rules()
-    calls = _Calls(rules, form, tools).rule() if form and tools and tools.callable else None
     channel = thinking.answer if thinking and phase is not Phase.ANSWERING else ""
     is_free = answer is None and not (tools and tools.required) and not channel
+    opens_by_head = bool(is_free and form and form.only_at_start)
+    calls = (
+        _Calls(rules, form, tools).rule(opens_by_head) if form and tools and tools.callable else ""
+    )
 
     def body(text: str) -> str:
         """Return the ways in which the reply goes on. `text` is what it may write freely."""
@@ -47,9 +51,10 @@ def reply_grammar(
         words = text if answer is None else rules.json(answer)
         choices = [] if tools and tools.required else [f"{_literal(channel)} {words}"]
         if form and calls:
-            before = text if is_free and not form.only_at_start else ""
-            trigger = f"{before} {_literal(form.trigger)}"
-            choices.append(f"{rules.add(trigger, lazy=True) if is_free else trigger} {calls}")
+            trigger = _literal(form.trigger)
+            if is_free:
+                trigger = "" if opens_by_head else rules.add(f"{text} {trigger}", lazy=True)
+            choices.append(f"{trigger} {calls}")
         return rules.add(" | ".join(choices))
 
     start = body("TEXT")
@@ -66,10 +71,11 @@ def reply_grammar(
 def _with_trigger(form: CallForm) -> str:
     """Return the texts that a call may stand in."""
     if form.only_at_start or not form.trigger:
-        return f"{_literal(form.trigger or form.head)} TEXT"
-    anywhere = f"TEXT {_literal(form.trigger[:_TELLING])} TEXT"
-    # A trigger that we teach takes several tokens, so an answer would be left with its first one.
-    return anywhere + f" | {_literal(form.trigger[0])} TEXT" * (form == CALL_FORMS["list"])
+        return f"{_literal(form.trigger + form.head.partition(NAME)[0].partition(':')[0])} TEXT"
+    if form != CALL_FORMS["list"]:
+        return f"TEXT {_literal(form.trigger)} TEXT"
+    # A trigger that we teach takes several tokens, and an answer would be left with the first ones.
+    return f"TEXT {_literal(form.trigger[:-2])} TEXT | {_literal(form.trigger[0])} TEXT"
 
 
 def _literal(text: str) -> str:
@@ -92,19 +98,26 @@ class _Rules:
             self.lines.append(f"{name}{'[lazy]' * lazy}: {body.strip() or json.dumps('')}")
         return self._names[key]
 
+    def recursive(self, name: str, body: str) -> str:
+        if (rule := f"{name}: {body}") not in self.lines:
+            self.lines.append(rule)
+        return name
+
     def json(self, schema: Schema) -> str:
         return self.add(f"%json {json.dumps(schema)}")
 
-    def in_any_order(self, items: Sequence[str], required: int, comma: str) -> str:
-        """Return a rule for each item at most once. The first `required` must be there."""
+    def in_any_order(self, items: Sequence[str], required: int, comma: str, other: str) -> str:
+        """Take each item at most once, and `other` at will. The first `required` must be there."""
         rest = f"rest{len(self.lines)}"
         choices = [
             f"{_literal(comma)} {item} {rest}::set_bit({n}) %if bit_clear({n})"
             for n, item in enumerate(items)
         ]
+        choices += [f"{_literal(comma)} {other} {rest}::_"] * bool(other)
         done = f'"" %if is_ones([0:{required}])' if required else '""'
         self.lines.append(f"{rest}::_ : {' | '.join([done, *choices])}")
         firsts = [f"{item} {rest}::{1 << n:#x}" for n, item in enumerate(items)]
+        firsts += [f"{other} {rest}::0x0"] * bool(other)
         return self.add(" | ".join(firsts if required else [*firsts, '""']))
 
 
@@ -114,14 +127,22 @@ class _Calls:
     def __init__(self, rules: _Rules, form: CallForm, tools: Tools) -> None:
         self._rules, self._form, self._tools = rules, form, tools
 
-    def rule(self) -> str:
+    def rule(self, opens_by_head: bool) -> str:
+        """With `opens_by_head`, free text is a call once it has a trigger and a tool's head."""
         form, choices = self._form, []
         for function in map(_enforceable, self._tools.callable.values()):
             heads = (h.replace(NAME, function.name) for h in (form.head, form.other_head) if h)
-            choices.append(f"{_one_of(heads)} {self._arguments(function)} {_literal(form.tail)}")
+            head = self._loosely(heads) if opens_by_head else _one_of(heads)
+            choices.append(f"{head} {self._arguments(function)} {_literal(form.tail)}")
         call = self._rules.add(" | ".join(choices))
         more = f"({_literal(form.between)} {call})*" if form.between and self._tools.several else ""
         return self._rules.add(f"{_literal(form.lead)} {call} {more} {_literal(form.closing)}")
+
+    def _loosely(self, heads: Iterable[str]) -> str:
+        """Allow the blanks that the reader allows, or a call could pass it and not be held."""
+        words = ([self._form.trigger, *head.split()] for head in heads)
+        spaced = (" ".join(f"{_BLANKS} {_literal(word)}" for word in each) for each in words)
+        return f'{self._rules.add(" | ".join(spaced), lazy=True)} " "?'
 
     def _arguments(self, function: Function) -> str:
         form = self._form.arguments
@@ -135,39 +156,54 @@ class _Calls:
         keys = list(dict.fromkeys([*required, *properties]))[:_MOST_KEYS]
         before, _, after = form.start.partition(KEY) if isinstance(form, Tagged) else ("", "", "")
         after, comma = (after, "") if isinstance(form, Tagged) else (form.assign, form.comma)
-        if keys:
-            pairs = [
-                f"{_literal(before + key + after)} {self._value(function, properties[key], depth)}"
-                for key in keys
-            ]
-            inside = self._rules.in_any_order(pairs, min(len(required), _MOST_KEYS), comma)
-        elif schema.get("additionalProperties") is False:
-            inside = ""
-        else:
-            value = self._value(function, schema.get("additionalProperties"), depth)
-            pair = self._rules.add(rf"{_literal(before)} /[\w.-]+/ {_literal(after)} {value}")
-            inside = f"({pair} ({_literal(comma)} {pair})*)?"
+        starts = [before + key + after for key in keys]
+        pairs = [
+            f"{_literal(start)} {self._value(function, properties[key], depth)}"
+            for start, key in zip(starts, keys, strict=True)
+        ]
+        other, others = "", schema.get("additionalProperties", not keys)
+        if others is not False:
+            any_start = rf"({_literal(before)} /[\w.\/-]+/ {_literal(after)})"
+            start = self._rules.add(any_start + f" & ~{_one_of(starts)}" * bool(keys), lexeme=True)
+            other = f"{start} {self._value(function, others, depth)}"
+        count = min(len(required), _MOST_KEYS)
+        inside = self._rules.in_any_order(pairs, count, comma, other) if pairs else ""
+        if other and not pairs:
+            inside = f"({other} ({_literal(comma)} {other})*)?"
         opening, closing = ("", "") if isinstance(form, Tagged) else tuple(form.brackets)
         return self._rules.add(f"{_literal(opening)} {inside} {_literal(closing)}")
 
     def _value(self, function: Function, schema: Any, depth: int) -> str:
         form, types = self._form.arguments, function.types_of(schema)
         schema = found if isinstance(found := resolved(schema, function.schema), dict) else {}
-        names = schema.get("enum") if types == {"string"} else None
+        names = function.listed_strings(schema)
         if form == GEMMA:
             return self._gemmas_value(function, schema, depth + 1)
         if isinstance(form, Tagged) and types & {"string", "any"}:
             if names:
-                return _one_of(name + form.end for name in names)
+                nothing = ["null", "None"] * ("null" in types)
+                return _one_of(name + form.end for name in (*names, *nothing))
             tag = form.end.rstrip()
             text = self._rules.add(f"TEXT {_literal(tag.lstrip())}", lazy=True)
             return f"{text} {_literal(form.end[len(tag) :])}"
+        if form == PYTHON and not function.strict and types & {"array", "object", "any"}:
+            return self._python_value()
         # Templates and models also write values as Python does.
         choices = [self._json_part(function, schema)]
         choices += ['"True"', '"False"'] * ("boolean" in types) + ['"None"'] * ("null" in types)
         if form == PYTHON and "string" in types:
-            choices.append(_one_of(map(repr, names)) if names else r"/'([^'\\]|\\[^u])*'/")
+            choices.append(_one_of(map(repr, names)) if names else _SINGLE_QUOTED)
         return f"({' | '.join(choices)}) {_literal(form.end if isinstance(form, Tagged) else '')}"
+
+    def _python_value(self) -> str:
+        """Any literal, as JSON's grammar would forbid the quotes and words inside Python's."""
+        scalar = self._rules.json({"type": ["string", "number", "boolean", "null"]})
+        pair = 'python ": " python'
+        return self._rules.recursive(
+            "python",
+            f'{scalar} | {_SINGLE_QUOTED} | "True" | "False" | "None" '
+            f'| "[" (python (", " python)*)? "]" | "{{" ({pair} (", " {pair})*)? "}}"',
+        )
 
     def _gemmas_value(self, function: Function, schema: Schema, depth: int) -> str:
         rules, quote, types = self._rules, GEMMA.quote, function.types_of(schema)
@@ -184,9 +220,9 @@ class _Calls:
             return rules.add(f'"[" ({item} ("," {item})*)? "]"')
         scalar = rules.json({"type": ["number", "boolean", "null"]})
         pairs = r'/[\w.-]+/ ":" any ("," /[\w.-]+/ ":" any)*'
-        rule = f'any: {string} | {scalar} | "[" (any ("," any)*)? "]" | "{{" ({pairs})? "}}"'
-        rules.lines += [rule] * (rule not in rules.lines)
-        return "any"
+        return rules.recursive(
+            "any", f'{string} | {scalar} | "[" (any ("," any)*)? "]" | "{{" ({pairs})? "}}"'
+        )
 
     def _json_part(self, function: Function, schema: Schema) -> str:
         shared = {key: function.schema[key] for key in _SHARED_BY_PARTS if key in function.schema}

@@ -36,7 +36,27 @@ class Function(NamedTuple):
                 return set(map(str, names))
             case {"anyOf": list(choices)} | {"oneOf": list(choices)} if len(choices) <= _DEEPEST:
                 return {name for each in choices for name in self.types_of(each, depth + 4)}
+            case {"allOf": [only]}:
+                return self.types_of(only, depth + 2)
         return {"any"}
+
+    def listed_strings(self, schema: Any) -> list[str]:
+        """Return the strings that a part allows, if it allows only those, and maybe null."""
+        found = resolved(schema, self.schema)
+        choices = found.get("anyOf") if isinstance(found, dict) else None
+        values: list[Any] = []
+        for choice in choices if isinstance(choices, list) else [found]:
+            match resolved(choice, self.schema):
+                case {"enum": list(listed)}:
+                    values += listed
+                case {"const": value}:
+                    values.append(value)
+                case {"type": "null"}:
+                    pass
+                case _:
+                    return []
+        strings = [value for value in values if value is not None]
+        return strings if all(isinstance(value, str) for value in strings) else []
 
 
 def properties_of(schema: Any) -> dict[str, Any]:

@@ -61,6 +61,17 @@ def with_results_as_text(messages: Sequence[Message], explained: bool) -> list[M
     return plain
 
 
+def with_alternating_roles(messages: Sequence[Message]) -> list[Message]:
+    """Add a user's message to the one before it, if that is the user's too or a tool's result."""
+    joined: list[Message] = []
+    for message in messages:
+        if message["role"] == "user" and joined and joined[-1]["role"] in ("user", "tool"):
+            before = joined.pop()
+            message = {**before, "content": f"{before['content']}\n\n{message['content']}"}
+        joined.append(message)
+    return joined
+
+
 def written(form: CallForm, calls: Sequence[Mapping[str, Any]]) -> str:
     """Write calls as the model would. Each has a "name" and its "arguments"."""
     each = (

@@ -96,6 +96,10 @@ class ChatBody(f.Chatting, WithChoices):
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: f.Effort | None = None
+    reasoning: f.Reasoning = f.Reasoning()  # as in OpenRouter
+    enable_thinking: Annotated[
+        bool | None, Field(validation_alias=AliasChoices("enable_thinking", "think"))
+    ] = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     modalities: f.List[Literal["text"]] = []
@@ -112,14 +116,17 @@ class ChatBody(f.Chatting, WithChoices):
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             **self._shared_options(),
         )
-        switches = self.model_dump(include={CONTINUE, "add_generation_prompt"}, exclude_unset=True)
+        switches = self.model_dump(
+            include={CONTINUE, "add_generation_prompt", "enable_thinking"}, exclude_unset=True
+        )
         choice = self.tool_choice
         return self._request(
             [[message.for_template() for message in self.messages]],
             "messages",
             sampling,
             served.engine,
-            variables=self._variables(served.engine, self.reasoning_effort) | switches,
+            variables=self._variables(served.engine, self.reasoning_effort or self.reasoning.effort)
+            | switches,
             tools=[tool.model_dump(exclude_unset=True) for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else choice.model_dump(),
             parallel_tool_calls=self.parallel_tool_calls,
@@ -159,6 +166,7 @@ class ChatReply(ChoicesReply):
         }
         said = {name: value for name, value in said.items() if value}
         has_called = self._calls[index] and chunk.finish_reason == "stop"
+        has_called = has_called and self._streams[index].result().stop_string is None
         choice: Json = {"index": index, "logprobs": None}
         choice["finish_reason"] = "tool_calls" if has_called else chunk.finish_reason
         if self._request.sampling.logprobs is not None:

@@ -24,6 +24,7 @@ _CANNOT_AFFECT_THE_ANSWER = {
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control"),
     *("keep_alive", "timings_per_token", "return_progress", "id_slot", "n_keep", "request_id"),
     *("priority", "provider", "transforms", "extra_body", "extra_headers", "timeout", "ttl"),
+    *("promptCacheKey", "reasoningSummary", "textVerbosity"),
 }
 NO_LIMIT = -1  # for max_tokens, as in llama.cpp
 

@@ -61,6 +61,10 @@ def check_type(values: Any, what: str, *known: str | None) -> Any:
     return values
 
 
+class Reasoning(Open):
+    effort: Effort | None = None
+
+
 class Served(NamedTuple):
     """What a request is translated for."""
 

@@ -44,6 +44,11 @@ class Block(f.Open):
     input: dict[str, Any] = {}
     tool_use_id: str = ""
     content: str | f.Items[Text] = ""
+    is_error: bool = False
+
+    @property
+    def result(self) -> str:
+        return "Error: " * self.is_error + _text_of(self.content)
 
     @model_validator(mode="before")
     @classmethod
@@ -62,7 +67,7 @@ class Message(f.Open):
             return [{"role": self.role, "content": self.content}]
         blocks = self.content
         results = [
-            {"role": "tool", "tool_call_id": block.tool_use_id, "content": _text_of(block.content)}
+            {"role": "tool", "tool_call_id": block.tool_use_id, "content": block.result}
             for block in blocks
             if block.type == "tool_result"
         ]
@@ -155,9 +160,9 @@ class MessagesBody(f.Chatting):
 
     @property
     def _effort(self) -> str | None:
-        """Without `thinking`, the model and the server's flags decide."""
+        """If neither is given, the model and the server's flags decide."""
         if self.thinking is None:
-            return None
+            return self.output_config.effort
         return "none" if self.thinking.type == "disabled" else self.output_config.effort or "medium"
 
 

@@ -100,10 +100,6 @@ class TextConfig(f.Open):
     format: Format = Format()
 
 
-class Reasoning(f.Open):
-    effort: f.Effort | None = None
-
-
 class ResponsesBody(f.Chatting):
     input: str | f.Items[Item] = []
     instructions: str | None = None
@@ -114,7 +110,7 @@ class ResponsesBody(f.Chatting):
     parallel_tool_calls: bool = True
     max_output_tokens: f.Count | None = None
     text: TextConfig = TextConfig()
-    reasoning: Reasoning = Reasoning()
+    reasoning: f.Reasoning = f.Reasoning()
     metadata: Annotated[dict[str, str], Field(max_length=16)] = {}
     background: Literal[False] = False
     top_logprobs: Literal[0] = 0
