@@ -1,4 +1,8 @@
-"""One task with two tools, as each client library runs it. Each returns the final answer."""
+"""One task with two tools, as each client library runs it. Each returns the final answer.
+
+The second tool needs the first one's result. Allowed several calls at once, a small model makes
+that result up.
+"""
 
 import asyncio
 import json
@@ -44,6 +48,7 @@ def openai_chat(url, tools, stream):
     messages = [{"role": "user", "content": QUESTION}]
     for _ in range(6):
         given = {"model": "m", "messages": messages, "tools": listed, "temperature": 0}
+        given["parallel_tool_calls"] = False
         if stream:
             state = openai.lib.streaming.chat.ChatCompletionStreamState()
             for chunk in chats.create(**given, stream=True):
@@ -70,6 +75,7 @@ def anthropic_messages(url, tools, stream):
         max_iterations=6,
         messages=[{"role": "user", "content": QUESTION}],
         tools=list(map(anthropic.beta_tool, tools.values())),
+        tool_choice={"type": "auto", "disable_parallel_tool_use": True},
         extra_body={"temperature": 0},
         stream=stream,
     )
@@ -86,7 +92,7 @@ def openai_agents(url, tools, stream):
         "harbour master",
         instructions="Use the tools, one after the other.",
         model=agents.OpenAIResponsesModel("m", client),
-        model_settings=agents.ModelSettings(temperature=0),
+        model_settings=agents.ModelSettings(temperature=0, parallel_tool_calls=False),
         tools=list(map(agents.function_tool, tools.values())),
     )
 
@@ -111,7 +117,11 @@ def pydantic_ai(url, tools, stream):
             pass
 
     model = OpenAIResponsesModel("m", provider=OpenAIProvider(base_url=f"{url}/v1", api_key=KEY))
-    agent = Agent(model, tools=list(tools.values()), model_settings={"temperature": 0})
+    agent = Agent(
+        model,
+        tools=list(tools.values()),
+        model_settings={"temperature": 0, "parallel_tool_calls": False},
+    )
     return asyncio.run(agent.run(QUESTION, event_stream_handler=listen if stream else None)).output
 
 

@@ -78,11 +78,10 @@ import json, sys
 from outrider import Engine, Sampling
 
 engine = Engine(sys.argv[1], drafters=sys.argv[2], draft_tokens=1)
-chunks = engine.stream([5, 6, 7], Sampling(max_tokens=40, min_tokens=40))
-guesses, tokens = {}, []
-for chunk in chunks:
-    guesses |= {str(tokens): guess.token for guess in chunk.tree}
-    tokens += chunk.tokens
+guesses = {}
+for start in range(5, 65):
+    first, second, *_ = engine.stream(range(start, start + 9), Sampling(max_tokens=3, min_tokens=3))
+    guesses |= {f"{start} {first.tokens}": guess.token for guess in second.tree}
 print(json.dumps(guesses))
 """
 
@@ -100,7 +99,7 @@ def test_trained_heads_are_found_and_guess_what_they_did(deep, tmp_path, monkeyp
     then = json.loads(run(*python, "-c", FIRST_GUESSES, deep, form))
     now = json.loads(run(sys.executable, "-c", FIRST_GUESSES, deep, form, env=None))
     same = [then[text] == now[text] for text in then.keys() & now.keys()]
-    assert len(same) >= 8 and sum(same) >= 0.8 * len(same)  # the two round differently
+    assert len(same) >= 30 and sum(same) >= 0.8 * len(same)  # the two round differently
 
 
 def test_a_measured_pair_is_still_followed(target, draft, tmp_path, monkeypatch):

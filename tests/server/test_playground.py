@@ -14,7 +14,7 @@ def page(server):
     chromium = shutil.which("chromium")
     assert chromium, "Install Debian's chromium."
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_block()
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
         requests, errors = [], []

@@ -86,4 +86,4 @@ def _share(nodes: list[int], recipe: Recipe, engines: int | None, threads: int |
         model = dataclasses.replace(model, source=os.path.abspath(model.name))
     resources = {"num_cpus": threads, "num_gpus": int((model.device or "").startswith("cuda"))}
     options: dict[str, Any] = recipe.keywords | {"threads": threads}
-    return Share(engines, functools.partial(Engine, model, **options), resources)
+    return Share(engines, functools.partial(recipe.func, model, **options), resources)
