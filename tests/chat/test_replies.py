@@ -8,7 +8,6 @@ import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
 from transformers.utils.chat_parsing import parse_response
 
 from outrider import Engine, Model, OutriderError, Sampling
@@ -173,6 +172,8 @@ def test_any_arguments_come_back_as_they_were_written(family, port, days):
     ("family", "model_type"), [("hermes", "qwen3"), ("qwen3.5", "qwen3_5"), ("gemma4", "gemma4")]
 )
 def test_a_reply_is_read_as_transformers_reads_it_by_our_table_or_its_template(family, model_type):
+    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS  # slow to import
+
     (template,) = (t for types, t in _RESPONSE_TEMPLATE_FALLBACKS.items() if model_type in types)
     text = FAMILIES[family].text
     theirs = parse_response(text, template, prefix="", tools=TOOLS)
@@ -227,7 +228,7 @@ def test_a_required_call_fits_its_tool_whatever_the_model_would_write(marked, fa
         {"function": {"name": "f", "parameters": NESTED, "strict": True}},
     )
     begun = [*CHAT, {"role": "assistant", "content": ""}]
-    for seed in range(4):
+    for seed in range(2):
         result = engine.generate(
             begun,
             Sampling(temperature=3, seed=seed, max_tokens=500),

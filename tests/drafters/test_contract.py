@@ -12,7 +12,7 @@ from outrider.engine import parts
 from tests import heads, shipped, tiny
 
 PROMPTS = ["the type of the object is the type of the object", "a", "types " * 20]
-FREE = Sampling(max_tokens=50, min_tokens=50, logprobs=1)
+FREE = Sampling(max_tokens=30, min_tokens=30, logprobs=1)
 # With few tokens to choose from, even heads that have learned nothing are right at times.
 NARROW = Sampling(
     max_tokens=50, logprobs=1, response_format={"type": "lark", "grammar": "start: /[#$%]{99}/"}

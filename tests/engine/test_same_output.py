@@ -1,6 +1,7 @@
 """The first promise: no drafter, neighbour, thread or memory limit changes a request's bits."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -20,8 +21,16 @@ GREEDY = Sampling(max_tokens=60, min_tokens=60, logprobs=2)
 SEEDED = dataclasses.replace(GREEDY, temperature=0.8, seed=5)
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("draft_tokens", range(1, 17))
+QUICK = {(1, 1), (2, 2), (3, 1), (5, 2), (8, 1), (16, 2)}
+
+
+@pytest.mark.parametrize(
+    ("draft_tokens", "threads"),
+    [
+        pytest.param(*case, marks=[] if case in QUICK else pytest.mark.full)
+        for case in itertools.product(range(1, 17), (1, 2))
+    ],
+)
 def test_guesses_leave_the_text_unchanged(target, draft, plain, draft_tokens, threads):
     engine = Engine(target, draft_tokens=draft_tokens, threads=threads)
     for sampling in (GREEDY, SEEDED):

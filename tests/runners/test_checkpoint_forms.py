@@ -43,6 +43,7 @@ def test_the_text_model_inside_a_wrapper_runs_without_the_files_of_its_encoders(
     family, settings = WRAPPED[wrapper]
     text = tiny.RANDOM_MODELS[family](pad_token_id=0).config
     config = transformers.AutoConfig.for_model(wrapper, text_config=text, **settings)
+    torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(
         config, attn_implementation="eager"
     )
