@@ -64,8 +64,8 @@ class HeadFiles:
             raise damaged(self._path, f"{name} holds NaN or huge values")
         return values
 
-    def integers(self, name: str, length: int | None = None) -> NDArray[np.int64]:
-        return self._shaped(name, (length or self.shape(name)[0],)).astype(np.int64)
+    def integers(self, name: str) -> NDArray[np.int64]:
+        return self._shaped(name, self.shape(name)[:1]).astype(np.int64)
 
     def _shaped(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         if self.shape(name) != shape or 0 in shape:

@@ -9,7 +9,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from outrider import _core
-from outrider.architectures.drafters.protocol import HasTensor, MadeFor, flattened
+from outrider.architectures.drafters.protocol import (
+    HasTensor,
+    MadeFor,
+    flattened,
+    own_embedding_and_head,
+)
 from outrider.architectures.listing import Listing
 from outrider.architectures.protocol import Rule, Weights
 from outrider.architectures.qwen3 import Qwen3
@@ -118,7 +123,6 @@ class DFlashNetwork(Qwen3):
         return weights
 
     def find_weights(self, has: HasTensor) -> dict[str, Weight]:
-        """Return the weights, some of which only the checkpoint's own names can tell."""
         hidden, states = self.hidden_size, len(self.target_layers) * self.target_hidden_size
         fc, norm = (
             ("encoder.fc", "encoder.output_norm_enc")
@@ -130,11 +134,7 @@ class DFlashNetwork(Qwen3):
             "hidden_norm": Weight({norm: hidden}),
             "norm": Weight({"norm": hidden}),
         }
-        own = hidden != self.target_hidden_size  # then it cannot borrow the target's
-        if own or has("embed_tokens.weight"):
-            weights["embedding"] = Weight({"embed_tokens": self.vocab_size}, hidden)
-        if own or has("lm_head.weight") or self.draft_vocab_size != self.vocab_size:
-            weights["head"] = Weight({"lm_head": self.draft_vocab_size}, hidden, sensitive=True)
+        weights |= own_embedding_and_head(self, has)
         weights = {name: w.under("") for name, w in (weights | self._after_head(has)).items()}
         for layer in range(self.attention.layers):
             weights |= self.layer_weights_under(f"layers.{layer}.", layer)

@@ -4,7 +4,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from outrider import _core
-from outrider.architectures.drafters.protocol import HasTensor, MadeFor, StepPorts, flattened
+from outrider.architectures.drafters.protocol import (
+    HasTensor,
+    MadeFor,
+    StepPorts,
+    flattened,
+    own_embedding_and_head,
+)
 from outrider.architectures.listing import Listing
 from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Weights
@@ -54,7 +60,6 @@ class Eagle3(Llama):
         return weights | (head_norms(self.attention) if self._normalises_heads else {})
 
     def find_weights(self, has: HasTensor) -> dict[str, Weight]:
-        """Return the weights, some of which only the checkpoint's own names can tell."""
         first = "layers.0." if has("layers.0.self_attn.q_proj.weight") else "midlayer."
         # A config names the target's family as often as its own layer's, so the tensors decide.
         self._normalises_heads = has(f"{first}self_attn.q_norm.weight")
@@ -64,11 +69,7 @@ class Eagle3(Llama):
             weights["input_norm"] = Weight({"input_norm": count * each})
         if self.config.get("fc_norm"):
             weights["fc_norm"] = Weight({f"fc_norm.{n}": each for n in range(count)})
-        own = hidden != each  # then it cannot borrow the target's
-        if own or has("embed_tokens.weight"):
-            weights["embedding"] = Weight({"embed_tokens": self.vocab_size}, hidden)
-        if own or has("lm_head.weight") or self.draft_vocab_size != self.vocab_size:
-            weights["head"] = Weight({"lm_head": self.draft_vocab_size}, hidden, sensitive=True)
+        weights |= own_embedding_and_head(self, has)
         weights = {name: weight.under("") for name, weight in weights.items()}
         for layer in range(self.attention.layers):
             prefix = f"layers.{layer}." if layer else first

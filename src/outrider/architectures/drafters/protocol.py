@@ -1,9 +1,10 @@
 """What the networks of learned drafters have in common."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from outrider.models.config import Config
+from outrider.models.weight import Weight
 
 HasTensor = Callable[[str], bool]
 
@@ -28,6 +29,31 @@ class StepPorts(NamedTuple):
     joined: int  # filled with a token's embedding, and then the state before that token
     fed_back: int  # the state for the next step
     normed: int  # what the head reads
+
+
+class FusingNetwork(Protocol):
+    """A network that fuses the states of several of the target's layers: EAGLE-3 or DFlash."""
+
+    made_for: MadeFor
+    hidden_size: int
+    vocab_size: int
+    draft_vocab_size: int
+    target_hidden_size: int
+    target_layers: list[int]  # whose inputs it reads
+
+    def find_weights(self, has: HasTensor) -> dict[str, Weight]:
+        """Return the weights, some of which only the checkpoint's own names can tell."""
+
+
+def own_embedding_and_head(network: FusingNetwork, has: HasTensor) -> dict[str, Weight]:
+    """Return those of the two that it does not borrow from the target."""
+    hidden, weights = network.hidden_size, {}
+    cannot_borrow = hidden != network.target_hidden_size
+    if cannot_borrow or has("embed_tokens.weight"):
+        weights["embedding"] = Weight({"embed_tokens": network.vocab_size}, hidden)
+    if cannot_borrow or has("lm_head.weight") or network.draft_vocab_size != network.vocab_size:
+        weights["head"] = Weight({"lm_head": network.draft_vocab_size}, hidden, sensitive=True)
+    return weights
 
 
 def flattened(config: Config) -> Config:

@@ -41,17 +41,12 @@ class DFlash(Heads):
 
     def _fetch(self) -> None:
         checkpoint = self._checkpoint()
-        network = self._network = DFlashNetwork(checkpoint.config, self._target.vocab_size)
-        self._check_fits(network.made_for)
-        self._check_layers(network.target_layers)
-        shards = self._shards(checkpoint)
-        self._wanted = network.find_weights(shards.has)
-        self._ids = self._draft_vocabulary(shards, network.draft_vocab_size)
-        self._weights = self._converted(checkpoint, self._wanted)
+        self._network = DFlashNetwork(checkpoint.config, self._target.vocab_size)
+        self._fetch_weights_of(self._network, checkpoint)
 
     def _build(self) -> None:
         host, network = self._host, self._network
-        self._embedding, head = self._own_or_targets(self._weights, self._wanted)
+        self._embedding, head = self._own_or_targets()
         self._embedding_scale = network.embedding_scale
         # Gemma's embedding module scales its rows. `speculators` copies only the rows.
         is_gemma = str(host.checkpoint.config.get("model_type")).startswith("gemma")

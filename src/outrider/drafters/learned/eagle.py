@@ -18,17 +18,12 @@ class Eagle(Autoregressive):
 
     def _fetch(self) -> None:
         checkpoint = self._checkpoint()
-        network = self._network = Eagle3(checkpoint.config, self._host.runner.layers)
-        self._check_fits(network.made_for)
-        self._check_layers(network.target_layers)
-        shards = self._shards(checkpoint)
-        self._wanted = network.find_weights(shards.has)
-        self._ids = self._draft_vocabulary(shards, network.draft_vocab_size)
-        self._weights = self._converted(checkpoint, self._wanted)
+        self._network = Eagle3(checkpoint.config, self._host.runner.layers)
+        self._fetch_weights_of(self._network, checkpoint)
 
     def _build(self) -> None:
         host, network = self._host, self._network
-        self._embedding, head = self._own_or_targets(self._weights, self._wanted)
+        self._embedding, head = self._own_or_targets()
         self._head = SubsetHead([head], self._ids, network.vocab_size, host.runtime)
         self._cache = DraftCache(host, network.caches, states_of(network.target_layers), shift=1)
         self._program = self._cache.program(network.attention.heads)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider import _core
-from outrider.architectures.drafters.protocol import MadeFor
+from outrider.architectures.drafters.protocol import FusingNetwork, MadeFor
 from outrider.drafters.protocol import Drafter, Target
 from outrider.errors import OutriderError, whole_number
 from outrider.models.checkpoint import Checkpoint
@@ -72,11 +72,17 @@ class Heads(Drafter):
         host = self._host
         return cached_weights(checkpoint, wanted, self.weights, host.cache, host.runtime)
 
-    def _own_or_targets(
-        self, weights: MappedWeights, wanted: Mapping[str, Weight]
-    ) -> tuple[Embedding, _core.Matrix]:
-        """Return the embedding and the output head. A drafter may borrow either."""
-        runner = self._host.runner
+    def _fetch_weights_of(self, network: FusingNetwork, checkpoint: Checkpoint) -> None:
+        self._check_fits(network.made_for)
+        self._check_layers(network.target_layers)
+        shards = self._shards(checkpoint)
+        self._wanted = network.find_weights(shards.has)
+        self._ids = self._draft_vocabulary(shards, network.draft_vocab_size)
+        self._weights = self._converted(checkpoint, self._wanted)
+
+    def _own_or_targets(self) -> tuple[Embedding, _core.Matrix]:
+        """Return a `FusingNetwork`'s embedding and output head. It may borrow either."""
+        runner, weights, wanted = self._host.runner, self._weights, self._wanted
         embedding = weights.matrix("embedding").row if "embedding" in wanted else runner.embedding
         return embedding, weights.matrix("head") if "head" in wanted else runner.output_head()
 
