@@ -12,6 +12,7 @@ from outrider.training.student import (
     Student,
     Teacher,
     column_sizes,
+    head_size_for,
     ridge_regression,
     unit_rows,
 )
@@ -30,7 +31,7 @@ class EagleStudent(Student):
     def __init__(self, teacher: Teacher, first_lessons: Sequence[Lesson]) -> None:
         super().__init__(teacher, first_lessons)
         hidden = teacher.head.shape[1]
-        self._size = next(size for size in (64, 32, 16, 8) if hidden % size == 0)
+        self._size = head_size_for(hidden)
         self._heads, self._inner = hidden // self._size, 3 * hidden // 16 * 8
         self._layers = default_layers(teacher.host.runner.layers)
         # The three layers differ in scale by far. Export folds the correction into `fc`.

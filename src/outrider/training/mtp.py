@@ -22,6 +22,7 @@ from outrider.training.student import (
     Student,
     Teacher,
     column_sizes,
+    head_size_for,
     ridge_regression,
     unit_rows,
 )
@@ -126,7 +127,7 @@ def _copy_of_last_layer(host: RunningTarget) -> tuple[MtpLayer, dict[str, Tensor
 def _new_llama_layer(host: RunningTarget) -> tuple[MtpLayer, dict[str, Tensor]]:
     """It begins by passing its input on unchanged."""
     runner, hidden = host.runner, host.runner.hidden_size
-    size = next(size for size in (64, 32, 16, 8) if hidden % size == 0)
+    size = head_size_for(hidden)
     values = {
         "model_type": "llama",
         "vocab_size": runner.vocab_size,

@@ -1,6 +1,6 @@
 """What all learned drafters learn from, and what the training loop needs of them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from outrider import _core
 from outrider.drafters.protocol import RunningTarget
+from outrider.sampling.logits import FloatArray
 from outrider.training.recorder import UNANSWERED, Example
 
 _LONGEST_LESSON = 1024  # tokens; of a longer conversation only the end is learned
@@ -91,25 +92,24 @@ class Teacher:
         frequent = torch.from_numpy(ranked[:_FREQUENT]).to(device)
         ids = torch.from_numpy(np.sort(ranked[:size])).to(device)
         output_head = host.runner.output_head()
-        return cls(host, output_head, frequent, ids, _head_rows(output_head, ids))
+        return cls(host, output_head, frequent, ids, _rows(output_head.row, ids))
 
     def distillation(self, lesson: Lesson) -> Distillation:
         """Scoring the whole vocabulary would take several times as long as the layer does."""
         drawn = self.ids[torch.randint(len(self.ids), (_RANDOM,))]
         tokens = torch.unique(torch.cat([self.frequent, drawn, lesson.tokens, lesson.top.clamp(0)]))
-        head, final = _head_rows(self.output_head, tokens), lesson.final[lesson.first + 1 :]
+        head, final = _rows(self.output_head.row, tokens), lesson.final[lesson.first + 1 :]
         return Distillation(head, (final @ head.T).softmax(dim=-1), final)
 
     def embeddings(self, tokens: Tensor) -> Tensor:
-        rows = np.stack([self.host.runner.embedding(token) for token in tokens.tolist()])
-        return torch.from_numpy(rows).to(tokens.device)
+        return _rows(self.host.runner.embedding, tokens)
 
     def best_of_draft_vocabulary(self, normed: Tensor) -> Tensor:
         return self.ids[(normed @ self.head.T).argmax(dim=1)]
 
 
-def _head_rows(head: _core.Matrix, tokens: Tensor) -> Tensor:
-    rows = np.stack(list(map(head.row, tokens.tolist())))
+def _rows(row_of: Callable[[int], FloatArray], tokens: Tensor) -> Tensor:
+    rows = np.stack(list(map(row_of, tokens.tolist())))
     return torch.from_numpy(rows).to(tokens.device)
 
 
@@ -144,6 +144,11 @@ class Student(nn.Module):
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Return the config and the tensors of a published format."""
         raise NotImplementedError
+
+
+def head_size_for(hidden: int) -> int:
+    """Choose the size of the attention heads in a layer that is made anew."""
+    return next(size for size in (64, 32, 16, 8) if hidden % size == 0)
 
 
 def column_sizes(states: Iterable[Tensor]) -> Tensor:
