@@ -7,7 +7,6 @@ import glob
 import hashlib
 import json
 import logging
-import secrets
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +20,7 @@ from outrider.batch.rows import InputRow, read_rows
 from outrider.errors import OutriderError, first_line
 from outrider.files.writing import write_whole
 from outrider.progress import progress_bar
+from outrider.sampling.options import drawn_seed
 
 log = logging.getLogger("outrider.progress")
 
@@ -51,7 +51,7 @@ def run(job: Job, answerer: Answerer) -> dict[str, Any]:
     job.output.parent.mkdir(parents=True, exist_ok=True)
     with Journal.open(path) as journal:
         if not journal.facts and not job.output.exists():
-            drawn = secrets.randbits(48) if identity["seed"] is None else identity["seed"]
+            drawn = drawn_seed() if identity["seed"] is None else identity["seed"]
             journal.begin(read_rows(job.input, job.column), {"job": identity, "seed": drawn})
         _check_date(job.task.date, journal.facts, path)
         if _is_finished(job, identity, journal.facts, path):

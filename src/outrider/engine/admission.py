@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import secrets
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -19,7 +18,7 @@ from outrider.engine.request import Request
 from outrider.errors import AnswerTooLong, OutriderError, PromptTooLong
 from outrider.models.vocabulary import Vocabulary
 from outrider.runners.protocol import ModelRunner
-from outrider.sampling.options import Sampling, with_defaults
+from outrider.sampling.options import Sampling, drawn_seed, with_defaults
 from outrider.speculation.drafter import Text
 from outrider.speculation.planner.costs import Clock
 from outrider.tokens import shared_length
@@ -75,8 +74,7 @@ class Admission:
         encoder, now, options = self._encoder, self._clock(), self._options(asked.sampling)
         prompt, variables = asked.for_template(encoder.tokenizer)
         tokens = encoder.encode_to_answer(prompt, variables)
-        # Small enough for any JSON reader to keep exact.
-        seed = secrets.randbits(48) if options.seed is None else options.seed
+        seed = drawn_seed() if options.seed is None else options.seed
         if not isinstance(asked.salt, str | None):
             raise OutriderError(f"cache_salt must be text, not a {type(asked.salt).__name__}.")
         expected = self._predicted(asked.prediction)

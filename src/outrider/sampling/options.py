@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import reprlib
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -77,6 +78,11 @@ def with_defaults(asked: Sampling, defaults: Sampling) -> Sampling:
     if asked.max_tokens is None and asked.min_tokens and defaults.max_tokens:
         chosen["max_tokens"] = max(defaults.max_tokens, asked.min_tokens)
     return dataclasses.replace(defaults, **chosen)
+
+
+def drawn_seed() -> int:
+    """Return a random seed that is small enough for any JSON reader to keep exact."""
+    return secrets.randbits(48)
 
 
 def derived_seed(seed: int, label: object) -> int:

@@ -5,20 +5,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, model_validator
 
-from outrider.chat.replies.parts import text_of as text_in
+from outrider.chat.replies.parts import text_of
 from outrider.chat.template import CONTINUE
 from outrider.engine.results import Chunk
 from outrider.engine.stream import Stream
 from outrider.server.api_request import ApiRequest
 from outrider.server.apis import fields as f
-from outrider.server.apis.choices import (
-    NO_LIMIT,
-    ChoicesReply,
-    Part,
-    StreamOptions,
-    WithChoices,
-    text_of,
-)
+from outrider.server.apis.choices import NO_LIMIT, ChoicesReply, StreamOptions, WithChoices
 from outrider.server.apis.logprobs import Logprobs
 from outrider.server.apis.reply import Events, Reply, new_id
 from outrider.server.errors import ApiError, Json
@@ -39,7 +32,7 @@ class ToolCall(f.Open):
 
 class Message(f.Open):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | f.Items[Part] | None = None
+    content: str | f.Items[f.Part] | None = None
     name: str | None = None
     tool_calls: f.Items[ToolCall] = []
     tool_call_id: str | None = None
@@ -62,7 +55,7 @@ class Message(f.Open):
             include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True
         )
         values["role"] = "system" if self.role == "developer" else self.role
-        values["content"] = text_of(self.content or self.refusal or "", "\n")
+        values["content"] = f.text_of(self.content or self.refusal or "")
         calls = [
             f.function_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls
         ]
@@ -76,14 +69,12 @@ class Function(f.Open):
     strict: bool = False
 
 
-class Tool(f.Open):
+class Tool(f.Typed):
+    WHAT = "a tool"
+    TYPES = ("function",)
+
     type: Literal["function"]
     function: Function
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_functions(cls, values: Any) -> Any:
-        return f.check_type(values, "a tool", "function")
 
 
 class ChatBody(f.Chatting, WithChoices):
@@ -160,8 +151,8 @@ class ChatReply(ChoicesReply):
     def _choice(self, index: int, chunk: Chunk, whole: bool) -> Json:
         calls = self._call_deltas(index, chunk)
         said = {
-            "content": text_in(chunk.parts, "content"),
-            "reasoning_content": text_in(chunk.parts, "reasoning"),
+            "content": text_of(chunk.parts, "content"),
+            "reasoning_content": text_of(chunk.parts, "reasoning"),
             "tool_calls": calls,
         }
         said = {name: value for name, value in said.items() if value}

@@ -29,25 +29,9 @@ _CANNOT_AFFECT_THE_ANSWER = {
 NO_LIMIT = -1  # for max_tokens, as in llama.cpp
 
 
-class Part(f.Open):
-    text: str = ""
-    refusal: str = ""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_text(cls, values: Any) -> Any:
-        return f.check_type(values, "a part", "text", "refusal")
-
-
-def text_of(content: str | list[Part], between: str) -> str:
-    return (
-        content if isinstance(content, str) else between.join(p.text + p.refusal for p in content)
-    )
-
-
 class Prediction(f.Open):
     type: Literal["content"]
-    content: str | f.Items[Part]
+    content: str | f.Items[f.Part]
 
 
 class StreamOptions(f.Open):
@@ -88,7 +72,8 @@ class WithChoices(f.Generating):
     def _shared_fields(self) -> Json:
         if self.best_of not in (None, 1, self.n):
             raise ApiError("best_of is not supported, unless it is 1 or equals n.", "best_of")
-        return {"n": self.n, "prediction": self.prediction and text_of(self.prediction.content, "")}
+        prediction = self.prediction and f.text_of(self.prediction.content, between="")
+        return {"n": self.n, "prediction": prediction}
 
 
 class ChoicesReply(Reply):

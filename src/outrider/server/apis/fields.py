@@ -1,9 +1,8 @@
 """What the fields of all APIs share."""
 
 import abc
-import secrets
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -11,7 +10,7 @@ from outrider.drafters.forms import split_list
 from outrider.engine.engine import Engine
 from outrider.engine.prompts import Prompt
 from outrider.engine.stream import Stream
-from outrider.sampling.options import Sampling
+from outrider.sampling.options import Sampling, drawn_seed
 from outrider.server.api_request import ApiRequest
 from outrider.server.apis.reply import Reply
 from outrider.server.apis.store import ItemStore
@@ -53,12 +52,37 @@ class Open(BaseModel):
 Refused: TypeAlias = None  # the type of a field that would change the answer, and that we lack
 
 
-def check_type(values: Any, what: str, *known: str | None) -> Any:
-    """Name a type that we lack, such as an image or a hosted tool."""
-    if isinstance(values, dict) and (kind := values.get("type")) not in known:
-        named = " or ".join(filter(None, known))
-        raise ValueError(f"{what} of type {str(kind)[:40]!r} is not supported; only {named} is")
-    return values
+class Typed(Open):
+    """An object with a `type`. One that we lack, such as an image or a hosted tool, is named."""
+
+    WHAT: ClassVar[str]  # in that message
+    TYPES: ClassVar[tuple[str | None, ...]]  # with None if it may be left out
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_known_type(cls, values: Any) -> Any:
+        if isinstance(values, dict) and (kind := values.get("type")) not in cls.TYPES:
+            named = " or ".join(filter(None, cls.TYPES))
+            raise ValueError(
+                f"{cls.WHAT} of type {str(kind)[:40]!r} is not supported; only {named} is"
+            )
+        return values
+
+
+class Part(Typed):
+    """A part of a message, in OpenAI's APIs."""
+
+    WHAT = "a part"
+    TYPES: ClassVar[tuple[str, ...]] = ("text", "refusal")
+
+    text: str = ""
+    refusal: str = ""
+
+
+def text_of(content: str | Sequence[Part], between: str = "\n") -> str:
+    if isinstance(content, str):
+        return content
+    return between.join(part.text + part.refusal for part in content)
 
 
 class Reasoning(Open):
@@ -120,7 +144,7 @@ class Generating(Body, abc.ABC):
                 temperature=usual if self.temperature is None else self.temperature,
                 top_k=self.top_k and max(0, self.top_k),
                 repetition_penalty=self.repetition_penalty or self.repeat_penalty,
-                seed=secrets.randbits(48) if is_drawn else (self.seed or 0) % 2**64,
+                seed=drawn_seed() if is_drawn else (self.seed or 0) % 2**64,
                 stop_tokens=[*self.stop_token_ids, *own.pop("stop_tokens", ())] or None,
                 logit_bias=bias | {int(token): each for token, each in self.logit_bias.items()},
                 **own,

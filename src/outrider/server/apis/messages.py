@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from outrider.chat.replies.parts import Kind
 from outrider.chat.template import CONTINUE
@@ -22,20 +22,21 @@ _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _SIGNATURE = "unsigned"  # clients send back only thinking that has one
 
 
-class Text(f.Open):
-    text: str
+class Text(f.Typed):
+    WHAT = "a block"
+    TYPES = ("text",)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _only_text(cls, values: Any) -> Any:
-        return f.check_type(values, "a block", "text")
+    text: str
 
 
 def _text_of(content: str | list[Text]) -> str:
     return content if isinstance(content, str) else "\n".join(block.text for block in content)
 
 
-class Block(f.Open):
+class Block(f.Typed):
+    WHAT = "a block"
+    TYPES = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
+
     type: str
     text: str = ""
     thinking: str = ""
@@ -49,12 +50,6 @@ class Block(f.Open):
     @property
     def result(self) -> str:
         return "Error: " * self.is_error + _text_of(self.content)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known(cls, values: Any) -> Any:
-        known = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
-        return f.check_type(values, "a block", *known)
 
 
 class Message(f.Open):
@@ -82,16 +77,14 @@ class Message(f.Open):
         return results + [own | {k: v for k, v in extras.items() if v}] * bool(texts or not results)
 
 
-class Tool(f.Open):
+class Tool(f.Typed):
+    WHAT = "a tool"
+    TYPES = ("custom", None)
+
     name: str
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_functions(cls, values: Any) -> Any:
-        return f.check_type(values, "a tool", "custom", None)
 
 
 class ToolChoice(f.Open):

@@ -13,23 +13,23 @@ from outrider.server.apis.response_events import ResponseReply
 from outrider.server.errors import ApiError, Json
 
 
-class Text(f.Open):
+class Text(f.Part):
+    TYPES = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
+
     type: str
-    text: str = ""
-    refusal: str = ""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_text(cls, values: Any) -> Any:
-        known = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
-        return f.check_type(values, "a part", *known)
 
 
-def _text_of(content: str | list[Text]) -> str:
-    return content if isinstance(content, str) else "\n".join(p.text + p.refusal for p in content)
+class Item(f.Typed):
+    WHAT = "an item"
+    TYPES = (
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "item_reference",
+        None,
+    )
 
-
-class Item(f.Open):
     type: str = ""
     id: str = ""
     role: Literal["system", "developer", "user", "assistant"] | None = None
@@ -39,12 +39,6 @@ class Item(f.Open):
     name: str = ""
     arguments: str = ""
     output: str | f.Items[Text] = ""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known(cls, values: Any) -> Any:
-        known = ("message", "reasoning", "function_call", "function_call_output", "item_reference")
-        return f.check_type(values, "an item", *known, None)
 
     @model_validator(mode="after")
     def _has_a_type(self) -> "Item":
@@ -56,33 +50,31 @@ class Item(f.Open):
     def add_to(self, chat: list[Json]) -> None:
         """The reasoning, text and calls of one answer are several items, but one message."""
         if self.type == "function_call_output":
-            result = {"tool_call_id": self.call_id, "content": _text_of(self.output)}
+            result = {"tool_call_id": self.call_id, "content": f.text_of(self.output)}
             return chat.append({"role": "tool"} | result)
         if self.type == "message" and self.role != "assistant":
             role = "user" if self.role == "user" else "system"
-            return chat.append({"role": role, "content": _text_of(self.content)})
+            return chat.append({"role": role, "content": f.text_of(self.content)})
         if not chat or chat[-1]["role"] != "assistant":
             chat.append({"role": "assistant", "content": ""})
         message = chat[-1]
         if self.type == "function_call":
             call = f.function_call(self.call_id, self.name, self.arguments)
             message.setdefault("tool_calls", []).append(call)
-        elif text := _text_of(self.content or self.summary):
+        elif text := f.text_of(self.content or self.summary):
             key = "content" if self.type == "message" else "reasoning_content"
             message[key] = "\n".join(filter(None, (message.get(key), text)))
 
 
-class Tool(f.Open):
+class Tool(f.Typed):
+    WHAT = "a tool"
+    TYPES = ("function",)
+
     type: Literal["function"]
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_functions(cls, values: Any) -> Any:
-        return f.check_type(values, "a tool", "function")
 
 
 class Format(f.Open):
