@@ -29,7 +29,7 @@ class RunningState:
         """With `uncache`, a snapshot that no other sequence holds leaves the prefix tree."""
         block = self._block
         is_own = block and block.holders == 1 and (uncache or not block.cached_tokens)
-        return 0 if is_own else self.kind.shape.bytes
+        return 0 if is_own else self.kind.block_bytes
 
     def make_writable(self, uncache: bool) -> None:
         """The budget must have room."""

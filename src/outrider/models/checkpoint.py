@@ -86,7 +86,7 @@ class Checkpoint:
         readable = re.sub(r"[^\w.-]", "_", self.short_name, flags=re.ASCII)
         return f"{readable[:64]}-{self.origin()}"
 
-    @property
+    @functools.cached_property
     def origins(self) -> list[str]:
         """Its name, and those of the models that it says it was made from."""
         if self.gguf:

@@ -16,13 +16,16 @@ class TextStream:
     """A special token adds nothing to the text, but stop strings also see its spelling."""
 
     def __init__(self, stops: Sequence[str], drop_first_space: bool = False) -> None:
-        self.stopped = False
         self.stop: str | None = None  # the string that stopped it
         self._stops = stops
         self._drop_space = drop_first_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""  # may yet turn out to begin a stop string
         self._shown: list[bool] = []  # for each held character: False if a special token spelt it
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None
 
     def add(self, data: bytes, may_stop: bool = True, special: str = "") -> str:
         """Take a token's bytes or special spelling, and return the text that is now certain."""
@@ -35,7 +38,7 @@ class TextStream:
         self._shown += [True] * len(text) + [False] * len(special)
         views = self._views()
         if may_stop and (found := [at for view in views for at in self._matches(view, seen)]):
-            self.stopped, (place, self.stop) = True, min(found)
+            place, self.stop = min(found)
             return self._release(place)
         return self._release(min(map(self._first_undecided, views)))
 

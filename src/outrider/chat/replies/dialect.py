@@ -95,10 +95,7 @@ class Dialect:
         for offered in () if is_taught else (tools.offered, filled):
             if offered[0]["function"]["name"] in self._rendered(GREETING, offered):
                 return chat, variables | {"tools": offered}
-        has_system = "a_rule" in self._rendered(
-            [{"role": "system", "content": "a_rule"}, *GREETING]
-        )
-        return writing.with_tools(chat, tools.offered, self.calls, has_system), variables
+        return writing.with_tools(chat, tools.offered, self.calls, self._has_system), variables
 
     def phase(self, end: str, begun: str | None) -> Phase:
         """`end` is the end of the prompt, and `begun` the message that the model goes on with."""
@@ -130,6 +127,11 @@ class Dialect:
     def _wants_turns(self) -> bool:
         """Whether it refuses two messages of the user's in a row."""
         return not self._rendered(GREETING * 2)
+
+    @functools.cached_property
+    def _has_system(self) -> bool:
+        """Whether it shows a system message."""
+        return "a_rule" in self._rendered([{"role": "system", "content": "a_rule"}, *GREETING])
 
     @functools.cached_property
     def _with_call(self) -> str:

@@ -24,7 +24,7 @@ from outrider.cache.prefix_tree import PrefixTree
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.runners.cpu.state import PagedState, Slot
-from outrider.runners.cpu.weight_cache import cached_weights
+from outrider.runners.cpu.weight_cache import cached_weights, format_name
 from outrider.runners.runtime import Runtime
 from outrider.sampling.logits import FloatArray
 from outrider.speculation.runner import Feed
@@ -50,7 +50,7 @@ class CpuRunner:
         self.layers = architecture.attention.layers
         self.max_context = min(architecture.max_context, max_context or architecture.max_context)
         self.lone_chunk = min(512, max(192, 32 * runtime.threads))  # so a pass stays brief
-        self.format = model.weights or ("gguf" if checkpoint.gguf else "q8")
+        self.format = format_name(checkpoint, model.weights)
         self.setting = f"{self.format} on {runtime.kernels} {_core.ARITHMETIC}"
         self.setting += " with 8-bit keys" if model.kv_bits == 8 else ""
         wanted = architecture.weights()
@@ -77,7 +77,7 @@ class CpuRunner:
             return sum(kind.block_bytes * kind.most_pages(length, at_once) for kind in kinds)
 
         lengths = range(1, self.max_context + 1)
-        room = self._runtime.budget.limit - (self._recurrent.shape.bytes if self._recurrent else 0)
+        room = self._runtime.budget.limit - (self._recurrent.block_bytes if self._recurrent else 0)
         return bisect.bisect_right(lengths, room, key=size)
 
     def open(

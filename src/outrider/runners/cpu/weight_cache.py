@@ -12,6 +12,11 @@ from outrider.runners.runtime import Runtime
 log = logging.getLogger("outrider")
 
 
+def format_name(checkpoint: Checkpoint, format: str | None) -> str:
+    """Without a format, a GGUF file keeps its own types, and any other checkpoint gets q8."""
+    return format or ("gguf" if checkpoint.gguf else "q8")
+
+
 def cached_weights(
     checkpoint: Checkpoint,
     wanted: Mapping[str, Weight],
@@ -19,9 +24,8 @@ def cached_weights(
     cache: Path,
     runtime: Runtime,
 ) -> MappedWeights:
-    """Without a format, a GGUF file keeps its own types, and any other checkpoint gets q8."""
     layout = _layout(checkpoint, wanted, format)
-    format = format or ("gguf" if checkpoint.gguf else "q8")
+    format = format_name(checkpoint, format)
     runtime.check_room(checkpoint.short_name, layout.size, format)
     path = cache / FOLDER / f"{checkpoint.label}.{checkpoint.prefix}{format}"
     weights = MappedWeights.open(path, layout, checkpoint.version(), runtime.threads)
@@ -35,7 +39,7 @@ def cached_weights(
 
 def _layout(checkpoint: Checkpoint, weights: Mapping[str, Weight], format: str | None) -> Layout:
     if (file := checkpoint.gguf) is None:
-        return Layout(weights, uniform(format or "q8"))
+        return Layout(weights, uniform(format_name(checkpoint, format)))
     check_shapes(file, weights.values())
     if format:
         return Layout(weights, uniform(format))
