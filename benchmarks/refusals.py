@@ -21,19 +21,18 @@ BODIES = {
 
 
 def measure(server, body: str) -> str:
-    process, waits, memory, answer = psutil.Process(server.process.pid), [], [], []
-    before, start = process.memory_info().rss, time.perf_counter()
+    process, memory, answer = psutil.Process(server.process.pid), [], []
+    before = process.memory_info().rss
 
     def post() -> None:
         answer.extend([server.call("/v1/chat/completions", body).status, time.perf_counter()])
 
-    (posting := threading.Thread(target=post)).start()
-    while not answer or not waits:
-        asked = time.perf_counter()
-        server.call("/health")
-        waits.append(time.perf_counter() - asked)
-        memory.append(process.memory_info().rss - before)
-    posting.join()
+    with server.health_checks(every=0.005) as waits:
+        start = time.perf_counter()
+        (posting := threading.Thread(target=post)).start()
+        while posting.is_alive() or not memory:
+            memory.append(process.memory_info().rss - before)
+            time.sleep(0.002)
     return (
         f"{answer[0]} after {answer[1] - start:.2f} s, with {max(memory) / 1e6:.0f} MB more; "
         f"/health waited at most {max(waits):.2f} s"

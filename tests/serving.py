@@ -13,6 +13,18 @@ from pathlib import Path
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+_HEALTH_CHECKS = """
+import http.client, select, sys, time
+while True:
+    start, connection = time.perf_counter(), http.client.HTTPConnection("127.0.0.1", {port})
+    connection.request("GET", "/health")
+    assert connection.getresponse().status == 200
+    print(time.perf_counter() - start, flush=True)
+    connection.close()
+    if select.select([sys.stdin], [], [], {every})[0]:
+        break
+"""
+
 
 class Server:
     def __init__(self, process, log, key):
@@ -36,6 +48,19 @@ class Server:
             response = connection.getresponse()
             response.text = response.read().decode()
             return response
+
+    @contextlib.contextmanager
+    def health_checks(self, every):
+        """Yield a list, which gets the seconds that each check took when the block ends.
+
+        The checks come from another process, so the time of this one's threads is not in them.
+        """
+        command = [sys.executable, "-c", _HEALTH_CHECKS.format(port=self.port, every=every)]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as checking:
+            waits = [float(checking.stdout.readline())]
+            yield waits
+            waits += map(float, checking.communicate()[0].split())
+        assert checking.returncode == 0
 
     def metrics(self):
         families = text_string_to_metric_families(self.call("/metrics").text)

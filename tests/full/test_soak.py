@@ -103,13 +103,12 @@ def test_64_rough_clients_on_all_routes_cause_no_failure_and_no_growth(marked):
 
     flags = ["--drafters", "lookup(memory=4096)", "--kv-memory", 20_000_000, "--threads", 1]
     with serving(marked, *flags) as server, ThreadPoolExecutor(64) as pool:
-        end, memory, waits = time.monotonic() + SECONDS, [], []
+        end, memory = time.monotonic() + SECONDS, []
         running = pool.map(client, range(64))
-        while (start := time.monotonic()) < end:
-            assert server.call("/health").status == 200
-            waits.append(time.monotonic() - start)
-            memory.append(psutil.Process(server.process.pid).memory_info().rss)
-            time.sleep(0.1)
+        with server.health_checks(every=0.1) as waits:
+            while time.monotonic() < end:
+                memory.append(psutil.Process(server.process.pid).memory_info().rss)
+                time.sleep(0.1)
         list(running)
         metrics = server.wait_for(lambda m: not m["running"] and not m["waiting"])
         assert "Traceback" not in server.log.read_text()

@@ -10,9 +10,11 @@ import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 
+from outrider import Engine
 from outrider.server import streaming
 from outrider.server.apis import store
-from tests import clients
+from outrider.server.models import Entry, Models
+from tests import clients, scripted
 
 CHAT = [{"role": "user", "content": "Hi"}]
 SCHEMA = {"type": "object", "properties": {"ship": {"type": "string"}}, "required": ["ship"]}
@@ -205,3 +207,32 @@ def test_a_stream_shows_that_it_is_alive_while_it_waits(
     forward = engine._parts.runner.forward
     monkeypatch.setattr(engine._parts.runner, "forward", lambda f: time.sleep(0.3) or forward(f))
     assert post(f"/v1/{path}", **body, stream=True).text.count(sign) >= 2
+
+
+def test_a_stream_shows_that_it_is_alive_while_its_model_loads(marked, monkeypatch):
+    def slowly(load):
+        return lambda: time.sleep(0.2) or load()
+
+    monkeypatch.setattr(streaming, "KEEP_ALIVE", 0.01)
+    entries = [Entry([name], slowly(lambda: Engine(marked, threads=1))) for name in "abc"]
+    entries += [Entry([name], slowly(lambda: Engine(marked / "lost"))) for name in "xyz"]
+    with scripted.served_here(Models(entries, 10**9)) as url:
+        ours = openai.OpenAI(base_url=f"{url}/v1", api_key="sesame", max_retries=0)
+        theirs = anthropic.Anthropic(base_url=url, api_key="sesame", max_retries=0)
+        chat = {"messages": CHAT, "max_tokens": 2, "stream": True}
+        with ours.chat.completions.with_streaming_response.create(model="a", **chat) as raw:
+            lines = list(filter(None, raw.iter_lines()))
+        assert lines[:2] == [": keep-alive"] * 2 and lines[-1] == "data: [DONE]"
+        asks = [
+            lambda model: theirs.messages.create(model=model, **chat),
+            lambda model: ours.responses.create(
+                model=model, input="Hi", max_output_tokens=2, stream=True
+            ),
+            lambda model: ours.chat.completions.create(model=model, **chat),
+        ]
+        assert next(iter(asks[0]("b"))).type == "message_start"
+        assert next(iter(asks[1]("c"))).type == "response.created"
+        for ask, model in zip(asks, "xyz", strict=True):
+            with pytest.raises((openai.APIError, anthropic.APIError), match="could not be loaded"):
+                list(ask(model))
+    assert [entry.users for entry in entries] == [0] * 6

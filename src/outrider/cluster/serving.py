@@ -77,8 +77,7 @@ class Front:
             except ApiError as error:
                 if not begun:
                     return await error.response(scope["path"])(scope, receive, send)
-                event = f"event: error\ndata: {json.dumps(error.body(scope['path']))}\n\n"
-                await send({"type": "http.response.body", "body": event.encode()})
+                await send({"type": "http.response.body", "body": error.event(scope["path"])})
 
     async def _deadline(self) -> None:
         await self._has_given_up.wait()

@@ -57,6 +57,10 @@ class ApiError(OutriderError):
     def response(self, path: str) -> Response:
         return json_response(self.body(path), self.status)
 
+    def event(self, path: str) -> bytes:
+        """Return the error for a stream whose status has been sent. All APIs' clients raise it."""
+        return f"event: error\ndata: {json.dumps(self.body(path))}\n\n".encode()
+
 
 class ContextOverflow(ApiError):
     """Agents shorten their history when they see these very words."""

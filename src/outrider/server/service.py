@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from fastapi import Request, Response
@@ -12,13 +12,14 @@ from starlette.requests import ClientDisconnect
 
 from outrider.engine.stream import Stream
 from outrider.server.apis.fields import Body, Generating, Served
+from outrider.server.apis.reply import Reply
 from outrider.server.apis.store import ItemStore
 from outrider.server.apis.tokens import Question
 from outrider.server.bodies import parse, read_body
 from outrider.server.errors import STOPPING, ApiError, json_response
 from outrider.server.models import Models
 from outrider.server.monitoring import Monitor
-from outrider.server.streaming import HUNG_UP, AnswerResponse
+from outrider.server.streaming import HUNG_UP, AnswerResponse, kept_alive
 
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
@@ -56,20 +57,27 @@ class Service:
             held.close()
             self.monitor.note(status, time.perf_counter() - arrived, answers)
 
-        try:
+        async def start() -> Response:
+            with _on_failure(done):
+                reply = await self._start(fields, streams, held)
+            return AnswerResponse(reply, streams, fields.stream, self._in_thread, done)
+
+        with _on_failure(done):
             fields = await self._read(request, kind, held)
-            served = await self._served(fields, held)
-            translated = await self._in_thread(lambda: fields.translated(served))
-            if translated.size > self._most:
-                raise ApiError(f"This server holds at most {self._most} sequences. Lower n.", "n")
-            self._queue(translated.size - 1, held)
-            streams = await self._in_thread(lambda: translated.start(served.engine))
-            self._watch(streams, held)
-            reply = await self._in_thread(lambda: fields.reply(served, translated, streams))
-        except BaseException as error:
-            done(getattr(error, "status", 500 if type(error) is not ClientDisconnect else HUNG_UP))
-            raise
-        return AnswerResponse(reply, streams, fields.stream, self._in_thread, done)
+            must_load = self.models.find(fields.model).engine is None
+        return await (kept_alive(start()) if fields.stream and must_load else start())
+
+    async def _start(
+        self, fields: Generating, streams: list[Stream], held: contextlib.ExitStack
+    ) -> Reply:
+        served = await self._served(fields, held)
+        translated = await self._in_thread(lambda: fields.translated(served))
+        if translated.size > self._most:
+            raise ApiError(f"This server holds at most {self._most} sequences. Lower n.", "n")
+        self._queue(translated.size - 1, held)
+        streams += await self._in_thread(lambda: translated.start(served.engine))
+        self._watch(streams, held)
+        return await self._in_thread(lambda: fields.reply(served, translated, streams))
 
     async def _read(self, request: Request, kind: type[B], held: contextlib.ExitStack) -> B:
         if request.method == "GET":
@@ -104,3 +112,12 @@ class Service:
     async def _in_thread(self, work: Callable[[], T]) -> T:
         async with self._threads:
             return await run_in_threadpool(work)
+
+
+@contextlib.contextmanager
+def _on_failure(done: Callable[[int], None]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        done(getattr(error, "status", 500 if type(error) is not ClientDisconnect else HUNG_UP))
+        raise

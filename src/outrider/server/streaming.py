@@ -7,12 +7,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from typing import Any
 
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from outrider.engine.results import Chunk
 from outrider.engine.stream import Stream
 from outrider.errors import OutriderError, first_line
-from outrider.server.apis.reply import Events, Reply
+from outrider.server.apis.reply import KEEP_ALIVE_COMMENT, Events, Reply
 from outrider.server.bodies import CLIENT_TIMEOUT
 from outrider.server.errors import BUG, STOPPING, ApiError, json_response
 
@@ -132,6 +132,38 @@ class AnswerResponse(Response):
                 arrived.put_nowait((choice, chunk))
         except Exception as error:
             arrived.put_nowait((choice, error))
+
+
+async def kept_alive(starting: Awaitable[Response]) -> Response:
+    """Return a stream's response, or one that stands in for it while its model is loading."""
+    task = asyncio.ensure_future(starting)
+    await asyncio.wait([task], timeout=KEEP_ALIVE)
+    return task.result() if task.done() else _WaitingResponse(task)
+
+
+class _WaitingResponse(Response):
+    """It sends status 200 before the request is checked, so a refusal comes as an event."""
+
+    def __init__(self, starting: "asyncio.Future[Response]") -> None:
+        super().__init__()
+        self._starting = starting
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_body(message: Message) -> None:
+            if message["type"] != "http.response.start":
+                await send(message)
+
+        comment = {"type": "http.response.body", "body": KEEP_ALIVE_COMMENT.encode()}
+        with contextlib.suppress(OSError):  # a hang-up, which the real response notices too
+            await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+            while not self._starting.done():
+                await send(comment | {"more_body": True})
+                await asyncio.wait([self._starting], timeout=KEEP_ALIVE)
+        try:
+            response = await self._starting
+        except Exception as error:
+            return await send(comment | {"body": _as_api_error(error).event(scope["path"])})
+        await response(scope, receive, send_body)
 
 
 async def _to_the_end(stream: Stream) -> AsyncIterator[Chunk]:

@@ -11,6 +11,8 @@ from outrider.server.errors import ApiError, Json
 
 Events = Iterator[Json]
 
+KEEP_ALIVE_COMMENT = ": keep-alive\n\n"
+
 
 def new_id(prefix: str) -> str:
     return f"{prefix}{uuid.uuid4().hex}"
@@ -36,7 +38,7 @@ class Reply(abc.ABC):
         return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
 
     def keep_alive(self) -> str:
-        return ": keep-alive\n\n"
+        return KEEP_ALIVE_COMMENT
 
     def end(self) -> str:
         return ""
