@@ -15,6 +15,7 @@ import pytest
 from outrider import Engine, Model, OutriderError, Sampling
 from outrider.batch import job
 from outrider.batch.answering import Task, answer_rows
+from outrider.batch.rows import Input
 from outrider.sampling.options import derived_seed
 from tests import tiny
 from tests.cli.test_commands import OUTRIDER
@@ -38,7 +39,8 @@ def run(plain, tmp_path):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         task, path = Task(Sampling(**vars(SAMPLING) | changes)), tmp_path / output
-        job.run(job.Job(tmp_path / name, path, column, task, {}), answerer)
+        job.check_files(source := Input(tmp_path / name, column), path)
+        job.run(job.Job(source, path, task, {}), answerer)
         return list(map(json.loads, path.read_text().splitlines())) if "jsonl" in output else path
 
     run.answered = 0
@@ -67,12 +69,14 @@ def semicolons(text):
     [
         ("in.jsonl", LINES),
         ("in.jsonl", codecs.BOM_UTF8 + LINES.replace("}\n", "}\r\n\r\n").encode()),
+        ("in.json", json.dumps(list(map(json.loads, LINES.splitlines())), indent=2)),
+        ("in.jsonl", json.dumps(list(map(json.loads, LINES.splitlines())))),
         ("in.csv", TABLE),
         ("in.csv", ("Our prompts\n\n" + TABLE.title()[:10] + TABLE[10:] + ",\n").encode("utf-16")),
         ("in.csv", semicolons(TABLE).replace("\n", "\r\n")),
         ("in.tsv", TABLE.replace("id,", "ID\t").replace(',"', '\t"')),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_files_saved_in_any_ordinary_way_give_each_rows_solo_answer(run, expected, name, content):
     assert texts(run(content, name)) == expected
@@ -98,11 +102,14 @@ def test_openais_format_is_read_and_a_bad_row_fails_alone(run, plain):
         {"messages": [{"role": "user"}]},
         {"prompt": "\ud800"},
         {"other": 1},
+        {"prompt": "Hi"} | chat,
+        {"body": {"prompt": "Hi"} | chat},
     ]
     x, y, *bad = run("\n".join([*map(json.dumps, requests), "{oops"]))
     assert x["text"] == plain.bytes_of(70).decode() * 3 and x["error"] is None
     assert y["text"] == plain.generate("Hi", Sampling(max_tokens=8)).text
-    causes = ["sets n", "temperature", "Shorten", "content", "Unicode", "needs a", "not JSON"]
+    causes = ["sets n", "temperature", "Shorten", "content", "Unicode", "needs a"]
+    causes += ["both prompt and messages", "both prompt and messages", "not JSON"]
     for number, (row, cause) in enumerate(zip(bad, causes, strict=True), 3):
         assert (row["id"], row["finish_reason"]) == (number, "error") and cause in row["error"]
 
@@ -146,7 +153,8 @@ def test_another_jobs_output_is_never_touched(run, tmp_path):
         ("in.jsonl", LINES * 2, "id 'a' stands twice: in .* line 1 and in .* line 4"),
         ("in.csv", "question,context\na,b", "question, context. Pick one with --column"),
         ("in.jsonl", '{"question": "a"}', "question. Pick one with --column"),
-        ("in.csv", "prompt,messages\na,b", "both prompt and messages"),
+        ("in.json", '[\n{"prompt": "a"},\n{"prompt": "b"', "line 3, is not JSON"),
+        ("in.json", "[]", "no prompts"),
         ("in.csv", b"prompt\nna\xefve", "line 2, is not UTF-8"),
         ("in.parquet", "no", "as Parquet"),
         ("in.jsonl", "\n", "no prompts"),
@@ -196,7 +204,7 @@ def test_a_job_keeps_its_date_past_midnight(target, tmp_path):
                 raise KeyboardInterrupt
 
         task = Task(SAMPLING, date=date and datetime.date.fromisoformat(date))
-        job.run(job.Job(tmp_path / "in.jsonl", tmp_path / output, None, task, {}), answerer)
+        job.run(job.Job(Input(tmp_path / "in.jsonl"), tmp_path / output, task, {}), answerer)
         return (tmp_path / output).read_text()
 
     with pytest.raises(KeyboardInterrupt):

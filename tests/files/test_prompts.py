@@ -22,6 +22,11 @@ def test_a_bad_line_is_named_by_number(tmp_path, line):
         read_prompts(file)
 
 
+def test_a_role_is_read_whatever_its_case_and_spaces(tmp_path):
+    (file := tmp_path / "p.json").write_text('[{"messages": [{"Role": "User ", "Content": "Hi"}]}]')
+    assert read_prompts(file)[0].prompt == [{"role": "user", "content": "Hi"}]
+
+
 def test_our_own_prompts_cover_eight_tasks():
     assert len({line.task for line in read_prompts()}) == 8
 

@@ -14,6 +14,7 @@ from outrider.engine.engine import Engine
 from outrider.engine.results import Result
 from outrider.engine.stream import Stream
 from outrider.errors import OutriderError
+from outrider.files.cells import encodable
 from outrider.sampling.options import Sampling, derived_seed
 
 Answer = dict[str, Any]  # by the output's columns
@@ -104,5 +105,5 @@ def _success(row: InputRow, result: Result) -> Answer:
 
 
 def failure(row: InputRow, error: OutriderError) -> Answer:
-    message = str(error).encode(errors="replace").decode()
+    message = encodable(str(error))
     return dict(zip(COLUMNS, (row.id, "", "error", 0, 0, message), strict=True))

@@ -7,17 +7,21 @@ import glob
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from outrider._core import ARITHMETIC
-from outrider.batch.answering import COLUMNS, OPTIONAL_COLUMNS, Answer, Task
+from outrider.batch.answering import Answer, Task
 from outrider.batch.journal import Journal
+from outrider.batch.kept import KeptCells
+from outrider.batch.model_files import Fingerprints, changes
 from outrider.batch.outputs import writer_for
-from outrider.batch.rows import InputRow, read_rows
+from outrider.batch.rows import Input, InputRow
+from outrider.batch.table import Table
 from outrider.errors import OutriderError, first_line
+from outrider.files.wanted import key_of
 from outrider.files.writing import write_whole
 from outrider.progress import progress_bar
 from outrider.sampling.options import drawn_seed
@@ -31,34 +35,56 @@ Answerer = Callable[
 
 @dataclass(frozen=True)
 class Job:
-    input: Path
+    input: Input
     output: Path
-    column: str | None
     task: Task
-    model: dict[str, Any]  # all else that the text depends on
+    model: dict[str, Any]  # its weights, and the options that change its text
+    model_files: Fingerprints = field(default_factory=dict)
+    fields: Mapping[str, set[type]] = field(default_factory=dict)  # that become columns
 
     def identity(self) -> dict[str, Any]:
-        """Drafters, threads and machines change no text, so a job may go on with others."""
-        facts = {"input": _digest(self.input), "column": self.column, **self.model}
-        facts |= {"raw": self.task.raw, "system": self.task.system, **vars(self.task.sampling)}
+        """Drafters, threads and machines change no text, so a job may go on with others.
+
+        An option that is not used is None, which equals its absence from an older job.
+        """
+        input = self.input
+        facts = {
+            "input": _digest(input.path),
+            "column": input.column,
+            "template": input.template and input.template.text,
+            "id_column": input.id_column and key_of(input.id_column),
+            "--keep": list(map(key_of, input.keep)) or None,
+            "--fields": bool(self.fields) or None,
+            "raw": self.task.raw,
+            "system": self.task.system,
+        }
+        facts |= self.model | vars(self.task.sampling)
         return dict(json.loads(json.dumps(facts, default=str)))
 
 
+def check_files(input: Input, output: Path) -> None:
+    """Refuse what can be known to be wrong without a model."""
+    writer_for(output)
+    input.check_columns()
+
+
 def run(job: Job, answerer: Answerer) -> dict[str, Any]:
-    """Return the journal's facts, with the counts of `rows` and of those that `failed`."""
-    writer_for(job.output)
+    """Return the journal's facts, with the `seed` and the counts of the `Table`."""
     identity, path = job.identity(), job.output.with_name(f"{job.output.name}.job")
     job.output.parent.mkdir(parents=True, exist_ok=True)
     with Journal.open(path) as journal:
         if not journal.facts and not job.output.exists():
             drawn = drawn_seed() if identity["seed"] is None else identity["seed"]
-            journal.begin(read_rows(job.input, job.column), {"job": identity, "seed": drawn})
+            journal.begin(job.input.rows(), {"job": identity, "seed": drawn})
         _check_date(job.task.date, journal.facts, path)
-        if _is_finished(job, identity, journal.facts, path):
+        _check_same_job(job, identity, journal.facts, path)
+        if _is_finished(job, journal.facts):
             log.info("%s is already whole.", job.output)
         else:
-            _answer(job, journal, answerer)
-            _write(job, journal)
+            journal.note({"model_files": job.model_files})  # an older job is held to them from now
+            with KeptCells.copy(job.input, job.output.parent) as kept:
+                _answer(job, journal, answerer)
+                _write(job, journal, kept)
         journal.drop_rows()
         return journal.facts
 
@@ -70,16 +96,27 @@ def _check_date(asked: datetime.date | None, facts: dict[str, Any], path: Path) 
         )
 
 
-def _is_finished(job: Job, identity: dict[str, Any], facts: dict[str, Any], path: Path) -> bool:
-    theirs, written = facts.get("job", identity), job.output.exists()
-    same_seed = identity["seed"] == facts.get("seed")
-    for name in identity.keys() - ({"seed"} if same_seed else set()):
-        if identity[name] != theirs.get(name):
-            raise OutriderError(
-                f"{path} belongs to a job with another {name}. Choose another output, or delete "
-                f"that file{f' and {job.output}' if written else ''} to start over."
-            )
-    if written and (job.output.is_dir() or facts.get("output") != _digest(job.output)):
+def _check_same_job(job: Job, identity: dict[str, Any], facts: dict[str, Any], path: Path) -> None:
+    theirs = facts.get("job", identity)
+    others = [name for name in identity if identity[name] != theirs.get(name)]
+    if "seed" in others and identity["seed"] == facts.get("seed"):  # the one that was drawn
+        others.remove("seed")
+    files = f"that file and {job.output}" if job.output.exists() else "that file"
+    way_out = f"another output, or delete {files} to start over."
+    if others:
+        raise OutriderError(
+            f"{path} belongs to a job with another {' and '.join(others)}. Choose {way_out}"
+        )
+    if changed := list(changes(facts.get("model_files", {}), job.model_files)):
+        raise OutriderError(
+            f"{path} belongs to a job that began before a change to the model's "
+            f"{' and '.join(changed)}. Undo the change, choose {way_out}"
+        )
+
+
+def _is_finished(job: Job, facts: dict[str, Any]) -> bool:
+    written = job.output.exists()
+    if written and (not job.output.is_file() or facts.get("output") != _digest(job.output)):
         raise OutriderError(f"{job.output} exists and is not this job's. Choose another output.")
     return written
 
@@ -87,7 +124,7 @@ def _is_finished(job: Job, identity: dict[str, Any], facts: dict[str, Any], path
 def _answer(job: Job, journal: Journal, answerer: Answerer) -> None:
     done, total = journal.counts()
     if not total:  # the job had ended, and its output has been deleted since
-        journal.begin(read_rows(job.input, job.column), {})
+        journal.begin(job.input.rows(), {})
         done, total = journal.counts()
     if done:
         log.info("Going on after %s of %s rows.", f"{done:,}", f"{total:,}")
@@ -112,28 +149,21 @@ def _answer(job: Job, journal: Journal, answerer: Answerer) -> None:
             show(count / total)
 
 
-def _write(job: Job, journal: Journal) -> None:
+def _write(job: Job, journal: Journal, kept: KeptCells) -> None:
     for leftover in job.output.parent.glob(f"{glob.escape(job.output.name)}.????????.partial"):
         leftover.unlink()
     if job.output.exists():
         raise OutriderError(f"{job.output} has appeared meanwhile. Move it, and run the job again.")
-    found = {name for answer in journal.answers() for name in answer}
-    found |= {"logprobs"} if job.task.sampling.logprobs is not None else set()
-    columns = [*COLUMNS, *(name for name in OPTIONAL_COLUMNS if name in found)]
+    table = Table(journal.answers, kept, job.fields, job.task.sampling.logprobs is not None)
     with write_whole(job.output) as file:
-        writer_for(job.output)(file, journal.answers(), columns)
+        writer_for(job.output)(file, table)
         file.flush()
-        failed = sum(answer["error"] is not None for answer in journal.answers())
         # Noted before the file takes its place, so that a kill between the two loses nothing.
-        journal.note(
-            {"output": _digest(Path(file.name)), "rows": journal.counts()[1], "failed": failed}
-        )
+        journal.note({"output": _digest(Path(file.name)), **table.counts})
 
 
 def _digest(path: Path) -> str:
     try:
-        if path.exists() and not path.is_file():
-            raise OutriderError(f"{path} is not a file, and a job must be able to read it again.")
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:

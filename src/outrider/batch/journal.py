@@ -11,7 +11,7 @@ from outrider.batch.answering import Answer
 from outrider.batch.rows import InputRow
 from outrider.errors import OutriderError, first_line
 
-VERSION = 1
+VERSION = 2  # in version 1, every stored row has an id of its own
 _TABLES = """
     CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value TEXT);
     CREATE TABLE IF NOT EXISTS rows (
@@ -39,7 +39,7 @@ class Journal:
                     raise OutriderError(f"{path} is not a job's journal. Choose another output.")
                 database.executescript(
                     "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
-                    f"BEGIN; PRAGMA user_version = {VERSION}; {_TABLES} COMMIT;"
+                    f"BEGIN; PRAGMA user_version = {version or VERSION}; {_TABLES} COMMIT;"
                 )
                 journal = cls(database)
                 try:
@@ -69,16 +69,27 @@ class Journal:
     def begin(self, rows: Iterable[tuple[str, InputRow]], facts: dict[str, Any]) -> None:
         with self._database as database:
             for place, row in rows:
-                values = (str(row.id), ascii(place)[1:-1], json.dumps(row, default=str))
+                id = None if row.id is None else str(row.id)
+                values = (id, ascii(place)[1:-1], json.dumps(row, default=str))
                 try:
                     database.execute("INSERT INTO rows (id, place, row) VALUES (?, ?, ?)", values)
                 except sqlite3.IntegrityError as error:
-                    found = database.execute("SELECT place FROM rows WHERE id = ?", values[:1])
+                    found = database.execute("SELECT place FROM rows WHERE id = ?", (id,))
                     raise OutriderError(
-                        f"The id {values[0][:80]!r} stands twice: in {found.fetchone()[0]} and in "
+                        f"The id {str(id)[:80]!r} stands twice: in {found.fetchone()[0]} and in "
                         f"{place}. Give each row its own."
                     ) from error
+            self._choose_ids()
+            database.execute(f"PRAGMA user_version = {VERSION}")
             self.note(facts)
+
+    def _choose_ids(self) -> None:
+        """A row without an id gets its number: 3, or "row-3" if the input gives 3 to another."""
+        prefix = ""
+        while self._database.execute("SELECT 1 FROM rows WHERE id IS NULL").fetchone():
+            update = "UPDATE OR IGNORE rows SET id = ? || number WHERE id IS NULL"
+            self._database.execute(update, (prefix,))
+            prefix += "row-"
 
     def counts(self) -> tuple[int, int]:
         """Count the answered rows, and all rows."""
@@ -86,13 +97,13 @@ class Journal:
         return done, total
 
     def pending(self) -> Iterator[tuple[int, InputRow]]:
-        query = (
-            "SELECT number, row FROM rows WHERE answer IS NULL AND number > ? ORDER BY 1 LIMIT 64"
-        )
+        query = "SELECT number, id, row FROM rows WHERE answer IS NULL AND number > ? ORDER BY 1"
         number = 0
-        while found := self._database.execute(query, (number,)).fetchall():
-            for number, row in found:
-                yield number, InputRow(*json.loads(row))
+        while found := self._database.execute(f"{query} LIMIT 64", (number,)).fetchall():
+            for number, id, stored in found:
+                row = InputRow(*json.loads(stored))
+                chosen = number if id == str(number) else id
+                yield number, row._replace(id=chosen) if row.id is None else row
 
     def record(self, number: int, answer: Answer) -> None:
         with self._database as database:

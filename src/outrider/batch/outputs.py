@@ -1,17 +1,22 @@
-"""Writing answers as JSONL, CSV or Parquet."""
+"""Writing a job's table as JSONL, CSV or Parquet."""
 
 import codecs
 import csv
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from types import NoneType
+from typing import Any, BinaryIO
 
-from outrider.batch.answering import Answer
+from outrider.batch.table import Column, Table
 from outrider.errors import OutriderError, needs_extra
+from outrider.files.cells import as_json, as_text
 
-Writer = Callable[[BinaryIO, Iterator[Answer], Sequence[str]], None]
+Writer = Callable[[BinaryIO, Table], None]
+
+_SIGNED_NUMBER = re.compile(r"[+-][\d.,]*\d([eE][+-]?\d+)?%?")
 
 
 def writer_for(path: Path) -> Writer:
@@ -26,36 +31,62 @@ def writer_for(path: Path) -> Writer:
     return writers[path.suffix.lower()]
 
 
-def _jsonl(file: BinaryIO, answers: Iterator[Answer], columns: Sequence[str]) -> None:
-    for answer in answers:  # escaped to ASCII, so that no reader finds a line's end inside one
-        file.write(json.dumps({name: answer.get(name) for name in columns}).encode() + b"\n")
+def _jsonl(file: BinaryIO, table: Table) -> None:
+    for row in table.rows():  # escaped to ASCII, so that no reader finds a line's end inside one
+        cells = zip(table.columns, row, strict=True)
+        line = {c.name: value if c.origin == "own" else as_json(value) for c, value in cells}
+        file.write(json.dumps(line).encode() + b"\n")
 
 
-def _csv(file: BinaryIO, answers: Iterator[Answer], columns: Sequence[str]) -> None:
-    table = csv.writer(codecs.getwriter("utf-8")(file))
-    table.writerow(columns)
-    table.writerows([_inert(_flat(answer, name)) for name in columns] for answer in answers)
+def _csv(file: BinaryIO, table: Table) -> None:
+    writer = csv.writer(codecs.getwriter("utf-8")(file))
+    writer.writerow(_inert(column.name) for column in table.columns)
+    writer.writerows(map(_csv_cell, table.columns, row) for row in table.rows())
 
 
-def _inert(cell: object) -> object:
+def _csv_cell(column: Column, value: object) -> str:
+    text = _text(column, value)
+    is_number = isinstance(value, int) if column.origin == "own" else _SIGNED_NUMBER.fullmatch(text)
+    return text if is_number else _inert(text)
+
+
+def _inert(cell: str) -> str:
     """A spreadsheet would run a cell that starts like a formula. A leading quote keeps it text."""
-    risky = isinstance(cell, str) and (
-        cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))
-    )
+    risky = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if risky else cell
 
 
-def _parquet(file: BinaryIO, answers: Iterator[Answer], columns: Sequence[str]) -> None:
+def _parquet(file: BinaryIO, table: Table) -> None:
     import pyarrow
     import pyarrow.parquet
 
-    fields = [(name, "int64" if name.endswith("_tokens") else "string") for name in columns]
-    schema = pyarrow.schema(fields)
+    types, converters = zip(*map(_parquet_type, table.columns), strict=True)
+    schema = pyarrow.schema(zip([column.name for column in table.columns], types, strict=True))
+    rows = table.rows()
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
-        while group := list(itertools.islice(answers, 2048)):
-            rows = [{n: _flat(a, n) for n in columns} | {"id": str(a["id"])} for a in group]
-            writer.write_table(pyarrow.Table.from_pylist(rows, schema))
+        while group := list(itertools.islice(rows, 2048)):
+            arrays = [
+                [None if row[n] is None else convert(row[n]) for row in group]
+                for n, convert in enumerate(converters)
+            ]
+            writer.write_table(pyarrow.table(arrays, schema=schema))
 
 
-def _flat(answer: Answer, name: str) -> object:
-    return json.dumps(value) if isinstance(value := answer.get(name), list) else value
+def _parquet_type(column: Column) -> tuple[Any, Callable[[Any], Any]]:
+    """Return a type that holds all of a column's values, and what converts one to it."""
+    types = column.types - {NoneType}
+    if column.stored_type is not None:
+        return column.stored_type, lambda value: value
+    if types == {bool}:
+        return "bool", bool
+    if types == {int}:
+        return "int64", int
+    if types in ({float}, {int, float}):
+        return "float64", float
+    return "string", lambda value: _text(column, value)
+
+
+def _text(column: Column, value: object) -> str:
+    """Our own lists, such as `logprobs`, are the same JSON in every format."""
+    is_own_list = column.origin == "own" and isinstance(value, list)
+    return json.dumps(value) if is_own_list else as_text(value)

@@ -1,78 +1,126 @@
 """The rows of a job's input. All that is wrong with one row becomes its error."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from outrider.bench.prompt_files import lacks_prompt, prompt_columns, prompt_in
+from outrider.batch.prompt_template import PromptTemplate
+from outrider.bench.prompt_files import BadRow, no_prompts, prompt_columns, prompt_in
 from outrider.errors import OutriderError
-from outrider.files.records import Record, no_such_column, read_records
+from outrider.files.cells import encodable
+from outrider.files.records import Record, read_records
+from outrider.files.wanted import Wanted, key_of
 from outrider.sampling.options import Sampling
 
+EVERY_COLUMN = "*"
 TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 _OPTIONS = {field.name for field in dataclasses.fields(Sampling)}.union(TOOL_FIELDS) - {"logprobs"}
 _HARMLESS = {"model", "user", "metadata", "store", "prompt", "messages"}
 _USUAL = {"n": 1, "stream": False, "logprobs": False}
 _IS_RAW = {"/v1/chat/completions": False, "/v1/completions": True}
+_MOST_NAMES_LISTED = 100
 
 
 class InputRow(NamedTuple):
     """Only what JSON can hold, so that it can be stored and sent."""
 
-    id: str | int
+    id: str | int | None  # if the input gives none, the journal chooses one that is free
     prompt: str | list[Any] = ""
     raw: bool = False
     options: dict[str, Any] | None = None  # TOOL_FIELDS; and of `Sampling`, in place of the job's
     error: str | None = None
 
 
-def read_rows(path: Path, column: str | None) -> Iterator[tuple[str, InputRow]]:
-    """Yield each row with its place. One without an id has its number, from 1."""
-    wanted, names, usable = prompt_columns(column), dict[str, None](), False
-    for number, record in enumerate(read_records(path, wanted), 1):
-        fields = record.fields
-        given = next(
-            (fields[k] for k in ("custom_id", "id") if fields.get(k) not in (None, "")), number
-        )
-        id = given if type(given) is int else str(given).encode(errors="replace").decode()
-        if isinstance(fields.get("body"), dict) and not column:
-            row = _from_request(id, record, wanted)
-        else:
-            prompt = None if record.problem else prompt_in(record, wanted)
-            tools = {name: fields[name] for name in TOOL_FIELDS if name in fields}
-            row = (
-                InputRow(
-                    id, prompt, options=tools if isinstance(tools.get("tools"), list) else None
-                )
-                if prompt
-                else _failed(id, record.problem or lacks_prompt(wanted))
+@dataclass(frozen=True)
+class Input:
+    """A file, and what its columns are for."""
+
+    path: Path
+    column: str | None = None
+    template: PromptTemplate | None = None
+    id_column: str | None = None
+    keep: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.column and self.template:
+            raise OutriderError("--column and --template both say what the prompt is. Drop one.")
+        if self.path.exists() and not self.path.is_file():
+            raise OutriderError(
+                f"{self.path} is not a file, and a job must be able to read it again."
             )
-        usable |= bool(fields.keys() & {*wanted, "body"})
-        names |= dict.fromkeys(() if usable or len(names) > 100 else fields)
-        yield record.place, row
-    if not usable:
-        raise (
-            no_such_column(path, wanted, names)
-            if names
-            else OutriderError(f'{path} has no prompts. Write one {{"prompt": "..."}} per line.')
-        )
+
+    @functools.cached_property
+    def wanted(self) -> Wanted:
+        named = dict.fromkeys(self.template.names if self.template else (), "--template")
+        if self.id_column is not None:
+            named.setdefault(self.id_column, "--id-column")
+        named |= {name: "--keep" for name in self.keep if name not in (EVERY_COLUMN, *named)}
+        return Wanted(() if self.template else prompt_columns(self.column), named)
+
+    def check_columns(self) -> None:
+        """Read until all have been seen, as JSON has no header and its rows may differ."""
+        names, keys = dict[str, str](), self.wanted.keys
+        for record in self.records():
+            for name in (*record.names, *(["prompt"] if self._is_request(record) else [])):
+                if len(names) < _MOST_NAMES_LISTED or key_of(name) in keys:
+                    names.setdefault(key_of(name), name)
+            if not self.wanted.missing(names):
+                return
+        if not names:
+            raise no_prompts(self.path)
+        self.wanted.check(self.path, names.values())
+
+    def records(self) -> Iterator[Record]:
+        return read_records(self.path, self.wanted)
+
+    def rows(self) -> Iterator[tuple[str, InputRow]]:
+        """Yield each row with its place."""
+        for record in self.records():
+            id = _id_from(record.fields.get(self.id_key(record)))
+            try:
+                yield record.place, self._row(id, record)
+            except BadRow as problem:
+                yield record.place, InputRow(id, error=f"The row {problem}")
+
+    def id_key(self, record: Record) -> str:
+        if self.id_column is not None:
+            return key_of(self.id_column)
+        return "id" if record.fields.get("custom_id") in (None, "") else "custom_id"
+
+    def _is_request(self, record: Record) -> bool:
+        return isinstance(record.fields.get("body"), dict) and not (self.column or self.template)
+
+    def _row(self, id: str | int | None, record: Record) -> InputRow:
+        fields = record.fields
+        if record.problem:
+            raise BadRow(record.problem)
+        if self._is_request(record):
+            return _from_request(id, fields)
+        tools = {name: fields[name] for name in TOOL_FIELDS if name in fields}
+        options = tools if isinstance(tools.get("tools"), list) else None
+        if self.template:
+            return InputRow(id, self.template.fill(fields), options=options)
+        return InputRow(id, prompt_in(fields, self.wanted.any_of), options=options)
 
 
-def _failed(id: str | int, problem: str) -> InputRow:
-    return InputRow(id, error=f"The row {problem}")
+def _id_from(cell: object) -> str | int | None:
+    if cell in (None, ""):
+        return None
+    return cell if type(cell) is int else encodable(str(cell))
 
 
-def _from_request(id: str | int, record: Record, wanted: set[str]) -> InputRow:
+def _from_request(id: str | int | None, fields: Mapping[str, Any]) -> InputRow:
     """Read a line of OpenAI's batch format."""
-    body = {name: value for name, value in record.fields["body"].items() if value is not None}
+    body = {name: value for name, value in fields["body"].items() if value is not None}
     if "max_completion_tokens" in body:
         body["max_tokens"] = body.pop("max_completion_tokens")
-    if (url := str(record.fields.get("url", "/v1/chat/completions"))) not in _IS_RAW:
-        return _failed(id, f"is for {url[:80]}, which is not served.")
+    if (url := str(fields.get("url", "/v1/chat/completions"))) not in _IS_RAW:
+        raise BadRow(f"is for {url[:80]}, which is not served.")
     for name in sorted(body.keys() - _OPTIONS - _HARMLESS):
         if body[name] != _USUAL.get(name):
-            return _failed(id, f"sets {name[:80]}, which a batch does not support.")
-    if (prompt := prompt_in(record._replace(fields=body), wanted)) is None:
-        return _failed(id, lacks_prompt(wanted))
-    return InputRow(id, prompt, _IS_RAW[url], {name: body[name] for name in body.keys() & _OPTIONS})
+            raise BadRow(f"sets {name[:80]}, which a batch does not support.")
+    options = {name: body[name] for name in body.keys() & _OPTIONS}
+    return InputRow(id, prompt_in(body, prompt_columns(None)), _IS_RAW[url], options)

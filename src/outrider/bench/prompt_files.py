@@ -1,6 +1,7 @@
 """Prompts from a file."""
 
 import json
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,15 @@ from outrider.chat.template import Message, Variables
 from outrider.engine.engine import Engine
 from outrider.engine.prompts import Prompt
 from outrider.errors import OutriderError
-from outrider.files.records import Record, key_of, read_records
+from outrider.files.cells import encodable
+from outrider.files.records import read_records
+from outrider.files.wanted import Wanted, key_of
 
 OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
+
+
+class BadRow(OutriderError):
+    """What is wrong with one row, as a sentence that goes on from its place."""
 
 
 @dataclass(frozen=True)
@@ -44,37 +51,52 @@ def as_asked(
 
 def read_prompts(path: Path | None = None, column: str | None = None) -> list[PromptLine]:
     """Read records with a "prompt" or "messages", each with an optional "task"."""
-    path, wanted, prompts = path or OWN_PROMPTS, prompt_columns(column), []
-    for record in read_records(path, wanted):
-        prompt = prompt_in(record, wanted)
-        if record.problem or prompt is None:
-            raise OutriderError(f"{record.place} {record.problem or lacks_prompt(wanted)}")
-        task = str(record.fields.get("task") or "all").encode(errors="replace").decode()
+    path, keys, prompts = path or OWN_PROMPTS, prompt_columns(column), []
+    for record in read_records(path, Wanted(keys)):
+        try:
+            if record.problem:
+                raise BadRow(record.problem)
+            prompt = prompt_in(record.fields, keys)
+        except BadRow as problem:
+            raise OutriderError(f"{record.place} {problem}") from problem
+        task = encodable(str(record.fields.get("task") or "all"))
         prompts.append(PromptLine(record.place, task, prompt))
     if not prompts:
-        raise OutriderError(f'{path} has no prompts. Write one {{"prompt": "..."}} per line.')
+        raise no_prompts(path)
     return prompts
+
+
+def no_prompts(path: Path) -> OutriderError:
+    return OutriderError(
+        f'{path} has no prompts. Write one {{"prompt": "..."}} per line, or an array of them.'
+    )
 
 
 def prompt_columns(column: str | None) -> set[str]:
     return {key_of(column)} if column else {"prompt", "messages"}
 
 
-def lacks_prompt(wanted: set[str]) -> str:
-    return f'needs a "{max(wanted)}" with text in it, or a list of "messages".'
-
-
-def prompt_in(record: Record, wanted: set[str]) -> str | list[Any] | None:
-    filled = [name for name in wanted if record.fields.get(name)]
+def prompt_in(fields: Mapping[str, Any], keys: Collection[str]) -> str | list[Any]:
+    filled = [key for key in keys if fields.get(key) and str(fields[key]).strip()]
     if filled[1:]:
-        raise OutriderError(
-            f"{record.place} has both prompt and messages. Its columns are: "
-            f"{', '.join(record.fields)[:300]}. Pick one with --column."
-        )
-    prompt = record.fields[filled[0]] if filled else None
+        raise BadRow("has both prompt and messages. Empty one, or pick one with --column.")
+    prompt = fields[filled[0]] if filled else None
     if filled == ["messages"] and isinstance(prompt, str):  # a table holds them as JSON
         try:
             prompt = json.loads(prompt)
         except (ValueError, RecursionError):
-            return None
-    return prompt if isinstance(prompt, str | list) and prompt and str(prompt).strip() else None
+            prompt = None
+    if isinstance(prompt, list) and prompt:
+        return list(map(_tidied, prompt))
+    if isinstance(prompt, str) and prompt.strip():
+        return prompt
+    raise BadRow(f'needs a "{max(keys)}" with text in it, or a list of "messages".')
+
+
+def _tidied(message: Any) -> Any:
+    """Read {"Role": "User "} as {"role": "user"}, which is all that chat templates know."""
+    if not isinstance(message, dict):
+        return message
+    fields = {key_of(k) if key_of(k) in ("role", "content") else k: v for k, v in message.items()}
+    role = fields.get("role")
+    return fields | {"role": key_of(role)} if isinstance(role, str) else fields

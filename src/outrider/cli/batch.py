@@ -1,28 +1,50 @@
 """`outrider batch`."""
 
+import csv
 import functools
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from outrider.batch import job
 from outrider.batch.answering import Answer, Task, answer_rows
-from outrider.batch.rows import InputRow
+from outrider.batch.model_files import fingerprints
+from outrider.batch.prompt_template import PromptTemplate
+from outrider.batch.rows import Input, InputRow
+from outrider.batch.schema_fields import fields_of
 from outrider.cli import flags
 from outrider.cli.terminal import Display, note
 from outrider.engine.active_drafters import listed
 from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint
+from outrider.runners.loading import Loader
+from outrider.runners.runtime import Runtime
+
+Template = Annotated[
+    str | None, Option(help='Build prompts from columns, as in "Classify: {review}". Or its file.')
+]
+IdColumn = Annotated[str | None, Option(help="The column that identifies a row. By default, id.")]
+Keep = Annotated[
+    list[str] | None,
+    Option(metavar="COLUMNS", help="Copy these to the output: names with commas, or '*' for all."),
+]
+Fields = Annotated[
+    bool, Option("--fields", help="Give each field of --response-format's schema a column.")
+]
 
 
 def batch(
     model: flags.ModelName,
-    input: Annotated[Path, Argument(metavar="INPUT", help="JSONL, CSV, Parquet or text.")],
+    input: Annotated[Path, Argument(metavar="INPUT", help="CSV, JSON(L), Parquet or text.")],
     output: Annotated[Path, Argument(metavar="OUTPUT", help="A .jsonl, .csv or .parquet file.")],
     *,
     column: flags.Column = None,
+    template: Template = None,
+    id_column: IdColumn = None,
+    keep: Keep = None,
+    fields: Fields = False,
     raw: flags.Raw = False,
     system: flags.System = None,
     prediction: flags.Prediction = None,
@@ -33,12 +55,16 @@ def batch(
     memory_flags: flags.MemoryFlags,
     engine_flags: flags.EngineFlags,
 ) -> None:
-    """Answer a file of prompts. Run it again to go on after it was stopped."""
+    """Answer each row of a file. Run it again to go on after it was stopped."""
     flags.check_raw(raw, system)
     flags.check_ray(ray, "workers", workers, memory_flags)
     listed(drafters)
     target, expected = engine_flags.model(model), read_text(prediction) if prediction else None
     task = Task(sampling_flags.sampling(), raw, system, expected, target.day)
+    field_types = fields_of(task.sampling.format) if fields else {}
+    prompt = None if template is None else PromptTemplate.read(template)
+    source = Input(input, column, prompt, id_column, _names(keep or []))
+    job.check_files(source, output)
 
     def here(
         task: Task, rows: Iterator[tuple[int, InputRow]]
@@ -68,8 +94,25 @@ def batch(
     facts |= {"model": (checkpoint.origin(), checkpoint.version())}
     facts |= {"weights": None if usual else engine_flags.weights}
     facts |= {"kv_bits": 8 if engine_flags.kv_bits == 8 else None}  # older jobs have no such fact
-    ended = job.run(job.Job(input, output, column, task, facts), answerer)
-    note(
-        f"{output} has {ended['rows']:,} rows, of which {ended['failed']:,} failed. "
-        f"The seed was {ended['seed']}."
-    )
+    tokenizer = Loader(Runtime(1), engine_flags.offline).tokenizer(target, checkpoint)
+    files = fingerprints(target, checkpoint, tokenizer.path)
+    ended = job.run(job.Job(source, output, task, facts, files, field_types), answerer)
+    note(_summary(output, ended))
+
+
+def _names(lists: list[str]) -> list[str]:
+    """Split as CSV does, so that a name in double quotes may have a comma."""
+    rows = csv.reader((" ".join(text.split()) for text in lists), skipinitialspace=True)
+    return [name.strip() for row in rows for name in row if name.strip()]
+
+
+def _summary(output: Path, ended: dict[str, Any]) -> str:
+    rows, cut_off = ended["rows"], ended.get("cut_off")  # an older job did not count those
+    summary = f"{output} has {rows:,} row{'s' * (rows != 1)}, of which {ended['failed']:,} failed"
+    if cut_off is not None:
+        summary += f" and {cut_off:,} {'was' if cut_off == 1 else 'were'} cut off"
+    if cut_off:
+        summary += " by --max-tokens or the end of the context"
+    if without_fields := ended.get("without_fields"):
+        summary += f". The fields are empty in {without_fields:,}"
+    return f"{summary}. The seed was {ended['seed']}."
