@@ -2,9 +2,10 @@
 
 from outrider.chat.replies.parts import ToolCall
 from outrider.drafters import Drafter, Guess
+from outrider.engine.async_stream import AsyncStream
 from outrider.engine.context import Context
 from outrider.engine.engine import Engine
-from outrider.engine.results import Chunk, Result
+from outrider.engine.results import Chunk, Result, Score
 from outrider.engine.speculator import Speculator
 from outrider.engine.stream import Stream
 from outrider.errors import OutriderError
@@ -16,6 +17,7 @@ from outrider.speculation.metrics import DrafterMetrics, Metrics
 from outrider.speculation.undo import Compatibility, Undo
 
 __all__ = [
+    "AsyncStream",
     "Callbacks",
     "Chunk",
     "Compatibility",
@@ -29,6 +31,7 @@ __all__ = [
     "OutriderError",
     "Result",
     "Sampling",
+    "Score",
     "Speculator",
     "Stream",
     "ToolCall",

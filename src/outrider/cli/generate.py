@@ -69,4 +69,6 @@ def _read_input() -> str:
 
 
 def _as_dict(result: Result) -> dict[str, object]:
-    return dataclasses.asdict(result) | {"metrics": result.metrics.as_dict()}
+    fields = dataclasses.asdict(result) | {"metrics": result.metrics.as_dict()}
+    del fields["response_class"]  # only Python can give one
+    return fields

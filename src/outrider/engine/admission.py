@@ -40,6 +40,7 @@ class Asked(NamedTuple):
     variables: Variables | None = None
     tools: Tools | None = None
     cache_prompt: bool = True
+    first_scored: int = 1  # of the prompt's tokens, with `prompt_logprobs`
 
     def for_template(self, tokenizer: ChatTokenizer) -> tuple[Prompt, Variables | None]:
         if self.tools is None:
@@ -81,14 +82,14 @@ class Admission:
         text = Text(
             tokens, len(tokens), options.temperature or 0.0, seed, expected, salt=asked.salt
         )
-        rules = ReplyRules(options.response_format)
+        rules = ReplyRules(format := options.format)
         if is_chat(prompt):
             text.messages = [dict(message) for message in cast(Sequence[Message], prompt)]
             continues = (variables or {}).get(CONTINUE)
             begun = str(text.messages[-1].get("content")) if continues else None
             rules = reply_rules(encoder.tokenizer, tokens, begun, rules.format, asked.tools)
         if rules.format:
-            options = self._keeping_markers(options, (options.response_format or {}).get("grammar"))
+            options = self._keeping_markers(options, (format or {}).get("grammar"))
             spelt = [
                 *(options.keep_special or ()),
                 *(rules.splitting.marks if rules.splitting else ()),
@@ -110,6 +111,7 @@ class Admission:
             pool=self._pool,
             splitting=rules.splitting,
             cache_prompt=asked.cache_prompt,
+            first_scored=asked.first_scored,
         )
         if text.messages and not self._target.resumes_anywhere:
             request.likely_branches = self._likely_branches(text, variables)

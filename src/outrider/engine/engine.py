@@ -7,9 +7,9 @@ import logging
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self, TypedDict, Unpack, cast
 
-from outrider.chat.replies.tools import Tool, ToolChoice, Tools
+from outrider.chat.replies.tools import AnyTool, ToolChoice, Tools
 from outrider.chat.template import Message, Variables
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.forms import split_list
@@ -17,11 +17,12 @@ from outrider.drafters.lookup import Lookup
 from outrider.drafters.protocol import Drafter
 from outrider.engine.active_drafters import Drafters, listed
 from outrider.engine.admission import Asked
+from outrider.engine.async_stream import AsyncStream
 from outrider.engine.context import Context
 from outrider.engine.mailbox import Mailbox
 from outrider.engine.parts import Parts, Settings
 from outrider.engine.prompts import Prompt, is_chat
-from outrider.engine.results import Result, Status
+from outrider.engine.results import Result, Score, Status
 from outrider.engine.stream import Stream
 from outrider.errors import OutriderError, optional_number, real_number, whole_number
 from outrider.models.model import Model, PathName, Source
@@ -34,6 +35,19 @@ from outrider.speculation.undo import Compatibility
 log = logging.getLogger("outrider")
 
 _CLOSED = "The engine is closed."
+
+
+class _Options(TypedDict, total=False):
+    """The keyword arguments of `Engine.generate`."""
+
+    prediction: str | Sequence[int] | None
+    drafters: Drafters | None
+    cache_salt: str | None
+    cache_prompt: bool
+    chat_template_kwargs: Variables | None
+    tools: Sequence[AnyTool] | None
+    tool_choice: ToolChoice
+    parallel_tool_calls: bool
 
 
 class Engine:
@@ -200,7 +214,7 @@ class Engine:
         *,
         check: bool = False,
         chat_template_kwargs: Variables | None = None,
-        tools: Sequence[Tool] | None = None,
+        tools: Sequence[AnyTool] | None = None,
     ) -> list[int]:
         """Return the tokens that the target would read. `check` refuses them if they cannot fit."""
         asked = Asked(prompt, variables=chat_template_kwargs, tools=_checked(tools))
@@ -214,7 +228,7 @@ class Engine:
         messages: Sequence[Message],
         chat_template_kwargs: Variables | None = None,
         *,
-        tools: Sequence[Tool] | None = None,
+        tools: Sequence[AnyTool] | None = None,
     ) -> str:
         """Return a conversation as the chat template writes it, up to the assistant's answer."""
         asked = Asked(messages, variables=chat_template_kwargs, tools=_checked(tools))
@@ -231,7 +245,7 @@ class Engine:
         cache_salt: str | None = None,
         cache_prompt: bool = True,
         chat_template_kwargs: Variables | None = None,
-        tools: Sequence[Tool] | None = None,
+        tools: Sequence[AnyTool] | None = None,
         tool_choice: ToolChoice = "auto",
         parallel_tool_calls: bool = True,
     ) -> Result:
@@ -240,7 +254,8 @@ class Engine:
         `prediction` is text that the answer is expected to resemble, such as a file being edited.
         Like `drafters`, which replaces the engine's for this request, it changes only the speed.
         Requests with different `cache_salt`s share no cached prefix and no drafter's memory, and
-        without `cache_prompt` the whole prompt is read anew. The last three are as in OpenAI's API.
+        without `cache_prompt` the whole prompt is read anew. The last three are as in OpenAI's API,
+        and a tool may also be a plain function.
         """
         offered = _checked(tools, tool_choice, parallel_tool_calls)
         given = (prediction, cache_salt, chat_template_kwargs, offered, cache_prompt)
@@ -256,7 +271,7 @@ class Engine:
         cache_salt: str | None = None,
         cache_prompt: bool = True,
         chat_template_kwargs: Variables | None = None,
-        tools: Sequence[Tool] | None = None,
+        tools: Sequence[AnyTool] | None = None,
         tool_choice: ToolChoice = "auto",
         parallel_tool_calls: bool = True,
     ) -> Stream:
@@ -264,6 +279,36 @@ class Engine:
         offered = _checked(tools, tool_choice, parallel_tool_calls)
         given = (prediction, cache_salt, chat_template_kwargs, offered, cache_prompt)
         return Stream(self._start(Asked(prompt, sampling, *given), drafters))
+
+    async def agenerate(
+        self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[_Options]
+    ) -> Result:
+        """As `generate`, for a coroutine. Cancelling its task ends the request."""
+        return await self.astream(prompt, sampling, **options).result()
+
+    def astream(
+        self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[_Options]
+    ) -> AsyncStream:
+        """As `stream`, for a coroutine."""
+        return AsyncStream(functools.partial(self.stream, prompt, sampling, **options))
+
+    def score(
+        self, text: str | Sequence[int], *, after: Prompt | None = None, top: int = 0
+    ) -> Score:
+        """Return the log-probabilities of a text's tokens, each with its `top` alternatives.
+
+        `after` is a prompt that the text follows, such as a chat that it answers. The prefix cache
+        keeps that from being read for each text. Without it, the first token has no score.
+        """
+        if is_chat(text):
+            raise OutriderError("score takes text or token ids. Give a chat as `after`.")
+        before = [] if after is None else self.encode(after, check=True)
+        tokens, first = before + self._parts.encoder.encode(text, before), max(1, len(before))
+        if len(tokens) <= first:
+            raise OutriderError("The text has no token to score: none that follows another.")
+        sampling = Sampling(max_tokens=1, prompt_logprobs=whole_number("top", top, 0, 100))
+        result = Stream(self._start(Asked(tokens, sampling, first_scored=first), "none")).result()
+        return Score(result.prompt_logprobs or [])
 
     def generate_many(
         self,
@@ -352,7 +397,7 @@ class Engine:
 
 
 def _checked(
-    tools: Sequence[Tool] | None, choice: ToolChoice = "auto", parallel: bool = True
+    tools: Sequence[AnyTool] | None, choice: ToolChoice = "auto", parallel: bool = True
 ) -> Tools | None:
     if tools is None and choice in ("auto", "none"):
         return None

@@ -13,6 +13,7 @@ from outrider.errors import OutriderError
 class Mailbox:
     def __init__(self, prompt_tokens: int) -> None:
         self.prompt_tokens = prompt_tokens
+        self.tokens_read = 0
         self.cancelled = False
         self.result: Result | None = None
         self.error: BaseException | None = None

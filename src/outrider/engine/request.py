@@ -33,6 +33,7 @@ class Request(Sequence):
         pool: _core.Pool | None = None,
         splitting: Splitting | None = None,
         cache_prompt: bool = True,
+        first_scored: int = 1,
     ) -> None:
         super().__init__(text, drafters, now)
         self.all_drafters = drafters  # with those that have failed, which may still hold memory
@@ -49,7 +50,8 @@ class Request(Sequence):
         self._cache_prompt = cache_prompt
         self._sampler = Sampler(options, text.seed, text.tokens, end_tokens, text.grammar, pool)
         self._answer = AnswerText(tokenizer, options, is_answer, splitting)
-        self._prompt_logprobs: list[Logprob] = []  # from the second token on
+        self._first_scored = first_scored
+        self._prompt_logprobs: list[Logprob] = []  # from that token on
         self._pieces: list[Piece] = []
         self._sent = self._sent_parts = 0
         self._accepted: list[Node] = []  # since the last chunk
@@ -76,7 +78,7 @@ class Request(Sequence):
     def reusable(self) -> int:
         """Count the first tokens that may come from the prefix cache."""
         if self.scores_prompt:
-            return len(self._prompt_logprobs)
+            return self._first_scored + len(self._prompt_logprobs) - 1
         return len(self.text.tokens) - 1 if self._cache_prompt or self.written else 0
 
     @property
@@ -84,10 +86,11 @@ class Request(Sequence):
         return self._options.prompt_logprobs is not None and not self.written
 
     def score(self, outputs: list[Any]) -> None:
-        following = self.text.tokens[self.read + 1 :]
-        self._prompt_logprobs[self.read :] = [
+        done = self.reusable  # the output at this position scores the next token that is wanted
+        following = self.text.tokens[done + 1 :]
+        self._prompt_logprobs += [
             logprob_of(output, token, self._options.prompt_logprobs or 0)
-            for output, token in zip(outputs, following, strict=False)
+            for output, token in zip(outputs[done - self.read :], following, strict=False)
         ]
 
     def pick(self, output: Any) -> int:
@@ -142,6 +145,7 @@ class Request(Sequence):
     def result(self) -> Result:
         assert self.finish_reason is not None
         whole, parts = Chunk(self._pieces, self.finish_reason), self._answer.parts
+        format = self._options.response_format
         return Result(
             whole.text,
             whole.tokens,
@@ -157,4 +161,5 @@ class Request(Sequence):
             prompt_logprobs=None
             if self._options.prompt_logprobs is None
             else self._prompt_logprobs,
+            response_class=format if isinstance(format, type) else None,
         )

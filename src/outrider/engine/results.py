@@ -1,12 +1,19 @@
 """What a request gives back."""
 
+import functools
+import json
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from outrider.chat.replies.parts import Part, ToolCall
+from outrider.errors import OutriderError
 from outrider.sampling.sampler import Logprob
 from outrider.speculation.metrics import Metrics
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 FinishReason = Literal["stop", "length"]
 
@@ -68,6 +75,56 @@ class Result:
     reasoning_tokens: int = 0
     stop_string: str | None = None  # that ended it
     prompt_logprobs: list[Logprob] | None = None  # from the prompt's second token on
+    response_class: "type[BaseModel] | None" = field(default=None, repr=False)
+
+    @functools.cached_property
+    def parsed(self) -> Any:
+        """The answer as an instance of `response_format`, if that is a class, or else as JSON.
+
+        It is None if the model called tools instead.
+        """
+        if self.tool_calls:
+            return None
+        kind = self.response_class
+        try:
+            return kind.model_validate_json(self.content) if kind else json.loads(self.content)
+        except ValueError as error:
+            if self.finish_reason == "length":
+                message = (
+                    f"The answer was cut off at {len(self.tokens):,} tokens. Raise max_tokens."
+                )
+            else:
+                message = f"The answer is not {f'a valid {kind.__name__}' if kind else 'JSON'}: "
+                message += str(error)
+            raise OutriderError(message) from error
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the assistant's message, to add to the chat that it answers."""
+        calls = [
+            {"id": f"call{number:05}", "type": "function", "function": vars(call).copy()}
+            for number, call in enumerate(self.tool_calls)
+        ]
+        further = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {
+            name: value for name, value in further.items() if value
+        }
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely the model finds a text."""
+
+    logprobs: list[Logprob]  # of each token, given those before it
+
+    @property
+    def total(self) -> float:
+        """The log-probability of the whole text."""
+        return math.fsum(each.logprob for each in self.logprobs)
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(-self.total / len(self.logprobs))
 
 
 class Status(NamedTuple):

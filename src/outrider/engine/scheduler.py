@@ -99,6 +99,7 @@ class Scheduler:
         return self._prefill_chunk
 
     def _deliver(self, request: Request, plan: Plan) -> None:
+        request.mailbox.tokens_read = request.read
         if request.error:
             return self._end(request, error=request.error)
         if request.finished:

@@ -20,6 +20,11 @@ class Stream:
     def prompt_tokens(self) -> int:
         return self._mailbox.prompt_tokens
 
+    @property
+    def prompt_tokens_read(self) -> int:
+        """How far the model has come with the prompt. Any thread may ask."""
+        return min(self._mailbox.tokens_read, self.prompt_tokens)
+
     def __iter__(self) -> Self:
         return self
 

@@ -7,9 +7,12 @@ import reprlib
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from outrider.errors import OutriderError, real_number, whole_number
+from outrider.errors import OutriderError, first_line, real_number, whole_number
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 MOST_STOPS = 64
 LONGEST_STOP = 1024  # characters
@@ -57,7 +60,7 @@ class Sampling:
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
-    response_format: Mapping[str, Any] | None = None
+    response_format: "Mapping[str, Any] | type[BaseModel] | None" = None
     keep_special: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
@@ -68,6 +71,12 @@ class Sampling:
             raise OutriderError(
                 f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})."
             )
+
+    @property
+    def format(self) -> Mapping[str, Any] | None:
+        """`response_format` in one of OpenAI's forms, also where it is a class."""
+        given = self.response_format
+        return _checked_format(_schema_of(given)) if isinstance(given, type) else given
 
 
 def with_defaults(asked: Sampling, defaults: Sampling) -> Sampling:
@@ -88,6 +97,24 @@ def drawn_seed() -> int:
 def derived_seed(seed: int, label: object) -> int:
     """Return a seed of its own for one of several answers. It must never change."""
     return int.from_bytes(hashlib.sha256(json.dumps([seed, str(label)]).encode()).digest()[:6])
+
+
+def _schema_of(kind: type) -> dict[str, Any]:
+    """Only the class's own fields may be written, though pydantic would ignore others."""
+    from pydantic import BaseModel  # slow to import
+
+    if not issubclass(kind, BaseModel):
+        raise OutriderError(f"response_format is {kind.__name__}, which is no pydantic BaseModel.")
+    try:
+        schema = kind.model_json_schema()
+    except Exception as error:  # the class's own hooks run here
+        raise OutriderError(
+            f"response_format: {kind.__name__} has no JSON schema ({first_line(error)})."
+        ) from error
+    for part in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return schema
 
 
 def _checked_format(value: object) -> dict[str, Any] | None:
@@ -121,6 +148,9 @@ def _checked(name: str, value: object) -> object:
         return real_number(name, value, *_REAL[name])
     if name in _WHOLE:
         return whole_number(name, value, *_WHOLE[name])
+    if name == "response_format" and isinstance(value, type):
+        _checked_format(_schema_of(value))
+        return value
     if name == "response_format":
         return _checked_format(value)
     if name == "logit_bias" and isinstance(value, Mapping):

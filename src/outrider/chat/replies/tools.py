@@ -2,17 +2,19 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from outrider.chat.replies.functions import tool_of
 from outrider.errors import OutriderError
 from outrider.sampling.schemas import Schema, resolved
 
 MOST_TOOLS = 256
 
 Tool = Mapping[str, Any]  # as in OpenAI's chats: {"type": "function", "function": {"name": ...}}
-ToolChoice = str | Tool  # "auto", "none", "required", or the one to call
+AnyTool = Tool | Callable[..., object]  # or a plain function
+ToolChoice = str | AnyTool  # "auto", "none", "required", or the one to call
 
 _TYPE_NAMES = {str: "string", bool: "boolean", type(None): "null", dict: "object", list: "array"}
 _DEEPEST = 8  # references and unions, which may lead in a circle
@@ -73,13 +75,14 @@ class Tools:
     forbidden: bool  # there are tools, but none may be called
 
     @classmethod
-    def checked(cls, tools: Sequence[Tool], choice: ToolChoice, parallel: bool) -> Self:
-        if not isinstance(tools, list | tuple) or len(tools) > MOST_TOOLS:
+    def checked(cls, given: Sequence[AnyTool], choice: ToolChoice, parallel: bool) -> Self:
+        if not isinstance(given, list | tuple) or len(given) > MOST_TOOLS:
             raise OutriderError(f"tools must be a list of at most {MOST_TOOLS}.")
+        tools = [tool_of(tool) if callable(tool) else tool for tool in given]
         functions = {function.name: function for function in map(_function, tools)}
         if len(functions) < len(tools):
             raise OutriderError("tools has two with the same name.")
-        match choice:
+        match tool_of(choice) if callable(choice) else choice:
             case "none":
                 return cls([], {}, False, False, forbidden=bool(tools))
             case "auto":
