@@ -3,12 +3,15 @@
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from outrider.cli import batch, bench, cache, chat, convert, generate, pair, serve, train
+from outrider.cli import batch, bench, convert, generate, pair, serve, train
+from outrider.cli.chat.command import chat
 from outrider.cli.flags import with_flag_groups
+from outrider.cli.models import cache, commands
 from outrider.cli.terminal import note, show_progress
 from outrider.errors import OutriderError, first_line
 from outrider.runners.machine import kernel_set, usable_cores
@@ -20,18 +23,22 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    generate.generate,
-    chat.chat,
-    serve.serve,
-    batch.batch,
-    bench.bench,
-    pair.pair,
-    train.train,
-    convert.convert,
-    cache.cache,
-):
-    app.command()(with_flag_groups(command))
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "chat": chat,
+    "generate": generate.generate,
+    "serve": serve.serve,
+    "batch": batch.batch,
+    "pull": commands.pull,
+    "list": commands.list_models,
+    "rm": commands.rm,
+    "bench": bench.bench,
+    "pair": pair.pair,
+    "train": train.train,
+    "convert": convert.convert,
+    "cache": cache.cache,
+}
+for name, command in _COMMANDS.items():
+    app.command(name)(with_flag_groups(command))
 
 
 def _show_version(asked: bool) -> None:

@@ -5,16 +5,15 @@ import functools
 import inspect
 import json
 import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
 from typer import Argument, Option
 
 from outrider.chat.template import GREETING
+from outrider.cli.terminal import agrees
 from outrider.drafters.registry import known_drafters
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, first_line, optional_number
@@ -27,9 +26,11 @@ from outrider.sampling.options import Sampling
 
 _MODEL_OPTIONS = [field.name for field in dataclasses.fields(Model)[1:]]
 
-ModelName = Annotated[
-    str, Argument(metavar="MODEL", help="A hub name, a folder, or a GGUF file or repo:Q4_K_M.")
-]
+_MODEL_HELP = "A short name such as smollm3, a hub name, a folder, a GGUF file or repo:Q4_K_M."
+
+ModelName = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
+ModelNames = Annotated[list[str], Argument(metavar="MODEL...", help=_MODEL_HELP)]
+CacheDir = Annotated[str | None, Option(help="Outrider's cache, in place of OUTRIDER_CACHE.")]
 Drafters = Annotated[
     str,
     Option(help="\b\nOne or more, with commas, of:\n" + "\n".join(known_drafters(options=True))),
@@ -55,7 +56,7 @@ class SourceFlags:
     think: Annotated[
         bool | None, Option("--think/--no-think", help="By default, the template decides.")
     ] = None
-    cache_dir: Annotated[str | None, Option(help="Where converted weights are kept.")] = None
+    cache_dir: CacheDir = None
     offline: Annotated[bool, Option("--offline", help="Never use the network.")] = False
 
     def model(self, source: str, **others: Any) -> Model:
@@ -115,8 +116,7 @@ class EngineFlags(SourceFlags):
         return functools.partial(Engine, self.model(source), drafters=drafters, **values)
 
     def ask(self, question: str) -> bool:
-        interactive = sys.stdin is not None and sys.stdin.isatty()
-        return self.confirm or (interactive and typer.confirm(question, err=True))
+        return self.confirm or agrees(question)
 
 
 @dataclass(frozen=True)

@@ -67,12 +67,12 @@ def pair(
                 "--export prints one pair. Drop --measure, and name one --candidate."
             )
         return print(harmless(exported(export, target, next(iter(named), None), offline)))
-    if (why := why_unpaired(model)) and not candidate:
+    if (why := why_unpaired(target.name)) and not candidate:
         return note(why)
     try:
         checkpoint = Checkpoint.find(target, offline)
     except OutriderError as error:
-        if measure or not (drafts := drafts_for(model)):
+        if measure or not (drafts := drafts_for(target.name)):
             raise
         note(f"Only the names are known. {error}")
         return print("\n".join(drafts))

@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from outrider.cli import flags
 from outrider.cli.terminal import Display, note
@@ -13,6 +14,7 @@ from outrider.engine.active_drafters import listed
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, needs_extra, optional_number, whole_number
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.short_names import shortened
 from outrider.runners.machine import usable_memory
 
 if TYPE_CHECKING:
@@ -22,10 +24,7 @@ _SHARE_OF_16_BITS = {None: 0.54, "q8": 0.54, "q4": 0.32, "f32": 2.0}
 
 
 def serve(
-    models: Annotated[
-        list[str],
-        Argument(metavar="MODEL...", help="Hub names, folders, or GGUF files or repo:Q4_K_M."),
-    ],
+    models: flags.ModelNames,
     *,
     host: Annotated[str, Option(help="0.0.0.0 opens it to the network.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any that is free.")] = 8000,
@@ -65,7 +64,7 @@ def serve(
     whole_number("drain_seconds", drain_seconds, 1)
     optional_number("weights_memory", weights_memory, 1)
     flags.check_ray(ray, "replicas", replicas, memory_flags)
-    names = [name] if name else [model, Path(model).name]
+    names = [name] if name else _names(models, engine_flags)[0]
     with process.bound_socket(host, whole_number("port", port, 0, 65535)) as listener:
         is_open = api_key is None and process.is_loopback(listener)
         hosts = {each.lower() for each in (host, *(allow_host or ()))} if is_open else None
@@ -112,13 +111,19 @@ def _on_demand(
         share = 1 if checkpoint.gguf else _SHARE_OF_16_BITS.get(own.weights, 1)
         return int(share * checkpoint.weights_size())
 
-    last_parts = [Path(source).name.casefold() for source in sources]
     entries = [
-        Entry(
-            [source, *[Path(source).name] * (last_parts.count(last) == 1)],
-            functools.partial(load, source),
-            functools.partial(estimate, source),
-        )
-        for source, last in zip(sources, last_parts, strict=True)
+        Entry(names, functools.partial(load, source), functools.partial(estimate, source))
+        for source, names in zip(sources, _names(sources, own), strict=True)
     ]
     return Models(entries, weights_memory or half)
+
+
+def _names(sources: list[str], engine_flags: flags.EngineFlags) -> list[list[str]]:
+    """Each model answers to the name that it was given, and to its others that no model shares."""
+    in_full = [engine_flags.model(source).name for source in sources]
+    others = [{full, Path(full).name, shortened(full)} for full in in_full]
+    owners = Counter(name for names in others for name in set(map(str.casefold, names)))
+    return [
+        [source, *sorted(name for name in names if owners[name.casefold()] == 1)]
+        for source, names in zip(sources, others, strict=True)
+    ]

@@ -6,6 +6,8 @@ import re
 import sys
 from collections.abc import Iterable
 
+import typer
+
 from outrider.engine.engine import Engine
 from outrider.engine.results import Chunk
 from outrider.speculation.metrics import Metrics
@@ -21,6 +23,20 @@ def harmless(text: str) -> str:
 
 def note(message: str) -> None:
     print(harmless(message).replace("\n", "\\n"), file=sys.stderr, flush=True)
+
+
+def aside(message: str) -> None:
+    """Show a note that matters less than the answer beside it: dimmed, and wrapped at words."""
+    from rich.console import Console  # slow to import
+
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    console.print(harmless(message), style="dim", soft_wrap=not console.is_terminal)
+
+
+def agrees(question: str) -> bool:
+    """Ask the user. If there is nobody to ask, the answer is no."""
+    interactive = sys.stdin is not None and sys.stdin.isatty()
+    return interactive and typer.confirm(harmless(question), err=True)
 
 
 class _Notes(logging.Handler):
@@ -48,12 +64,15 @@ class Display:
         print(f"Drafters: {', '.join(parts) or 'none'}.", file=sys.stderr, flush=True)
 
     def write(self, chunks: Iterable[Chunk]) -> None:
-        for chunk in chunks:
-            for piece in chunk.pieces:
-                text = harmless(piece.text) if sys.stdout.isatty() or self._colours else piece.text
-                sys.stdout.write(self._paint(text, piece.drafter))
-            sys.stdout.flush()
-        print(flush=True)
+        is_shown = sys.stdout.isatty() or self._colours
+        try:
+            for chunk in chunks:
+                for piece in chunk.pieces:
+                    text = harmless(piece.text) if is_shown else piece.text
+                    sys.stdout.write(self._paint(text, piece.drafter))
+                sys.stdout.flush()
+        finally:
+            print(flush=True)
 
     def _paint(self, text: str, drafter: str | None) -> str:
         colour = self._colours.get(drafter or "")

@@ -2,7 +2,6 @@
 
 import enum
 import fnmatch
-import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -10,9 +9,13 @@ from typer import Argument, Option
 
 from outrider.bench.comparison import markdown
 from outrider.cache import disk
+from outrider.cli import flags
+from outrider.cli.chat.command import HISTORY_FOLDER
+from outrider.cli.models.inventory import delete, size_on_disk
 from outrider.cli.terminal import harmless, note
 from outrider.engine import stored_estimates
 from outrider.errors import OutriderError, size_text
+from outrider.models import last_use
 from outrider.models.hub_cache import POINTERS
 from outrider.models.model import cache_folder
 from outrider.runners.cpu.weights import FOLDER, RETIRED_FOLDERS
@@ -28,6 +31,8 @@ _KINDS = {
     "planner": stored_estimates.FOLDER,
     "skips": "skips",
     "snapshots": POINTERS,
+    "models": last_use.FOLDER,
+    "history": HISTORY_FOLDER,
 }
 _RETIRED = [
     *(("weights", folder) for folder in RETIRED_FOLDERS),
@@ -47,9 +52,9 @@ def cache(
     ] = None,
     *,
     force: Annotated[bool, Option("--force", help="Remove trained heads too.")] = False,
-    cache_dir: Annotated[str | None, Option(help="In place of OUTRIDER_CACHE.")] = None,
+    cache_dir: flags.CacheDir = None,
 ) -> None:
-    """List or remove converted weights, trained heads and stored choices."""
+    """List or remove the files in Outrider's cache. `list` and `rm` go by model."""
     root = cache_folder(cache_dir)
     entries = {
         path: kind
@@ -60,7 +65,7 @@ def cache(
     if action is Action.REMOVE and not names:
         raise OutriderError(f"Say what to remove: all, a name, or one of {', '.join(_KINDS)}.")
     chosen = {path: None for name in names or ["all"] for path in _matching(entries, name)}
-    sizes = {path: _size(path) for path in chosen}
+    sizes = {path: size_on_disk(path) for path in chosen}
     if action is Action.LIST:
         rows = [[entries[path], path.name, size_text(size)] for path, size in sizes.items()]
         print(harmless(markdown([["kind", "name", "size"], *rows])))
@@ -68,7 +73,7 @@ def cache(
     if not force and (heads := [path.name for path in chosen if entries[path] == "heads"]):
         raise OutriderError(f"{heads[0]} took training to make. To remove heads, give --force.")
     for path in chosen:
-        (shutil.rmtree if path.is_dir() and not path.is_symlink() else Path.unlink)(path)
+        delete(path)
     note(f"Removed {len(chosen)} entries, of {size_text(sum(sizes.values()))}.")
 
 
@@ -84,7 +89,3 @@ def _matching(entries: dict[Path, str], name: str) -> list[Path]:
     if not found and name not in ("all", *_KINDS):
         raise OutriderError(f"The cache has nothing named {name}. See `outrider cache list`.")
     return found
-
-
-def _size(path: Path) -> int:
-    return sum(each.lstat().st_size for each in (path, *path.rglob("*")) if not each.is_dir())

@@ -1,0 +1,84 @@
+"""A chat's turns, of which the prefix cache leaves only the newest to be read."""
+
+import bisect
+import dataclasses
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from outrider.chat.replies.parts import text_of
+from outrider.chat.template import THINK, THOUGHT, Message
+from outrider.engine.engine import Engine
+from outrider.engine.results import Chunk
+from outrider.engine.stream import Stream
+from outrider.errors import PromptTooLong
+from outrider.sampling.options import Sampling
+
+_ANSWER_ROOM = 512  # tokens kept free for an answer, in a context that is large enough
+
+
+class Turn(NamedTuple):
+    question: str
+    answer: str
+
+
+@dataclass
+class Conversation:
+    sampling: Sampling
+    system: str | None = None
+    think: bool | None = None  # if unset, the engine decides
+    turns: list[Turn] = field(default_factory=list)
+
+    def messages(self, start: int = 0, stop: int | None = None) -> list[Message]:
+        """Return the system message, and the turns from `start` to `stop`."""
+        messages: list[Message] = []
+        if self.system:
+            messages.append({"role": "system", "content": self.system})
+        for question, answer in self.turns[start:stop]:
+            messages.append({"role": "user", "content": question})
+            messages.append({"role": "assistant", "content": answer})
+        return messages
+
+    def ask(
+        self, engine: Engine, question: str, attempt: int = 0, before: int | None = None
+    ) -> tuple[Stream, int]:
+        """Start an answer, and say how many of the oldest turns had to be left out for it.
+
+        With `before`, the question stands in the place of that turn.
+        """
+        wanted = self.sampling.max_tokens or _ANSWER_ROOM
+        longest = engine.max_context - min(wanted, engine.max_context // 4)
+        variables = {} if self.think is None else {"enable_thinking": self.think}
+
+        def prompt(start: int) -> list[Message]:
+            return [*self.messages(start, before), {"role": "user", "content": question}]
+
+        def fits(start: int) -> bool:
+            try:
+                tokens = engine.encode(prompt(start), check=True, chat_template_kwargs=variables)
+            except PromptTooLong:
+                return False
+            return len(tokens) <= longest
+
+        starts = range(len(self.turns[:before]))
+        start = 0 if fits(0) else bisect.bisect_left(starts, True, key=fits)
+        sampling = self._sampling_for(attempt)
+        return engine.stream(prompt(start), sampling, chat_template_kwargs=variables), start
+
+    def _sampling_for(self, attempt: int) -> Sampling:
+        # A template finds an earlier answer's thinking by its tags, so those must be in the text.
+        kept = [*(self.sampling.keep_special or ()), THINK, THOUGHT]
+        sampling = dataclasses.replace(self.sampling, keep_special=kept)
+        if not attempt:
+            return sampling
+        # A retry is meant to differ, so it is sampled, with a seed of its own.
+        return dataclasses.replace(
+            sampling,
+            temperature=0.7 if sampling.temperature is None else sampling.temperature,
+            seed=None if sampling.seed is None else (sampling.seed + attempt) % 2**64,
+        )
+
+
+def remembered(engine: Engine, chunk: Chunk) -> str:
+    """Return what later turns see. A template knows thinking only by its own marks."""
+    is_own = engine.tokenizer.dialect.writes_think_tags
+    return chunk.text if is_own else text_of(chunk.parts, "content")
