@@ -14,7 +14,6 @@ import uvicorn
 from outrider.sampling.sampler import Sampler
 from outrider.server.app import Settings, make_app
 from outrider.server.models import Models
-from tests import tiny
 
 STOP = "<|stop|>"
 SPECIAL = [
@@ -46,6 +45,8 @@ def template(told="<tool_call>", thinks="<think>", opening=""):
 
 def save_model(folder):
     """Its tokens are bytes, and the marks of every family."""
+    from tests import tiny  # only here, so that a scripted command starts without torch
+
     pieces = [*SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     vocabulary = {piece: token for token, piece in enumerate(pieces)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))

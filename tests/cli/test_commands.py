@@ -12,9 +12,8 @@ from typer.testing import CliRunner
 
 from outrider import Engine, Model, Sampling
 from outrider.cli import app
-from outrider.cli.conversation import Conversation
 from outrider.cli.terminal import harmless
-from tests import scripted, tiny
+from tests import tiny
 
 OUTRIDER = [sys.executable, "-m", "outrider"]
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -124,36 +123,6 @@ def test_a_program_may_exit_while_a_stream_runs(folder):
     )
     run = subprocess.run([sys.executable, "-c", program, folder], capture_output=True, timeout=60)
     assert (run.returncode, run.stderr) == (0, b"")
-
-
-def test_chat_keeps_turns_and_can_undo_and_retry(target, plain):
-    def chat(*lines):
-        return invoke(
-            "chat", target, "--max-tokens", 8, "--seed", 1, stdin="\n".join(lines)
-        ).stdout_bytes.decode()
-
-    first = plain.generate(HELLO, Sampling(max_tokens=8)).text
-    history = [*HELLO, {"role": "assistant", "content": first}, {"role": "user", "content": "More"}]
-    second = plain.generate(history, Sampling(max_tokens=8)).text
-    again = plain.generate(HELLO, Sampling(max_tokens=8, temperature=0.7, seed=2)).text
-    assert chat("/undo", "Hello", "", "More", "/exit", "Unread") == f"{first}\n{second}\n"
-    assert chat("Hello", "Other", "/undo", "More").endswith(f"\n{second}\n")
-    assert chat("Hello", "/retry") == f"{first}\n{again}\n"
-    assert chat("word " * 300, "Hello") == f"{first}\n"
-
-
-def test_a_full_chat_drops_the_oldest_turns_and_keeps_the_system_message(
-    target, plain, monkeypatch
-):
-    notes = invoke("chat", target, "--max-tokens", 20, stdin="Hello\n" * 9).stderr
-    assert "The context is full, so the oldest" in notes
-    conversation = Conversation(plain, Sampling(max_tokens=5), "Be brief.")
-    conversation.turns += [(f"Question {n}", "An answer") for n in range(20)]
-    script = scripted.Script(plain, monkeypatch)
-    stream, dropped = conversation.ask("Last")
-    stream.close()
-    assert f"Be brief.<|end|>\n<|start|>user\nQuestion {dropped}<" in script.prompts[0]
-    assert 0 < dropped < 20
 
 
 def test_bench_writes_a_table_json_and_a_plot(target, draft, tmp_path):

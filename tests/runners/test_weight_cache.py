@@ -91,7 +91,7 @@ def test_a_disk_that_fills_midway_keeps_no_part(target, store, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OutriderError, match="No space left"):
         Engine(target)
-    assert [file for file in store.rglob("*.*") if file.suffix != ".lock"] == []
+    assert [file for file in store.glob("weights*/*") if file.suffix != ".lock"] == []
 
 
 def test_a_cache_that_is_a_file_is_named(target, store):

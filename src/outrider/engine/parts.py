@@ -24,6 +24,7 @@ from outrider.engine.stored_estimates import StoredEstimates
 from outrider.engine.worker import Worker
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.last_use import note_use
 from outrider.models.model import Model
 from outrider.pairing.automatic import Confirm, automatic_draft
 from outrider.pairing.shipped import Shipped
@@ -59,7 +60,8 @@ class Parts:
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self.runtime, offline = Runtime(settings.threads, settings.kv_memory), settings.offline
-        checkpoint = Checkpoint.find(model, offline)
+        self._model = model
+        checkpoint = self._checkpoint = Checkpoint.find(model, offline)
         name, loader = checkpoint.short_name, Loader(self.runtime, offline, settings.max_context)
         tokenizer = loader.tokenizer(model, checkpoint)
         defaults, ends = model_defaults(checkpoint.generation), end_tokens(checkpoint, tokenizer)
@@ -122,6 +124,8 @@ class Parts:
 
     def use(self, drafters: Drafters) -> None:
         self.chosen = self.choose(drafters)
+        if drafters == "auto" and self._model.loaded is None:
+            note_use(self._model.cache, self._checkpoint, [each.name for each, _ in self.chosen])
         if not self.runner.compatibility.trees:
             why = f"{self.target.name} verifies only chains, which have no place for extra rows"
             warn_of_unused_methods((each for each, _ in self.chosen), ["extra_rows"], why)

@@ -18,6 +18,7 @@ from outrider.models.file_names import WEIGHT_FILES
 from outrider.models.hub_cache import HubCommit, HubName, find_commit
 from outrider.models.loaded import saved
 from outrider.models.model import Model, PathName
+from outrider.models.short_names import suggestion
 from outrider.models.tensors import PickledShards, Shards, Tensors
 
 if TYPE_CHECKING:
@@ -83,8 +84,18 @@ class Checkpoint:
     @property
     def label(self) -> str:
         """A name for this model's files in the cache."""
-        readable = re.sub(r"[^\w.-]", "_", self.short_name, flags=re.ASCII)
-        return f"{readable[:64]}-{self.origin()}"
+        if self.gguf:
+            return gguf_label(self.gguf.paths[0])
+        if self.hub:
+            return hub_label(self.name, self.folder)
+        return _label(self.folder.name, str(self.folder))
+
+    @property
+    def full_name(self) -> str:
+        """A name that finds this model from any folder."""
+        if self.hub:
+            return ":".join([self.hub.name, *self.hub.gguf[:1]])
+        return str(self.gguf.paths[0] if self.gguf else self.folder)
 
     @functools.cached_property
     def origins(self) -> list[str]:
@@ -96,9 +107,7 @@ class Checkpoint:
 
     def origin(self) -> str:
         """Tell this model from others: a hub checkpoint by its commit, all else by its path."""
-        if self.gguf:
-            return _digest(str(self.gguf.paths[0]))
-        return _digest((self.name, self.folder.name) if self.hub else str(self.folder))
+        return self.label.rpartition("-")[2]
 
     def version(self) -> str:
         """Change whenever the weights may have. A commit never changes."""
@@ -189,6 +198,19 @@ class Checkpoint:
         return self.gguf.paths if self.gguf else [self.folder / name for name in self.shard_names]
 
 
+def gguf_label(path: Path) -> str:
+    return _label(path.stem, str(path))
+
+
+def hub_label(name: str, snapshot: Path) -> str:
+    return _label(name.rpartition("/")[2], (name, snapshot.name))
+
+
+def _label(name: str, origin: object) -> str:
+    readable = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
+    return f"{readable[:64]}-{_digest(origin)}"
+
+
 def _base_models(folder: Path) -> list[str]:
     import yaml
 
@@ -248,7 +270,12 @@ def locate(
         return Path(path).resolve(), None
     if os.path.isfile(path):
         raise OutriderError(f"{path} is a file. Name the folder that holds config.json.")
-    hub = find_commit(HubName.parse(os.fspath(source), revision), cache, offline)
+    try:
+        hub = find_commit(HubName.parse(os.fspath(source), revision), cache, offline)
+    except OutriderError as error:
+        if "/" in path or not (nearest := suggestion(path)):
+            raise
+        raise OutriderError(f"{error}{nearest}") from error
     return hub.folder, hub
 
 

@@ -46,9 +46,14 @@ def parts_of(name: str) -> list[str]:
     return [_PART.sub(f"-{n + 1:05}-of-{split[1]}", name) for n in range(int(split[1]))]
 
 
+def is_first_gguf(name: str) -> bool:
+    """Tell whether this is a whole GGUF file, or the first part of a split one."""
+    return is_gguf(name) and name == parts_of(name)[0]
+
+
 def gguf_models(names: Iterable[str]) -> list[str]:
     """Keep the GGUF files that hold a language model, each by its first part."""
-    files = (name for name in names if is_gguf(name) and name == parts_of(name)[0])
+    files = filter(is_first_gguf, names)
     return sorted(name for name in files if not _NOT_A_MODEL.search(PurePosixPath(name).name))
 
 

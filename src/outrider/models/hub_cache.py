@@ -133,6 +133,13 @@ def find_commit(name: HubName, cache: Path, offline: bool) -> HubCommit:
     return hub(folder, files, repository)
 
 
+def drop_dead_pointers(cache: Path) -> None:
+    """Remove those whose files are gone."""
+    for path in (cache / POINTERS).glob("*.json"):
+        if _read_pointer(path) is None:
+            path.unlink(missing_ok=True)
+
+
 class _Pointer(NamedTuple):
     folder: Path
     files: list[str]

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from outrider.errors import OutriderError
 from outrider.models.loaded import is_loaded, name_of
+from outrider.models.short_names import expanded
 
 PathName = str | os.PathLike[str]
 
@@ -30,8 +31,8 @@ class Model:
     """Where a model comes from, and how to run it.
 
     Attributes:
-        source: A folder, a hub name, a GGUF file or `repo:Q4_K_M`. What exists on the disk comes
-            first. Or a model that `transformers` has loaded.
+        source: A short name such as "smollm3", a hub name, a folder, a GGUF file or `repo:Q4_K_M`.
+            What exists on the disk comes first. Or a model that `transformers` has loaded.
         revision: A branch, tag or commit on the hub.
         weights: "q8" (the default), "q4" or "bf16" on the native backend, and "bf16", "f16" or
             "f32" on torch. Unset, torch and a GGUF file keep their own values.
@@ -70,6 +71,8 @@ class Model:
             text = os.fspath(value) if isinstance(value, os.PathLike) else value
             if not isinstance(text, str) or not text.strip() or "\0" in text:
                 raise OutriderError(f"A model's {name} must be a name or a path, not {value!r}.")
+            if name in ("source", "tokenizer") and value is text and not os.path.exists(text):
+                object.__setattr__(self, name, expanded(text))
         for name, choices in _CHOICES.items():
             value = getattr(self, name)
             if value is not None and value not in choices:

@@ -1,7 +1,8 @@
 """What the models of one engine share: threads, kernels and memory."""
 
+import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,8 +10,11 @@ from outrider import _core
 from outrider.cache.budget import Budget
 from outrider.cache.prefix_tree import PrefixTree
 from outrider.errors import OutriderError, size_text
+from outrider.models.checkpoint import Checkpoint
 from outrider.runners import machine
 from outrider.sampling.logits import FloatArray
+
+log = logging.getLogger("outrider.progress")
 
 
 class Runtime:
@@ -28,13 +32,19 @@ class Runtime:
         self._spare = machine.usable_memory()
         self.budget = Budget(kv_memory or self._spare // 2)
 
-    def check_room(self, name: str, size: int, format: str) -> None:
+    def check_room(
+        self, checkpoint: Checkpoint, size: int, format: str, advice: Callable[[int], str]
+    ) -> None:
+        """Refuse weights that do not fit, with the `advice` for so many free bytes.
+
+        Before a download, also say that they do fit.
+        """
+        name, free = checkpoint.short_name, size_text(self._spare)
+        needs = f"needs {size_text(size)} of memory at {format}"
         if size > self._spare:
-            smaller = "weights=q4 or a smaller model" if format == "q8" else "a smaller model"
-            raise OutriderError(
-                f"{name} needs {size_text(size)} of memory at {format}, "
-                f"but {size_text(self._spare)} is free. Try {smaller}."
-            )
+            raise OutriderError(f"{name} {needs}, but {free} is free. {advice(self._spare)}")
+        if not checkpoint.is_downloaded():
+            log.info("%s fits: it %s, and %s is free.", name, needs, free)
 
     def add_weights(self, weights: object, size: int) -> None:
         """Count these bytes as taken for as long as `weights` lives."""

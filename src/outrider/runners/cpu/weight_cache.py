@@ -1,11 +1,14 @@
 """From a checkpoint to weights that the core can use: mapped from the cache, or converted first."""
 
+import functools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.last_use import note_use
 from outrider.models.weight import Weight
+from outrider.runners.cpu.fit import format_that_fits
 from outrider.runners.cpu.weights import FOLDER, Layout, MappedWeights, check_shapes, uniform
 from outrider.runners.runtime import Runtime
 
@@ -26,7 +29,9 @@ def cached_weights(
 ) -> MappedWeights:
     layout = _layout(checkpoint, wanted, format)
     format = format_name(checkpoint, format)
-    runtime.check_room(checkpoint.short_name, layout.size, format)
+    advice = functools.partial(format_that_fits, wanted, is_gguf=bool(checkpoint.gguf))
+    runtime.check_room(checkpoint, layout.size, format, advice)
+    note_use(cache, checkpoint)
     path = cache / FOLDER / f"{checkpoint.label}.{checkpoint.prefix}{format}"
     weights = MappedWeights.open(path, layout, checkpoint.version(), runtime.threads)
     if weights is None:

@@ -11,6 +11,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from outrider.errors import OutriderError, first_line
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.last_use import note_use
 from outrider.models.model import Model
 from outrider.runners.runtime import Runtime
 
@@ -69,7 +70,9 @@ def load_module(checkpoint: Checkpoint, model: Model, runtime: Runtime, offline:
         )
     on_cpu = device is None or device.type == "cpu"
     if on_cpu:
-        runtime.check_room(name, size, model.weights or "its own precision")
+        format = model.weights or "its own precision"
+        runtime.check_room(checkpoint, size, format, lambda _: "Try a smaller model.")
+    note_use(model.cache, checkpoint)
     checkpoint.shards(with_encoders=True)
     source, options = str(checkpoint.folder), dict[str, Any]()
     if checkpoint.hub and model.trust_remote_code:  # its code has yet to be downloaded
