@@ -4,7 +4,6 @@ import datetime
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -13,6 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from outrider.server import page
 from outrider.server.access import check_host, check_key
 from outrider.server.apis.chat import ChatBody
 from outrider.server.apis.completions import CompletionBody
@@ -33,12 +33,6 @@ _QUESTIONS = {
     "/v1/messages/count_tokens": CountBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
-}
-_PLAYGROUND = Path(__file__).with_name("playground")
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
 }
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -66,8 +60,8 @@ def make_app(models: Models, settings: Settings) -> FastAPI:
     app.state.give_up = service.give_up
     app.include_router(_api(service), dependencies=[Depends(has_key)])
     app.api_route("/health", methods=["GET", "HEAD"])(_health)
-    app.api_route("/", methods=["GET", "HEAD"])(_page)
-    app.get("/playground/{file}")(_page)
+    app.include_router(page.files())
+    app.include_router(page.markdown(), dependencies=[Depends(has_key)])
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refusal)
     if settings.origins:
@@ -111,24 +105,19 @@ def _handler(serve: Callable[[Request, Any], Awaitable[Response]], kind: type) -
 def _card(entry: Entry, started: int) -> Json:
     """It has the fields of both OpenAI's and Anthropic's, and our own."""
     name, engine = entry.names[0], entry.engine
+    thinking = engine.tokenizer.dialect.thinking if engine else None
     created = datetime.datetime.fromtimestamp(started, datetime.UTC).isoformat()
     return (
         {"id": name, "object": "model", "created": started, "owned_by": "outrider"}
         | {"type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}
         | {"loaded": engine is not None, "drafters": engine.drafters if engine else {}}
         | {"max_context": engine.max_context if engine else None}
+        | {"thinking_opens_with": thinking.open if thinking else None}
     )
 
 
 async def _health() -> Response:
     return json_response({"status": "ok"})
-
-
-async def _page(file: str = "index.html") -> Response:
-    for path in _PLAYGROUND.iterdir():
-        if path.name == file:
-            return Response(path.read_bytes(), 200, _PAGE_HEADERS, _TYPES[path.suffix])
-    raise HTTPException(404)
 
 
 async def _refusal(request: Request, error: Exception) -> Response:

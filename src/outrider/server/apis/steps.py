@@ -12,6 +12,17 @@ def step_of(engine: Engine, chunk: Chunk, seconds: float) -> Json:
     for number, node in enumerate(chunk.tree):
         if node.parent in places and (node.accepted or number not in chunk.from_memory):
             places[number], text = len(tree), engine.bytes_of(node.token).decode(errors="replace")
-            tree.append(node._asdict() | {"parent": places[node.parent], "text": text})
-    pieces = [{"text": piece.text, "drafter": piece.drafter} for piece in chunk.pieces]
-    return {"seconds": seconds, "pieces": pieces, "tree": tree}
+            label = _label(engine, node.token)
+            tree.append(
+                node._asdict() | {"parent": places[node.parent], "text": text, "label": label}
+            )
+    pieces = [
+        {"text": piece.text, "drafter": piece.drafter, "label": _label(engine, piece.token)}
+        for piece in chunk.pieces
+    ]
+    return {"seconds": seconds, "pieces": pieces, "tree": tree, "checked": len(chunk.tree)}
+
+
+def _label(engine: Engine, token: int) -> str:
+    """Name a token by itself. A special one is spelt out, and part of a character is `\\xe4`."""
+    return engine.tokenizer.spelt_bytes(token).decode(errors="backslashreplace")

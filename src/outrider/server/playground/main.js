@@ -1,73 +1,45 @@
-import * as api from "./api.js";
-import { Answer, byId, colourOf, element } from "./answer.js";
-import { race } from "./race.js";
+// The playground: a chat page that shows each step's guesses. `chat/` holds the data and talks to
+// the server, `view/` draws it, and the modules beside this one connect the two.
+import * as store from "./chat/store.js";
+import * as connection from "./connection.js";
+import * as conversation from "./conversation.js";
+import { byId, sendOnEnter } from "./view/dom.js";
+import { showLegend } from "./view/legend.js";
+import * as notices from "./view/notices.js";
 
-let messages = [];
-let running = null; // an AbortController
+const prompt = byId("prompt");
 
-async function findModel() {
-  const model = await api.model(byId("key").value);
-  byId("model").textContent = model.id;
-  Object.keys(model.drafters).forEach(colourOf);
-  return model.id;
+function send(racing) {
+  if (!prompt.value.trim()) return prompt.focus();
+  if (!conversation.ask(prompt.value, racing)) return;
+  prompt.value = "";
+  store.save("draft", "");
+  if (matchMedia("(pointer: fine)").matches) prompt.focus(); // a phone's keyboard would hide the answer
 }
 
-function report(error) {
-  if (error.status === 401) byId("key-field").hidden = false;
-  byId("problem").textContent = error.name === "AbortError" ? "" : error.message;
-}
-
-function setRunning(controller) {
-  running = controller;
-  for (const id of ["send", "race", "clear"]) byId(id).disabled = Boolean(running);
-  byId("stop").disabled = !running;
-}
-
-async function submit(racing) {
-  const content = byId("prompt").value;
-  const fields = {
-    model: await findModel(),
-    messages: [...messages, { role: "user", content }],
-    temperature: byId("temperature").valueAsNumber,
-    max_tokens: byId("limit").valueAsNumber,
-  };
-  const ask = async (answer, more) => {
-    const steps = api.steps({ ...fields, ...more }, byId("key").value, running.signal);
-    for await (const step of steps) {
-      answer.add(step);
-      if (byId("prompt").value === content) byId("prompt").value = ""; // kept if it was refused
-    }
-  };
-  byId("turns").querySelector(".hint")?.remove();
-  byId("turns").append(element("p", "question", content));
-  if (racing) return race(byId("turns"), ask);
-  const answer = new Answer();
-  byId("turns").append(answer.view);
-  try {
-    await ask(answer);
-  } finally {
-    if (answer.text) messages = [...fields.messages, { role: "assistant", content: answer.text }];
-  }
-}
-
-byId("ask").onsubmit = async (event) => {
+// Stop takes the place of Send, so the second half of a double click must press neither.
+byId("composer").addEventListener("click", (event) => {
+  if (event.detail < 2 || !event.target.matches("button")) return;
   event.preventDefault();
-  if (running) return;
-  byId("problem").textContent = "";
-  setRunning(new AbortController());
-  await submit(event.submitter === byId("race")).catch(report);
-  setRunning(null);
-  if (document.activeElement === document.body) byId("prompt").focus({ preventScroll: true });
-};
-byId("prompt").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.stopPropagation();
+}, { capture: true });
+byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  byId("ask").requestSubmit();
+  send(event.submitter === byId("race"));
 };
-byId("stop").onclick = () => running?.abort();
-byId("clear").onclick = () => {
-  messages = [];
-  byId("turns").replaceChildren();
-  byId("tree").replaceChildren();
-};
-findModel().catch(report);
+sendOnEnter(prompt, () => send(false));
+prompt.oninput = () => store.save("draft", prompt.value);
+byId("stop").onclick = conversation.stop;
+byId("new-chat").onclick = conversation.clear;
+byId("model").addEventListener("change", () => notices.clear("refusal"));
+for (const example of byId("examples").children) {
+  example.onclick = () => conversation.ask(example.textContent, false);
+}
+addEventListener("keydown", ({ key, isComposing }) => {
+  if (key === "Escape" && !isComposing && !document.querySelector(":popover-open")) conversation.stop();
+});
+
+prompt.value ||= store.load("draft") ?? "";
+showLegend();
+conversation.restore();
+connection.check();

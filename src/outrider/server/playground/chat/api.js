@@ -1,0 +1,84 @@
+// The server's API, as any other client uses it. Every failure becomes a Problem in plain words.
+
+const PATIENCE = 10_000; // milliseconds, for the calls that the server answers at once
+const UNREACHABLE = "The server cannot be reached. Is it still running?";
+const HUNG_UP = "The connection to the server was lost before the answer ended.";
+
+let key = "";
+
+export class Problem extends Error {
+  /** `kind` is "key", "connection" or "refusal". */
+  constructor(kind, message) {
+    super(message);
+    this.kind = kind;
+  }
+}
+
+export function useKey(text) {
+  key = text.trim();
+}
+
+export async function models(signal = AbortSignal.timeout(PATIENCE)) {
+  return (await jsonOf(await call("v1/models", undefined, signal))).data;
+}
+
+export async function markdown(text) {
+  const response = await call("playground/markdown", { text }, AbortSignal.timeout(PATIENCE));
+  return (await jsonOf(response)).blocks;
+}
+
+/** Yield the events of a chat completion that hold a step. */
+export async function* steps(fields, signal) {
+  const body = { ...fields, stream: true, stream_options: { include_steps: true } };
+  for await (const line of linesOf(await call("v1/chat/completions", body, signal))) {
+    if (!line.startsWith("data:")) continue; // a blank line, or a comment that keeps it alive
+    const data = line.slice("data:".length).trim();
+    if (data === "[DONE]") return;
+    const event = await jsonOf(new Response(data));
+    if (event.error) throw refusal(event.error);
+    if (event.step) yield event;
+  }
+  throw new Problem("connection", HUNG_UP);
+}
+
+async function call(path, body, signal) {
+  if (/[^ -~]/.test(key)) throw wrongKey(); // no header can hold it, and no server has it
+  const headers = { "Content-Type": "application/json", Authorization: `Bearer ${key}` };
+  const options = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
+  const response = await fetch(path, options).catch(fail("connection", UNREACHABLE));
+  if (response.ok) return response;
+  if (response.status === 401) throw wrongKey();
+  const refused = await response.json().catch(() => null);
+  if (refused?.error?.message) throw refusal(refused.error);
+  throw new Problem("connection", `The server is not working: it answered with status ${response.status}.`);
+}
+
+async function* linesOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  while (true) {
+    const { value, done } = await reader.read().catch(fail("connection", HUNG_UP));
+    if (done) return;
+    const lines = (unfinished + value).split("\n");
+    unfinished = lines.pop();
+    yield* lines;
+  }
+}
+
+function jsonOf(response) {
+  return response.json().catch(fail("connection", "The server's answer could not be read."));
+}
+
+function fail(kind, message) {
+  return () => Promise.reject(new Problem(kind, message));
+}
+
+function wrongKey() {
+  return new Problem("key", key ? "That API key is wrong." : "This server needs an API key.");
+}
+
+function refusal({ message, code }) {
+  if (code !== "context_length_exceeded") return new Problem("refusal", message);
+  const counts = message.replace(/^This model's maximum context length is \d+ tokens\. /, "");
+  return new Problem("refusal", `That is too long for this model. ${counts}`);
+}

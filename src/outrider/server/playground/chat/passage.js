@@ -1,0 +1,40 @@
+// An answer's reasoning or its content: the text, who wrote each part of it, and its Markdown.
+import * as api from "./api.js";
+
+// The last line may yet join the block before it, as "2" does a list when it becomes "2. Item".
+const OPEN_BLOCKS = 2;
+
+export class Passage {
+  text = "";
+  runs = []; // { start, end, step, drafter }, in order and with no gaps
+  blocks = []; // as the server parsed them
+  parsed = 0; // how much of the text the blocks cover
+
+  append({ text, step, drafter }) {
+    this.runs.push({ start: this.text.length, end: this.text.length + text.length, step, drafter });
+    this.text += text;
+  }
+
+  /** Cut `text`, which stands at `start`, wherever its token changes. */
+  split(text, start) {
+    const parts = [];
+    let index = this.runs.findLastIndex((run) => run.start <= start);
+    for (let done = 0; done < text.length; index++) {
+      const run = this.runs[index] ?? { end: Infinity };
+      const end = Math.max(done, run.end - start);
+      parts.push({ text: text.slice(done, end), step: run.step, drafter: run.drafter });
+      done = end;
+    }
+    return parts;
+  }
+
+  /** Have the server parse what is new. Blocks that can no longer change are not sent again. */
+  async parse() {
+    const settled = this.blocks.slice(0, -OPEN_BLOCKS);
+    const start = settled.length ? this.blocks[settled.length].at : 0;
+    const end = this.text.length;
+    const fresh = await api.markdown(this.text.slice(start));
+    this.blocks = [...settled, ...fresh.map((block) => ({ ...block, at: start + block.at }))];
+    this.parsed = end;
+  }
+}

@@ -1,0 +1,48 @@
+// The settings' form: remembered, checked, and turned into the fields of a request.
+import * as store from "./chat/store.js";
+import { byId, setText } from "./view/dom.js";
+
+const RULES = {
+  temperature: "The temperature must be a number from 0 to 2, or empty.",
+  limit: "Most tokens must be a whole number from 1 to a billion, or empty.",
+};
+
+const form = byId("settings");
+const inputs = [...form.elements];
+const firstInvalid = () => inputs.find((input) => !input.validity.valid);
+
+/** Return whether all is valid. If not, show the field that is not. */
+export function check() {
+  const invalid = firstInvalid();
+  if (invalid) {
+    form.showPopover();
+    invalid.focus();
+  }
+  return !invalid;
+}
+
+/** An empty field is sent as null, which leaves the choice to the model. */
+export function fields(messages) {
+  const number = (id) => (byId(id).value ? byId(id).valueAsNumber : null);
+  const system = byId("system").value.trim();
+  return {
+    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
+    temperature: number("temperature"),
+    max_tokens: number("limit"),
+    enable_thinking: { on: true, off: false }[byId("thinking").value],
+  };
+}
+
+function apply() {
+  setText(byId("settings-problem"), RULES[firstInvalid()?.id] ?? "");
+  document.body.classList.toggle("uncoloured", byId("colours").value === "off");
+}
+
+const stored = store.load("settings") ?? {};
+for (const input of inputs) input.value = stored[input.id] ?? input.value;
+apply();
+form.onsubmit = (event) => event.preventDefault();
+form.oninput = () => {
+  apply();
+  store.save("settings", Object.fromEntries(inputs.map((input) => [input.id, input.value])));
+};
