@@ -16,6 +16,7 @@ BODIES = {
     },
     "1,200,000 bad messages": lambda: {"messages": [3] * 1_200_000},
     "190,000 empty messages": lambda: {"messages": [{}] * 190_000},
+    "100,000 unknown fields": lambda: dict.fromkeys(map(str, range(100_000)), 1),
     "250,000 unknown fields": lambda: dict.fromkeys(map(str, range(250_000)), 1),
 }
 

@@ -199,3 +199,9 @@ def test_a_call_that_a_stop_string_cut_off_is_not_offered_to_be_run(post, writes
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
     (choice,) = post(PATH, messages=CHAT, tools=tools, stop="ork").json()["choices"]
     assert choice["finish_reason"] == "stop" and choice["message"]["tool_calls"]
+
+
+def test_too_many_fields_are_refused_but_json_inside_a_text_is_no_field(post):
+    fields = {f"f{number}": 1 for number in range(100_001)}
+    assert "limit of 100,000 fields" in post(PATH, **fields).text
+    assert "context length" in post("/v1/completions", prompt=json.dumps(fields)).text

@@ -13,6 +13,7 @@ from outrider.server.errors import ApiError
 LARGEST_BODY = 4_000_000  # bytes
 DEEPEST = 64  # levels of JSON
 MOST_BRACKETS = 200_000  # opening ones, as each may become an object in memory
+MOST_FIELDS = 100_000  # of all objects together; no other thread runs while they are parsed
 CLIENT_TIMEOUT = 60  # seconds for a client to send its body, or to take a piece of the answer
 
 Fields = TypeVar("Fields", bound=BaseModel)
@@ -44,6 +45,8 @@ def parse(body: bytes, kind: type[Fields]) -> Fields:
     too_deep = ApiError(f"The body is nested deeper than the limit of {DEEPEST} levels.")
     if body.count(b"{") + body.count(b"[") > MOST_BRACKETS:
         raise ApiError(f"The body has more than the limit of {MOST_BRACKETS:,} opening brackets.")
+    if body.count(b'":') - body.count(b'\\":') > MOST_FIELDS:  # the second kind is inside strings
+        raise ApiError(f"The body has more than the limit of {MOST_FIELDS:,} fields.")
     try:
         values = json.loads(body, parse_constant=_refuse)
     except RecursionError as error:
