@@ -1,5 +1,20 @@
 cmake_minimum_required(VERSION 3.18)
-project(outrider LANGUAGES CXX)
+project(outrider LANGUAGES NONE)
+
+set(needed "Outrider needs a C++ compiler: GCC 11 or Clang 13, or later")
+if(WIN32)
+  message(FATAL_ERROR " On Windows, install Outrider inside WSL 2: run `wsl --install`.")
+endif()
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER) # A message that starts with a blank stays on one line.
+  message(FATAL_ERROR " ${needed}. Install g++, or on a Mac run `xcode-select --install`.")
+endif()
+enable_language(CXX)
+set(found "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+if(found MATCHES "^(GNU ([0-9]|10)|Clang ([0-9]|1[0-2]))\\.")
+  message(FATAL_ERROR " ${needed}, but found ${found}. Name a newer one with CXX=.")
+endif()
 
 set(OUTRIDER_SANITIZE "" CACHE STRING "The sanitizers to build with, as -fsanitize takes them")
 

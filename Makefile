@@ -56,6 +56,7 @@ race: .venv/with-race
 
 .venv/tools:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Outrider needs Python 3.11 or later. Name one with PYTHON=.")'
+	@command -v $(firstword $(CXX)) >/dev/null || { echo 'Outrider needs a C++ compiler. Install g++, or on a Mac run `xcode-select --install`.' >&2; false; }
 	$(PYTHON) -m venv .venv
 	$(PIP) scikit-build-core nanobind cmake ninja
 	@touch $@

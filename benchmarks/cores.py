@@ -17,8 +17,9 @@ import numpy as np
 
 from benchmarks.large import large_model
 from benchmarks.passes import measure
-from benchmarks.setting import load_backend, prefilled
+from benchmarks.setting import load_backend
 from outrider import Drafter, Engine, Guess, Model, Sampling
+from outrider.selftest.passes import prefilled
 
 CONTEXT, PREFILL = 256, 256
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import large
 from benchmarks.passes import measure, print_curves
 from benchmarks.peer_server import PeerServer
-from benchmarks.random_files import random_model
-from benchmarks.setting import load_backend, prefilled
+from benchmarks.setting import load_backend
 from outrider import Engine, Model, Sampling
 from outrider.bench.comparison import Answer, engine_mode
+from outrider.convert.random_model import LLAMA_8B, random_model
+from outrider.selftest.passes import prefilled
 from outrider.speculation.runner import Feed
 
 _GEMMA = {"model_type": "gemma4_text", "final_logit_softcapping": 30.0}
@@ -32,7 +32,7 @@ SHAPES = {
     | {"moe_intermediate_size": 704},
 }
 # A pass of it multiplies by as many weights as one of qwen3.5-9b: 7.9 billion.
-LLAMA = large.SHAPE | {"num_hidden_layers": 34}
+LLAMA = LLAMA_8B | {"num_hidden_layers": 34}
 TREE = [-1, 0, 1, 2, 0, 4, 1, 0]  # each node's parent
 PROMPT, ANSWER, LONG_PROMPT, LONG_CONTEXT = 96, 12, 2000, 16_000
 

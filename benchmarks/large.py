@@ -6,22 +6,14 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.passes import measure, print_curves
-from benchmarks.random_files import random_model
 from benchmarks.setting import parser
 from outrider import Model
-
-SHAPE = {
-    "model_type": "llama",
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-}
-SHAPE |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
+from outrider.convert.random_model import LLAMA_8B, random_model
 
 
 def large_model(folder: Path) -> Model:
     return random_model(
-        folder, SHAPE, lambda name, inputs, sensitive: "Q8_0" if sensitive else "Q4_0"
+        folder, LLAMA_8B, lambda name, inputs, sensitive: "Q8_0" if sensitive else "Q4_0"
     )
 
 

@@ -12,9 +12,7 @@ from outrider.bench.prompt_files import read_prompts
 from outrider.chat.template import pinned
 from outrider.models.checkpoint import Checkpoint
 from outrider.runners.cpu.runner import CpuRunner
-from outrider.runners.protocol import ModelState
 from outrider.runners.runtime import Runtime
-from outrider.speculation.runner import Feed
 from outrider.tokens import shared_length
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -68,13 +66,3 @@ def real_text() -> str:
 
 def load_backend(model: Model, threads: int) -> CpuRunner:
     return CpuRunner(Checkpoint.find(model, offline=False), model, Runtime(threads))
-
-
-def prefilled(backend: CpuRunner, length: int) -> ModelState:
-    state = backend.open([])
-    state.reserve(length + 64)
-    for start in range(0, length, backend.lone_chunk):
-        chunk = range(start, min(start + backend.lone_chunk, length))
-        backend.forward([Feed.chain(state, chunk)])
-        state.commit(range(len(chunk)))
-    return state

@@ -16,11 +16,11 @@ import transformers
 
 from benchmarks.families import SHAPES
 from benchmarks.passes import measure
-from benchmarks.random_files import random_model
 from benchmarks.simulator.replay import replay
 from benchmarks.simulator.texts import with_acceptance
 from outrider import Drafter, Engine, Model, Sampling
 from outrider.bench.comparison import markdown
+from outrider.convert.random_model import random_model
 from outrider.drafters import Ask, parse_drafter
 
 ROWS = [1, 2, 3, 4, 6, 8, 12, 16]

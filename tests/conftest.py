@@ -64,6 +64,22 @@ def hub(folder, tmp_path, monkeypatch):
         yield hub
 
 
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Let the torch backend do on the CPU all that it does on a GPU, except to capture graphs."""
+    from outrider.runners.device.logits import Reader
+    from outrider.runners.transformers.probe import probe_fixed_step
+    from outrider.runners.transformers.runner import TransformersRunner
+
+    def start(runner, *arguments, start=TransformersRunner.__init__):
+        start(runner, *arguments)
+        runner.reader = Reader()
+        if runner.compatibility.trees:
+            runner.fixed_step = runner.fixed_step or probe_fixed_step(runner._network)
+
+    monkeypatch.setattr(TransformersRunner, "__init__", start)
+
+
 @pytest.fixture(scope="session")
 def deep_model():
     """Its later layers change little, so that it can draft for itself."""

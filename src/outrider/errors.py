@@ -31,6 +31,12 @@ class AnswerTooLong(OutriderError):
         self.most = most
 
 
+class OutOfDeviceMemory(OutriderError):
+    """A pass on torch did not fit. It has been taken back, so a smaller one may be tried."""
+
+    has_freed_memory = False  # if so, even the same pass may fit now
+
+
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
     if isinstance(value, int | numbers.Integral) and not isinstance(value, bool):
         number = int(value)

@@ -9,6 +9,7 @@ import torch
 from outrider import Engine, Model, Sampling
 from outrider.convert.job import write_gguf
 from outrider.drafters import Ask, Assistant, DFlash, Eagle, Guess, Medusa, Mtp
+from outrider.drafters.learned.on_device import OnDevice
 from tests import heads, shipped, tiny
 
 PROMPT, PATH = list(range(5, 45)), (17, 230)
@@ -23,6 +24,8 @@ def random_target(family):
 
 
 def logits_of(drafter, asks):
+    if isinstance(drafter, OnDevice):
+        return [row.take(np.arange(len(row))) for row in drafter.logits(asks)]
     if not isinstance(drafter, DFlash):
         return drafter.logits(asks)
     rows = np.full((len(asks), tiny.VOCAB), -np.inf)
@@ -123,6 +126,40 @@ def test_mtp_in_a_checkpoint(tmp_path, family, backend):
     target = random_target(family)
     reference = shipped.save_mtp(tiny.save(target, tmp_path), target)
     assert_matches(watch(Mtp, None, tmp_path, backend), reference)
+
+
+@pytest.fixture
+def watched_on_device(as_on_a_gpu, monkeypatch):
+    """As `watch`, where the drafter moves to the target's device."""
+
+    def watch_there(kind, source, target):
+        def guess_many(drafter, asks):
+            moved.append(drafter)
+            return kind_watched[0].guess_many(drafter, asks)
+
+        class Noted(kind):
+            def __init_subclass__(cls):
+                kind_watched.append(cls)
+
+        kind_watched, moved = [], []
+        monkeypatch.setattr(OnDevice, "guess_many", guess_many)
+        seen = watch(Noted, source, target, "torch")
+        assert moved
+        return seen
+
+    return watch_there
+
+
+@pytest.mark.parametrize("format", heads.EAGLE_FORMATS)
+def test_eagle_on_the_targets_device(watched_on_device, deep, deep_model, tmp_path, format):
+    reference = heads.save_eagle(tmp_path, format, deep_model)
+    assert_matches(watched_on_device(Eagle, tmp_path, deep), reference)
+
+
+def test_mtp_on_the_targets_device(watched_on_device, tmp_path):
+    target = random_target("qwen3_5_text")
+    reference = shipped.save_mtp(tiny.save(target, tmp_path), target)
+    assert_matches(watched_on_device(Mtp, None, tmp_path), reference)
 
 
 @pytest.mark.parametrize("family", QWENS)

@@ -121,7 +121,7 @@ def test_mxfp4_experts_keep_their_values_and_their_size(tmp_path):
     for source in (tmp_path, tmp_path / "m.gguf"):
         weights = load(source, None).weights
         np.testing.assert_array_equal(weights.matrix("1.2.gate_up").row(96 + 5), expected)
-        assert weights._placements["1.2.gate_up"][0].size == 192 * 64 * 17 // 32
+        assert weights.placements["1.2.gate_up"][0].size == 192 * 64 * 17 // 32
 
 
 def _swap_taps(tensors, config):

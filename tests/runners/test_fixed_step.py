@@ -5,11 +5,9 @@ import threading
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from outrider import Sampling
 from outrider.runners.transformers import fixed_step
-from outrider.runners.transformers.device_logits import device_rows
 from outrider.runners.transformers.probe import probe_fixed_step
 from tests import tiny
 from tests.guessers import SecondThoughts
@@ -95,20 +93,3 @@ def test_without_a_compiler_it_says_so_once_and_goes_on(target, device, caplog, 
         if thread.name == "outrider-compiler":
             thread.join()
     assert caplog.text.count("Going on without torch.compile: No working C++") == 1
-
-
-@pytest.mark.parametrize("temperature", [0, 0.8])
-def test_picking_along_a_whole_path_reads_from_the_device_once(device, temperature):
-    class Reads(TorchFunctionMode):
-        count = 0
-
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            reading = ("tolist", "item", "cpu", "numpy", "__bool__", "__int__", "__float__")
-            self.count += func.__name__ in reading
-            return func(*args, **kwargs or {})
-
-    rows = device_rows(torch.randn(6, 300, device=device), [0, 1, 1, 2, 3, 3])
-    with Reads() as reads:
-        for depth, row in enumerate([0, 2, 3, 5]):
-            assert rows[row].cut(temperature, 40, 0.9, 0).best(1, (temperature, 7, 100 + depth))
-    assert reads.count == 1

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from outrider import Engine, Model, OutriderError, Sampling, Undo
-from outrider.runners.loading import unused_gpu
-from outrider.runners.transformers.device_logits import device_rows
+from outrider.runners.device.logits import Reader
 from outrider.runners.transformers.few_rows import FewRows
 from outrider.sampling.logits import ArrayRow
 from tests import tiny
@@ -154,7 +153,7 @@ def test_a_row_on_a_device_picks_what_an_array_does(device, seed, top_k, top_p, 
         ]
         for rows in (
             map(ArrayRow, values),
-            device_rows(torch.tensor(values, device=device), depths),
+            Reader().rows(torch.tensor(values, device=device), [[0] * n for n in depths]),
         )
     ]
     assert picks[0] == picks[1]
@@ -198,13 +197,6 @@ def test_without_torch_the_install_command_is_given(target, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(OutriderError, match=r"pip install 'outrider\[torch\]'"):
         Engine(target, backend="torch")
-
-
-def test_an_unused_gpu_is_pointed_out(tmp_path):
-    (tmp_path / "dev").mkdir()
-    (tmp_path / "dev/nvidia0").touch()
-    assert "device=cuda" in unused_gpu(Model("a"), tmp_path)
-    assert not unused_gpu(Model("a", device="cpu"), tmp_path)
 
 
 @pytest.mark.download

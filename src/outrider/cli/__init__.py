@@ -8,13 +8,14 @@ from typing import Annotated
 
 import typer
 
-from outrider.cli import batch, bench, convert, generate, pair, serve, train
+from outrider.cli import batch, bench, convert, generate, pair, selftest, serve, train
 from outrider.cli.chat.command import chat
 from outrider.cli.flags import with_flag_groups
 from outrider.cli.models import cache, commands
 from outrider.cli.terminal import note, show_progress
 from outrider.errors import OutriderError, first_line
-from outrider.runners.machine import kernel_set, usable_cores
+from outrider.runners.machine import kernel_set
+from outrider.runners.threads import default_threads
 
 app = typer.Typer(
     help="Run a language model faster, without changing what it writes.",
@@ -36,6 +37,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     "convert": convert.convert,
     "cache": cache.cache,
+    "selftest": selftest.selftest,
 }
 for name, command in _COMMANDS.items():
     app.command(name)(with_flag_groups(command))
@@ -45,7 +47,8 @@ def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        print(f"outrider {version('outrider')}, kernels {kernel_set()}, {usable_cores()} threads")
+        threads = default_threads()
+        print(f"outrider {version('outrider')}, kernels {kernel_set()}, {threads} threads")
         raise typer.Exit
 
 

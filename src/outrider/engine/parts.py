@@ -30,9 +30,10 @@ from outrider.pairing.automatic import Confirm, automatic_draft
 from outrider.pairing.shipped import Shipped
 from outrider.runners import machine
 from outrider.runners.cpu.runner import CpuRunner
-from outrider.runners.loading import Loader, unused_gpu
+from outrider.runners.loading import Loader
 from outrider.runners.protocol import ModelRunner
 from outrider.runners.runtime import Runtime
+from outrider.runners.unused_gpu import unused_gpu
 from outrider.speculation.planner.constants import MOST_GUESSES
 from outrider.speculation.planner.planner import Planner
 from outrider.speculation.undo import Undo
@@ -73,8 +74,9 @@ class Parts:
         _check_context(settings.max_context, name, runner.max_context)
         if settings.prompt_cache:
             _keep_prompts(runner, checkpoint, model, settings.prompt_cache)
-        if hint := unused_gpu(model):
-            logging.getLogger("outrider.progress").info(hint)
+        progress = logging.getLogger("outrider.progress")
+        if progress.isEnabledFor(logging.INFO) and (hint := unused_gpu(model, checkpoint)):
+            progress.info(hint)
         if runner.compatibility.undo is Undo.NONE:
             log.warning("%s cannot take guesses back. %s.", name, runner.compatibility)
 

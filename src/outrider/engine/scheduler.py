@@ -9,9 +9,10 @@ from outrider.drafters.protocol import Drafter
 from outrider.engine.active_drafters import release_text, remember_answer
 from outrider.engine.batching import plans_for
 from outrider.engine.mailbox import Mailbox
+from outrider.engine.pass_limits import PassLimits
 from outrider.engine.request import Request
 from outrider.engine.results import Chunk
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutOfDeviceMemory, OutriderError, first_line
 from outrider.runners.protocol import ModelRunner, ModelState
 from outrider.speculation.batch import Batch, Plan
 from outrider.speculation.drafter import Text
@@ -41,8 +42,8 @@ class Scheduler:
         self.on_solo_answer: Callable[[Metrics, list[Drafter]], None] | None = None
         self.on_answer: Callable[[], None] | None = None
         self._target, self._planner = target, planner
-        self._max_sequences, self._prefill_chunk = max_sequences, prefill_chunk
-        self._lone_chunk = lone_chunk
+        self._prefill_chunk, self._lone_chunk = prefill_chunk, lone_chunk
+        self._limits = PassLimits(planner, max_sequences, max(prefill_chunk, lone_chunk))
         self._requests: dict[Mailbox, Request] = {}  # all that have not ended
         self._cancelled: deque[Mailbox] = deque()  # which readers add to, from any thread
         self._waiting: OrderedDict[Request, None] = OrderedDict()
@@ -74,11 +75,17 @@ class Scheduler:
             with self._failing([request]):
                 self._keep_running(request)
         self._admit_waiting()
-        prefill_rows = self._prefill_rows()
+        prefill_rows = min(self._prefill_rows(), self._limits.prefill_rows)
         if plans := plans_for(self._running, prefill_rows):
             with self._failing(list(plans)):
                 draining = len(plans) == len(self._requests)
-                step(Batch(list(plans.values()), draining), self._planner, self._target)
+                batch = Batch(list(plans.values()), draining)
+                try:
+                    step(batch, self._planner, self._target)
+                except OutOfDeviceMemory as error:
+                    if not self._limits.lower(batch, len(self._running), error):
+                        raise
+                    return self._give_way()
                 for request, plan in plans.items():
                     request.ran_alone &= len(plans) == 1
                     with self._failing([request]):
@@ -120,19 +127,28 @@ class Scheduler:
             self._open(request)
         if request.state is None or self._reserve(request):
             return
-        for other in self._running:
-            release_text(other.all_drafters, other.text)
+        self._give_way()
         while request.state and not self._reserve(request):
-            youngest = self._running.pop()
-            self._release(youngest)
-            self._wait_first(youngest)  # its tokens will be read again
+            self._preempt_youngest()
+
+    def _give_way(self) -> None:
+        """Free what the drafters hold, and the requests that are beyond the limit."""
+        for request in self._running:
+            release_text(request.all_drafters, request.text)
+        while len(self._running) > self._limits.sequences:
+            self._preempt_youngest()
+
+    def _preempt_youngest(self) -> None:
+        youngest = self._running.pop()
+        self._release(youngest)
+        self._wait_first(youngest)  # its tokens will be read again
 
     def _admit_waiting(self) -> None:
         for request, (leader, shared) in reversed(list(self._following.items())):
             if leader.state is None or leader.read >= shared:
                 del self._following[request]
                 self._wait_first(request)
-        while self._waiting and len(self._running) + len(self._following) < self._max_sequences:
+        while self._waiting and len(self._running) + len(self._following) < self._limits.sequences:
             request = next(iter(self._waiting))
             with self._failing([request]):
                 if not self._admit(request):
@@ -217,6 +233,10 @@ class Scheduler:
         self._following.pop(request, None)
         self._running = [other for other in self._running if other is not request]
         self.metrics += request.metrics
+        if self._requests:
+            self._limits.note_ended_request()
+        else:
+            self._limits.restore()
         try:
             self._release(request, share=error is None)  # a failed pass may have left it half done
             if last:

@@ -35,8 +35,8 @@ class Shipped:
             target.cache, checkpoint
         ):
             log.warning("%s", mtp_files.how_to_get_mtp(checkpoint))
-        # Learned drafters run on the CPU, where a large one cannot keep up with a GPU.
-        return [] if gpu_of(target) else published(checkpoint)[:1]
+        # The other kinds run on the CPU, where they cannot keep up with a GPU.
+        return [c for c in published(checkpoint) if c.kind == "eagle" or not gpu_of(target)][:1]
 
     def files(self, candidate: Candidate) -> Checkpoint:
         model = Model(candidate.source, cache_dir=self._target.cache)

@@ -2,11 +2,8 @@
 
 import logging
 import os
-import platform
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 from outrider.architectures import architecture_of
 from outrider.chat.tokenizer import ChatTokenizer
@@ -96,15 +93,3 @@ def obstacle_to_native(model: Model, checkpoint: Checkpoint) -> str | None:
     except NotNative as error:
         return str(error)
     return None
-
-
-def unused_gpu(model: Model, root: Path = Path("/")) -> str | None:
-    """Say how to use a GPU that is there. Asking torch would take seconds."""
-    if model.device is not None or model.loaded is not None:
-        return None
-    apple = sys.platform == "darwin" and platform.machine() == "arm64"
-    device = "cuda" if any((root / "dev").glob("nvidia[0-9]*")) else "mps" if apple else None
-    return (
-        device
-        and f"This machine has a GPU. To use it, install outrider[torch] and set device={device}."
-    )

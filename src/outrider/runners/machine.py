@@ -5,6 +5,7 @@ import math
 import os
 import platform
 import re
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,8 @@ import psutil
 from outrider import _core
 from outrider.errors import OutriderError
 
+_CPUS = "sys/devices/system/cpu"
+_FAST = 0.75  # of the best core's capacity; cores of one design differ by less
 _PROCESSOR_FACT = re.compile(
     r"(?m)^(?:model name|cpu family|model|CPU implementer|CPU part)\s*: (.*)"
 )
@@ -37,17 +40,9 @@ def description(root: Path = Path("/")) -> str:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Count the cores in our affinity mask, within the cgroup's quota.
-
-    Two hardware threads of one core count once: they share the units that the kernels saturate.
-    """
+    """Count the cores in our affinity mask, within the cgroup's quota."""
     if hasattr(os, "sched_getaffinity"):
-        cpus = root / "sys/devices/system/cpu"
-        siblings = {
-            tuple(_words(cpus / f"cpu{cpu}/topology/thread_siblings_list")) or cpu
-            for cpu in os.sched_getaffinity(0)
-        }
-        cores = len(siblings)
+        cores = _cores_of(os.sched_getaffinity(0), root)
     else:
         cores = psutil.cpu_count(logical=False) or 1
     for group in _cgroups(root, "cpu"):
@@ -57,6 +52,30 @@ def usable_cores(root: Path = Path("/")) -> int:
         if len(limit) == 2 and limit[0].isdigit():
             cores = min(cores, max(1, math.floor(int(limit[0]) / int(limit[1]))))
     return cores
+
+
+def fast_cores(root: Path = Path("/")) -> int:
+    """Count the cores in our affinity mask that are not efficiency cores. 0 stands for unknown."""
+    if platform.system() == "Darwin":
+        asked = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
+        return int(subprocess.run(asked, capture_output=True).stdout.strip() or 0)
+    if not hasattr(os, "sched_getaffinity"):
+        return 0
+    cpus = os.sched_getaffinity(0)
+    if intels := _words(root / "sys/devices/cpu_core/cpus"):  # such as 0-7,16
+        ends = ([int(cpu) for cpu in part.split("-")] for part in intels[0].split(","))
+        return _cores_of(
+            cpus & {cpu for each in ends for cpu in range(each[0], each[-1] + 1)}, root
+        )
+    capacity = {cpu: int(*_words(root / f"{_CPUS}/cpu{cpu}/cpu_capacity")) for cpu in cpus}
+    least = _FAST * max(capacity.values())
+    return _cores_of({cpu for cpu in cpus if capacity[cpu] >= least}, root)
+
+
+def _cores_of(cpus: set[int], root: Path) -> int:
+    """Two hardware threads of one core count once: they share the units that the kernels fill."""
+    siblings = (_words(root / f"{_CPUS}/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus)
+    return len({tuple(own) or cpu for cpu, own in zip(cpus, siblings, strict=True)})
 
 
 def memory_nodes(root: Path = Path("/")) -> list[tuple[int, list[int]]]:

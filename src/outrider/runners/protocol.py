@@ -1,7 +1,7 @@
 """What the scheduler and the drafters need of a model that we run, beyond what a step needs."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from outrider import _core
 from outrider.sampling.logits import FloatArray, Logits
@@ -55,6 +55,10 @@ class ModelRunner(Protocol):
     lone_chunk: int  # the prompt tokens to read in one pass, when no other request waits for it
     compatibility: Compatibility
     resumes_anywhere: bool  # False if a prefix is reusable only at its resume points
+
+    @property
+    def on_device(self) -> Any:
+        """Its `transformers` model, if that is on a GPU. Otherwise None."""
 
     def capacity(self, at_once: int) -> int:
         """Return the most tokens of one sequence that fit the budget, read so many a pass."""

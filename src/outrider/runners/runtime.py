@@ -12,6 +12,7 @@ from outrider.cache.prefix_tree import PrefixTree
 from outrider.errors import OutriderError, size_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.runners import machine
+from outrider.runners.threads import default_threads
 from outrider.sampling.logits import FloatArray
 
 log = logging.getLogger("outrider.progress")
@@ -21,7 +22,7 @@ class Runtime:
     def __init__(self, threads: int | None = None, kv_memory: int | None = None) -> None:
         self.kernels = machine.kernel_set()
         self.chosen_threads = threads is not None
-        self.threads = threads or machine.usable_cores()
+        self.threads = threads or default_threads()
         try:
             self.pool = _core.Pool(
                 self.threads, [_core.MemoryNode(*node) for node in machine.memory_nodes()]
@@ -31,6 +32,7 @@ class Runtime:
         self.kv_memory, self.weight_bytes = kv_memory, 0
         self._spare = machine.usable_memory()
         self.budget = Budget(kv_memory or self._spare // 2)
+        self._budgets = weakref.WeakSet([self.budget])  # a GPU has one of its own
 
     def check_room(
         self, checkpoint: Checkpoint, size: int, format: str, advice: Callable[[int], str]
@@ -54,11 +56,19 @@ class Runtime:
     def prefix_tree(self, owner: object, budget: Budget | None = None) -> PrefixTree:
         """Return a tree whose blocks leave the budget when its owner is dropped."""
         tree = PrefixTree(budget or self.budget)
+        self._budgets.add(tree.budget)
         weakref.finalize(owner, tree.budget.defer, tree.clear)
         return tree
 
+    def evict_prefixes(self) -> bool:
+        """Evict all models' cached prefixes, and say whether there were any."""
+        had_any = any(budget.idle for budget in self._budgets)
+        for budget in self._budgets:
+            budget.evict_all()
+        return had_any
+
     def close(self) -> None:
-        self.budget.evict_all()
+        self.evict_prefixes()
         self.pool.stop()
 
     def program(

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider import _core
+from outrider.sampling.adjustments import Adjustments
 
 FloatArray = NDArray[np.float32]
 TokenArray = NDArray[np.intp]
@@ -21,6 +22,9 @@ class Row(Protocol):
     def take(self, tokens: TokenArray) -> FloatArray: ...
 
     def edited(self, tokens: TokenArray, values: FloatArray) -> "Row": ...
+
+    def adjusted(self, by: Adjustments) -> "Row":
+        """`by` holds the history up to this row."""
 
     def only(self, allowed: NDArray[np.bool_]) -> "Row":
         """Give -inf to the tokens that are not allowed."""
@@ -67,6 +71,19 @@ class ArrayRow:
         changed = self.values.copy()
         changed[tokens] = values
         return ArrayRow(changed, self._pool)
+
+    def adjusted(self, by: Adjustments) -> "ArrayRow":
+        values = self.values.copy()
+        values[by.biased] += by.bias
+        if by.repetition != 1:
+            scores = values[seen := np.fromiter(by.seen, np.intp)]
+            values[seen] = np.where(scores < 0, scores * by.repetition, scores / by.repetition)
+        if by.presence or by.frequency:
+            counts = np.fromiter(by.written.values(), np.float32)
+            values[np.fromiter(by.written, np.intp)] -= counts * by.frequency + by.presence
+        if by.length < by.min_tokens:
+            values[by.end_tokens] = -np.inf
+        return ArrayRow(values, self._pool)
 
     def only(self, allowed: NDArray[np.bool_]) -> "ArrayRow":
         return ArrayRow(np.where(allowed, self.values, np.float32(-np.inf)), self._pool)

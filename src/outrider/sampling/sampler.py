@@ -4,7 +4,6 @@ The pick is argmax(logits / temperature + Gumbel noise), which is an exact sampl
 from a hash of (seed, position, token), so no guess, neighbour or thread can change it.
 """
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from outrider import _core
 from outrider.errors import OutriderError
+from outrider.sampling.adjustments import Adjustments
 from outrider.sampling.logits import FloatArray, Row, as_row
 from outrider.sampling.options import Sampling
 
@@ -54,24 +54,20 @@ class Sampler:
         self._pool = pool
         self._options = options
         self._seed = seed
-        self._start = self._position = len(prompt)
-        self._end_tokens = np.fromiter(end_tokens, np.intp)
+        self._start = len(prompt)
         self._grammar = grammar
-        self._seen = set(prompt)
-        self._written: Counter[int] = Counter()
-        bias = options.logit_bias or {}
-        self._biased = np.fromiter(bias, np.intp)
-        self._bias = np.fromiter(bias.values(), np.float32)
+        # Under a grammar, `_allowed` holds the answer to its least length.
+        min_tokens = 0 if grammar else options.min_tokens or 0
+        self._adjustments = Adjustments(options, prompt, end_tokens, min_tokens)
 
     def pick(self, logits: FloatArray | Row) -> int:
-        noise = (self._options.temperature or 0.0, self._seed, self._position)
+        position = self._start + self._adjustments.length
+        noise = (self._options.temperature or 0.0, self._seed, position)
         best = self.process(as_row(logits, self._pool)).best(1, noise)
         if not best:
             raise OutriderError("No token can follow: all are forbidden, or the logits are NaN.")
         token = best[0][0]
-        self._position += 1
-        self._seen.add(token)
-        self._written[token] += 1
+        self._adjustments.note(token)
         if self._grammar:
             self._grammar.advance(token)
         return token
@@ -79,32 +75,23 @@ class Sampler:
     def process(self, row: Row) -> Row:
         """Apply every option but the temperature. A token that is ruled out gets -inf."""
         options = self._options
-        if options.logit_bias:
-            row = row.edited(self._biased, row.take(self._biased) + self._bias)
-        if (penalty := options.repetition_penalty or 1) != 1:
-            seen = np.fromiter(self._seen, np.intp)
-            scores = row.take(seen)
-            row = row.edited(seen, np.where(scores < 0, scores * penalty, scores / penalty))
-        if options.presence_penalty or options.frequency_penalty:
-            written = np.fromiter(self._written, np.intp)
-            counts = np.fromiter(self._written.values(), np.float32)
-            costs = counts * (options.frequency_penalty or 0) + (options.presence_penalty or 0)
-            row = row.edited(written, row.take(written) - costs)
-        if self._position - self._start < (options.min_tokens or 0) and self._can_go_on():
-            row = row.edited(self._end_tokens, np.full(len(self._end_tokens), -np.inf, np.float32))
+        if self._adjustments.change_anything:
+            row = row.adjusted(self._adjustments)
         if self._grammar:
-            row = row.only(self._grammar.allowed(()))
+            row = row.only(self._allowed(self._grammar))
         if options.temperature:
             top_p = 1.0 if options.top_p is None else options.top_p
             row = row.cut(options.temperature, options.top_k or 0, top_p, options.min_p or 0.0)
         return row
 
-    def _can_go_on(self) -> bool:
+    def _allowed(self, grammar: Grammar) -> NDArray[np.bool_]:
         """A complete answer ends, however few tokens it has, if its format allows nothing more."""
-        if self._grammar is None:
-            return True
-        allowed = self._grammar.allowed(())
-        return bool(allowed.sum() > allowed[self._end_tokens].sum())
+        allowed = grammar.allowed(())
+        if self._adjustments.length >= (self._options.min_tokens or 0):
+            return allowed
+        going_on = allowed.copy()
+        going_on[self._adjustments.end_tokens] = False
+        return going_on if going_on.any() else allowed
 
 
 def logprob_of(logits: FloatArray | Row, token: int, alternatives: int) -> Logprob:

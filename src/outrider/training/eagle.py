@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from outrider.architectures.drafters.eagle3 import default_layers
+from outrider.runners.device.program import rotated
 from outrider.training.student import (
     Lesson,
     Student,
@@ -16,7 +17,6 @@ from outrider.training.student import (
     ridge_regression,
     unit_rows,
 )
-from outrider.training.torch_program import rotated
 
 _DEPTH = 3  # guesses in a row that a thorough lesson trains
 _DECAY = 0.7  # of a depth's weight in the loss, against the one before

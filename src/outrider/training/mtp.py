@@ -17,6 +17,7 @@ from outrider.drafters.protocol import RunningTarget
 from outrider.errors import OutriderError
 from outrider.models.config import Config
 from outrider.models.weight import Weight
+from outrider.runners.device.program import TorchProgram, TorchWeights
 from outrider.training.student import (
     Lesson,
     Student,
@@ -26,7 +27,6 @@ from outrider.training.student import (
     ridge_regression,
     unit_rows,
 )
-from outrider.training.torch_program import TorchProgram, TrainedWeights
 
 _OWN_STATES = 0.5  # in a thorough lesson, the share of rows that read the layer's own output
 
@@ -57,9 +57,9 @@ class MtpStudent(Student):
         }
         self.matrices = nn.ParameterList(t for t in self._tensors.values() if t.dim() == 2)
         number = self._layer.number
-        self._program = TorchProgram(model.shape(number), model.rules[number], device)
+        self._program = TorchProgram([(model.shape(number), model.rules[number])], device)
         self._ports = self._layer.list_operations(
-            cast(_core.Program, self._program), cast(Weights, TrainedWeights(self._tensors))
+            cast(_core.Program, self._program), cast(Weights, TorchWeights(self._tensors))
         )
 
     @staticmethod
@@ -87,7 +87,7 @@ class MtpStudent(Student):
     def outputs(self, lesson: Lesson, states: Tensor) -> Tensor:
         """Pair each state with the token after it, and estimate the state at that token."""
         joined = torch.cat([self.teacher.embeddings(lesson.tokens[1:]), states], dim=1)
-        return self._program.run(self._ports.joined, joined, self._ports.normed)
+        return self._program.run(self._ports.joined, joined)[self._ports.normed]
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         tensors: dict[str, Tensor] = {}

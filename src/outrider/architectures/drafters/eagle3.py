@@ -1,10 +1,10 @@
 """EAGLE-3: a Llama or Qwen 3 layer whose attention reads a token and a state side by side."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from outrider import _core
 from outrider.architectures.drafters.protocol import (
+    DraftPorts,
     HasTensor,
     MadeFor,
     StepPorts,
@@ -21,12 +21,6 @@ from outrider.models.weight import Weight
 
 FUSE, STEP = 0, 1  # the stages of its program
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
-
-
-class EaglePorts(NamedTuple):
-    target_states: int
-    fused: int
-    step: StepPorts
 
 
 def default_layers(count: int) -> list[int]:
@@ -76,7 +70,7 @@ class Eagle3(Llama):
             weights |= self.layer_weights_under(prefix, layer)
         return weights
 
-    def list_operations(self, program: _core.Program, weights: Weights) -> EaglePorts:
+    def list_operations(self, program: _core.Program, weights: Weights) -> DraftPorts:
         hidden, each = self.hidden_size, self.target_hidden_size
         p = Listing(program, weights, hidden, self.biased())
         states = p.buffer("target_states", len(self.target_layers) * each)
@@ -92,7 +86,7 @@ class Eagle3(Llama):
             self.layer(p, layer)
         self.norm(p, "norm", p.residual, p.normed)
         fed_back = p.normed if self.config.get("norm_output") else p.residual
-        return EaglePorts(states, fused, StepPorts(joined, fed_back, p.normed))
+        return DraftPorts(StepPorts(joined, fed_back, p.normed), fusing=(states, fused))
 
     def _first(self, p: Listing, joined: int) -> None:
         """The residual begins as the state. The token comes in only through attention."""

@@ -34,6 +34,10 @@ class MtpLayer:
         self.caches, self.attention = self.model.caches, target.attention
         self.made_for = MadeFor(target.hidden_size, target.vocab_size, target.attention.layers)
 
+    @property
+    def has_experts(self) -> bool:
+        return any(name.startswith(f"{self.number}.0.") for name in self.weights())
+
     def weights(self) -> dict[str, Weight]:
         hidden = self.model.hidden_size
         around = {

@@ -31,6 +31,11 @@ class StepPorts(NamedTuple):
     normed: int  # what the head reads
 
 
+class DraftPorts(NamedTuple):
+    step: StepPorts  # of the last stage
+    fusing: tuple[int, int] | None = None  # before and after a stage that fuses the target's states
+
+
 class FusingNetwork(Protocol):
     """A network that fuses the states of several of the target's layers: EAGLE-3 or DFlash."""
 

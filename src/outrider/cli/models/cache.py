@@ -12,12 +12,14 @@ from outrider.cache import disk
 from outrider.cli import flags
 from outrider.cli.chat.command import HISTORY_FOLDER
 from outrider.cli.models.inventory import delete, size_on_disk
+from outrider.cli.selftest import SCRATCH_FOLDER
 from outrider.cli.terminal import harmless, note
 from outrider.engine import stored_estimates
 from outrider.errors import OutriderError, size_text
 from outrider.models import last_use
 from outrider.models.hub_cache import POINTERS
 from outrider.models.model import cache_folder
+from outrider.runners import remembered
 from outrider.runners.cpu.weights import FOLDER, RETIRED_FOLDERS
 from outrider.training import folders as training
 
@@ -32,6 +34,8 @@ _KINDS = {
     "skips": "skips",
     "snapshots": POINTERS,
     "models": last_use.FOLDER,
+    "selftest": SCRATCH_FOLDER,
+    "machine": remembered.FOLDER,
     "history": HISTORY_FOLDER,
 }
 _RETIRED = [

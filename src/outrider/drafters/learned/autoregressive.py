@@ -3,17 +3,20 @@
 For the root that state is the target's. For a guess there is none yet, so they feed on their own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from outrider import _core
-from outrider.architectures.drafters.protocol import StepPorts
+from outrider.architectures.drafters.protocol import DraftPorts, StepPorts
+from outrider.architectures.llama import Llama
+from outrider.architectures.protocol import Weights
 from outrider.drafters.learned.draft_cache import Chunk, DraftCache
 from outrider.drafters.learned.draft_head import DraftHead, Scores
 from outrider.drafters.learned.heads import Embedding, Heads
+from outrider.drafters.protocol import Drafter
 from outrider.drafters.top_k import top_guesses
 from outrider.runners.cpu.state import PagedState, Slot
 from outrider.sampling.logits import FloatArray
@@ -48,6 +51,10 @@ class Autoregressive(Heads):
     _embedding: Embedding
     _head: DraftHead
     _cache: DraftCache | None = None
+    _stand_in: Drafter | None = None  # on the target's GPU; then only `_head` is set beside it
+
+    def variants(self) -> list[Drafter]:
+        return [self._stand_in or self]
 
     def guess_many(self, asks: Sequence[Ask]) -> list[list[Guess]]:
         outputs = self._outputs(asks)
@@ -81,6 +88,22 @@ class Autoregressive(Heads):
         self._head.forget()
         if self._cache:
             self._cache.forget()
+
+    def _move_to_device(
+        self,
+        model: Llama,
+        layers: Sequence[int],
+        target_layers: Sequence[int],
+        list_operations: Callable[[_core.Program, Weights], DraftPorts],
+    ) -> None:
+        """Run these layers of `model` in torch, beside the target."""
+        from outrider.drafters.learned.on_device import OnDevice  # which needs torch
+        from outrider.runners.device.draft_layers import DraftLayers
+
+        target = self._host.runner.on_device
+        moved = DraftLayers(target, model, layers, self._weights, list_operations)
+        self._stand_in = OnDevice(self.name, self._host, moved, target_layers, self._ids)
+        self._head = DraftHead()
 
     def _outputs(self, asks: Sequence[Ask]) -> dict[Ask, Output]:
         drafts: dict[Text, Draft] = {text: self.sequence_state(text) for text, _ in asks}

@@ -23,14 +23,19 @@ class Eagle(Autoregressive):
 
     def _build(self) -> None:
         host, network = self._host, self._network
+        host.runner.keep_states(network.target_layers)
+        if host.runner.on_device:
+            layers = range(network.attention.layers)
+            return self._move_to_device(
+                network, layers, network.target_layers, network.list_operations
+            )
         self._embedding, head = self._own_or_targets()
         self._head = SubsetHead([head], self._ids, network.vocab_size, host.runtime)
         self._cache = DraftCache(host, network.caches, states_of(network.target_layers), shift=1)
         self._program = self._cache.program(network.attention.heads)
-        self._unfused, self._fused, self._ports = network.list_operations(
-            self._program, self._weights
-        )
-        host.runner.keep_states(network.target_layers)
+        self._ports, fusing = network.list_operations(self._program, self._weights)
+        assert fusing is not None
+        self._unfused, self._fused = fusing
 
     def _states_for_step(self, chunks: list[Chunk]) -> FloatArray:
         given = [(self._unfused, super()._states_for_step(chunks))]

@@ -37,6 +37,7 @@ class Heads(Drafter):
         self.name = str(self)
         self._fetched_for: Target | None = None
         self._loaded = False
+        self._ids: NDArray[np.int32] | None = None  # if its head has a vocabulary of its own
 
     def prefetch_weights(self, target: Target) -> None:
         if self._loaded:

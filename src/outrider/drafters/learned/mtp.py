@@ -8,6 +8,7 @@ from typing import Self
 
 from outrider.architectures import architecture_of
 from outrider.architectures.drafters.mtp import MtpLayer
+from outrider.architectures.drafters.protocol import DraftPorts
 from outrider.drafters.forms import Form, parameters_of, typed
 from outrider.drafters.learned.autoregressive import Autoregressive
 from outrider.drafters.learned.draft_cache import DraftCache, states_of
@@ -92,10 +93,17 @@ class Mtp(Autoregressive):
         )
 
     def _build(self) -> None:
-        host, runner = self._host, self._host.runner
+        host, runner, layer = self._host, self._host.runner, self._layer
+        runner.keep_states([runner.layers])
+        if runner.on_device and not layer.has_experts:  # which torch's operations lack
+            return self._move_to_device(
+                layer.model,
+                [layer.number],
+                [runner.layers],
+                lambda program, weights: DraftPorts(layer.list_operations(program, weights)),
+            )
         self._embedding = runner.embedding
         self._head = SubsetHead([runner.output_head()], None, runner.vocab_size, host.runtime)
         self._cache = DraftCache(host, self._layer.caches, states_of([runner.layers]), shift=1)
         self._program = self._cache.program(self._layer.attention.heads)
         self._ports = self._layer.list_operations(self._program, self._weights)
-        runner.keep_states([runner.layers])

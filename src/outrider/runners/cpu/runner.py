@@ -38,6 +38,7 @@ Work = Sequence[tuple[PagedState, Sequence[Slot]]]
 class CpuRunner:
     """Stage 0 of its program is the embedding, stage n is layer n - 1, and the last is the head."""
 
+    on_device = None
     compatibility = Compatibility(
         Undo.FULL, True, "the native backend keeps each node's keys apart"
     )

@@ -100,7 +100,7 @@ class MappedWeights:
 
     def __init__(self, mapping: mmap.mmap, layout: Layout) -> None:
         self.bytes = np.frombuffer(mapping, np.uint8)
-        self._placements = layout.placements
+        self.placements = layout.placements
         self.head_tokens: Sequence[int] | None = None  # if set, the head has only these rows
 
     @classmethod
@@ -133,7 +133,7 @@ class MappedWeights:
         return only
 
     def stack(self, name: str) -> list[_core.Matrix]:
-        return list(map(self._matrix, self._placements[name]))
+        return list(map(self._matrix, self.placements[name]))
 
     def _matrix(self, place: Placement) -> _core.Matrix:
         assert place.format is not None and place.weight.inputs is not None
@@ -151,7 +151,7 @@ class MappedWeights:
         return _core.Matrix(q8, len(tokens), len(whole.row(0)), np.concatenate(parts))
 
     def vector(self, name: str) -> list[float]:
-        (place,) = self._placements[name]
+        (place,) = self.placements[name]
         values: list[float] = (
             self.bytes[place.start : place.start + place.size].view("<f4").tolist()
         )

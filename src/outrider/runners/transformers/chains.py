@@ -87,6 +87,11 @@ class ChainState(TorchState):
     def to_replay(self) -> int:
         return len(self.tokens) - len(self._rewinder.held)
 
+    def abandon_pass(self) -> None:
+        self._start_over()  # some layers of its cache have taken the tokens, and some have not
+        super().abandon_pass()
+        self.truncate(0)
+
     def _copy_out(self, page: int) -> tuple[Any, int]:
         cache, size = _copied(self._memory.cache)
         states, states_size = self._copied_states(0, len(self._rewinder.held))

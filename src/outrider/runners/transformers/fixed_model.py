@@ -6,6 +6,7 @@ It runs on a twin of the user's model: the same weights, with our attention in p
 import copy
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,7 +39,9 @@ class FixedModel:
             hook = functools.partial(_add_cache, self._pass, number)
             layer.register_forward_pre_hook(hook, with_kwargs=True)
         head = self._twin.get_output_embeddings()
-        head.register_forward_pre_hook(functools.partial(_note_final, self._pass))
+        head.register_forward_pre_hook(
+            functools.partial(_note_input, self._pass, len(self._layers))
+        )
 
     def compile(self, backend: Any) -> None:
         """Each layer is one graph. Layers are alike, so it is compiled once, and not for each."""
@@ -46,8 +49,8 @@ class FixedModel:
             layer.forward = torch.compile(layer.forward, fullgraph=True, backend=backend)
 
     @torch.no_grad()
-    def run(self, rows: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each row's logits, and what the head read.
+    def run(self, rows: Tensor, cache: Tensor, kept: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+        """Return each row's logits, and its states: the `kept` layers' inputs, and the head's.
 
         `cache` is (layers, 2, 1, KV heads, slots, head size).
         """
@@ -58,9 +61,9 @@ class FixedModel:
             attention_mask=self._masks(rows, cache.shape[-2]),
             use_cache=False,
         )
-        final = self._pass["final"]
+        states = [self._pass[f"input {number}"] for number in (*kept, len(self._layers))]
         self._pass.clear()
-        return result.logits[0].float(), final
+        return result.logits[0].float(), torch.stack(states, dim=1)
 
     def _masks(self, rows: Tensor, count: int) -> Tensor | dict[str, Tensor]:
         slots = torch.arange(count, device=rows.device)
@@ -78,11 +81,12 @@ def _add_cache(
     shared: dict[str, Tensor], number: int, _: object, args: Any, options: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """A layer passes the arguments that it does not know on to its attention."""
+    _note_input(shared, number, _, args)
     return args, options | {"layer_cache": shared["cache"][number], "slots": shared["slots"]}
 
 
-def _note_final(shared: dict[str, Tensor], _: object, inputs: tuple[Tensor]) -> None:
-    shared["final"] = inputs[0][0]
+def _note_input(shared: dict[str, Tensor], number: int, _: object, inputs: tuple[Tensor]) -> None:
+    shared[f"input {number}"] = inputs[0][0]
 
 
 def _attend(

@@ -42,15 +42,14 @@ class FixedStep:
         self._resident: Callable[[], TreeState | None] = lambda: None
         self._graphs: dict[tuple[int, int], Pass] = {}  # by rows and slots
         self._graph_memory: Any = None
+        self._kept = network.kept  # the layers whose inputs those graphs return
         self._passes = 0
         self._compiling = threading.Lock()
         self._compiled: FixedModel | None = None  # until the next pass takes it up
 
     def suits(self, feed: Feed) -> bool:
         assert isinstance(feed.state, TreeState)
-        rows = _padded(len(feed.tokens))
-        only_final = self._network.kept in ((), (self._network.config.num_hidden_layers,))
-        return 0 < rows <= MOST_NODES - feed.state.node_count and only_final
+        return 0 < _padded(len(feed.tokens)) <= MOST_NODES - feed.state.node_count
 
     def forward(self, feed: Feed) -> Tensor:
         state = feed.state
@@ -60,10 +59,10 @@ class FixedStep:
         cache = self._cache_for(state, max(FEWEST_SLOTS, 1 << (needed - 1).bit_length()))
         nodes = state.add(feed)
         inputs = torch.from_numpy(_inputs(state, nodes, feed, rows))
-        logits, final = self._pass_for(inputs, cache)(inputs)
+        logits, states = self._pass_for(inputs, cache)(inputs)
         shown = slice(count - feed.outputs, count)
-        final = final[:count].clone()  # the next replay overwrites it, and the logits
-        state.note(nodes, final[:, None] if self._network.kept else None, final[shown])
+        states = states[:count].clone()  # the next replay overwrites them, and the logits
+        state.note(nodes, states[:, :-1] if self._kept else None, states[shown, -1])
         self._passes += 1
         if self._passes == _PASSES_BEFORE_COMPILING:
             threading.Thread(target=self.compile, name="outrider-compiler").start()
@@ -82,6 +81,15 @@ class FixedStep:
                 self._compiled = model
             except Exception as error:  # torch wraps whatever its compilers raise
                 log.warning("Going on without torch.compile: %s.", first_line(error))
+
+    def drop_unused_caches(self) -> bool:
+        """Free those that no sequence is in, and say whether there were any."""
+        resident = self._resident()
+        used = {n: c for n, c in self._caches.items() if resident and resident.fixed_cache is c}
+        if len(used) == len(self._caches):
+            return False
+        self._caches, self._graphs, self._graph_memory = used, {}, None
+        return True
 
     def check_that_it_never_waits(self) -> None:
         """Raise if a pass reads from the device, as experts may. A capture would fail halfway."""
@@ -116,8 +124,9 @@ class FixedStep:
         return state.fixed_cache
 
     def _pass_for(self, inputs: Tensor, cache: Tensor) -> Pass:
-        if self._compiled:
-            self._model, self._compiled = self._compiled, None
+        if self._compiled or self._kept != self._network.kept:
+            self._model, self._compiled = self._compiled or self._model, None
+            self._kept = self._network.kept
             self._graphs, self._graph_memory = {}, None
         size = (len(inputs), cache.shape[-2])
         # The compiler waits for the whole device at times, which a capture does not allow.
@@ -127,7 +136,7 @@ class FixedStep:
             finally:
                 self._compiling.release()
         return self._graphs.get(size) or (
-            lambda rows: self._model.run(rows.to(cache.device), cache)
+            lambda rows: self._model.run(rows.to(cache.device), cache, self._kept)
         )
 
     def _captured(self, inputs: Tensor, cache: Tensor) -> Pass:
@@ -138,10 +147,10 @@ class FixedStep:
         pool, stream = self._graph_memory
         stream.wait_stream(main)
         with torch.cuda.stream(stream):
-            self._model.run(inputs, cache)
+            self._model.run(inputs, cache, self._kept)
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
-                outputs = self._model.run(inputs, cache)
+                outputs = self._model.run(inputs, cache, self._kept)
             finally:
                 graph.capture_end()
         main.wait_stream(stream)

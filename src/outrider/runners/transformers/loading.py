@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.quantizers.auto import AutoHfQuantizer
 
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutOfDeviceMemory, OutriderError, first_line
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.last_use import note_use
 from outrider.models.model import Model
@@ -57,7 +57,7 @@ def load_module(checkpoint: Checkpoint, model: Model, runtime: Runtime, offline:
     name, dtype, device = (
         checkpoint.short_name,
         _TYPES.get(model.weights or ""),
-        _device(model.device),
+        checked_device(model.device) if model.device else None,
     )
     if model.loaded is not None:
         return _as_loaded(model.loaded, name, dtype, device)
@@ -124,9 +124,7 @@ def _as_loaded(
     return module
 
 
-def _device(name: str | None) -> torch.device | None:
-    if name is None:
-        return None
+def checked_device(name: str) -> torch.device:
     device = torch.device(name)
     count = getattr(torch, device.type).device_count()
     if (device.index or 0) >= count:
@@ -144,7 +142,7 @@ def memory_errors(name: str) -> Iterator[None]:
     except RuntimeError as error:
         words = ("out of memory", "allocate memory")  # only CUDA has a type of its own for this
         if isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words):
-            raise OutriderError(
+            raise OutOfDeviceMemory(
                 f"The device ran out of memory for {name}. Try weights=bf16, a smaller "
                 "max_context or max_sequences, or a smaller model."
             ) from error

@@ -1,5 +1,6 @@
 """A `transformers` model as a `ModelRunner`."""
 
+import contextlib
 import copy
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, cast
@@ -9,8 +10,9 @@ import torch
 
 from outrider import _core
 from outrider.cache.budget import Budget
+from outrider.errors import OutOfDeviceMemory
+from outrider.runners.device.logits import Reader
 from outrider.runners.runtime import Runtime
-from outrider.runners.transformers.device_logits import device_rows
 from outrider.runners.transformers.loading import memory_errors
 from outrider.runners.transformers.network import Network
 from outrider.runners.transformers.probe import probe, probe_fixed_step
@@ -25,7 +27,7 @@ class TransformersRunner:
     def __init__(
         self, module: Any, name: str, runtime: Runtime, max_context: int | None = None
     ) -> None:
-        self._network, self._name = Network(module), name
+        self._network, self._name, self._runtime = Network(module), name, runtime
         config, head = self._network.config, module.get_output_embeddings()
         rows, width = module.get_input_embeddings().weight.shape
         self.vocab_size = int(getattr(head, "out_features", rows))
@@ -42,10 +44,15 @@ class TransformersRunner:
         self.setting = f"{self._network.dtype} on {device}, torch {torch.__version__}"
         fixed = on_cuda and self.compatibility.trees and not self._network.original_context
         self.fixed_step = probe_fixed_step(self._network) if fixed else None
+        self.reader = None if self._network.device.type == "cpu" else Reader()
         self.resumes_anywhere = self._kind.kind.resumes_mid_page
         self._prefixes = runtime.prefix_tree(self, _device_budget(self._network.device, runtime))
         self._original: TransformersRunner | None = None  # its cache lasts as long as a twin lives
         self._head_tokens: torch.Tensor | None = None
+
+    @property
+    def on_device(self) -> Any:
+        return self._network.module if self.reader else None
 
     def capacity(self, at_once: int) -> int:
         return self.max_context
@@ -53,33 +60,57 @@ class TransformersRunner:
     def open(
         self, tokens: Sequence[int], salt: Hashable = None, most: int | None = None
     ) -> TorchState:
-        state = self._kind(self._network)
-        if len(tokens) < (self._network.original_context or 0):  # one more token follows these
-            state.longest = cast(int, self._network.original_context)
-        with memory_errors(self._name):
-            state.resume(tokens[:most], salt, self._prefixes)
-        return state
+        def opened(wanted: Sequence[int]) -> TorchState:
+            state = self._kind(self._network)
+            if len(tokens) < (self._network.original_context or 0):  # one more token follows these
+                state.longest = cast(int, self._network.original_context)
+            with memory_errors(self._name):
+                state.resume(wanted, salt, self._prefixes)
+            return state
+
+        with contextlib.suppress(OutOfDeviceMemory):  # for a copy of the cached prefix
+            return opened(tokens[:most])
+        self._free_memory()
+        return opened([])
 
     def forget(self) -> None:
         self._prefixes.clear()
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+        try:
+            with memory_errors(self._name):
+                return self._forward(feeds)
+        except OutOfDeviceMemory as error:
+            message = str(error)
+        # Out here the first error is gone, and so are the failed pass's tensors, which it held.
+        for feed in feeds:
+            cast(TorchState, feed.state).abandon_pass()
+        failure = OutOfDeviceMemory(message)
+        failure.has_freed_memory = self._free_memory()
+        raise failure
+
+    def _free_memory(self) -> bool:
+        """Drop what is only kept in case it is needed, and say whether there was any."""
+        had_caches = bool(self.fixed_step and self.fixed_step.drop_unused_caches())
+        return self._runtime.evict_prefixes() or had_caches
+
+    def _forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         by_feed: dict[int, torch.Tensor] = {}
         limits = [cast(TorchState, feed.state).longest for feed in feeds]
         for longest in set(limits):  # a pass for each kind of RoPE
             alike = {n: feed for n, feed in enumerate(feeds) if limits[n] == longest}
             self._network.long = longest != self._network.original_context
-            with memory_errors(self._name):
-                by_feed |= zip(alike, self._pass([*alike.values()]), strict=True)
+            by_feed |= zip(alike, self._pass([*alike.values()]), strict=True)
         scores = [by_feed[n] for n in range(len(feeds))]
         if self._head_tokens is not None:
             scores = [rows[:, self._head_tokens] if len(rows) else rows for rows in scores]
-        if self._network.device.type == "cpu":
+        if self.reader is None:
             return [rows.contiguous().numpy() for rows in scores]
         if not any(feed.outputs for feed in feeds):  # or the next pass would be timed for this one
             getattr(torch, self._network.device.type).synchronize()
+        self.reader.start_pass()
         return [
-            device_rows(rows, cast(TorchState, feed.state).last_depths(feed.outputs))
+            self.reader.rows(rows, cast(TorchState, feed.state).last_lines(feed.outputs))
             for feed, rows in zip(feeds, scores, strict=True)
         ]
 

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from outrider.cache.budget import Block
 from outrider.cache.kinds import CacheKind
 from outrider.cache.prefix_tree import PrefixTree, release
+from outrider.errors import OutOfDeviceMemory
+from outrider.runners.transformers.loading import memory_errors
 from outrider.runners.transformers.network import Network
 from outrider.sampling.logits import FloatArray
 from outrider.speculation.runner import Feed
@@ -60,24 +62,26 @@ class TorchState(abc.ABC):
     def node_count(self) -> int:
         return len(self._parents)
 
-    def last_depths(self, count: int) -> list[int]:
-        """Return how many ancestors each of the last nodes has."""
-        depths: list[int] = []
-        for parent in self._parents:
-            depths.append(depths[parent] + 1 if parent >= 0 else 0)
-        return depths[len(depths) - count :]
+    def last_lines(self, count: int) -> list[list[int]]:
+        """Return, for each of the last nodes, the tokens from the top of the tree down to it."""
+        nodes = range(self.node_count - count, self.node_count)
+        return [[self._node_tokens[each] for each in self.line(node)] for node in nodes]
 
     @property
     def final_state(self) -> FloatArray | None:
         return None if self._final is None else _array(self._final)
 
     def hidden_states(self, layers: Sequence[int], start: int, stop: int) -> FloatArray | None:
+        states = self.states_on_device(layers, start, stop)
+        return None if states is None else _array(states)
+
+    def states_on_device(self, layers: Sequence[int], start: int, stop: int) -> Tensor | None:
         committed = self._states[start : min(stop, len(self.tokens))]
         states = [state for state in committed if state is not None]
         if not set(layers) <= set(self.kept) or len(states) < stop - start:
             return None
-        columns = [self.kept.index(layer) for layer in layers]
-        return np.stack([_array(state)[columns] for state in states])
+        kept = torch.stack(states)
+        return torch.stack([kept[:, self.kept.index(layer)] for layer in layers], dim=1)
 
     def resume(self, tokens: Sequence[int], salt: Hashable, prefixes: PrefixTree) -> None:
         """Begin with as many of these tokens as the tree has."""
@@ -102,6 +106,10 @@ class TorchState(abc.ABC):
         self._node_tokens, self._parents, self._finals = [], [], {}
         return self._keep(path)
 
+    def abandon_pass(self) -> None:
+        """Forget the nodes of a pass that failed halfway. Committed tokens may be lost too."""
+        self.commit([])
+
     def truncate(self, length: int) -> None:
         if length < len(self.tokens):
             del self.tokens[length:], self._states[length:]
@@ -117,7 +125,11 @@ class TorchState(abc.ABC):
         budget = self._prefixes.budget
 
         def block_for(page: int) -> Block | None:
-            value, size = self._copy_out(page)
+            try:
+                with memory_errors("the prefix cache"):
+                    value, size = self._copy_out(page)
+            except OutOfDeviceMemory:
+                return None
             return Block(value, size, budget) if budget.make_room(size) else None
 
         first = self.kind.first_page(len(held))

@@ -144,10 +144,10 @@ class TreeState(TorchState):
         start, stop = len(self.tokens) + nodes.start, len(self.tokens) + nodes.stop
         held = self._stores.get(key, new[:, :, :0])
         if held.shape[2] < stop:
+            self.move_out()  # all layers at once, in case memory runs out before the last
             larger = new.new_empty((*new.shape[:2], stop + stop // 4 + 64, new.shape[3]))
             larger[:, :, :start] = held[:, :, :start]
             held = self._stores[key] = larger
-            self.fixed_cache = None  # every layer outgrows it in the same pass
         held[:, :, start:stop] = new
         return held[:, :, :stop]
 

@@ -2,14 +2,15 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
-from outrider import Model
 from outrider.architectures import architecture_of
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.convert.job import plan_tensors, start_file
@@ -17,9 +18,14 @@ from outrider.convert.metadata import model_metadata
 from outrider.convert.vocabulary import tokenizer_metadata
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf.names import Naming
+from outrider.models.model import Model
 
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-SCALES = {"Q4_K": {0: 6e-5, 2: 4.5e-4}, "Q6_K": {208: 1.5e-5}}  # by their place in a block
+_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+_SCALES = {"Q4_K": {0: 6e-5, 2: 4.5e-4}, "Q6_K": {208: 1.5e-5}}  # by their place in a block
+
+LLAMA_8B = {"model_type": "llama", "vocab_size": 128_256, "num_hidden_layers": 32}
+LLAMA_8B |= {"hidden_size": 4096, "intermediate_size": 14_336}
+LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 
 
 def write_tokenizer(folder: Path) -> None:
@@ -39,25 +45,25 @@ def q4_k_m(name: str, inputs: int, sensitive: bool) -> str:
     return (("Q4_K", "Q6_K"), ("Q5_0", "Q8_0"))[inputs % 256 != 0][finer]
 
 
-def _random_rows(kind: gguf.GGMLQuantizationType, inputs: int) -> np.ndarray:
+def _random_rows(kind: gguf.GGMLQuantizationType, inputs: int) -> NDArray[Any]:
     random, (values, size) = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[kind]
-    if kind.name not in SCALES:
+    if kind.name not in _SCALES:
         return gguf.quantize(random.normal(0, 0.02, (256, inputs)).astype(np.float32), kind)
     blocks = random.integers(0, 256, (256, inputs // values, size), np.uint8)
-    for place, scale in SCALES[kind.name].items():
-        blocks[..., place : place + 2] = np.float16([scale]).view(np.uint8)
+    for place, scale in _SCALES[kind.name].items():
+        blocks[..., place : place + 2] = np.array([scale], np.float16).view(np.uint8)
     return blocks.reshape(256, -1)
 
 
 def random_model(
-    folder: Path, config: dict, type_of: Callable[[str, int, bool], str] = q4_k_m
+    folder: Path, config: Mapping[str, object], type_of: Callable[[str, int, bool], str] = q4_k_m
 ) -> Model:
     """The file and its converted weights stay in the folder, for the next run."""
     if not (path := folder / "random.gguf").exists():
         folder.mkdir(parents=True, exist_ok=True)
         write_tokenizer(folder)
         (folder / "config.json").write_text(json.dumps(config))
-        _write(Model(folder, chat_template=TEMPLATE), path.with_suffix(".partial"), type_of)
+        _write(Model(folder, chat_template=_TEMPLATE), path.with_suffix(".partial"), type_of)
         path.with_suffix(".partial").rename(path)
     return Model(path, cache_dir=folder)
 

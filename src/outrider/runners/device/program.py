@@ -1,9 +1,10 @@
-"""The operations of a dense layer in torch, so that an architecture's own listing can be trained.
+"""The operations of a dense layer in torch, so that an architecture's own listing runs there too.
 
-`TorchProgram` stands in for the core's `Program`, and `TrainedWeights` for its weights. What is
-trained is then what decoding runs, with no second description of any family's layer.
+`TorchProgram` stands in for the core's `Program`, and `TorchWeights` for its weights. Training and
+a GPU then run what our core runs, with no second description of any family's layer.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -14,49 +15,79 @@ from torch import Tensor, nn
 from outrider.architectures.protocol import AttentionShape, Rule
 
 
-class TrainedMatrix(NamedTuple):
+class TorchMatrix(NamedTuple):
     weight: Tensor  # (outputs, inputs)
     outputs: int
 
 
-class TrainedWeights(NamedTuple):
+class TorchWeights(NamedTuple):
     tensors: Mapping[str, Tensor]
 
-    def stack(self, name: str) -> list[TrainedMatrix]:
-        return [TrainedMatrix(self.tensors[name], len(self.tensors[name]))]
+    def stack(self, name: str) -> list[TorchMatrix]:
+        return [TorchMatrix(self.tensors[name], len(self.tensors[name]))]
 
     def vector(self, name: str) -> list[float]:
         return self.tensors[name].tolist()
 
 
+class Context:
+    """What a pass's rows attend to. Here they are one text from its start, as in training."""
+
+    def positions(self, rows: Tensor) -> Tensor:
+        return torch.arange(len(rows), device=rows.device)
+
+    def visible(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Given the rows' keys and values, as (heads, rows, size), return those of all slots.
+
+        The third tensor, (rows, slots), says how far back a slot is: below 0 if it is hidden.
+        """
+        positions = self.positions(keys[0])
+        return keys, values, positions[:, None] - positions
+
+
 class TorchProgram:
-    """It runs one text from its start. csrc/executor/program.h describes the operations."""
+    """csrc/executor/program.h describes the operations. Buffers are float32."""
 
-    def __init__(self, shape: AttentionShape, rule: Rule, device: torch.device) -> None:
-        self._shape, self._rule, self._device = shape, rule, device
+    def __init__(self, layers: Sequence[tuple[AttentionShape, Rule]], device: torch.device) -> None:
+        """The core's rules cannot be read back, so `layers` says how each layer attends."""
+        self._layers, self._device = enumerate(layers), device
         self._buffers = itertools.count()
-        self._operations: list[tuple[Callable[..., Tensor], Sequence[int], int]] = []
+        self._stages: list[list[tuple[Callable[..., Tensor], Sequence[int], int]]] = [[]]
+        self._context = Context()
 
-    def run(self, given: int, values: Tensor, wanted: int) -> Tensor:
-        buffers = {given: values}
-        for function, inputs, out in self._operations:
-            buffers[out] = function(*(buffers[each] for each in inputs))
-        return buffers[wanted]
+    def run(
+        self, given: int, values: Tensor, stage: int = 0, context: Context | None = None
+    ) -> dict[int, Tensor]:
+        """Fill the buffer `given`, run one stage, and return all its buffers."""
+        buffers, self._context = {given: values}, context or Context()
+        try:
+            for function, inputs, out in self._stages[stage]:
+                buffers[out] = function(*(buffers[each] for each in inputs))
+        finally:
+            self._context = Context()
+        return buffers
+
+    def stage(self) -> None:
+        self._stages.append([])
 
     def buffer(self, width: int) -> int:
         return next(self._buffers)
 
     def keep_output_rows(self, buffers: Sequence[int]) -> None:
-        """In training, every row is wanted."""
+        """Every row is kept."""
 
     def multiply(
-        self, x: int, stack: Sequence[TrainedMatrix], out: int, accumulate: bool = False
+        self, x: int, stack: Sequence[TorchMatrix], out: int, accumulate: bool = False
     ) -> None:
         weight = stack[0].weight
+
+        def product(rows: Tensor) -> Tensor:
+            return (rows.to(weight.dtype) @ weight.T).float()
+
         if accumulate:
-            self._list(lambda rows, before: torch.addmm(before, rows, weight.T), [x, out], out)
+            self._list(lambda rows, before: before + product(rows), [x, out], out)
         else:
-            self._list(lambda rows: rows @ weight.T, [x], out)
+            self._list(product, [x], out)
 
     def rms_norm(self, x: int, weight: Sequence[float], epsilon: float, out: int) -> None:
         gains = self._tensor(weight)
@@ -95,21 +126,22 @@ class TorchProgram:
         self._gate(nn.GELU("tanh"), gate_and_up, out)
 
     def attend(self, qkv: int, layer: int, rule: object, out: int, *rest: object) -> None:
-        """The core's rule cannot be read back, so this uses the one that the program was given."""
-        self._list(self._attention, [qkv], out)
+        number, (shape, own) = next(self._layers)
+        frequencies = self._tensor(own.frequencies)
+        self._list(functools.partial(self._attention, number, shape, own, frequencies), [qkv], out)
 
-    def _attention(self, qkv: Tensor) -> Tensor:
-        shape, rule = self._shape, self._rule
+    def _attention(
+        self, layer: int, shape: AttentionShape, rule: Rule, frequencies: Tensor, qkv: Tensor
+    ) -> Tensor:
         heads = qkv.view(len(qkv), -1, shape.head_size).transpose(0, 1)
         queries, keys, values = torch.split(heads, [shape.heads, shape.kv_heads, shape.kv_heads])
-        positions = torch.arange(len(qkv), device=self._device)
-        angles = positions[:, None] * self._tensor(rule.frequencies)
+        angles = self._context.positions(qkv)[:, None] * frequencies
         queries, keys = (rotated(x, angles, rule.magnitude) for x in (queries, keys))
+        keys, values, back = self._context.visible(layer, keys, values)
         scores = torch.unflatten(queries * rule.scale, 0, (shape.kv_heads, -1)) @ keys[:, None].mT
         if rule.cap:
             scores = rule.cap * (scores / rule.cap).tanh()
-        back = positions[:, None] - positions
-        unseen = (back < 0) | (back >= (rule.window or len(qkv)))
+        unseen = (back < 0) | (back >= (rule.window or keys.shape[1]))
         attended = scores.masked_fill(unseen, -torch.inf).softmax(dim=-1) @ values[:, None]
         return attended.flatten(0, 1).transpose(0, 1).flatten(1)
 
@@ -121,7 +153,7 @@ class TorchProgram:
         self._list(gated, [gate_and_up], out)
 
     def _list(self, function: Callable[..., Tensor], inputs: Sequence[int], out: int) -> None:
-        self._operations.append((function, inputs, out))
+        self._stages[-1].append((function, inputs, out))
 
     def _tensor(self, values: Sequence[float]) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self._device)

@@ -1,0 +1,1 @@
+"""What runs in torch beside a target on a GPU: sampling, and the layers of learned drafters."""

@@ -1,0 +1,24 @@
+"""Facts about this machine that take long to find out, and so are found out once."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+from outrider.errors import OutriderError
+from outrider.files.writing import write_whole
+from outrider.runners import machine
+
+FOLDER = "machine-v1"  # each file holds one whole number
+
+
+def remembered(cache: Path, name: str, depends_on: object, find: Callable[[], int]) -> int:
+    """The number is found anew on another machine, or when what it `depends_on` changes."""
+    key = hashlib.sha256(ascii((machine.description(), depends_on)).encode()).hexdigest()
+    path = cache / FOLDER / f"{name}.{key[:16]}"
+    with contextlib.suppress(OSError, ValueError):
+        return int(path.read_bytes())
+    number = find()
+    with contextlib.suppress(OutriderError), write_whole(path) as file:
+        file.write(b"%d" % number)
+    return number

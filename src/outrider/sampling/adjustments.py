@@ -1,0 +1,36 @@
+"""The options that change logits by what a sequence has said, and that history itself."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from outrider.sampling.options import Sampling
+
+
+class Adjustments:
+    """Steps 1 to 4 of docs/sampling.md. A `Row` applies them, wherever its logits are."""
+
+    def __init__(
+        self, options: Sampling, prompt: Sequence[int], end_tokens: Collection[int], min_tokens: int
+    ) -> None:
+        bias = options.logit_bias or {}
+        self.biased = np.fromiter(bias, np.intp)
+        self.bias = np.fromiter(bias.values(), np.float32)
+        self.repetition = options.repetition_penalty or 1
+        self.presence = options.presence_penalty or 0
+        self.frequency = options.frequency_penalty or 0
+        self.end_tokens, self.min_tokens = np.fromiter(end_tokens, np.intp), min_tokens
+        self.seen = set(prompt)  # and the tokens written
+        self.written: Counter[int] = Counter()
+        self.length = 0  # of the answer so far
+
+    @property
+    def change_anything(self) -> bool:
+        penalised = self.repetition != 1 or self.presence or self.frequency
+        return bool(penalised or len(self.biased) or self.length < self.min_tokens)
+
+    def note(self, token: int) -> None:
+        self.seen.add(token)
+        self.written[token] += 1
+        self.length += 1

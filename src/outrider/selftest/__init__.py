@@ -1,0 +1,1 @@
+"""`outrider selftest`: checks and timings on random weights, for a machine that we do not have."""
