@@ -52,7 +52,8 @@ def race(args, weights: str, running: contextlib.ExitStack) -> Comparison:
         adapter = LlamaDraft(Speculator(args.model, threads=args.threads)) if args.adapter else None
         modes |= llama_cpp_modes(args.model, DRAFT, weights, args.threads, args.max_tokens, adapter)
     if "transformers" in args.peers:
-        modes |= transformers_modes(loaded, DRAFT, args.threads, args.max_tokens)
+        own = transformers_modes(loaded, DRAFT, args.threads, args.max_tokens)
+        modes |= {name: mode for name, mode in own.items() if not args.plain or "plain" in name}
 
     warm_up = engine.encode([{"role": "user", "content": "Say hello."}])
     for mode in modes.values():
@@ -136,6 +137,7 @@ def main() -> None:
     flags.add_argument("--server-modes", nargs="+", help="of plain, n-gram, draft and both")
     flags.add_argument("--commit", help="also this commit of Outrider, on the native backend")
     flags.add_argument("--adapter", action="store_true", help="also llama-cpp-python with ours")
+    flags.add_argument("--plain", action="store_true", help="of transformers, only its plain mode")
     flags.add_argument("--dtype", default="float32", help="of transformers' weights")
     flags.add_argument("--output", default="build/race", help="write OUTPUT.json and OUTPUT.svg")
     args = flags.parse_args()

@@ -176,7 +176,7 @@ def test_what_torch_cannot_run_is_named(folder, changes, options, message):
         Engine(Model(folder, backend="torch", **options))
 
 
-@pytest.mark.parametrize("rows", [0, 3, 8])
+@pytest.mark.parametrize("rows", [0, 1, 3, 8])
 def test_the_product_for_few_rows_is_torchs_own(rows, monkeypatch):
     layer, x = torch.nn.Linear(1024, 1056), torch.randn(1, rows, 1024)
     expected, calls, bmm = layer(x), [], torch.bmm

@@ -29,7 +29,7 @@ class Network:
         self.kept: tuple[int, ...] = ()  # the layers whose inputs are returned
         self.original_context = long_rope.original_context(self.config)
         self.long = False  # whether the next pass takes LongRoPE's long factors
-        self._slices = few_rows.pays_for(module)
+        self._sliced_rows = few_rows.rows_that_gain(module)
         self._takes = inspect.signature(module.forward).parameters
         self._cache_name = next((n for n in _CACHE_NAMES if n in self._takes), "past_key_values")
 
@@ -55,7 +55,7 @@ class Network:
             if head:
                 hook = head.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0][0]))
                 changes.enter_context(hook)
-            if self._slices and 1 < len(tokens) <= few_rows.MOST_ROWS:
+            if len(tokens) in self._sliced_rows:
                 changes.enter_context(few_rows.FewRows())
             if self.long and self.original_context:
                 changes.enter_context(long_rope.long_factors(self.module, self.original_context))

@@ -101,7 +101,7 @@ def _trial(
     else:
         path, logits = [0, 1], kind.forward(network, [Feed.chain(state, truth[:2] + wrong, 4)])[0]
     state.commit(path)
-    return torch.cat([logits[path], _read(network, state, truth[2:], 2)])
+    return torch.cat([logits[path], *(_read(network, state, [token], 1) for token in truth[2:])])
 
 
 def _fault(network: Network, found: Tensor, expected: Tensor) -> str | None:

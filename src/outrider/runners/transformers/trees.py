@@ -179,10 +179,13 @@ class _PackedCache(DynamicCache):
 
 def _masks(
     network: Network, views: list[tuple[NDArray[np.bool_], NDArray[np.int64]]]
-) -> Tensor | dict[str, Tensor]:
+) -> Tensor | dict[str, Tensor] | None:
     rows, slots = (sum(seen.shape[axis] for seen, _ in views) for axis in (0, 1))
-    masks = {}
-    for kind, window in windows_by_kind(network.config).items():
+    masks, windows = {}, windows_by_kind(network.config)
+    sees_all = rows == 1 and views[0][0].all() and not any(windows.values())
+    if sees_all and network.config._attn_implementation == "sdpa":
+        return None  # with a mask, `transformers` copies the keys for each head that shares them
+    for kind, window in windows.items():
         hidden, row, slot = np.ones((rows, slots), bool), 0, 0
         for seen, positions in views:
             if window:
