@@ -178,9 +178,7 @@ def test_thinking_is_open_while_it_runs_and_then_folds(chat, front, writes):
     chat.send("2 + 2?")
     expect(chat.find(".thinking em")).to_be_visible()
     front.steps_allowed = math.inf
-    expect(chat.answer).to_have_text(
-        re.compile(r"^Thought.*\s+Four.$"), use_inner_text=True
-    )
+    expect(chat.answer).to_have_text(re.compile(r"^Thought.*\s+Four.$"), use_inner_text=True)
     chat.find("summary").click()
     on_screen(chat.find(".thinking em"))
 

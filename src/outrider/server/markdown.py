@@ -20,9 +20,9 @@ from pygments.util import ClassNotFound
 from outrider.server.apis.fields import Open
 from outrider.server.errors import Json
 
-LONGEST = 100_000  # characters of one request. The page sends only the blocks that may still grow.
+LONGEST = 50_000  # characters of one request. The page sends only the blocks that may still grow.
 _LONGEST_HIGHLIGHTED = 20_000  # characters of one block of code
-_DEEPEST = 40  # elements inside each other; deeper ones give only their text
+_DEEPEST = 40  # elements inside each other; more would make parsing slow and JSON too deep
 _SYNTAX = {
     syntax.Comment: "comment",
     syntax.Keyword: "keyword",
@@ -49,7 +49,7 @@ class _Parser(MarkdownIt):
 
 # This preset has tables and no HTML. Without `reference`, no block depends on a distant one.
 # Without `text_join`, an escape such as `\*` stays a token that knows how it was written.
-_PARSER = _Parser("js-default").disable(["reference", "text_join"])
+_PARSER = _Parser("js-default", {"maxNesting": _DEEPEST}).disable(["reference", "text_join"])
 
 
 def blocks_of(text: str) -> list[Json]:
@@ -180,4 +180,4 @@ def _highlighted(code: str, language: str) -> Iterator[tuple[str | None, str]]:
 
 
 def _kind_of(token_type: "syntax._TokenType") -> str | None:
-    return next((kind for family, kind in _SYNTAX.items() if token_type in family), None)
+    return next((_SYNTAX[family] for family in token_type.split() if family in _SYNTAX), None)

@@ -18,7 +18,7 @@ export class Passage {
   /** Cut `text`, which stands at `start`, wherever its token changes. */
   split(text, start) {
     const parts = [];
-    let index = this.runs.findLastIndex((run) => run.start <= start);
+    let index = this.#runAt(start);
     for (let done = 0; done < text.length; index++) {
       const run = this.runs[index] ?? { end: Infinity };
       const end = Math.max(done, run.end - start);
@@ -26,6 +26,17 @@ export class Passage {
       done = end;
     }
     return parts;
+  }
+
+  /** Find the index of the run that holds this place, by bisection. */
+  #runAt(place) {
+    let [low, high] = [0, this.runs.length];
+    while (low < high) {
+      const middle = Math.floor((low + high) / 2);
+      if (this.runs[middle].end <= place) low = middle + 1;
+      else high = middle;
+    }
+    return low;
   }
 
   /** Have the server parse what is new. Blocks that can no longer change are not sent again. */

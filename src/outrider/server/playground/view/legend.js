@@ -13,7 +13,11 @@ const REJECTED = ["token rejected", "rejected", "A wrong guess"];
 
 const colours = new Map(); // the number of each drafter's colour, by its name
 
-export const shortName = (drafter) => drafter.replace(/\(.*\)$/, "").replace(/:.*\//, ":");
+/** Leave out a model's owner and options, but for `via`, by which one model can be two drafters. */
+export function shortName(drafter) {
+  const via = drafter.match(/via=(\w+)/)?.[1];
+  return drafter.replace(/\(.*\)$/, "").replace(/:.*\//, ":") + (via ? ` via ${via}` : "");
+}
 
 /** Return the classes that colour a drafter's tokens, and list it in the legend. */
 export function colourOf(drafter) {
