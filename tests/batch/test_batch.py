@@ -155,6 +155,8 @@ def test_another_jobs_output_is_never_touched(run, tmp_path):
         ("in.jsonl", '{"question": "a"}', "question. Pick one with --column"),
         ("in.json", '[\n{"prompt": "a"},\n{"prompt": "b"', "line 3, is not JSON"),
         ("in.json", "[]", "no prompts"),
+        ("in.json", '// ours\n[{"prompt": "a"}]', "line 1 is not JSON"),
+        ("in.csv", "", "no prompts. It needs a header"),
         ("in.csv", b"prompt\nna\xefve", "line 2, is not UTF-8"),
         ("in.parquet", "no", "as Parquet"),
         ("in.jsonl", "\n", "no prompts"),

@@ -101,6 +101,7 @@ def test_an_export_of_200_reviews_gets_its_labels_and_survives_a_kill(target, pl
         (["--column", "price", "--fields"], "needs a --response-format"),
         (["--column", "price", "--fields", "--response-format", "json_object"], "properties"),
         (["--template", 'Write {"label": 1} for {price}'], "character 7: .* write {{ or }}"),
+        (["--template", "Say {yes|no} to {price}"], r"named yes\|no, .* write {{ or }}"),
         (["--template", "{price"], "character 1"),
         (["--template", "{}"], "character 1"),
         (["--template", "{{price}}"], "names no column.* single braces"),
@@ -208,6 +209,12 @@ def test_parquets_types_are_kept_as_far_as_each_format_has_them():
     row = echo(None, "in.parquet", "out.csv", **options)[0]
     expected = [str(2**40), "", "-1.10", when, json.dumps(tags), "/w==", "é", ""]
     assert list(added(row).values()) == expected
+
+
+def test_a_column_of_an_extension_type_is_kept_by_its_values():
+    flags = pyarrow.array([1, 0], "int8").cast(pyarrow.bool8())
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a", "b"], "ok": flags}), "in.parquet")
+    assert echo(None, "in.parquet", "out.parquet", keep=["ok"])["ok"].to_pylist() == [True, False]
 
 
 def test_jsons_types_reach_parquet_and_mixed_ones_become_text():

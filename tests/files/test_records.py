@@ -49,9 +49,8 @@ def test_the_header_is_found_and_listed_under_any_titles(
         ("id,kind\n1,review\n2,question\n", "id, kind"),  # a cell is no header
         ("Shop;;\nname;2025;2026\nlamp;1;2\n", "name, 2025, 2026"),
         ('Shop\nid;text\n1;"' + "long\n" * 200 + '"', "id, text"),
-        ("", "none"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_a_missing_column_lists_the_real_ones(tmp_path, content, listed):
     (path := tmp_path / "in.csv").write_text(content)

@@ -25,7 +25,10 @@ def fingerprints(model: Model, checkpoint: Checkpoint, tokenizer: Path) -> Finge
         older = Config.read(tokenizer.with_name("special_tokens_map.json"), optional=True)
         files["special_tokens_map.json"] = older.values
         files["tokenizer.json"] = Config.read(tokenizer).values
-        files["tokenizer_config.json"] = config.values | {"chat_template": None}
+        # Only its special tokens: `transformers` also notes there how it was loaded.
+        files["tokenizer_config.json"] = {
+            key: value for key, value in config.values.items() if key.endswith("_token")
+        }
     return {
         name: {key: _digest(value) for key, value in settings.items() if value is not None}
         for name, settings in files.items()

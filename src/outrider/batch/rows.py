@@ -62,13 +62,16 @@ class Input:
 
     def check_columns(self) -> None:
         """Read until all have been seen, as JSON has no header and its rows may differ."""
-        names, keys = dict[str, str](), self.wanted.keys
+        names, keys, malformed = dict[str, str](), self.wanted.keys, None
         for record in self.records():
+            malformed = malformed or (record if record.problem else None)
             for name in (*record.names, *(["prompt"] if self._is_request(record) else [])):
                 if len(names) < _MOST_NAMES_LISTED or key_of(name) in keys:
                     names.setdefault(key_of(name), name)
             if not self.wanted.missing(names):
                 return
+        if not names and malformed:
+            raise OutriderError(f"{malformed.place} {malformed.problem}")
         if not names:
             raise no_prompts(self.path)
         self.wanted.check(self.path, names.values())

@@ -15,6 +15,7 @@ from outrider.files.records import read_records
 from outrider.files.wanted import Wanted, key_of
 
 OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
+_JSON_FORMS = 'Write one {"prompt": "..."} per line, or an array of them'
 
 
 class BadRow(OutriderError):
@@ -67,9 +68,9 @@ def read_prompts(path: Path | None = None, column: str | None = None) -> list[Pr
 
 
 def no_prompts(path: Path) -> OutriderError:
-    return OutriderError(
-        f'{path} has no prompts. Write one {{"prompt": "..."}} per line, or an array of them.'
-    )
+    is_table = path.suffix.lower() in (".csv", ".tsv", ".parquet")
+    advice = "It needs a header with rows below it" if is_table else _JSON_FORMS
+    return OutriderError(f"{path} has no prompts. {advice}.")
 
 
 def prompt_columns(column: str | None) -> set[str]:

@@ -41,7 +41,11 @@ def stored_types(path: Path) -> dict[str, Any]:
         return {}
     import pyarrow.parquet
 
-    return {key_of(column.name): column.type for column in pyarrow.parquet.read_schema(path)}
+    return {  # Arrow cannot build every extension type again from Python's values
+        key_of(column.name): column.type
+        for column in pyarrow.parquet.read_schema(path)
+        if not isinstance(column.type, pyarrow.BaseExtensionType)
+    }
 
 
 def _json_or_text(path: Path) -> Iterator[Record]:
@@ -108,6 +112,8 @@ def _table(path: Path, wanted: Wanted) -> Iterator[Record]:
     lines, line = read_lines(path), 1
     try:
         sample = list(itertools.islice(lines, SAMPLE_LINES))
+        if not sample:
+            return
         header = find_header(sample, wanted)
         wanted.check(path, header.cells)
         names = [name or f"column {number}" for number, name in enumerate(header.cells, 1)]

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from outrider.errors import OutriderError
 
+_ADVICE = {None: " Pick one with --column.", "--template": " For a brace itself, write {{ or }}."}
+
 
 def key_of(name: str) -> str:
     """Return what a column is found by: its name, whatever its case and spacing."""
@@ -40,7 +42,7 @@ class Wanted:
         if near := difflib.get_close_matches(key_of(name), spelt, 1, 0.7):
             advice = f" Did you mean {spelt[near[0]]}?"
         else:
-            advice = "" if flag else " Pick one with --column."
+            advice = _ADVICE.get(flag, "")
         raise OutriderError(
             f"{path} has no column named {name[:80]}{f', which {flag} asks for' if flag else ''}. "
             f"Its columns are: {', '.join(spelt.values())[:300] or 'none'}.{advice}"
