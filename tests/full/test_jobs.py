@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from outrider import Sampling
+from tests.batch import reviews
 from tests.cli.test_commands import OUTRIDER
 from tests.serving import serving
 
@@ -57,6 +58,17 @@ def test_two_ray_workers_give_the_same_rows_though_one_is_killed(batch):
         victim.kill()
         wait_for(process, "2,000 rows, of which 0 failed")
     assert process.returncode == 0 and batch.same("ray.jsonl")
+
+
+def test_a_table_with_a_template_and_fields_is_the_same_on_ray(target, tmp_path):
+    written = reviews.export(tmp_path / "in.csv", 200)
+    for output, *more in (["here.csv"], ["ray.csv", "--ray", "local", "--workers", "2"]):
+        command = [*OUTRIDER, "batch", target, "in.csv", output, *reviews.FLAGS, *more]
+        subprocess.run(command, cwd=tmp_path, check=True, timeout=300)
+    rows = reviews.read(tmp_path / "ray.csv")
+    assert rows == reviews.read(tmp_path / "here.csv")
+    assert {row["id"]: row["Review Text"] for row in rows} == written
+    assert {row["label"] for row in rows} == set(reviews.LABELS)
 
 
 def test_a_workers_error_comes_back_as_one_line(batch):

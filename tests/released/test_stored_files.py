@@ -8,10 +8,12 @@ import pytest
 
 from benchmarks.other_commit import python_at
 from outrider import Engine, Sampling
+from tests import tiny
 
 pytestmark = pytest.mark.full
 
 RELEASE = "6ab3a58"
+LAST_WITH_JOURNAL_1 = "ed3718c"
 WRITER = """
 import json, sys
 from outrider import Engine, Sampling
@@ -24,9 +26,9 @@ print(json.dumps([answer(engine), answer(Engine("model.gguf", drafters="none"))]
 """
 INTERRUPTED = """
 import os
-from outrider.jobs.batch.journal import Journal
-from outrider.cli import main
+from outrider.cli import batch, main
 
+Journal = batch.job.Journal
 record = Journal.record
 
 def record_five(journal, number, answer):
@@ -57,20 +59,47 @@ def test_weights_lookup_memory_and_converted_files_open(target, tmp_path, monkey
     assert not (cache / "weights-v1").exists()  # rebuilt, and not left behind
 
 
-def test_a_batch_job_that_was_interrupted_keeps_its_rows_and_goes_on(target, tmp_path, monkeypatch):
+@pytest.mark.parametrize("commit", [RELEASE, LAST_WITH_JOURNAL_1])
+def test_an_interrupted_batch_job_keeps_its_rows_and_goes_on(folder, tmp_path, monkeypatch, commit):
     monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path / "cache"))
-    python, environment = python_at(RELEASE)
+    python, environment = python_at(commit)
     rows = "".join(json.dumps({"prompt": f"row {n}"}) + "\n" for n in range(40))
     (tmp_path / "in.jsonl").write_text(rows)
-    job = ["batch", str(target), "in.jsonl", "out.jsonl", "--max-tokens", "6", "--seed", "1"]
+    job = ["batch", folder, "in.jsonl", "out.jsonl", "--max-tokens", "6", "--seed", "1"]
     subprocess.run([*python, "-c", INTERRUPTED, *job], env=environment, cwd=tmp_path)
     assert not (tmp_path / "out.jsonl").exists()
 
     command = [sys.executable, "-m", "outrider", *job]
     notes = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    assert "rounds differently. Its 5 finished rows are kept" in notes
-    texts = [json.loads(line)["text"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
-    assert len(texts) == 40 and texts.count("from the release") == 5
+    assert "Going on after 5 of 40 rows" in notes
+    assert commit != RELEASE or "rounds differently. Its 5 finished rows are kept" in notes
+    rows = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
+    assert [row["id"] for row in rows] == list(range(1, 41))
+    assert [row["text"] for row in rows].count("from the release") == 5
+
+    tiny.edit_json(folder / "generation_config.json", top_k=3)
+    notes = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert "a change to the model's generation_config.json (top_k)" in notes
+
+
+@pytest.mark.parametrize("commit", [RELEASE, LAST_WITH_JOURNAL_1])
+def test_a_finished_job_is_recognised_and_outputs_keep_their_form(target, tmp_path, commit):
+    python, environment = python_at(commit)
+    environment["OUTRIDER_CACHE"] = str(tmp_path / "cache")
+    (tmp_path / "in.csv").write_text("Title\nID;Prompt;Other\n-1;one;x\n;two;y\n=é;;z\n")
+    # One token is forced, so the text does not depend on how a release rounds.
+    flags = ["--max-tokens", "3", "--logit-bias", "70=100", "--seed", "1"]
+
+    def batch(python, output, environment=None):
+        command = [*python, "-m", "outrider", "batch", target, "in.csv", output, *flags]
+        options = {"cwd": tmp_path, "env": environment, "stderr": subprocess.STDOUT}
+        return subprocess.check_output(command, text=True, **options)
+
+    for suffix in ("csv", "jsonl", "parquet"):
+        batch(python, then := tmp_path / f"then.{suffix}", environment)
+        batch([sys.executable], now := tmp_path / f"now.{suffix}")
+        assert now.read_bytes() == then.read_bytes()
+    assert "has 3 rows, of which 1 failed. The seed was 1." in batch([sys.executable], then)
 
 
 FIRST_GUESSES = """
