@@ -13,7 +13,7 @@ from tests import tiny
 pytestmark = pytest.mark.full
 
 RELEASE = "6ab3a58"
-LAST_WITH_JOURNAL_1 = "ed3718c"
+LAST_WITH_JOURNAL_1 = "9693290"
 WRITER = """
 import json, sys
 from outrider import Engine, Sampling
