@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outrider import Sampling
-from outrider.cli.chat import saved
+from outrider.cli.chat import saved, settings
 from outrider.cli.chat.conversation import Conversation, Turn
 from tests import scripted
 from tests.cli.test_commands import HELLO, invoke
@@ -63,6 +63,29 @@ def test_set_changes_the_next_answer_and_a_wrong_value_changes_nothing(target, p
     assert text == plain.generate([system, *HELLO], wanted).text + "\n"
     for cause in ("not 'hot'", "mean temperature?", "Give seed a", "on, off", "mean /save?"):
         assert cause in notes
+
+
+@pytest.mark.parametrize(
+    ("words", "setting"),
+    [
+        ('parameter stop "a" "b\\n"', ("stop", ["a", "b\n"])),
+        ("stop 5", ("stop", "5")),
+        ("stop " + "[" * 2000, ("stop", "[" * 2000)),
+        ('system "Be brief."', ("system", "Be brief.")),
+        ("system\n[1]", ("system", "[1]")),
+        ("format json", ("response_format", {"type": "json_object"})),
+        ("parameter num_predict -1", ("max_tokens", None)),
+    ],
+    ids=lambda each: str(each)[:20],
+)
+def test_ollamas_spellings_of_settings(words, setting):
+    assert settings.parsed(words) == setting
+
+
+def test_a_mistyped_command_does_not_reach_the_model(target):
+    text, notes = chat(target, "/sav trip", "/clear all", "/show info", "/save no/such")
+    assert not text and notes.count("is no command") == 3 and "no folder no" in notes
+    assert chat(target, "/think about it")[0]
 
 
 def test_think_reaches_the_template(folder, plain, monkeypatch):

@@ -77,7 +77,9 @@ def test_typing_pasting_history_and_ctrl_c(chat, tmp_path):
     with chat("One.", "Two.", "Three.", "word " * 700, "Five.") as shown:
         shown.type(PASTE.format("/undo\r\rline 3\r") + "and more\r")
         shown.wait_for_prompt(DONE)
-        shown.type('"""a\rb"""\r')
+        shown.type('/set system """\rBe\rbrief.\r"""\r')
+        shown.wait_for_prompt("Set:")
+        shown.type('"""  a\rb"""\r')
         shown.wait_for_prompt(DONE, 2)
         shown.type("unwanted\x03")
         shown.wait_for_prompt("unwanted")
@@ -85,16 +87,18 @@ def test_typing_pasting_history_and_ctrl_c(chat, tmp_path):
         shown.wait_for_prompt(DONE, 3)
         shown.type("Go on\r")
         shown.wait_for("word word")
-        shown.type("\x03")
-        shown.wait_for_prompt("Stopped.")
+        shown.type("next\x03")
+        shown.wait_for(lambda text: text.endswith("Stopped.\n> next"))
+        shown.type("\x15")  # Ctrl-U
         shown.type("\x1b[A")
         shown.wait_for(lambda text: text.endswith("> Go on"))
         shown.type("!\r")
         shown.wait_for_prompt("Five.")
-        *earlier, stopped, question, answer = messages(shown, tmp_path / "chat.json")
+        system, *earlier, stopped, question, answer = messages(shown, tmp_path / "chat.json")
         shown.type("\x04")
         assert shown.process.wait() == 0
-    assert earlier[::2] == ["/undo\n\nline 3\nand more", "a\nb", "abc\nd", "Go on"]
+    assert system == "Be\nbrief."
+    assert earlier[::2] == ["/undo\n\nline 3\nand more", "  a\nb", "abc\nd", "Go on"]
     assert 9 <= len(stopped) < 3500 and (question, answer) == ("Go on!", "Five.")
     assert (tmp_path / "cache/history-v1/chat").stat().st_mode & 0o777 == 0o600
     with chat() as shown:

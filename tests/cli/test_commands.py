@@ -138,3 +138,11 @@ def test_bench_writes_a_table_json_and_a_plot(target, draft, tmp_path):
     assert steps[4] > 25  # the same prompt again, with no memory of the first time
     assert steps[2] < steps[0]
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_piped_input_joins_a_prompt_only_if_asked(target, plain):
+    flags, chat = ["--max-tokens", "5"], [{"role": "user", "content": "Sum up\n\nA text"}]
+    joined = invoke("generate", target, "Sum up", "--with-input", *flags, stdin="A text\n")
+    assert joined.stdout_bytes.decode() == plain.generate(chat, Sampling(max_tokens=5)).text + "\n"
+    run = subprocess.run([*OUTRIDER, "generate", target, "Hi", *flags], input=b"x", stderr=-1)
+    assert b"unless you give --with-input" in run.stderr

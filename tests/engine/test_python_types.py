@@ -88,6 +88,43 @@ def test_cancelling_ends_the_request(engine, monkeypatch, moment):
     assert mailboxes[0].ended.wait(30) and mailboxes[0].result is None
 
 
+def test_a_stream_ends_with_its_task_or_when_another_task_closes_it(engine):
+    async def read(stream, reading):
+        async for _ in stream:
+            reading.set()
+            await asyncio.sleep(60)
+
+    async def check():
+        stream, reading = engine.astream("a", ENDLESS), asyncio.Event()
+        task = asyncio.create_task(read(stream, reading))
+        await reading.wait()
+        task.cancel()
+        await asyncio.wait([task])
+        with pytest.raises(OutriderError, match="closed before it ended"):
+            await stream.result()
+
+        stream, reading = engine.astream("a", ENDLESS), asyncio.Event()
+        task = asyncio.create_task(read(stream, reading))
+        await asyncio.sleep(0)  # it is being started
+        await stream.aclose()
+        await task
+        assert not reading.is_set()
+
+        stream = engine.astream("a" * 5000)
+        for _ in range(2):
+            with pytest.raises(OutriderError, match="Shorten it"):
+                await stream.result()
+
+    asyncio.run(check())
+    assert not engine.status().running
+
+
+def test_a_functions_nested_class_takes_no_other_keys(engine):
+    def note(tide: Tide): ...
+
+    assert engine.render(CHAT, tools=[note]).count('"additionalProperties": false') == 2
+
+
 def test_a_plain_function_is_a_tool_and_its_result_goes_back(engine, monkeypatch):
     call = '<tool_call>\n{"name": "high_tide", "arguments": {"port": "Cork"}}\n</tool_call>'
     (script := scripted.Script(engine, monkeypatch))(f"<think>Look.</think>{call}", "At 14:35.")

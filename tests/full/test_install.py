@@ -46,7 +46,7 @@ def lowest_versions(*extras):
 @pytest.mark.parametrize("versions", ["newest", "lowest"])
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_readmes_first_example_runs(source, versions, wheel, tmp_path, monkeypatch):
-    place = f"git+{CHECKOUT.as_uri()}" if source == "git" else wheel.as_uri()
+    place = f"git+file://localhost{CHECKOUT}" if source == "git" else wheel.as_uri()
     pins = lowest_versions("server", "parquet") if versions == "lowest" else []
     programs = installed(tmp_path, f"outrider[server,parquet] @ {place}", *pins)
     monkeypatch.setenv("PATH", f"{programs}:{os.environ['PATH']}")

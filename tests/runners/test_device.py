@@ -6,7 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outrider import Engine, Model, OutriderError, Sampling
+from outrider.drafters import DraftModel
+from outrider.runners.device import sampling as device_sampling
 from outrider.runners.device.logits import Reader
+from outrider.runners.transformers.fixed_step import FixedStep
 from tests import shipped, tiny
 from tests.guessers import SecondThoughts
 from tests.runners.test_transformers import MODELS, PROMPTS, SAMPLING, speculating
@@ -135,3 +138,47 @@ def test_only_when_not_even_one_row_fits_does_a_request_fail(target, family):
     running_out(model, lambda rows: True)
     with pytest.raises(OutriderError, match="ran out of memory"):
         engine.generate(PROMPTS[0], SAMPLING)
+
+
+def failing_once(monkeypatch, owner, name):
+    """Return a list, which is empty once that function has run out of memory."""
+    original, due = getattr(owner, name), [True]
+
+    def function(*arguments):
+        if due and due.pop():
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, function)
+    return due
+
+
+@pytest.mark.parametrize(
+    "place", [(device_sampling, "cut"), (device_sampling, "gumbel"), (FixedStep, "_new_cache")]
+)
+def test_neither_sampling_nor_a_fixed_cache_needs_to_fit(as_on_a_gpu, target, monkeypatch, place):
+    sampling, prompt = Sampling(max_tokens=9, logprobs=1, **SAMPLED), PROMPTS[0] * 2
+    engine = Engine(Model(MODELS["llama"](), tokenizer=target), drafters="none")
+    expected = engine.generate(prompt, sampling).tokens
+    engine._parts.runner.fixed_step.drop_unused_caches()
+    due = failing_once(monkeypatch, *place)
+    assert engine.generate(prompt, sampling).tokens == expected and not due
+
+
+def test_a_draft_model_that_ran_out_of_memory_goes_on_after_eviction(target, caplog):
+    small = tiny.random_llama(noise=0.12)
+    drafter = DraftModel(Model(small, tokenizer=target))
+    engine = Engine(Model(tiny.random_llama(), tokenizer=target), drafters=drafter, draft_tokens=2)
+    usual = engine.generate(PROMPTS[0], SAMPLING)
+    failures = running_out(small, lambda rows: not failures)
+    result = engine.generate(PROMPTS[0], SAMPLING)
+    assert failures and result.tokens == usual.tokens and "left out" not in caplog.text
+    assert usual.metrics.accepted / 2 < result.metrics.accepted < result.metrics.drafted
+
+
+def test_limits_lift_while_the_engine_stays_busy(target):
+    engine, answers = speculating(model := MODELS["llama"](), target)
+    running_out(model, lambda rows: engine._parts.scheduler.counts[0] > 1)
+    results = engine.generate_many([PROMPTS[0]] + [PROMPTS[1]] * 2, SAMPLING)
+    assert [result.tokens for result in results] == [answers[n][1] for n in (0, 1, 1)]
+    assert all(0 < result.metrics.accepted < result.metrics.drafted for result in results)

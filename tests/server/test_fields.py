@@ -205,3 +205,11 @@ def test_too_many_fields_are_refused_but_json_inside_a_text_is_no_field(post):
     fields = {f"f{number}": 1 for number in range(100_001)}
     assert "limit of 100,000 fields" in post(PATH, **fields).text
     assert "context length" in post("/v1/completions", prompt=json.dumps(fields)).text
+
+
+@pytest.mark.parametrize(
+    ("path", "advice"),
+    [("/v1/v1/messages", "leave that out"), ("/api/chat", "Ollama"), ("/v1/embeddings", "POST")],
+)
+def test_a_wrong_path_gets_advice_that_fits_it(post, path, advice):
+    assert (answer := post(path)).status_code == 404 and advice in answer.text

@@ -43,6 +43,13 @@ for name, command in _COMMANDS.items():
     app.command(name)(with_flag_groups(command))
 
 
+@app.command(
+    hidden=True, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
+)
+def run() -> None:
+    raise OutriderError("To talk with a model, use `outrider chat`. For one answer, `generate`.")
+
+
 def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version

@@ -1,6 +1,7 @@
 """`outrider batch`."""
 
 import csv
+import dataclasses
 import functools
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.runners.loading import Loader
 from outrider.runners.runtime import Runtime
+from outrider.sampling.options import Sampling, without_further_keys
 
 Template = Annotated[
     str | None, Option(help='Build prompts from columns, as in "Classify: {review}". Or its file.')
@@ -60,8 +62,9 @@ def batch(
     flags.check_ray(ray, "workers", workers, memory_flags)
     listed(drafters)
     target, expected = engine_flags.model(model), read_text(prediction) if prediction else None
-    task = Task(sampling_flags.sampling(), raw, system, expected, target.day)
-    field_types = fields_of(task.sampling.format) if fields else {}
+    sampling = sampling_flags.sampling()
+    field_types = fields_of(sampling.format) if fields else {}
+    task = Task(_only_fields(sampling) if fields else sampling, raw, system, expected, target.day)
     prompt = None if template is None else PromptTemplate.read(template)
     source = Input(input, column, prompt, id_column, _names(keep or []))
     job.check_files(source, output)
@@ -98,6 +101,14 @@ def batch(
     files = fingerprints(target, checkpoint, tokenizer.path)
     ended = job.run(job.Job(source, output, task, facts, files, field_types), answerer)
     note(_summary(output, ended))
+
+
+def _only_fields(sampling: Sampling) -> Sampling:
+    """A key that the schema does not list would have no column, and may use up the tokens."""
+    format = dict(sampling.format or {})
+    described = format["json_schema"]
+    format["json_schema"] = described | {"schema": without_further_keys(described["schema"])}
+    return dataclasses.replace(sampling, response_format=format)
 
 
 def _names(lists: list[str]) -> list[str]:

@@ -177,8 +177,8 @@ class SamplingFlags:
 
 
 def _format(text: str) -> object:
-    if text in ("text", "json_object"):
-        return {"type": text}
+    if text in ("text", "json_object") or (text == "json" and not os.path.exists(text)):
+        return {"type": "text" if text == "text" else "json_object"}
     try:
         return json.loads(text if text.lstrip().startswith("{") else read_text(Path(text)))
     except (ValueError, RecursionError) as error:

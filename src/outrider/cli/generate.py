@@ -1,7 +1,10 @@
 """`outrider generate`."""
 
+import contextlib
 import dataclasses
 import json
+import os
+import stat
 import sys
 from typing import Annotated
 
@@ -22,6 +25,9 @@ def generate(
         str, Argument(metavar="[PROMPT]", help="Without it, or with -, standard input is read.")
     ] = "-",
     *,
+    with_input: Annotated[
+        bool, Option("--with-input", help="Add standard input to the prompt, after a blank line.")
+    ] = False,
     raw: flags.Raw = False,
     system: flags.System = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
@@ -36,6 +42,10 @@ def generate(
     sampling = sampling_flags.sampling()
     flags.check_raw(raw, system)
     text = _read_input() if prompt == "-" else prompt
+    if prompt != "-" and with_input:
+        text = f"{text}\n\n{_read_input()}"
+    elif prompt != "-" and _input_is_redirected():  # reading it unasked would drain a script's loop
+        note("Standard input is not read beside a prompt, unless you give --with-input.")
     if not (text if raw else text.strip()):
         raise OutriderError("The prompt is empty. Give it as an argument or on standard input.")
     expected = read_text(prediction) if prediction else None
@@ -57,6 +67,12 @@ def generate(
         print(json.dumps(_as_dict(result)), flush=True)
     memory_flags.save(engine)
     note(gain_line(result.metrics))
+
+
+def _input_is_redirected() -> bool:
+    with contextlib.suppress(OSError):
+        return stat.S_IFMT(os.fstat(0).st_mode) in (stat.S_IFIFO, stat.S_IFREG)
+    return False
 
 
 def _read_input() -> str:

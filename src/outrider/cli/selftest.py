@@ -1,9 +1,11 @@
 """`outrider selftest`."""
 
+import contextlib
 import functools
 import logging
 import platform
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -26,7 +28,7 @@ def selftest(
         str | None, Option(help="Test the torch backend instead, on cuda, cuda:N, mps or cpu.")
     ] = None,
     compiles: Annotated[
-        bool, Option("--compile", help="With --device: torch.compile both sides. Takes minutes.")
+        bool, Option("--compile", help="On CUDA: torch.compile both sides. Takes minutes.")
     ] = False,
     timings: Annotated[bool, Option(help="Time passes too, and not only check them.")] = True,
     cache_dir: flags.CacheDir = None,
@@ -34,8 +36,8 @@ def selftest(
     """Check and time Outrider on this machine, offline, and print a report to pass on."""
     from importlib.metadata import version
 
-    if compiles and not device:
-        raise OutriderError("--compile is for the torch backend. Give --device too.")
+    if compiles and not (device or "").startswith("cuda"):
+        raise OutriderError("Steps are compiled only on CUDA. Give --device cuda with --compile.")
     if device:
         with needs_extra("torch", "--device"):
             from outrider.runners.transformers.loading import checked_device
@@ -81,11 +83,15 @@ def _test_native(report: Report, folder: Path, timings: bool) -> None:
             time_passes(report, folder, threads)
 
 
-def _scratch(cache: Path) -> "tempfile.TemporaryDirectory[str]":
+@contextlib.contextmanager
+def _scratch(cache: Path) -> Iterator[str]:
     """It is in the cache, so that weights are mapped from the same disk as a real model's."""
     try:
         (folder := cache / SCRATCH_FOLDER).mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory(dir=folder)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            yield scratch
+    except BrokenPipeError:  # of the report
+        raise
     except OSError as error:
         message = f"Cannot use the cache {cache}: {first_line(error)}. Set OUTRIDER_CACHE."
         raise OutriderError(message) from error

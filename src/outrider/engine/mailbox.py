@@ -20,7 +20,7 @@ class Mailbox:
         self.ended = threading.Event()  # set once the request's memory is free
         self._chunks: deque[Chunk] = deque()
         self._changed = threading.Condition()
-        self._wake: Callable[[], object] | None = None
+        self._wakers: list[Callable[[], object]] = []  # of the coroutines that wait
         self._cancellations: deque[Mailbox] | None = None
         self._process = os.getpid()
 
@@ -68,13 +68,13 @@ class Mailbox:
 
         self._check_process()
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
-        with self._changed:
-            if self._ready():
-                arrived.set()
-            else:
-                self._wake = lambda: loop.call_soon_threadsafe(arrived.set)
-        await arrived.wait()
-        return self.take()
+        while True:
+            with self._changed:
+                if self._ready():
+                    return self.take()
+                arrived.clear()
+                self._wakers.append(lambda: loop.call_soon_threadsafe(arrived.set))
+            await arrived.wait()
 
     def _check_process(self) -> None:
         if os.getpid() != self._process and not self.ended.is_set():
@@ -87,7 +87,7 @@ class Mailbox:
 
     def _notify(self) -> None:
         self._changed.notify_all()
-        wake, self._wake = self._wake, None
-        if wake:
+        wakers, self._wakers = self._wakers, []
+        for wake in wakers:
             with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
                 wake()

@@ -10,16 +10,18 @@ _UNCHANGED_TRIES = 4  # until a request ends; a prompt that is read again may fi
 
 class PassLimits:
     def __init__(self, planner: Planner, sequences: int, prefill_rows: int) -> None:
-        self._planner, self._usual = planner, (sequences, prefill_rows)
-        self.restore()
+        self._planner, self._usual_sequences, self._usual_rows = planner, sequences, prefill_rows
+        self._allow(sequences)
 
-    def restore(self) -> None:
-        self.sequences, self.prefill_rows = self._usual
-        self._planner.most_guesses = MOST_GUESSES
-        self.note_ended_request()
+    def note_ended_request(self, is_idle: bool) -> None:
+        """Its memory is free now, so try more again."""
+        most = self._usual_sequences
+        self._allow(most if is_idle else min(most, self.sequences + 1))
 
-    def note_ended_request(self) -> None:
-        self._tries = _UNCHANGED_TRIES
+    def _allow(self, sequences: int) -> None:
+        """With another number of sequences, what was learned of the other limits is void."""
+        self.sequences, self.prefill_rows = sequences, self._usual_rows
+        self._planner.most_guesses, self._tries = MOST_GUESSES, _UNCHANGED_TRIES
 
     def lower(self, batch: Batch, running: int, error: OutOfDeviceMemory) -> bool:
         """Give up what costs least for the next try. Return False if nothing is left to give up."""
@@ -32,7 +34,7 @@ class PassLimits:
         elif guesses:
             self._planner.most_guesses = min(guesses, self._planner.most_guesses) // 2
         elif running > 1:
-            self.sequences = running - 1
+            self._allow(running - 1)
         else:
             return False
         return True

@@ -89,7 +89,7 @@ class Result:
         try:
             return kind.model_validate_json(self.content) if kind else json.loads(self.content)
         except ValueError as error:
-            if self.finish_reason == "length":
+            if self.finish_reason == "length" and (kind or self.content.startswith(("{", "["))):
                 message = (
                     f"The answer was cut off at {len(self.tokens):,} tokens. Raise max_tokens."
                 )

@@ -233,10 +233,7 @@ class Scheduler:
         self._following.pop(request, None)
         self._running = [other for other in self._running if other is not request]
         self.metrics += request.metrics
-        if self._requests:
-            self._limits.note_ended_request()
-        else:
-            self._limits.restore()
+        self._limits.note_ended_request(is_idle=not self._requests)
         try:
             self._release(request, share=error is None)  # a failed pass may have left it half done
             if last:

@@ -30,6 +30,8 @@ class Record(NamedTuple):
 def read_records(path: Path, wanted: Wanted) -> Iterator[Record]:
     """Read a file by its suffix. One with a header is refused if that lacks a `wanted` column."""
     suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise OutriderError(f"{path} is a spreadsheet's own file. Export it as CSV, in UTF-8.")
     if suffix == ".parquet":
         return _parquet(path, wanted)
     return _table(path, wanted) if suffix in (".csv", ".tsv") else _json_or_text(path)
@@ -121,6 +123,8 @@ def _table(path: Path, wanted: Wanted) -> Iterator[Record]:
         rows, line = csv.reader(below, delimiter=header.delimiter, strict=True), header.end + 1
         for row in rows:
             place, line = f"{path}, line {line}", header.end + rows.line_num + 1
+            if len(names) == 1 and any(row[1:]):  # one column shows no separator, so this is text
+                row = [header.delimiter.join(row)]
             cells = [cell.strip() for cell in row] + [""] * (len(names) - len(row))
             # A column without a name exists only in the rows that fill it.
             present = [n for n, name in enumerate(header.cells) if name or cells[n]]

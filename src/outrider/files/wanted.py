@@ -41,6 +41,8 @@ class Wanted:
         flag = self.all_of.get(name)
         if near := difflib.get_close_matches(key_of(name), spelt, 1, 0.7):
             advice = f" Did you mean {spelt[near[0]]}?"
+        elif path.suffix.lower() == ".txt":
+            advice = " If it is a table, give it the suffix .csv."
         else:
             advice = _ADVICE.get(flag, "")
         raise OutriderError(

@@ -30,7 +30,7 @@ def expanded(name: str) -> str:
         return short_names()[f"{family}:{size}"]
     raise OutriderError(
         f"There is no model {name[:100]}.{suggestion(name, sizes)} {family} has the sizes "
-        f"{', '.join(short.partition(':')[2] for short in sizes)}. For 4 bits, set weights=q4."
+        f"{', '.join(short.partition(':')[2] for short in sizes)}. For 4 bits, give --weights q4."
     )
 
 

@@ -1,6 +1,7 @@
 """What this process may really use: cores, memory and instruction sets."""
 
 import contextlib
+import functools
 import math
 import os
 import platform
@@ -36,6 +37,8 @@ def description(root: Path = Path("/")) -> str:
     facts = [platform.machine(), f"{os.cpu_count()} processors"]
     with contextlib.suppress(OSError), (root / "proc/cpuinfo").open(errors="replace") as file:
         facts += _PROCESSOR_FACT.findall(file.read(4096).partition("\n\n")[0])
+    if platform.system() == "Darwin":
+        facts.append(_sysctl("machdep.cpu.brand_string"))
     return ", ".join([*facts, f"{round(psutil.virtual_memory().total / 2**30)} GiB"])
 
 
@@ -57,8 +60,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 def fast_cores(root: Path = Path("/")) -> int:
     """Count the cores in our affinity mask that are not efficiency cores. 0 stands for unknown."""
     if platform.system() == "Darwin":
-        asked = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
-        return int(subprocess.run(asked, capture_output=True).stdout.strip() or 0)
+        return int(_sysctl("hw.perflevel0.physicalcpu") or 0)
     if not hasattr(os, "sched_getaffinity"):
         return 0
     cpus = os.sched_getaffinity(0)
@@ -117,6 +119,13 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
             group = Path(path.lstrip("/"))
             for level in (group, *group.parents):
                 yield root / "sys/fs/cgroup" / controllers / level
+
+
+@functools.cache
+def _sysctl(name: str) -> str:
+    """Ask macOS. A name that it does not know gives nothing."""
+    asked = subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True)
+    return asked.stdout.strip()
 
 
 def _words(path: Path) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import platform
 import subprocess
 import sys
@@ -24,7 +25,8 @@ def unused_gpu(model: Model, checkpoint: Checkpoint, root: Path = Path("/")) -> 
     has_chosen = model.device or model.backend == "native" or model.loaded is not None
     if has_chosen or checkpoint.gguf:  # GGUF runs only on the native backend
         return None
-    cards = sorted(path.name for path in (root / "dev").glob("nvidia[0-9]*"))
+    files = [*root.glob("dev/nvidia[0-9]*"), *root.glob("usr/lib/wsl/lib/libcuda.so.1")]
+    cards = sorted(path.name for path in files)
     is_apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")
     if not (device := "cuda" if cards else "mps" if is_apple else None):
         return None
@@ -32,7 +34,8 @@ def unused_gpu(model: Model, checkpoint: Checkpoint, root: Path = Path("/")) -> 
     if not ((torch := importlib.util.find_spec("torch")) and torch.origin):
         return f"This machine has a GPU. To use it, install outrider[torch] and give {flags}."
     install = torch.origin, Path(torch.origin).stat().st_mtime_ns
-    memory = remembered(model.cache, device, (cards, install), lambda: _memory_of(device))
+    setting = cards, install, os.environ.get("CUDA_VISIBLE_DEVICES")
+    memory = remembered(model.cache, device, setting, lambda: _memory_of(device))
     if _HEADROOM * checkpoint.weights_size() > memory:
         return None
     name, size = checkpoint.short_name, size_text(memory)

@@ -111,10 +111,24 @@ def _schema_of(kind: type) -> dict[str, Any]:
         raise OutriderError(
             f"response_format: {kind.__name__} has no JSON schema ({first_line(error)})."
         ) from error
-    for part in (schema, *schema.get("$defs", {}).values()):
-        if "properties" in part:
-            part.setdefault("additionalProperties", False)
-    return schema
+    return without_further_keys(schema)
+
+
+def without_further_keys(schema: dict[str, Any]) -> dict[str, Any]:
+    """Hold a schema and its definitions to the properties that they list, unless they say so."""
+
+    def closed(part: Any) -> Any:
+        is_open = isinstance(part, dict) and "properties" in part and "allOf" not in part
+        return (
+            part | {"additionalProperties": part.get("additionalProperties", False)}
+            if is_open
+            else part
+        )
+
+    definitions = schema.get("$defs")
+    if isinstance(definitions, dict):
+        schema = schema | {"$defs": {name: closed(part) for name, part in definitions.items()}}
+    return dict(closed(schema))
 
 
 def _checked_format(value: object) -> dict[str, Any] | None:

@@ -12,6 +12,7 @@ import transformers
 from outrider.convert.random_model import LLAMA_8B, write_tokenizer
 from outrider.engine.engine import Engine
 from outrider.models.model import Model
+from outrider.runners.transformers.loading import wait_for
 from outrider.runners.transformers.runner import TransformersRunner
 from outrider.sampling.options import Sampling
 from outrider.selftest.guessing import PROMPTS, SAMPLINGS, KnownAnswers, check_same
@@ -50,8 +51,12 @@ def check_tokens(report: Report, folder: Path, device: torch.device) -> None:
 def time_steps(report: Report, folder: Path, device: torch.device, compiles: bool) -> None:
     module, described = _counting_model(device)
     with _engine(module, folder) as engine:
-        if compiles and (fixed_step := _runner(engine).fixed_step):
-            fixed_step.compile()
+        if fixed_step := _runner(engine).fixed_step:
+            fixed_step.compiles_by_itself = False  # which would fall into the timings
+            if compiles:
+                fixed_step.compile()
+        if device.type == "cuda":
+            report.check(bool(fixed_step), "This model's steps are captured too")
         race = _Race(engine, module, 256 if device.type == "cuda" else 64, compiles)
         modes = {
             "none": lambda: race.ours("none", temperature=0),
@@ -77,7 +82,7 @@ def time_steps(report: Report, folder: Path, device: torch.device, compiles: boo
     report.show("")
     costs = [[str(rows), f"{1000 * s:.2f}", f"{s / passes[1]:.2f}x"] for rows, s in passes.items()]
     report.table([["rows", "a pass, ms", "against 1 row"], *costs])
-    if device.type != "cpu":
+    if fixed_step:  # otherwise a pass's time holds Python's launching too
         report.show(f"\nOutside the device: {1 - passes[1] / steps[0]:.1%} of a plain step.")
 
 
@@ -129,11 +134,10 @@ class _Race:
         return dict(zip(sizes, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
     def _timed(self, work: Callable[[], object]) -> float:
-        wait = getattr(torch, self._module.device.type).synchronize
-        wait()
+        wait_for(self._module.device)
         start = time.perf_counter()
         work()
-        wait()
+        wait_for(self._module.device)
         return time.perf_counter() - start
 
 

@@ -34,6 +34,12 @@ _QUESTIONS = {
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
 }
+_ADVICE = {  # by the start of a path that has no route
+    "/v1/v1/": "This client adds /v1 itself, so leave that out of its base URL.",
+    "/api/": "Ollama's API is not served. Use OpenAI's, under /v1.",
+    "/v1/": f"This server has GET /v1/models, and POST {', '.join(_ANSWERS)}.",
+    "": "The API is under /v1.",
+}
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -122,7 +128,9 @@ async def _health() -> Response:
 
 async def _refusal(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = ApiError(f"{error.detail}. The API is under /v1.", status=error.status_code)
+        path = request.scope["path"]
+        advice = next(text for start, text in _ADVICE.items() if path.startswith(start))
+        error = ApiError(f"{error.detail}. {advice}", status=error.status_code)
     elif isinstance(error, ClientDisconnect):
         error = ApiError("The connection was closed.")
     elif not isinstance(error, ApiError):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from outrider.errors import first_line
+from outrider.errors import OutOfDeviceMemory, first_line
 from outrider.sampling.logits import Logits
 from outrider.speculation.drafter import ExtraRows, Guesser
 from outrider.speculation.runner import State
@@ -82,6 +82,13 @@ def dropped_if_it_fails(drafter: Guesser, plans: list[Plan]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        may_fit_now = isinstance(error, OutOfDeviceMemory) and error.has_freed_memory
+        if may_fit_now and not any(plan.sequence.has_retried_drafter for plan in plans):
+            for plan in plans:
+                plan.sequence.has_retried_drafter = True
+                with dropped_if_it_fails(drafter, [plan]):
+                    drafter.release(plan.text)
+            return
         log.warning("The drafter %s failed, and is left out: %s.", drafter.name, first_line(error))
         for plan in plans:
             plan.sequence.drafters = [d for d in plan.sequence.drafters if d is not drafter]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from outrider.errors import OutriderError, first_line
+from outrider.sampling.options import without_further_keys
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -19,7 +20,7 @@ def tool_of(function: Callable[..., object]) -> dict[str, Any]:
     try:
         if any(p.kind not in _BY_NAME for p in inspect.signature(function).parameters.values()):
             raise TypeError("a model passes every argument by its own name")
-        schema = TypeAdapter(cast(Any, function)).json_schema()
+        schema = without_further_keys(TypeAdapter(cast(Any, function)).json_schema())
     except Exception as error:  # annotations are evaluated here, and may raise anything
         raise OutriderError(f"tools: {name} cannot be a tool: {first_line(error)}.") from error
     for parameter in schema["properties"].values():

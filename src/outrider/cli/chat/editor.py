@@ -1,6 +1,7 @@
 """Reading a turn from a terminal, with line editing, history and completion."""
 
 import contextlib
+import re
 import sys
 import termios
 import tty
@@ -18,6 +19,7 @@ from prompt_toolkit.shortcuts import CompleteStyle
 from outrider.cli.terminal import note
 
 _QUOTES = '"""'  # around several typed lines, as in Ollama
+_QUOTED = re.compile(rf"(?P<command>/set system\s+)?{_QUOTES}(?P<rest>.*)", re.DOTALL)
 
 _keys = KeyBindings()
 
@@ -29,8 +31,8 @@ def _new_line(event: KeyPressEvent) -> None:
 
 @_keys.add("enter", filter=~is_searching)
 def _send(event: KeyPressEvent) -> None:
-    text = event.current_buffer.text.strip()
-    if text.startswith(_QUOTES) and _QUOTES not in text.removeprefix(_QUOTES):
+    found = _QUOTED.match(event.current_buffer.text)
+    if found and _QUOTES not in found["rest"]:
         _new_line(event)
     else:
         event.current_buffer.validate_and_handle()
@@ -61,22 +63,29 @@ class Editor:
         """Yield each until Ctrl-D. A pasted block waits for Enter, and is one turn."""
         while True:
             try:
-                text = self._session.prompt().strip()
+                text = self._session.prompt().rstrip()
             except EOFError:
                 return
             except KeyboardInterrupt:
                 if not self._session.default_buffer.text:
                     note("To end the chat, press Ctrl-D.")
                 continue
-            if text.startswith(_QUOTES) and text.endswith(_QUOTES) and text.count(_QUOTES) == 2:
-                text = text.removeprefix(_QUOTES).removesuffix(_QUOTES).strip()
-            yield text
+            if (
+                (found := _QUOTED.match(text))
+                and text.endswith(_QUOTES)
+                and text.count(_QUOTES) == 2
+            ):
+                text = (found["command"] or "") + found["rest"].removesuffix(_QUOTES)
+            yield text.rstrip().lstrip("\n")  # a first line keeps its indentation
 
     @contextlib.contextmanager
     def holding_keys(self) -> Iterator[None]:
         """Keep what is typed or pasted during an answer for the next prompt, and do not echo it."""
         modes, output = termios.tcgetattr(sys.stdin), self._session.output
-        tty.setcbreak(sys.stdin, termios.TCSANOW)
+        held = list(modes)
+        held[tty.LFLAG] &= ~(termios.ECHO | termios.ICANON)
+        held[tty.LFLAG] |= termios.NOFLSH  # or Ctrl-C would discard them
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, held)
         output.enable_bracketed_paste()
         output.flush()
         try:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 import textwrap
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -28,11 +29,18 @@ COMMANDS = {
     "/exit": "End the chat, as Ctrl-D does.",
 }
 EXITS = ("/exit", "/quit", "/bye")
-_KEYS = 'Alt-Enter starts a new line, as does Enter between """ and """. Ctrl-C stops an answer.'
+_KEYS = 'Alt-Enter starts a new line. A turn that starts with """ goes on until the next """.'
 _COMMAND = re.compile(r"(/(?:[a-zA-Z]+|\?))(?:\s+(.*))?", re.DOTALL)
 
 # It is given the stream, and a function through which it must pass the chunks that it shows.
 Show = Callable[[Stream, Callable[[Iterator[Chunk]], Iterator[Chunk]]], None]
+
+
+def _nearest(word: str) -> str:
+    """Return nothing for a word that is meant for the model, such as Qwen's /think."""
+    if word == "/show":
+        return " Did you mean /set?"
+    return suggestion(word, [*(usage.split()[0] for usage in COMMANDS), *EXITS])
 
 
 class Session:
@@ -42,6 +50,7 @@ class Session:
         self._attempt = 0  # counts the retries, so that each has another seed
         self._left_out = 0  # of the oldest turns, for the last answer
         self._file: Path | None = None  # where it was last saved, or loaded from
+        self._saved_turns: list[Turn] = []
 
     def take(self, line: str) -> None:
         """Neither an error nor Ctrl-C ends the chat."""
@@ -73,12 +82,11 @@ class Session:
             case "/retry", None:
                 self._attempt += 1
                 self._answer(turns[-1].question, len(turns) - 1, self._attempt)
-            case "/help" | "/?", None:
+            case "/help" | "/?", _ if "\n" not in line:
                 for text in (*(f"{name:16} {what}" for name, what in COMMANDS.items()), _KEYS):
                     note(text)
-            case str(unknown), None:
-                nearest = suggestion(unknown, (usage.split()[0] for usage in COMMANDS))
-                note(f"There is no command {unknown[:40]}.{nearest} /help lists them.")
+            case str(word), words if "\n" not in line and (not words or _nearest(word)):
+                note(f"{line[:40]} is no command.{_nearest(word)} /help lists them.")
             case _:
                 self._answer(line, len(turns), 0)
 
@@ -123,6 +131,8 @@ class Session:
             note(f"You can set {', '.join(settings.NAMES)}. The value default unsets one.")
 
     def _save(self, path: Path) -> None:
+        if not os.path.isdir(path.parent):
+            raise OutriderError(f"There is no folder {path.parent}.")
         if os.path.lexists(path):
             try:
                 saved.load(path)
@@ -131,11 +141,15 @@ class Session:
             if path != self._file and not agrees(f"{path} holds a chat. Replace it?"):
                 return note(f"{path} holds a chat, and is not overwritten. Choose another name.")
         saved.save(self._conversation, self._model, path)
-        self._file = path
+        self._file, self._saved_turns = path, list(self._conversation.turns)
         note(f"Saved {self._count()} to {path}.")
 
     def _load(self, path: Path) -> None:
-        self._conversation, self._file = saved.load(path), path
+        loaded, turns = saved.load(path), self._conversation.turns
+        is_unsaved = turns and turns != self._saved_turns and sys.stdin.isatty()
+        if is_unsaved and not agrees("This conversation is not saved. Replace it?"):
+            return
+        self._conversation, self._file, self._saved_turns = loaded, path, list(loaded.turns)
         note(f"Loaded {self._count()} from {path}.")
         for turn in self._conversation.turns[-1:]:
             aside(f"> {textwrap.shorten(turn.question[:2000], 200, placeholder='…')}")

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,12 @@ from outrider.sampling.options import Sampling
 _OPTIONS = [f.name for f in dataclasses.fields(Sampling) if not f.name.endswith("logprobs")]
 NAMES = [*_OPTIONS, "system", "think"]
 _OLLAMAS_NAMES = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
+_OLLAMAS_WORDS = {
+    "nothink": "think off",
+    "format json": 'response_format {"type": "json_object"}',
+    "noformat": "response_format default",
+}
+_STRING = r'"[^"]*"'
 _SWITCH = {"on": True, "off": False, "": True}
 
 
@@ -44,17 +51,26 @@ def apply(conversation: Conversation, settings: Mapping[str, Any]) -> None:
 
 def parsed(words: str) -> tuple[str, Any]:
     """Read `NAME VALUE`. A value is JSON, or else text. Ollama's spellings work too."""
-    words = {"nothink": "think off"}.get(words, words).removeprefix("parameter ")
-    name, _, text = (part.strip() for part in words.partition(" "))
+    words = _OLLAMAS_WORDS.get(words, words).removeprefix("parameter ")
+    name, text = [*words.split(None, 1), ""][:2]
     name = name.lower().replace("-", "_")
     name = _OLLAMAS_NAMES.get(name, name)
+    if name in ("num_ctx", "max_context"):
+        raise OutriderError("The context is set as the model loads, by --max-context.")
     if name == "think" and text in _SWITCH:
         return name, _SWITCH[text]
-    if text == "default":
+    if text == "default" or (name, text) == ("max_tokens", "-1"):
         return name, None
     if not text and name in NAMES:
         raise OutriderError(f"Give {name} a value, or write /set {name} default.")
-    if name != "system":
-        with contextlib.suppress(ValueError):
-            return name, float(text) if text.startswith(".") else json.loads(text)
+    if name == "stop" and re.fullmatch(rf"{_STRING}(\s+{_STRING})+", text):
+        text = f"[{','.join(re.findall(_STRING, text))}]"
+    with contextlib.suppress(ValueError, RecursionError):
+        value = float(text) if text.startswith(".") else json.loads(text)
+        if (
+            name not in ("system", "stop")
+            or text.startswith('"')
+            or (name, text[0]) == ("stop", "[")
+        ):
+            return name, value
     return name, text

@@ -1,13 +1,16 @@
 """What stands in for `mtp` or `eagle` where the target is on a GPU. Only the guesses come back."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
 from outrider.drafters.learned.draft_head import Numbers
 from outrider.drafters.protocol import Drafter, RunningTarget
 from outrider.drafters.top_k import top_guesses
+from outrider.errors import OutOfDeviceMemory
 from outrider.runners.device.draft_layers import DraftLayers, Keys, Output
+from outrider.runners.transformers.loading import memory_errors
 from outrider.runners.transformers.state import TorchState
 from outrider.sampling.logits import Row
 from outrider.speculation.drafter import Ask, Guess, Text
@@ -45,8 +48,9 @@ class OnDevice(Drafter):
     def logits(self, asks: Sequence[Ask]) -> list[Row | None]:
         drafts: dict[Text, _Draft] = {text: self.sequence_state(text) for text, _ in asks}
         for text, draft in drafts.items():
-            self._follow(text, draft, leave=0)
-            self._deepen(draft, [path for asked, path in asks if asked is text])
+            with self._evicting_if_full():
+                self._follow(text, draft, leave=0)
+                self._deepen(draft, [path for asked, path in asks if asked is text])
         outputs = (drafts[text].outputs.get(path) for text, path in asks)
         return [output.logits if output else None for output in outputs]
 
@@ -58,8 +62,18 @@ class OnDevice(Drafter):
         return max(0, len(text.tokens) - 2 - draft.keys.committed)
 
     def catch_up(self, text: Text) -> None:
-        if last := self._follow(text, self.sequence_state(text), leave=1):
-            last.logits.best(1)  # waits for the device, so that the planner times its work
+        with self._evicting_if_full():
+            if last := self._follow(text, self.sequence_state(text), leave=1):
+                last.logits.best(1)  # waits for the device, so that the planner times its work
+
+    @contextlib.contextmanager
+    def _evicting_if_full(self) -> Iterator[None]:
+        try:
+            with memory_errors(self.name):
+                yield
+        except OutOfDeviceMemory as error:
+            error.has_freed_memory = self._host.runtime.evict_prefixes()
+            raise
 
     def _follow(self, text: Text, draft: _Draft, leave: int) -> Output | None:
         """Read what is new, but for the last `leave` rows. The last row is the root's."""

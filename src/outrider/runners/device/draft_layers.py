@@ -15,6 +15,7 @@ from outrider.runners.cpu.weights import MappedWeights
 from outrider.runners.device.logits import DeviceRow, Reader
 from outrider.runners.device.program import Context, TorchProgram, TorchWeights
 from outrider.runners.device.sampling import moved
+from outrider.runners.transformers.loading import memory_errors
 
 
 class Keys(Context):
@@ -115,4 +116,5 @@ def _tensor(weights: MappedWeights, name: str, target: Any) -> Tensor:
     if weights.placements[name][0].format is None:
         return torch.tensor(weights.vector(name))
     rows = np.stack([each.row(n) for each in weights.stack(name) for n in range(each.outputs)])
-    return torch.from_numpy(rows).to(target.device, target.dtype)
+    with memory_errors("a drafter's weights"):
+        return torch.from_numpy(rows).to(target.device, target.dtype)

@@ -5,7 +5,9 @@ row is computed for all rows of its tree. The same read also fetches what was as
 pass, such as a drafter's top tokens, since it is likely to be asked again.
 """
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,7 +16,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from outrider.errors import OutOfDeviceMemory
 from outrider.runners.device import sampling
+from outrider.runners.transformers.loading import memory_errors
 from outrider.sampling.adjustments import Adjustments
 from outrider.sampling.logits import FloatArray, Noise, TokenArray
 
@@ -52,32 +56,48 @@ class _Rows:
         original: "_Rows | None" = None,  # the model's own logits, if these were made from those
     ) -> None:
         self.values, self.lines, self.reader = values, lines, reader
+        self.is_own = original is None
         # Only the original's values and results are held, as a cycle would keep them in memory.
         self.own: Tensor = original.own if original else values
         self.results: dict[Hashable, Any] = {}
         self.own_results: dict[Hashable, Any] = original.own_results if original else self.results
         self._changed: dict[Hashable, _Rows] = {}
 
+    def computed(self, compute: Callable[[], Tensor]) -> Tensor:
+        """If the device is full, go on in the host's memory. The pass is too far on to retry."""
+        with contextlib.suppress(OutOfDeviceMemory), memory_errors("sampling"):
+            return compute()
+        self.own = self.own.cpu()
+        self.values = self.own if self.is_own else self.values.cpu()
+        return compute()
+
     def changed(self, key: Hashable, change: Callable[[Tensor], Tensor]) -> "_Rows":
         if key not in self._changed:
-            self._changed[key] = _Rows(change(self.values), self.lines, self.reader, self)
+            values = self.computed(lambda: change(self.values))
+            self._changed[key] = _Rows(values, self.lines, self.reader, self)
         return self._changed[key]
 
     def read(self, key: Hashable, query: Query, recurs: bool = False) -> list[list[float]]:
         """Return the query's numbers for each row. It `recurs` if it suits any pass."""
-        if recurs and self.values is self.own:
+        if recurs and self.is_own:
             self.reader.asked[key] = query
         if key not in self.results:
-            wanted = [(self.results, key, query(self.values))]
-            wanted += [
-                (self.own_results, other, expected(self.own))
-                for other, expected in self.reader.expected.items()
-                if other not in self.own_results and (other != key or self.values is not self.own)
-            ]
-            rows, start = torch.cat([numbers for *_, numbers in wanted], dim=1).tolist(), 0
-            for results, name, numbers in wanted:
-                results[name] = [row[start : start + numbers.shape[1]] for row in rows]
-                start += numbers.shape[1]
+            others = {
+                name: expected
+                for name, expected in self.reader.expected.items()
+                if name not in self.own_results and (name != key or not self.is_own)
+            }
+            widths: list[int] = []
+
+            def together() -> Tensor:
+                parts = [query(self.values), *(other(self.own) for other in others.values())]
+                widths[:] = [part.shape[1] for part in parts]
+                return torch.cat(parts, dim=1)
+
+            rows = self.computed(together).tolist()
+            ends = itertools.pairwise(itertools.accumulate(widths, initial=0))
+            self.results[key], *rest = ([row[start:end] for row in rows] for start, end in ends)
+            self.own_results.update(zip(others, rest, strict=True))
         found: list[list[float]] = self.results[key]
         return found
 
@@ -122,7 +142,7 @@ class DeviceRow:
         self, count: int, noise: Noise = (0.0, 0, 0), ids: NDArray[np.int32] | None = None
     ) -> list[tuple[int, float]]:
         rows, (temperature, seed, position) = self._rows, noise
-        if not temperature and ids is None and rows.values is rows.own:
+        if not temperature and ids is None and rows.is_own:
             found = rows.read(("top", count), functools.partial(_top, count), recurs=True)
         else:
             start = position - len(rows.lines[self._row]) if temperature else 0
@@ -148,7 +168,8 @@ class DeviceRow:
         return self._rows.read("total", _log_totals, recurs=True)[self._row][0]
 
     def _alone(self, change: Callable[[Tensor], Tensor]) -> "DeviceRow":
-        return DeviceRow(_Rows(change(self._rows.values[self._row])[None], [()], Reader()), 0)
+        values = self._rows.computed(lambda: change(self._rows.values[self._row]))
+        return DeviceRow(_Rows(values[None], [()], Reader()), 0)
 
     def _moved(self, array: NDArray[np.generic]) -> Tensor:
         return sampling.moved(array, self._rows.values)

@@ -17,7 +17,8 @@ _NOISE_BITS = 40
 
 
 def moved(array: ArrayLike, to: Tensor) -> Tensor:
-    return torch.tensor(np.asarray(array)).to(to.device, non_blocking=True)
+    """Only CUDA takes its copy before it returns. MPS may read the array after it is freed."""
+    return torch.tensor(np.asarray(array)).to(to.device, non_blocking=to.is_cuda)
 
 
 def adjusted(logits: Tensor, by: Adjustments, further: Sequence[Sequence[int]]) -> Tensor:

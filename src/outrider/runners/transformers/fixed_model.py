@@ -32,7 +32,9 @@ class FixedModel:
         self._twin.config._attn_implementation = "outrider"
         self._windows, self._dtype = windows_by_kind(network.config), network.dtype
         self._layers = [
-            m for m in self._twin.modules() if isinstance(m, GradientCheckpointingLayer)
+            m
+            for m in self._twin.get_decoder().modules()
+            if isinstance(m, GradientCheckpointingLayer)
         ]
         self._pass: dict[str, Tensor] = {}  # what the hooks and `run` hand each other
         for number, layer in enumerate(self._layers):

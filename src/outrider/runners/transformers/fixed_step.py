@@ -5,20 +5,23 @@ them. A captured graph launches them all at once, but only with the shapes and a
 it was captured with. So rows are padded, and the sequence moves into a cache that stays in place.
 """
 
+import contextlib
 import logging
+import math
 import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from outrider.errors import first_line
+from outrider.errors import OutOfDeviceMemory, first_line
 from outrider.runners.transformers import fixed_model
 from outrider.runners.transformers.fixed_model import MOST_NODES, NODES, FixedModel
+from outrider.runners.transformers.loading import memory_errors
 from outrider.runners.transformers.network import Network
 from outrider.runners.transformers.trees import TreeState
 from outrider.speculation.runner import Feed
@@ -29,6 +32,7 @@ ROW_COUNTS = (2, 8, 16, 32, 72)  # none is 1, for which `torch.compile` would ma
 FEWEST_SLOTS = 512  # each doubling has a cache of its own
 # Compiling takes about as long as so many passes, and a program cannot end while it goes on.
 _PASSES_BEFORE_COMPILING = 2000
+_compiling = threading.Lock()  # one for the target and all draft models
 
 Pass = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -44,19 +48,28 @@ class FixedStep:
         self._graph_memory: Any = None
         self._kept = network.kept  # the layers whose inputs those graphs return
         self._passes = 0
-        self._compiling = threading.Lock()
+        self._too_many = math.inf  # slots, for which there was no memory
+        self.compiles_by_itself = True
         self._compiled: FixedModel | None = None  # until the next pass takes it up
 
-    def suits(self, feed: Feed) -> bool:
-        assert isinstance(feed.state, TreeState)
-        return 0 < _padded(len(feed.tokens)) <= MOST_NODES - feed.state.node_count
+    def takes(self, feed: Feed) -> bool:
+        """Move the sequence in, unless the pass is too large or its cache does not fit."""
+        state, slots = cast(TreeState, feed.state), _slots_for(feed)
+        if (
+            0 < _padded(len(feed.tokens)) <= MOST_NODES - state.node_count
+            and slots < self._too_many
+        ):
+            with contextlib.suppress(OutOfDeviceMemory), memory_errors("a cache of fixed size"):
+                self._cache_for(state, slots)
+                return True
+            self._too_many = slots
+        return False
 
     def forward(self, feed: Feed) -> Tensor:
         state = feed.state
         assert isinstance(state, TreeState)
         count, rows = len(feed.tokens), _padded(len(feed.tokens))
-        needed = len(state.tokens) + state.node_count + rows
-        cache = self._cache_for(state, max(FEWEST_SLOTS, 1 << (needed - 1).bit_length()))
+        cache = self._cache_for(state, _slots_for(feed))
         nodes = state.add(feed)
         inputs = torch.from_numpy(_inputs(state, nodes, feed, rows))
         logits, states = self._pass_for(inputs, cache)(inputs)
@@ -64,14 +77,14 @@ class FixedStep:
         states = states[:count].clone()  # the next replay overwrites them, and the logits
         state.note(nodes, states[:, :-1] if self._kept else None, states[shown, -1])
         self._passes += 1
-        if self._passes == _PASSES_BEFORE_COMPILING:
+        if self._passes == _PASSES_BEFORE_COMPILING and self.compiles_by_itself:
             threading.Thread(target=self.compile, name="outrider-compiler").start()
         return logits[shown].clone()
 
     def compile(self, backend: Any = "inductor") -> None:
         """Fuse each layer's small kernels. Passes go on meanwhile, and change over afterwards."""
         self._passes = max(self._passes, _PASSES_BEFORE_COMPILING)
-        with self._compiling:
+        with _compiling:
             try:
                 model = FixedModel(self._network)
                 model.compile(backend)
@@ -88,7 +101,7 @@ class FixedStep:
         used = {n: c for n, c in self._caches.items() if resident and resident.fixed_cache is c}
         if len(used) == len(self._caches):
             return False
-        self._caches, self._graphs, self._graph_memory = used, {}, None
+        self._caches, self._graphs = used, {}
         return True
 
     def check_that_it_never_waits(self) -> None:
@@ -127,14 +140,14 @@ class FixedStep:
         if self._compiled or self._kept != self._network.kept:
             self._model, self._compiled = self._compiled or self._model, None
             self._kept = self._network.kept
-            self._graphs, self._graph_memory = {}, None
+            self._graphs = {}
         size = (len(inputs), cache.shape[-2])
         # The compiler waits for the whole device at times, which a capture does not allow.
-        if size not in self._graphs and cache.is_cuda and self._compiling.acquire(blocking=False):
+        if size not in self._graphs and cache.is_cuda and _compiling.acquire(blocking=False):
             try:
                 self._graphs[size] = self._captured(inputs.to(cache.device), cache)
             finally:
-                self._compiling.release()
+                _compiling.release()
         return self._graphs.get(size) or (
             lambda rows: self._model.run(rows.to(cache.device), cache, self._kept)
         )
@@ -142,12 +155,13 @@ class FixedStep:
     def _captured(self, inputs: Tensor, cache: Tensor) -> Pass:
         """The first run only warms up. What it writes to the cache, the replay writes again."""
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(cache.device)
-        if self._graph_memory is None:
+        if not self._graphs:  # a pool lasts only as long as one of its graphs
             self._graph_memory = torch.cuda.graph_pool_handle(), torch.cuda.Stream(cache.device)  # type: ignore[no-untyped-call]
         pool, stream = self._graph_memory
         stream.wait_stream(main)
         with torch.cuda.stream(stream):
             self._model.run(inputs, cache, self._kept)
+            torch.cuda.empty_cache()  # which torch cannot do during a capture, if it runs short
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 outputs = self._model.run(inputs, cache, self._kept)
@@ -166,6 +180,12 @@ class FixedStep:
 def _padded(rows: int) -> int:
     """Return the size that holds so many rows, or 0 if none does."""
     return next((size for size in ROW_COUNTS if size >= rows), 0)
+
+
+def _slots_for(feed: Feed) -> int:
+    state = cast(TreeState, feed.state)
+    needed = len(state.tokens) + state.node_count + _padded(len(feed.tokens))
+    return max(FEWEST_SLOTS, 1 << (needed - 1).bit_length())
 
 
 def _inputs(state: TreeState, nodes: range, feed: Feed, size: int) -> np.ndarray:

@@ -68,8 +68,8 @@ def load_module(checkpoint: Checkpoint, model: Model, runtime: Runtime, offline:
             if model.trust_remote_code
             else _size_in_memory(checkpoint, dtype)
         )
-    on_cpu = device is None or device.type == "cpu"
-    if on_cpu:
+    in_host_memory = device is None or device.type in ("cpu", "mps")
+    if in_host_memory:
         format = model.weights or "its own precision"
         runtime.check_room(checkpoint, size, format, lambda _: "Try a smaller model.")
     note_use(model.cache, checkpoint)
@@ -93,7 +93,7 @@ def load_module(checkpoint: Checkpoint, model: Model, runtime: Runtime, offline:
             **options,
         )
         module, report = loaded
-        runtime.add_weights(module, size if on_cpu else 0)
+        runtime.add_weights(module, size if in_host_memory else 0)
         if unfit := sorted(report["mismatched_keys"]):
             tensor, found, implied = unfit[0]
             raise OutriderError(
@@ -133,6 +133,11 @@ def checked_device(name: str) -> torch.device:
             "Check the driver and torch's build, or use device=cpu."
         )
     return device
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from outrider.cache.budget import Budget
 from outrider.errors import OutOfDeviceMemory
 from outrider.runners.device.logits import Reader
 from outrider.runners.runtime import Runtime
-from outrider.runners.transformers.loading import memory_errors
+from outrider.runners.transformers.loading import memory_errors, wait_for
 from outrider.runners.transformers.network import Network
 from outrider.runners.transformers.probe import probe, probe_fixed_step
 from outrider.runners.transformers.state import TorchState
@@ -107,7 +107,7 @@ class TransformersRunner:
         if self.reader is None:
             return [rows.contiguous().numpy() for rows in scores]
         if not any(feed.outputs for feed in feeds):  # or the next pass would be timed for this one
-            getattr(torch, self._network.device.type).synchronize()
+            wait_for(self._network.device)
         self.reader.start_pass()
         return [
             self.reader.rows(rows, cast(TorchState, feed.state).last_lines(feed.outputs))
@@ -115,7 +115,7 @@ class TransformersRunner:
         ]
 
     def _pass(self, feeds: Sequence[Feed]) -> list[torch.Tensor]:
-        if self.fixed_step and len(feeds) == 1 and self.fixed_step.suits(feeds[0]):
+        if self.fixed_step and len(feeds) == 1 and self.fixed_step.takes(feeds[0]):
             return [self.fixed_step.forward(feeds[0])]
         return self._kind.forward(self._network, feeds)
 

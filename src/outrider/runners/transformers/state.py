@@ -100,7 +100,10 @@ class TorchState(abc.ABC):
     def commit(self, path: Sequence[int]) -> UndoCost | None:
         first = len(self.tokens)
         self.tokens += [self._node_tokens[node] for node in path]
-        self._states[first:] = [self._states[first + node] for node in path]
+        kept = [self._states[first + node] for node in path]
+        if len(path) < self.node_count:  # each is a view, which would hold the rejected rows too
+            kept = [None if state is None else state.clone() for state in kept]
+        self._states[first:] = kept
         if path:
             self._final = self._finals.get(path[-1])
         self._node_tokens, self._parents, self._finals = [], [], {}

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from outrider.cache.kinds import PAGE_SLOTS, CacheKind
+from outrider.runners.device.sampling import moved
 from outrider.runners.transformers.network import Network
 from outrider.runners.transformers.packed_attention import PackedAttention
 from outrider.runners.transformers.state import TorchState
@@ -72,7 +73,8 @@ class TreeState(TorchState):
 
     def move_out(self) -> None:
         if self.fixed_cache is not None:
-            self._stores, self.fixed_cache = _stores_in(self.fixed_cache.clone()), None
+            held = self.fixed_cache[..., : len(self.tokens) + self.node_count, :]
+            self._stores, self.fixed_cache = _stores_in(held.clone()), None
 
     def close(self, share: bool = True) -> None:
         try:
@@ -102,7 +104,7 @@ class TreeState(TorchState):
             )
         counts, shown = [feed.outputs for feed in feeds], 0
         for (state, nodes), end, count in zip(parts, ends, counts, strict=True):
-            states = None if result.states is None else result.states[:end]
+            states = None if result.states is None else result.states[end - len(nodes) : end]
             final = None if result.final is None else result.final[shown : shown + count]
             state.note(nodes, states, final)
             shown += count
@@ -125,7 +127,7 @@ class TreeState(TorchState):
     def _keep(self, path: Sequence[int]) -> None:
         if path and path[-1] != len(path) - 1:  # otherwise the path already lies in place
             first = len(self.tokens) - len(path)
-            slots = (torch.tensor(path) + first).to(self._network.device, non_blocking=True)
+            slots = moved(np.add(path, first), next(iter(self._stores.values())))
             for store in self._stores.values() if self.fixed_cache is None else [self.fixed_cache]:
                 store[..., first : len(self.tokens), :] = store[..., slots.to(store.device), :]
 
