@@ -207,7 +207,8 @@ void bind_caches(nb::module_& m) {
   m.attr("MOST_TAPS") = kMostTaps;
   nb::class_<RecurrentShape>(m, "RecurrentShape")
       .def(nb::init<int, int, int, int, int, int, int, bool>())
-      .def_prop_ro("bytes", &RecurrentShape::bytes);
+      .def_prop_ro("bytes", &RecurrentShape::bytes)
+      .def_prop_ro("record_bytes", &RecurrentShape::record_bytes);
   nb::class_<RecurrentState>(m, "RecurrentState")
       .def(nb::init<const RecurrentShape&>())
       .def("copy_from", &RecurrentState::copy_from)

@@ -88,7 +88,7 @@ class Script:
 def served_here(models, settings=None):
     """Serve from a thread of this process, so that a script reaches it. Yield the address."""
     models = models if isinstance(models, Models) else Models.of(models, ["m"])
-    app = make_app(models, settings or Settings(32, "sesame"))
+    app = make_app(models, settings or Settings(32, ["sesame"]))
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)

@@ -22,7 +22,7 @@ class ScriptedState:
     def __init__(self):
         self.tokens, self.nodes = [], []
 
-    def reserve(self, nodes, at_once=None):
+    def reserve(self, nodes, at_once=None, prompt_rows=0):
         return True
 
     def commit(self, path):
@@ -62,7 +62,7 @@ class Rig:
     def bytes_of(self, token):
         return bytes([token])
 
-    def open(self, tokens, salt, most):
+    def open(self, tokens, salt, most, ends):
         self.states.append(ScriptedState())
         return self.states[-1]
 

@@ -80,7 +80,6 @@ DeltaChange RecurrentState::change(size_t number, int layer, int strip) const {
 }
 
 void RecurrentState::commit(const std::vector<int>& records, const Kernels& kernels, Pool& pool) {
-  constexpr size_t kKeptRecords = 16;  // for the next tree, which then needs no new memory
   const Claim own = claim();
   for (int number : records)
     require(number >= 0 && size_t(number) < records_.size(), "no such node");
@@ -95,7 +94,6 @@ void RecurrentState::commit(const std::vector<int>& records, const Kernels& kern
       for (int number : records) kernels.delta_replay(change(number, layer, s), strip(layer, s));
     }
   });
-  while (records_.size() > kKeptRecords) records_.pop_back();
 }
 
 }  // namespace outrider

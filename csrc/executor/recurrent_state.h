@@ -37,6 +37,7 @@ struct RecurrentShape {
     return size_t(channels) + key_width() + value_width() + value_heads;
   }
   size_t bytes() const { return layers * layer_floats() * sizeof(float); }
+  size_t record_bytes() const { return layers * record_floats() * sizeof(float); }  // of one node
 };
 
 // What one node of a tree would change in one layer. It is far smaller than the state.

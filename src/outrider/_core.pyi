@@ -90,6 +90,9 @@ class RecurrentShape:
     ) -> None: ...
     @property
     def bytes(self) -> int: ...
+    @property
+    def record_bytes(self) -> int:
+        """What each node of a tree takes until it is committed or dropped."""
 
 class RecurrentState:
     def __init__(self, shape: RecurrentShape, /) -> None: ...

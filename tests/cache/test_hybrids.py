@@ -55,13 +55,39 @@ def test_snapshots_count_against_kv_memory_and_their_eviction_changes_nothing(hy
     assert roomy.status().kv_bytes >= 4 * state  # at 32, 64, the prompt's end and the answer's
 
     oracle = Oracle([(PROMPT, expected.tokens)], lambda position: position % 7 == 0)
-    tight = Engine(hybrid, drafters=oracle, draft_tokens=4, kv_memory=state + pages)
+    limit = state + pages + 5 * runner._recurrent.record_bytes
+    tight = Engine(hybrid, drafters=oracle, draft_tokens=4, kv_memory=limit)
     for result in tight.generate_many([PROMPT] * 3, SAMPLING):
         assert result.logprobs == expected.logprobs
         assert 0 < result.metrics.accepted < result.metrics.drafted
-    assert tight.status().kv_bytes <= state + pages
+    assert tight.status().kv_bytes <= limit
     with pytest.raises(OutriderError, match="kv_memory"):
         Engine(hybrid, drafters="none", kv_memory=state).generate(PROMPT, SAMPLING)
+
+
+@pytest.mark.parametrize("drafter", ["oracle", "self(skip=2)"])
+def test_each_guesss_record_counts_against_kv_memory(hybrid, monkeypatch, drafter):
+    plain = Engine(hybrid, drafters="none")
+    expected, kind = plain.generate(PROMPT, SAMPLING), plain._parts.runner._recurrent
+    pages = sum(4 * each.block_bytes for each in plain._parts.runner._kinds())
+    limit = 3 * (kind.block_bytes + pages) + 12 * kind.record_bytes
+    if drafter == "oracle":
+        drafter = Oracle([(PROMPT, expected.tokens)], lambda position: position % 7 == 0)
+    engine = Engine(hybrid, drafters=drafter, draft_tokens=16, kv_memory=limit)
+    runner, budget, recorded = engine._parts.runner, engine._parts.runtime.budget, []
+
+    def run(work, *others, run=runner._run):
+        for state, _ in work:
+            recorded.append(len(state._parents) - state._recurrent.settled)
+            assert recorded[-1] <= state._recurrent._record_count and budget.used <= limit
+        return run(work, *others)
+
+    monkeypatch.setattr(runner, "_run", run)
+    for result in engine.generate_many([PROMPT] * 3, SAMPLING):
+        assert result.logprobs == expected.logprobs
+    assert 0 < engine.metrics.accepted < engine.metrics.drafted and max(recorded) > 2
+    engine.forget()
+    assert engine.status().kv_bytes == 0
 
 
 def test_a_state_that_is_shared_between_reserving_and_a_pass_leaves_no_wrong_snapshot(hybrid):

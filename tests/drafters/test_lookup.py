@@ -1,3 +1,6 @@
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -6,14 +9,15 @@ from hypothesis import strategies as st
 
 from outrider import Engine, OutriderError, Sampling
 from outrider.drafters import Lookup, Text
+from outrider.drafters.lookup.memory_file import read_memory
 from outrider.drafters.lookup.ngrams import NgramIndex
 from tests import tiny
 
 SAMPLING = Sampling(max_tokens=80, min_tokens=80, temperature=1, seed=4)
 
 
-def guesses(tokens, lookup=None, path=()):
-    return (lookup or Lookup()).guess(Text(tokens, len(tokens)), path)
+def guesses(tokens, lookup=None, path=(), salt=None):
+    return (lookup or Lookup()).guess(Text(tokens, len(tokens), salt=salt), path)
 
 
 def test_the_longest_match_wins_and_counts_break_ties():
@@ -31,7 +35,6 @@ def test_every_match_is_real_and_within_the_capacity(tokens, capacity):
     index, tail = NgramIndex(capacity, (4, 2, 1)), tuple(tokens[-6:])
     index.extend(tokens)
     held = tokens[-capacity:]
-    assert index.tokens() == held
     for token, length in index.matches(tail):
         assert bytes([*tail[-length:], token]) in bytes(held)
 
@@ -43,6 +46,18 @@ def test_memory_evicts_the_oldest_and_keeps_texts_apart():
     assert guesses([2, 3, 4], lookup) == []
     assert guesses([102, 103, 104], lookup)[0].token == 105
     assert guesses([142, 143, 144], lookup) == []
+
+
+@pytest.mark.parametrize("memory", [7, 1000])  # in a small one, all owners' chains run together
+def test_each_salt_has_its_own_memory_and_observed_text_serves_all(memory):
+    lookup, salts = Lookup(memory), [None, *map(str, range(40))]
+    for number, salt in enumerate(salts):
+        assert guesses([1, 2], lookup, salt=salt) == []
+        lookup.observe_privately([1, 2, number], salt) if salt else lookup.observe([1, 2, number])
+        assert [guess.token for guess in guesses([1, 2], lookup, salt=salt)] == [number]
+    assert memory == 7 or guesses([1, 2], lookup, salt="0")[0].token == 1
+    lookup.observe_for_all([5, 6, 7])
+    assert {guesses([5, 6], lookup, salt=salt)[0].token for salt in salts} == {7}
 
 
 @pytest.mark.parametrize(
@@ -112,8 +127,84 @@ def test_observed_text_survives_in_a_file(engine, target, expected, tmp_path):
     engine.save_memory(tmp_path / "memory")
     later = Engine(target, drafters="lookup", draft_tokens=6)
     later.load_memory(tmp_path / "memory")
-    assert later._lookup().remembered() == engine._lookup().remembered()
-    assert accepted(later, expected) > 55
+    assert accepted(later, expected, cache_salt="any") > 55
+
+
+def saved(engine, file):
+    engine.save_memory(file)
+    return [text.tokens for text in read_memory(file, engine._parts.target)]
+
+
+@pytest.fixture
+def sharing(target, tmp_path):
+    """Two engines that have loaded one file, which holds the text [5, 6]."""
+    engines, file = [Engine(target, drafters="lookup") for _ in range(3)], tmp_path / "memory"
+    engines[0].observe([5, 6])
+    engines[0].save_memory(file)
+    for engine in engines[1:]:
+        engine.load_memory(file)
+    return *engines[1:], file
+
+
+def test_a_save_keeps_what_another_process_has_saved(sharing):
+    one, other, file = sharing
+    one.observe([7, 8])
+    other.observe([9, 10])
+    assert saved(one, file) == [[5, 6], [7, 8]]
+    assert saved(other, file) == saved(one, file) == [[5, 6], [7, 8], [9, 10]]
+
+
+def test_saves_at_the_same_moment_lose_nothing(sharing):
+    *engines, file = sharing
+
+    def learn(number):
+        for token in range(20):
+            engines[number].observe([number, token])
+            engines[number].save_memory(file)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(learn, range(2)))
+    assert len(saved(engines[0], file)) == 41
+
+
+@pytest.mark.parametrize("forgets_first", [True, False])
+def test_what_one_process_forgets_no_other_brings_back(sharing, forgets_first):
+    forgetful, other, file = sharing
+    forgetful.observe([7, 8])
+    forgetful.save_memory(file)
+    forgetful.forget()
+    other.observe([9, 10])
+    for engine in (forgetful, other) if forgets_first else (other, forgetful):
+        engine.save_memory(file)
+    assert saved(other, file) == saved(forgetful, file) == [[9, 10]]
+    forgetful.observe([7, 8])
+    assert saved(forgetful, file) == saved(forgetful, file) == [[9, 10], [7, 8]]
+
+
+def test_a_small_memory_does_not_cut_the_file_down_but_forgets_all_of_it(engine, target, tmp_path):
+    for token in range(10):
+        engine.observe([token] * 9)
+    engine.save_memory(file := tmp_path / "memory")
+    small = Engine(target, drafters="lookup(memory=15)")
+    small.load_memory(file)
+    small.observe([77] * 9)
+    assert saved(small, file) == [[token] * 9 for token in (*range(1, 10), 77)]
+    small.forget()
+    assert saved(small, file) == []
+
+
+def test_the_file_is_its_owners_alone_and_replaces_no_other_file(sharing):
+    engine, _, file = sharing
+    for use in (engine.load_memory, engine.save_memory):
+        file.chmod(0o644)
+        use(file)
+        assert stat.S_IMODE(file.stat().st_mode) == 0o600
+    file.write_text("A letter to a friend")
+    with pytest.raises(OutriderError, match="not a lookup memory"):
+        engine.save_memory(file)
+    assert file.read_text() == "A letter to a friend"
+    file.write_text("")  # as `mktemp` leaves it
+    assert saved(engine, file) == [[5, 6]]
 
 
 def test_version_1_of_the_memory_file_stays_readable(folder, tmp_path):
@@ -124,7 +215,7 @@ def test_version_1_of_the_memory_file_stays_readable(folder, tmp_path):
     safetensors.numpy.save_file({"tokens": np.int32([0, 1, -1, 2])}, tmp_path / "memory", metadata)
     engine = Engine(folder)
     engine.load_memory(tmp_path / "memory")
-    assert engine._lookup().remembered() == [0, 1, -1, 2]
+    assert saved(engine, tmp_path / "memory") == saved(engine, tmp_path / "new") == [[0, 1], [2]]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +224,7 @@ def test_version_1_of_the_memory_file_stays_readable(folder, tmp_path):
         (lambda data: b"", "damaged"),
         (lambda data: data[:-3], "damaged"),
         (lambda data: data[:-1] + b"\1", "checksum"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "version '2'"),
+        (lambda data: data.replace(b'"version":"2"', b'"version":"3"'), "version '3'"),
         (lambda data: data.replace(b"outrider", b"stranger"), "another format"),
     ],
 )

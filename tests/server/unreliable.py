@@ -31,7 +31,7 @@ class UnreliableServer:
         return f"http://127.0.0.1:{self.port}"
 
     def start(self, key=KEY):
-        self._app = make_app(self._models, Settings(8, key))
+        self._app = make_app(self._models, Settings(8, [key] if key else []))
         listener = socket.create_server(("127.0.0.1", self.port))
         self.port = listener.getsockname()[1]
         config = uvicorn.Config(self, lifespan="off", log_level="critical", interface="asgi3")

@@ -18,6 +18,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from outrider.cache.budget import Block, Budget
+from outrider.cache.ends import ANYWHERE, Ends
 from outrider.cache.kinds import PAGE_SLOTS, CacheKind, Snapshot, StoredKind, pages_for
 from outrider.cache.prefix_tree import Blocks, Match, PrefixTree, release
 from outrider.errors import OutriderError, first_line
@@ -89,8 +90,7 @@ class PromptFiles:
         for name, (page, data) in blocks.items():
             if (room := room - _HEADER - len(data)) < 0:
                 break
-            with write_whole(self._folder / name, sync=False) as file:
-                os.fchmod(file.fileno(), 0o600)
+            with write_whole(self._folder / name, sync=False, private=True) as file:
                 file.write(_header(name, data))
                 file.write(data.data)
             os.utime(self._folder / name, ns=(now - page * _PAGE_AGE,) * 2)
@@ -144,10 +144,16 @@ class DiskBackedTree(PrefixTree):
         self._files = files
         self._has_snapshots = False  # then a text resumes where one was taken, mostly within a page
 
-    def match(self, tokens: Sequence[int], salt: Hashable, kinds: Iterable[CacheKind]) -> Match:
+    def match(
+        self,
+        tokens: Sequence[int],
+        salt: Hashable,
+        kinds: Iterable[CacheKind],
+        ends: Ends = ANYWHERE,
+    ) -> Match:
         stored = [kind for kind in kinds if isinstance(kind, StoredKind)]
         self._has_snapshots = any(isinstance(kind, Snapshot) for kind in stored)
-        found = super().match(tokens, salt, stored)
+        found = super().match(tokens, salt, stored, ends)
         if len(tokens) < SHORTEST or len(tokens) - found.length < PAGE_SLOTS:
             return found
         names, held = _Names(self._files.model, salt, tokens), list(found.blocks.values())
@@ -156,7 +162,7 @@ class DiskBackedTree(PrefixTree):
             for kind in stored if length else ():
                 first, load = _pages(kind, length).start, self._loader(names, kind, length)
                 held.append(super().insert(tokens[:length], salt, kind, first, load))
-            return super().match(tokens, salt, stored)
+            return super().match(tokens, salt, stored, ends)
         finally:
             for blocks in held:
                 release(blocks)

@@ -90,6 +90,10 @@ class RecurrentLayers(Snapshot, StoredKind):
     def block_bytes(self) -> int:
         return self.shape.bytes
 
+    @property
+    def record_bytes(self) -> int:
+        return self.shape.record_bytes
+
     def new_block(self, copy_of: Any = None) -> _core.RecurrentState:
         state = _core.RecurrentState(self.shape)
         if copy_of is not None:

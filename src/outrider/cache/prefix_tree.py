@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from outrider.cache.budget import Block, Budget
+from outrider.cache.ends import ANYWHERE, Ends
 from outrider.cache.kinds import PAGE_SLOTS, CacheKind
 from outrider.tokens import shared_length
 
@@ -80,14 +81,23 @@ class PrefixTree:
         self._roots: dict[Hashable, _Entry] = {}  # by salt
         self._inserting: _Entry | None = None  # must stay in the tree although it is still empty
 
-    def match(self, tokens: Sequence[int], salt: Hashable, kinds: Iterable[CacheKind]) -> Match:
-        """Find the longest prefix, to the token, for which every kind has the blocks it needs."""
+    def match(
+        self,
+        tokens: Sequence[int],
+        salt: Hashable,
+        kinds: Iterable[CacheKind],
+        ends: Ends = ANYWHERE,
+    ) -> Match:
+        """Find the longest prefix that stops at one of the `ends`, with every kind's blocks.
+
+        A snapshot is used wherever it lies, as it was taken at one of its own sequence's ends.
+        """
         kinds = sorted(kinds, key=lambda kind: not kind.resumes_mid_page)
         pages, path = [*_pages(tokens), ()], [self._roots.get(salt) or _Entry(None, ())]
         while len(page := pages[len(path) - 1]) == PAGE_SLOTS and page in path[-1].children:
             path.append(path[-1].children[page])
         further = (shared_length(entry.tokens, page) for entry in path[-1].near(page))
-        seen = (len(path) - 1) * PAGE_SLOTS + max(further, default=0)
+        seen = ends.round_down((len(path) - 1) * PAGE_SLOTS + max(further, default=0))
 
         for last in reversed(range(len(path))):  # the page in which the prefix would end
             page, last_blocks = pages[last], {}
@@ -95,8 +105,11 @@ class PrefixTree:
                 served, last_blocks[kind] = path[last].best_block(page, kind)
                 page = page[:served]
             length = last * PAGE_SLOTS + len(page)
+            if all(kind.resumes_mid_page for kind in kinds):
+                length = ends.round_down(length)
             earlier = {kind: range(min(kind.first_page(length), last), last) for kind in kinds}
-            if page and all(k in path[n + 1].blocks for k in kinds for n in reversed(earlier[k])):
+            is_cached = (k in path[n + 1].blocks for k in kinds for n in reversed(earlier[k]))
+            if length > last * PAGE_SLOTS and all(is_cached):
                 blocks: dict[CacheKind, Blocks] = {}
                 for kind, numbers in earlier.items():
                     needed = [*(path[n + 1].blocks[kind] for n in numbers), last_blocks[kind]]
@@ -115,7 +128,8 @@ class PrefixTree:
         """Cache the pages from `first_page` on, and return the tree's block for each, held.
 
         `block_for` is asked only for pages that the tree lacks. It returns a held block, or None
-        to stop there.
+        to stop there. A last page that merely begins a cached one is kept too. Otherwise the memory
+        in use, which the server's metrics show, would tell whether another text began that way.
         """
         path = [self._roots.setdefault(salt, _Entry(None, ()))]
         for page in _pages(tokens):
@@ -124,12 +138,12 @@ class PrefixTree:
         try:
             for number in range(first_page, len(path) - 1):
                 entry = path[number + 1]
-                if block := entry.blocks.get(kind) or _longer_block(path[number], entry, kind):
+                if block := entry.blocks.get(kind):
                     block.hold()
-                elif block := block_for(number):
-                    self._attach(block, entry, kind, salt)
-                else:
+                elif not (block := block_for(number)):
                     break
+                elif block.cached_tokens < len(entry.tokens):  # or it is cached for a longer text
+                    self._attach(block, entry, kind, salt)
                 blocks.append(block)
         except BaseException:
             release(blocks)
@@ -162,14 +176,6 @@ class PrefixTree:
                 return
             entry.parent.remove(entry)
             entry = entry.parent
-
-
-def _longer_block(parent: _Entry, entry: _Entry, kind: CacheKind) -> Block | None:
-    """Find a block that serves all of a short entry's tokens, as it goes on from them."""
-    if len(entry.tokens) == PAGE_SLOTS:
-        return None
-    served, block = parent.best_block(entry.tokens, kind)
-    return block if served == len(entry.tokens) else None
 
 
 def _pages(tokens: Sequence[int]) -> Iterator[Tokens]:

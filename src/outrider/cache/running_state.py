@@ -2,6 +2,9 @@
 
 Sharing offers the state itself to the prefix tree, as a snapshot. As with a page, it is copied only
 when the sequence goes on to write, and taken back if there is no room for the copy.
+
+Each node of a tree leaves a record in the state, from which a commit replays it. Between passes the
+records' memory is kept for the next tree, unless the budget needs it.
 """
 
 from collections.abc import Hashable, Sequence
@@ -18,6 +21,7 @@ class RunningState:
         self.settled = 0  # leading nodes that the state has taken in before their commit
         self._block = held[-1] if held else None
         self._prefixes = prefixes
+        self._records: Block | None = None  # counts their memory; its value is their number
 
     @property
     def value(self) -> _core.RecurrentState:
@@ -42,11 +46,25 @@ class RunningState:
         if shared:
             shared.release()
 
+    def bytes_to_record(self, nodes: int) -> int:
+        """Keep the records that there are from being evicted, and return what more will take."""
+        self._hold_records()
+        return max(0, nodes - self._record_count) * self.kind.record_bytes
+
+    def make_records(self, nodes: int) -> None:
+        """Count records for this many nodes until the next commit. The budget must have room."""
+        if nodes > self._record_count:
+            release([self._records])
+            self._records = Block(nodes, nodes * self.kind.record_bytes, self._prefixes.budget)
+
     def commit(self, nodes: Sequence[int]) -> None:
         settled, self.settled = self.settled, 0
         assert list(nodes[:settled]) == list(range(settled)), "settled nodes cannot be undone"
         if records := [node - settled for node in nodes[settled:]]:
             self.value.commit(records, self.kind.kernels, self.kind.pool)
+        if self._records and self._records.holders:
+            self._records.cache(1, self._evict_records)
+            self._records.release()
 
     def share(self, tokens: Sequence[int], salt: Hashable) -> None:
         if (block := self._block) and tokens and not self.settled:
@@ -55,5 +73,20 @@ class RunningState:
             release(self._prefixes.insert(tokens, salt, self.kind, page, lambda _: block.hold()))
 
     def clear(self) -> None:
-        release([self._block])
-        self._block, self.settled = None, 0
+        self._hold_records()
+        release([self._block, self._records])
+        self._block, self._records, self.settled = None, None, 0
+
+    @property
+    def _record_count(self) -> int:
+        return int(self._records.value) if self._records else 0
+
+    def _hold_records(self) -> None:
+        if self._records and not self._records.holders:
+            self._records.hold().uncache()
+
+    def _evict_records(self) -> None:
+        if self._records and not self._records.holders:  # otherwise a new tree has taken them
+            self._records = None
+            if self._block:
+                self.value.free_records()

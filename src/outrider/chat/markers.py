@@ -1,8 +1,11 @@
-"""Keeping the text of users and tools from being read as markers, such as `<|im_end|>`.
+"""Keeping the text of messages from being read as markers, such as `<|im_end|>`.
 
 A template returns one string, which no longer shows who wrote what. So before rendering, we put a
 guard in front of each character of their text that could begin a marker. A marker that follows a
 guard is then encoded as ordinary text, and the guards are dropped.
+
+The assistant's text is guarded too, as a user can ask the model to spell out any marker. Only the
+marks of the model's own thinking and calls stay tokens there.
 """
 
 import functools
@@ -41,19 +44,27 @@ def unguarded(text: str) -> str:
 
 
 class Markers:
-    def __init__(self, tokenizer: tokenizers.Tokenizer, tokens: Iterable[int]) -> None:
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, tokens: Iterable[int], reply_marks: Iterable[str]
+    ) -> None:
+        """`reply_marks` are the texts in which a marker stays a token in an assistant's content."""
+        longest_first = sorted(reply_marks, key=len, reverse=True)
+        self._reply_marks = re.compile(f"({_any_of(longest_first)})")
         self._tokenizer, added = tokenizer, tokenizer.get_added_tokens_decoder()
         self._markers = {token: added[token] for token in tokens}
 
+    def __contains__(self, token: int) -> bool:
+        return token in self._markers
+
     def guarded(self, render: Render, messages: Sequence[Message], variables: Variables) -> str:
-        """Render a conversation, with guards in all text but the assistant's and the template's."""
-        plain = render(*_edited(messages, variables, unguarded))
+        """Render a conversation, with guards in all text but the template's own."""
+        plain = render(*self._edited(messages, variables, unguarded))
         # A template may look for tags in a message, and guards could hide them from it. If the
         # text comes out differently, only whole markers get a guard.
         for pattern in self._beginnings:
             guard = functools.partial(_guard, pattern)
             try:
-                text = render(*_edited(messages, variables, guard))
+                text = render(*self._edited(messages, variables, guard))
             except OutriderError as error:
                 if pattern is self._beginnings[-1]:
                     raise OutriderError(unguarded(str(error))) from error
@@ -73,6 +84,29 @@ class Markers:
         ]
         genuine = [(token, start) for token, start in found if start >= 0 and start not in guards]
         return list(encoding.ids) if genuine == found else self._encode_with_only(text, genuine)
+
+    def _edited(
+        self, messages: Sequence[Message], variables: Variables, edit: Callable[[str], str]
+    ) -> tuple[list[Message], Variables]:
+        """Edit every string that a template is given, but a reply's marks and named tokens."""
+
+        def around_marks(text: str) -> str:
+            pieces = self._reply_marks.split(text)  # every second one is a mark
+            pieces[::2] = map(edit, pieces[::2])
+            return "".join(pieces)
+
+        def edited(message: Any) -> Any:
+            if not isinstance(message, Mapping) or message.get("role") != "assistant":
+                return _mapped(edit, message)
+            return {
+                _mapped(edit, key): _mapped(around_marks if key == "content" else edit, value)
+                for key, value in message.items()
+            }
+
+        return (
+            list(map(edited, messages)),
+            {k: v if str(k).endswith("_token") else _mapped(edit, v) for k, v in variables.items()},
+        )
 
     def _encode_with_only(self, text: str, markers: list[tuple[int, int]]) -> list[int]:
         """Encode text in which only these (token, start) are markers."""
@@ -111,8 +145,11 @@ class Markers:
         """Match before the first character of any marker; and only before a whole one."""
         spellings = {marker.content for marker in self._markers.values()}
         choices = ({spelling[0] for spelling in spellings}, spellings)
-        alternatives = ("|".join(map(re.escape, each)) or "(?!)" for each in choices)
-        return [re.compile(f"(?=(?:{each}))(?<!{_OURS})") for each in alternatives]
+        return [re.compile(f"(?=(?:{_any_of(each)}))(?<!{_OURS})") for each in choices]
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, texts)) or "(?!)"
 
 
 def _alias(token: int) -> str:
@@ -121,20 +158,6 @@ def _alias(token: int) -> str:
 
 def _guard(pattern: re.Pattern[str], text: str) -> str:
     return pattern.sub(_GUARD, text).replace(_OURS, "")
-
-
-def _edited(
-    messages: Sequence[Message], variables: Variables, edit: Callable[[str], str]
-) -> tuple[list[Message], Variables]:
-    """Edit every string that a template is given, but the assistant's and the model's tokens."""
-
-    def is_assistants(message: object) -> bool:
-        return isinstance(message, Mapping) and message.get("role") == "assistant"
-
-    return (
-        [_mapped(unguarded if is_assistants(m) else edit, m) for m in messages],
-        {k: v if str(k).endswith("_token") else _mapped(edit, v) for k, v in variables.items()},
-    )
 
 
 def _mapped(edit: Callable[[str], str], value: Any) -> Any:

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
+from outrider.chat.boundaries import Boundaries
 from outrider.chat.markers import Markers, unguarded
 from outrider.chat.replies.dialect import Dialect
+from outrider.chat.replies.forms import KEY, NAME
 from outrider.chat.template import GREETING, ChatTemplate, Message, Variables, template_sources
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
@@ -47,6 +50,10 @@ class ChatTokenizer(Tokenizer):
         described = self._config.section("response_template").values
         return Dialect(self.template, lambda text: self.token_spelt(text) is not None, described)
 
+    @functools.cached_property
+    def boundaries(self) -> Boundaries:
+        return Boundaries(self.template, self.encode, self._markers.__contains__)
+
     def marks(self, with_calls: bool) -> set[str]:
         """Return the special tokens with which the model marks its thinking, and its calls."""
         forms = f"{self.dialect.thinking}{self.dialect.calls if with_calls else None}"
@@ -84,4 +91,29 @@ class ChatTokenizer(Tokenizer):
             return spelling in chat and spelling[0] in "<[" and "think" not in spelling.lower()
 
         added = self._added.items()
-        return Markers(self._inner, [t for t, a in added if a.special or parts_turns(a.content)])
+        markers = {t: a.content for t, a in added if a.special or parts_turns(a.content)}
+        return Markers(self._inner, markers, self._reply_marks(markers.values()))
+
+    def _reply_marks(self, markers: Collection[str]) -> set[str]:
+        """Return the texts with which the model marks its thinking and its calls.
+
+        Some hold a marker that also parts turns, as gpt-oss's `<|end|><|start|>assistant` does.
+        Such a one counts only in that whole text, so it can never open another role's turn.
+        """
+        turns = ""
+        for messages in ([{"role": "system", "content": "."}, *GREETING], GREETING):
+            with contextlib.suppress(OutriderError):
+                turns += self.template.render(messages, {"add_generation_prompt": False})
+        marks = set(filter(None, self.dialect.thinking or ()))
+        for form in _texts_in((self.dialect.thinking, self.dialect.calls)):
+            for text in re.split(f"{NAME}|{KEY}", form):
+                held = [marker for marker in markers if marker in text]
+                marks.update(text if marker in turns else marker for marker in held)
+        return marks
+
+
+def _texts_in(form: object) -> Iterator[str]:
+    if isinstance(form, str):
+        yield form
+    for field in form if isinstance(form, tuple) else ():
+        yield from _texts_in(field)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -30,7 +31,8 @@ def serve(
     port: Annotated[int, Option(help="0 takes any that is free.")] = 8000,
     name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
     api_key: Annotated[
-        str | None, Option(envvar="OUTRIDER_API_KEY", help="Require this key.")
+        list[str] | None,
+        Option(help="Require this key, or OUTRIDER_API_KEY. Repeatable, for several clients."),
     ] = None,
     cors: Annotated[
         list[str] | None, Option(metavar="ORIGIN", help="Let this site's pages call. Repeatable.")
@@ -55,8 +57,7 @@ def serve(
         from outrider.server import process
         from outrider.server.app import Settings, make_app
         from outrider.server.models import Models
-    if api_key is not None and not (api_key.isascii() and api_key and api_key == api_key.strip()):
-        raise OutriderError("The API key must be ASCII text, with no blanks around it.")
+    keys = _keys(api_key)
     model, *others = models = list(dict.fromkeys(models))
     if others and (name or ray or memory_flags.memory or memory_flags.observe):
         raise OutriderError("--name, --ray, --memory and --observe serve one model. Name only one.")
@@ -66,9 +67,9 @@ def serve(
     flags.check_ray(ray, "replicas", replicas, memory_flags)
     names = [name] if name else _names(models, engine_flags)[0]
     with process.bound_socket(host, whole_number("port", port, 0, 65535)) as listener:
-        is_open = api_key is None and process.is_loopback(listener)
+        is_open = not keys and process.is_loopback(listener)
         hosts = {each.lower() for each in (host, *(allow_host or ()))} if is_open else None
-        settings = Settings(most, api_key, cors or (), hosts)
+        settings = Settings(most, keys, cors or (), hosts)
         if others:
             app = make_app(_on_demand(models, drafters, engine_flags, weights_memory), settings)
             return process.run(app, listener, drain_seconds, app.state.give_up)
@@ -87,6 +88,15 @@ def serve(
             process.run(app, listener, drain_seconds, app.state.give_up)
         finally:
             memory_flags.save(engine)
+
+
+def _keys(given: list[str] | None) -> list[str]:
+    """The variable is read here, as Typer would split it at each blank into several short keys."""
+    from_environment = os.environ.get("OUTRIDER_API_KEY")
+    keys = given or ([from_environment] if from_environment else [])
+    if not all(key and key.isascii() and key == key.strip() for key in keys):
+        raise OutriderError("The API key must be ASCII text, with no blanks around it.")
+    return keys
 
 
 def _on_demand(

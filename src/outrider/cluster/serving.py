@@ -21,7 +21,7 @@ from outrider.server.models import Models
 from outrider.server.streaming import hang_up
 
 _ROUTER: Any = "ray.serve.experimental.consistent_hash_router:ConsistentHashRouter"
-_SCOPE = ("type", "http_version", "method", "scheme", "path", "query_string", "headers")
+_SCOPE = ("type", "http_version", "method", "scheme", "path", "query_string", "headers", "client")
 
 
 class _Replica:

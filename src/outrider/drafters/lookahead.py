@@ -60,12 +60,13 @@ class Lookahead(Drafter):
         self.ngram = whole_number("lookahead's ngram", ngram, 2, 8)
         self.pool = whole_number("lookahead's pool", pool, 1, 1 << 22)
         self._pools = Salted(lambda _: NgramPool(pool, ngram))
+        self._for_all = NgramPool(pool, ngram)
 
     def predict(self, context: Sequence[int]) -> list[int]:
         """Return the pool's best continuation of these tokens: at most ngram - 1 more."""
         tokens = list(context)
         for _ in range(self.ngram - 1):
-            tokens += [guess.token for guess in self._pools[None].after(tokens)[:1]]
+            tokens += [guess.token for guess in self._after(tokens, None)[:1]]
         return tokens[len(context) :]
 
     def open_sequence(self, text: Text) -> list[list[int]]:
@@ -73,7 +74,7 @@ class Lookahead(Drafter):
         return [random.Random(len(text.tokens)).choices(text.tokens, k=self.window)]
 
     def guess(self, text: Text, path: tuple[int, ...]) -> list[Guess]:
-        return self._pools[text.salt].after([*text.tokens[-self.ngram :], *path])
+        return self._after([*text.tokens[-self.ngram :], *path], text.salt)
 
     def extra_rows(self, text: Text) -> ExtraRows:
         """The oldest level is a chain after the root, and the columns hang from it."""
@@ -92,15 +93,23 @@ class Lookahead(Drafter):
             del levels[0]
 
     def observe(self, tokens: Sequence[int]) -> None:
-        self._remember(tokens, None)
+        self._remember(tokens, self._pools[None])
 
     def observe_privately(self, tokens: Sequence[int], salt: str) -> None:
-        self._remember(tokens, salt)
+        self._remember(tokens, self._pools[salt])
+
+    def observe_for_all(self, tokens: Sequence[int]) -> None:
+        self._remember(tokens, self._for_all)
 
     def forget(self) -> None:
         self._pools.clear()
+        self._for_all = NgramPool(self.pool, self.ngram)
 
-    def _remember(self, tokens: Sequence[int], salt: str | None) -> None:
-        pool = self._pools[salt]
+    def _after(self, context: Sequence[int], salt: str | None) -> list[Guess]:
+        """Guess from the pool that knows the longer end of the context, and so is surer."""
+        found = (pool.after(context) for pool in (self._pools[salt], self._for_all))
+        return max(filter(None, found), key=lambda guesses: guesses[0].confidence, default=[])
+
+    def _remember(self, tokens: Sequence[int], pool: NgramPool) -> None:
         for start in range(max(0, len(tokens) - 1 - 4 * self.pool), len(tokens) - 1):
             pool.add(tokens[start : start + self.ngram], _OBSERVED)

@@ -148,10 +148,14 @@ class Drafter:
             state.close()
 
     def observe(self, tokens: Sequence[int]) -> None:
-        """Learn from text that may come again: a finished answer, or what the user supplied."""
+        """Learn from text that may come again, such as an answer to a request without a salt."""
 
     def observe_privately(self, tokens: Sequence[int], salt: str) -> None:
         """Learn from an answer that only texts with the same salt may profit from."""
+
+    def observe_for_all(self, tokens: Sequence[int]) -> None:
+        """Learn from text that the user has supplied, for requests with any salt or none."""
+        self.observe(tokens)
 
     def is_from_memory(self, source: str) -> bool:
         """Tell whether a guess from this source may give away another request's text."""

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import secrets
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -12,6 +13,7 @@ from outrider.chat.template import CONTINUE, Message, Variables
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.forced import Forced
 from outrider.drafters.protocol import Drafter
+from outrider.engine.privacy import Client, RecentAnswers
 from outrider.engine.prompts import Encoder, Prompt, is_chat
 from outrider.engine.reply_rules import ReplyRules, reply_rules
 from outrider.engine.request import Request
@@ -36,7 +38,7 @@ class Asked(NamedTuple):
     prompt: Prompt
     sampling: Sampling | None = None
     prediction: str | Sequence[int] | None = None
-    salt: str | None = None
+    salt: str | Client | None = None
     variables: Variables | None = None
     tools: Tools | None = None
     cache_prompt: bool = True
@@ -62,6 +64,7 @@ class Admission:
         clock: Clock,
         prefill_chunk: int,
         pool: _core.Pool | None,
+        recent_answers: RecentAnswers,
     ) -> None:
         self.defaults = defaults
         self.end_tokens = {token for token in end_tokens if token < target.vocab_size}
@@ -69,19 +72,18 @@ class Admission:
         self._encoder = encoder
         self._target, self._pool = target, pool
         self._clock, self._prefill_chunk = clock, prefill_chunk
-        self._forced = Forced()
+        self._forced, self._recent_answers = Forced(), recent_answers
 
     def request(self, asked: Asked, drafters: list[Drafter]) -> Request:
         encoder, now, options = self._encoder, self._clock(), self._options(asked.sampling)
         prompt, variables = asked.for_template(encoder.tokenizer)
         tokens = encoder.encode_to_answer(prompt, variables)
         seed = drawn_seed() if options.seed is None else options.seed
-        if not isinstance(asked.salt, str | None):
+        if not isinstance(asked.salt, str | Client | None):
             raise OutriderError(f"cache_salt must be text, not a {type(asked.salt).__name__}.")
         expected = self._predicted(asked.prediction)
-        text = Text(
-            tokens, len(tokens), options.temperature or 0.0, seed, expected, salt=asked.salt
-        )
+        salt = asked.salt.salt if isinstance(asked.salt, Client) else asked.salt
+        text = Text(tokens, len(tokens), options.temperature or 0.0, seed, expected, salt=salt)
         rules = ReplyRules(format := options.format)
         if is_chat(prompt):
             text.messages = [dict(message) for message in cast(Sequence[Message], prompt)]
@@ -115,7 +117,19 @@ class Admission:
         )
         if text.messages and not self._target.resumes_anywhere:
             request.likely_branches = self._likely_branches(text, variables)
+        if isinstance(asked.salt, Client) and not asked.salt.is_one_person:
+            self._limit_reuse(request, asked.salt, asked.prompt)
         return request
+
+    def _limit_reuse(self, request: Request, client: Client, prompt: Prompt) -> None:
+        """Keep a request from finding out what strangers who look like its client have written."""
+        text, tokenizer = request.text, self._encoder.tokenizer
+        messages = cast(Sequence[Message], prompt) if is_chat(prompt) else ()
+        listed = tokenizer.boundaries.message_ends(text.tokens)
+        request.ends = self._recent_answers.ends(client.salt, text.tokens, messages, listed)
+        text.reuses_whole_pages = True
+        if client.sees_guesses:  # even their number would tell what the drafters remember
+            text.salt = secrets.token_hex()
 
     def _options(self, sampling: Sampling | None) -> Sampling:
         if not isinstance(sampling, Sampling | None):

@@ -13,7 +13,7 @@ from outrider.chat.replies.tools import AnyTool, ToolChoice, Tools
 from outrider.chat.template import Message, Variables
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.forms import split_list
-from outrider.drafters.lookup import Lookup
+from outrider.drafters.lookup.merging import MemoryFiles
 from outrider.drafters.protocol import Drafter
 from outrider.engine.active_drafters import Drafters, listed
 from outrider.engine.admission import Asked
@@ -21,6 +21,7 @@ from outrider.engine.async_stream import AsyncStream
 from outrider.engine.context import Context
 from outrider.engine.mailbox import Mailbox
 from outrider.engine.parts import Parts, Settings
+from outrider.engine.privacy import Client
 from outrider.engine.prompts import Prompt, is_chat
 from outrider.engine.results import Result, Score, Status
 from outrider.engine.stream import Stream
@@ -268,7 +269,7 @@ class Engine:
         *,
         prediction: str | Sequence[int] | None = None,
         drafters: Drafters | None = None,
-        cache_salt: str | None = None,
+        cache_salt: str | Client | None = None,
         cache_prompt: bool = True,
         chat_template_kwargs: Variables | None = None,
         tools: Sequence[AnyTool] | None = None,
@@ -345,31 +346,28 @@ class Engine:
         return context
 
     def observe(self, text_or_tokens: str | Sequence[int]) -> None:
-        """Show the drafters text that later answers may repeat."""
+        """Show the drafters text that later answers may repeat, whatever their `cache_salt`."""
         tokens = self._parts.encoder.loose_tokens("What is observed", text_or_tokens)
         for drafter in self._parts.active.loaded:
-            self._parts.worker.call(functools.partial(drafter.observe, tokens))
+            self._parts.worker.call(functools.partial(drafter.observe_for_all, tokens))
 
     def forget(self, *, prefixes: bool = True) -> None:
         """Drop what is kept of earlier text: the drafters' memory, and the target's `prefixes`."""
+        if self._parts.memory_files:
+            self._parts.memory_files.forget()
         for drafter in self._parts.active.loaded:
             self._parts.worker.call(drafter.forget)
         if prefixes:
             self._parts.worker.call(self._parts.runner.forget)
+            self._parts.scheduler.recent_answers.clear()
 
     def save_memory(self, path: PathName) -> None:
-        """Write lookup's memory to a file."""
-        from outrider.drafters.lookup.memory_file import save_memory
-
-        tokens = self._parts.worker.call(self._lookup().remembered)
-        save_memory(Path(path), tokens, self._parts.target)
+        """Add lookup's memory to a file, and take out of it what `forget` has dropped."""
+        self._memory_files().save(Path(path))
 
     def load_memory(self, path: PathName) -> None:
         """Add what `save_memory` wrote to lookup's memory."""
-        from outrider.drafters.lookup.memory_file import load_memory
-
-        lookup, tokens = self._lookup(), load_memory(Path(path), self._parts.target)
-        self._parts.worker.call(lambda: lookup.observe(tokens))
+        self._memory_files().load(Path(path))
 
     def _start(self, asked: Asked, drafters: Drafters | None) -> Mailbox:
         request = self._parts.admission.request(asked, self._drafters(drafters))
@@ -389,11 +387,10 @@ class Engine:
             raise OutriderError(_CLOSED)
         return self._open_parts
 
-    def _lookup(self) -> Lookup:
-        for drafter, _ in self._parts.chosen:
-            if isinstance(drafter, Lookup) and drafter.memory:
-                return drafter
-        raise OutriderError("This engine has no lookup memory. Add lookup to its drafters.")
+    def _memory_files(self) -> MemoryFiles:
+        if self._parts.memory_files is None:
+            raise OutriderError("This engine has no lookup memory. Add lookup to its drafters.")
+        return self._parts.memory_files
 
 
 def _checked(

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from outrider.cache import disk
 from outrider.chat.template import ChatTemplate
+from outrider.drafters.lookup import Lookup
+from outrider.drafters.lookup.merging import MemoryFiles
 from outrider.drafters.protocol import RunningTarget, Target
 from outrider.engine.active_drafters import (
     ActiveDrafters,
@@ -101,7 +103,15 @@ class Parts:
         pool = self.runtime.pool if isinstance(runner, CpuRunner) else None
         suppressed = checkpoint.generation.token_ids("suppress_tokens")
         self.admission = Admission(
-            defaults, ends, suppressed, self.encoder, runner, clock, chunk, pool
+            defaults,
+            ends,
+            suppressed,
+            self.encoder,
+            runner,
+            clock,
+            chunk,
+            pool,
+            self.scheduler.recent_answers,
         )
 
         load_draft = Loader(self.runtime, offline, runner.max_context + MOST_GUESSES).load
@@ -115,6 +125,7 @@ class Parts:
         shipped = Shipped(checkpoint, model, offline, settings.confirm)
         self.active = ActiveDrafters(self.target, find_draft, self.worker.call, shipped)
         self.chosen: Chosen = []  # for requests that name no drafters of their own
+        self.memory_files: MemoryFiles | None = None  # if one of those is lookup, with a memory
         if settings.draft_tokens is None:
             self.scheduler.on_solo_answer = self.active.note_answer
 
@@ -126,6 +137,9 @@ class Parts:
 
     def use(self, drafters: Drafters) -> None:
         self.chosen = self.choose(drafters)
+        for each, _ in self.chosen:
+            if isinstance(each, Lookup) and each.memory:
+                self.memory_files = MemoryFiles(each.earlier_texts, self.target, self.worker.call)
         if drafters == "auto" and self._model.loaded is None:
             note_use(self._model.cache, self._checkpoint, [each.name for each, _ in self.chosen])
         if not self.runner.compatibility.trees:

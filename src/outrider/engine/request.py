@@ -4,7 +4,8 @@ from collections.abc import Collection
 from typing import Any
 
 from outrider import _core
-from outrider.chat.replies.parts import calls_in, merged, text_of
+from outrider.cache.ends import ANYWHERE
+from outrider.chat.replies.parts import Part, calls_in, merged, text_of
 from outrider.drafters.protocol import Drafter
 from outrider.engine.answer_text import AnswerText, Splitting
 from outrider.engine.mailbox import Mailbox
@@ -37,6 +38,8 @@ class Request(Sequence):
     ) -> None:
         super().__init__(text, drafters, now)
         self.all_drafters = drafters  # with those that have failed, which may still hold memory
+        self.salt = text.salt  # of its prefixes and its answer; drafters may get another
+        self.ends = ANYWHERE  # where it may take up a cached prefix
         self.likely_branches: list[int] = []  # where later prompts may part from this one
         self.resume_points: set[int] = set()  # where its prefill pauses and is shared
         self.awaited: set[int] = set()  # lengths of its prompt that other requests wait for
@@ -63,6 +66,10 @@ class Request(Sequence):
     @property
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+    @property
+    def parts(self) -> list[Part]:
+        return self._answer.parts
 
     @property
     def read(self) -> int:

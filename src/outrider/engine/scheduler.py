@@ -5,11 +5,13 @@ import logging
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 
+from outrider.cache.ends import ANYWHERE
 from outrider.drafters.protocol import Drafter
 from outrider.engine.active_drafters import release_text, remember_answer
 from outrider.engine.batching import plans_for
 from outrider.engine.mailbox import Mailbox
 from outrider.engine.pass_limits import PassLimits
+from outrider.engine.privacy import RecentAnswers
 from outrider.engine.request import Request
 from outrider.engine.results import Chunk
 from outrider.errors import OutOfDeviceMemory, OutriderError, first_line
@@ -41,6 +43,7 @@ class Scheduler:
         self.metrics = Metrics()
         self.on_solo_answer: Callable[[Metrics, list[Drafter]], None] | None = None
         self.on_answer: Callable[[], None] | None = None
+        self.recent_answers = RecentAnswers()
         self._target, self._planner = target, planner
         self._prefill_chunk, self._lone_chunk = prefill_chunk, lone_chunk
         self._limits = PassLimits(planner, max_sequences, max(prefill_chunk, lone_chunk))
@@ -68,9 +71,9 @@ class Scheduler:
             request.mailbox.report_cancellation_to(self._cancelled)
 
     def step(self) -> None:
-        while self._cancelled:
+        for _ in range(len(self._cancelled)):
             if request := self._requests.get(self._cancelled.popleft()):
-                self._end(request)
+                self._cancel(request)
         for request in list(self._running):
             with self._failing([request]):
                 self._keep_running(request)
@@ -94,6 +97,15 @@ class Scheduler:
     def abort(self, error: BaseException) -> None:
         for request in list(self._requests.values()):
             self._end(request, error=error)
+
+    def _cancel(self, request: Request) -> None:
+        """End it now or, if a retry could not resume where it stands, at the end of this page."""
+        to_read = request.ends.round_up(request.read) - request.read
+        if 0 < to_read <= request.unread and not self._target.resumes_anywhere:
+            request.resume_points.add(request.read + to_read)
+            self._cancelled.append(request.mailbox)
+        else:
+            self._end(request)
 
     def _prefill_rows(self) -> int:
         if len(self._requests) == len(self._running) == 1:
@@ -181,15 +193,15 @@ class Scheduler:
 
     def _leader_of(self, request: Request) -> tuple[Request | None, int]:
         """Find the prompt being read that begins most like this one, and the tokens they share."""
-        text = request.text
-        reading = (r for r in self._running if r.unread and r.text.salt == text.salt)
-        wanted = text.tokens[: request.reusable]
+        reading = (r for r in self._running if r.unread and r.salt == request.salt)
+        wanted = request.text.tokens[: request.reusable]
         shared = ((r, shared_length(r.text.tokens[:-1], wanted)) for r in reading)
-        return max(shared, key=lambda pair: pair[1], default=(None, 0))
+        leader, length = max(shared, key=lambda pair: pair[1], default=(None, 0))
+        return leader, request.ends.round_down(length)
 
     def _open(self, request: Request) -> None:
         tokens = request.text.tokens
-        request.state = self._target.open(tokens[:-1], request.text.salt, request.reusable)
+        request.state = self._target.open(tokens[:-1], request.salt, request.reusable, request.ends)
         request.resume_points = request.state.resume_points(
             len(tokens) - 1, request.likely_branches
         )
@@ -198,7 +210,9 @@ class Scheduler:
 
     def _reserve(self, request: Request, chunk: int | None = None) -> bool:
         assert request.state is not None
-        return request.state.reserve(request.unread + 1, at_once=(chunk or self._prefill_chunk) + 1)
+        at_once = (chunk or self._prefill_chunk) + 1
+        without_logits = 0 if request.scores_prompt else request.unread
+        return request.state.reserve(request.unread + 1, at_once, without_logits)
 
     def _wait_first(self, request: Request) -> None:
         self._waiting[request] = None
@@ -236,8 +250,10 @@ class Scheduler:
         self._limits.note_ended_request(is_idle=not self._requests)
         try:
             self._release(request, share=error is None)  # a failed pass may have left it half done
+            if request.written and error is None and request.ends is not ANYWHERE:
+                self.recent_answers.add(request)
             if last:
-                remember_answer(request.all_drafters, request.text)
+                remember_answer(request.all_drafters, request.text, request.salt)
                 cut_off = last.finish_reason == "length"
                 self._planner.estimates.lengths.note(request.written, cut_off)
             if last and self.on_answer:

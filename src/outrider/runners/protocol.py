@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from outrider import _core
+from outrider.cache.ends import ANYWHERE, Ends
 from outrider.sampling.logits import FloatArray, Logits
 from outrider.speculation.runner import Feed, State
 from outrider.speculation.undo import Compatibility
@@ -31,8 +32,12 @@ class ModelState(State, Protocol):
         Return None if the sequence began before `ModelRunner.keep_states` asked for them.
         """
 
-    def reserve(self, nodes: int, at_once: int | None = None) -> bool:
-        """If the nodes are committed `at_once` at a time, call this again before each pass."""
+    def reserve(self, nodes: int, at_once: int | None = None, prompt_rows: int = 0) -> bool:
+        """If the nodes are committed `at_once` at a time, call this again before each pass.
+
+        The first `prompt_rows` of them are a chain without logits, which is sure to be committed
+        and so takes less room on recurrent layers.
+        """
 
     def truncate(self, length: int) -> None:
         """With no nodes fed, keep this many committed tokens, or none if their cache is gone."""
@@ -64,9 +69,16 @@ class ModelRunner(Protocol):
         """Return the most tokens of one sequence that fit the budget, read so many a pass."""
 
     def open(
-        self, tokens: Sequence[int], salt: Hashable = None, most: int | None = None
+        self,
+        tokens: Sequence[int],
+        salt: Hashable = None,
+        most: int | None = None,
+        ends: Ends = ANYWHERE,
     ) -> ModelState:
-        """Start a sequence with those of the tokens that are cached under this salt, or `most`."""
+        """Start a sequence with those of the tokens that are cached under this salt, or `most`.
+
+        It takes them up to one of the `ends`, and leaves snapshots only at those.
+        """
 
     def forget(self) -> None:
         """Empty the prefix cache."""

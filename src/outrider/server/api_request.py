@@ -7,6 +7,7 @@ from typing import Any
 
 from outrider.chat.replies.tools import Tool, ToolChoice
 from outrider.engine.engine import Engine
+from outrider.engine.privacy import Client
 from outrider.engine.prompts import Prompt
 from outrider.engine.stream import Stream
 from outrider.errors import AnswerTooLong
@@ -21,10 +22,10 @@ class ApiRequest:
     prompts: Sequence[Prompt]
     prompt_field: str  # its name in the API, for errors
     sampling: Sampling
+    client: Client
     n: int = 1
     prediction: str | None = None
     drafters: str | None = None
-    cache_salt: str | None = None
     cache_prompt: bool = True
     variables: dict[str, Any] = field(default_factory=dict)
     tools: Sequence[Tool] | None = None
@@ -64,7 +65,7 @@ class ApiRequest:
             sampling,
             prediction=self.prediction,
             drafters=self.drafters,
-            cache_salt=self.cache_salt,
+            cache_salt=self.client,
             cache_prompt=self.cache_prompt,
             chat_template_kwargs=self.variables,
             tools=self.tools,

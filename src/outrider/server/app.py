@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from outrider.server import page
-from outrider.server.access import check_host, check_key
+from outrider.server.access import admitted, check_host
 from outrider.server.apis.chat import ChatBody
 from outrider.server.apis.completions import CompletionBody
 from outrider.server.apis.messages import CountBody, MessagesBody
@@ -47,7 +47,7 @@ Handler = Callable[[Request], Awaitable[Response]]
 @dataclass(frozen=True)
 class Settings:
     most_sequences: int  # running and waiting
-    api_key: str | None = None
+    api_keys: Collection[str] = ()  # of which a request needs one, if there are any
     origins: Sequence[str] = ()
     hosts: Collection[str] | None = None  # the names that it answers to beside localhost; or any
 
@@ -56,7 +56,7 @@ def make_app(models: Models, settings: Settings) -> FastAPI:
     """`app.state.give_up()` ends every answer with an error."""
 
     async def has_key(request: Request) -> None:
-        check_key(request, settings.api_key)
+        request.state.caller = admitted(request, settings.api_keys)
 
     async def names_us(request: Request) -> None:
         check_host(request, settings.hosts)

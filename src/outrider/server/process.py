@@ -57,6 +57,7 @@ def run(
         lifespan="off",
         log_level="warning",
         access_log=False,
+        proxy_headers=False,  # or any local program could pass for a client at another address
         timeout_graceful_shutdown=drain_seconds + _LAST_PASS,
     )
     server = _Server(config, drain_seconds, give_up)

@@ -11,6 +11,7 @@ from fastapi.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
 from outrider.engine.stream import Stream
+from outrider.server.access import Caller
 from outrider.server.apis.fields import Body, Generating, Served
 from outrider.server.apis.reply import Reply
 from outrider.server.apis.store import ItemStore
@@ -44,7 +45,7 @@ class Service:
     async def ask(self, request: Request, kind: type[Question]) -> Response:
         with contextlib.ExitStack() as held:
             fields = await self._read(request, kind, held)
-            served = await self._served(fields, held)
+            served = await self._served(fields, request.state.caller, held)
             return await self._in_thread(lambda: json_response(fields.answer(served)))
 
     async def answer(self, request: Request, kind: type[Generating]) -> Response:
@@ -59,7 +60,7 @@ class Service:
 
         async def start() -> Response:
             with _on_failure(done):
-                reply = await self._start(fields, streams, held)
+                reply = await self._start(fields, request.state.caller, streams, held)
             return AnswerResponse(reply, streams, fields.stream, self._in_thread, done)
 
         with _on_failure(done):
@@ -68,9 +69,9 @@ class Service:
         return await (kept_alive(start()) if fields.stream and must_load else start())
 
     async def _start(
-        self, fields: Generating, streams: list[Stream], held: contextlib.ExitStack
+        self, fields: Generating, caller: Caller, streams: list[Stream], held: contextlib.ExitStack
     ) -> Reply:
-        served = await self._served(fields, held)
+        served = await self._served(fields, caller, held)
         translated = await self._in_thread(lambda: fields.translated(served))
         if translated.size > self._most:
             raise ApiError(f"This server holds at most {self._most} sequences. Lower n.", "n")
@@ -86,11 +87,11 @@ class Service:
         self._queue(1, held)
         return await self._in_thread(lambda: parse(body, kind))
 
-    async def _served(self, fields: Body, held: contextlib.ExitStack) -> Served:
+    async def _served(self, fields: Body, caller: Caller, held: contextlib.ExitStack) -> Served:
         entry = self.models.find(fields.model)
         engine = await self.models.acquire(entry)
         held.callback(entry.release)
-        return Served(engine, fields.model or entry.names[0], self._store)
+        return Served(engine, fields.model or entry.names[0], caller, self._store)
 
     def _queue(self, sequences: int, held: contextlib.ExitStack) -> None:
         if self._sequences + sequences > self._most:

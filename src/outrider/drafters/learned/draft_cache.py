@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from outrider import _core
 from outrider.architectures.caches import Caches
+from outrider.cache.ends import ANYWHERE, Ends
 from outrider.cache.kinds import attention_kinds
 from outrider.drafters.protocol import RunningTarget
 from outrider.runners.cpu.state import PagedState, Slot
@@ -59,7 +60,9 @@ class DraftCache:
     def open(self, text: Text) -> PagedState:
         # With a shift the first token is in no row, yet all rows depend on it.
         salt = (text.salt, *text.tokens[: self._shift])
-        return PagedState(text.tokens[self._shift : -1], salt, self._kinds, self._prefixes)
+        tokens = text.tokens[self._shift : -1]
+        ends = Ends(len(tokens)) if text.reuses_whole_pages else ANYWHERE
+        return PagedState(tokens, salt, self._kinds, self._prefixes, ends=ends)
 
     def backlog(self, text: Text, state: PagedState) -> int:
         return max(0, len(text.tokens) - 2 - len(state.tokens))

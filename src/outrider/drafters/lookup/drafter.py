@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from outrider.drafters.lookup.ngrams import BOUNDARY, LONGEST_MATCH, Match, NgramIndex
+from outrider.drafters.lookup.memory import EVERYONE, UNSALTED, Memory, Remembered, owner_of
+from outrider.drafters.lookup.ngrams import LONGEST_MATCH, Match, NgramIndex
 from outrider.drafters.lookup.prediction import Prediction
 from outrider.drafters.protocol import Drafter
-from outrider.drafters.salted import Salted
 from outrider.errors import whole_number
 from outrider.speculation.drafter import Guess, Subtree, Text
 
@@ -14,7 +14,6 @@ DEFAULT_MEMORY = 1 << 20
 MOST_MEMORY = 1 << 24
 PREDICTION = "prediction"  # the source of the guesses that it agrees with
 _MEMORY = "memory"  # the source of those that only other texts speak for
-_SALTED_MEMORY = 1 << 16
 
 
 class _TextIndex:
@@ -37,19 +36,15 @@ class Lookup(Drafter):
     """Matches in the prompt, the output, the request's prediction and a memory of earlier text.
 
     Args:
-        memory: How many tokens of earlier answers and observed text to keep, at 52 bytes each.
-            The oldest go first, and 0 keeps none.
+        memory: How many tokens of earlier answers and observed text to keep, at 64 bytes each.
+            All salts share them. The oldest go first, and 0 keeps none.
     """
 
     name = "lookup"
 
     def __init__(self, memory: int = DEFAULT_MEMORY) -> None:
         self.memory = whole_number("lookup's memory", memory, 0, MOST_MEMORY)
-        self._memories = Salted(
-            lambda salt: NgramIndex(
-                memory if salt is None else min(memory, _SALTED_MEMORY), (8, 4, 2)
-            )
-        )
+        self.earlier_texts = Memory(self.memory)
 
     def open_sequence(self, text: Text) -> _TextIndex:
         return _TextIndex(text)
@@ -60,9 +55,9 @@ class Lookup(Drafter):
         tail = (*text.tokens[-LONGEST_MATCH:], *path)[-LONGEST_MATCH:]
         matches, predicted = index.ngrams.matches(tail), None
         own = {token for token, _ in matches}
-        if memory := self._memories.get(text.salt):
-            # A short match says less about another text than about this one.
-            matches += [Match(token, length - 1) for token, length in memory.matches(tail)]
+        # A short match says less about another text than about this one.
+        earlier = self.earlier_texts.matches(tail, text.salt)
+        matches += [Match(token, length - 1) for token, length in earlier]
         if index.prediction and (match := index.prediction.match(tail, committed=not path)):
             matches, predicted = [*matches, match], match.token
         return [
@@ -76,23 +71,23 @@ class Lookup(Drafter):
         ]
 
     def observe(self, tokens: Sequence[int]) -> None:
-        if self.memory:
-            self._memories[None].extend([*tokens[-self.memory :], BOUNDARY])
+        self._remember(UNSALTED, tokens)
 
     def observe_privately(self, tokens: Sequence[int], salt: str) -> None:
-        if self.memory:
-            self._memories[salt].extend([*tokens, BOUNDARY])
+        self._remember(owner_of(salt), tokens)
+
+    def observe_for_all(self, tokens: Sequence[int]) -> None:
+        self._remember(EVERYONE, tokens)
 
     def is_from_memory(self, source: str) -> bool:
         return source == _MEMORY
 
     def forget(self) -> None:
-        self._memories.clear()
+        self.earlier_texts.clear()
 
-    def remembered(self) -> list[int]:
-        """Return the memory, oldest first, with -1 between one text and the next."""
-        memory = self._memories.get(None)
-        return memory.tokens()[:-1] if memory else []
+    def _remember(self, owner: int, tokens: Sequence[int]) -> None:
+        if tokens:
+            self.earlier_texts.add([Remembered.of(owner, tokens[-self.memory :])])
 
     def _after(self, text: Text, path: tuple[int, ...]) -> Iterator[Guess]:
         """A generator, so that nothing is searched unless the planner goes this deep."""

@@ -6,56 +6,72 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 import xxhash
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from outrider.drafters.lookup.memory import UNSALTED, Remembered
 from outrider.drafters.lookup.ngrams import BOUNDARY
 from outrider.drafters.protocol import Target
 from outrider.errors import OutriderError, first_line
-from outrider.files.writing import write_whole
+from outrider.files.writing import make_private, write_whole
 
 FORMAT = "outrider-lookup-memory"
-VERSION = "1"
+VERSION = "2"
+_FIRST_VERSION = "1"  # it has no owners
 
 
-def save_memory(path: Path, tokens: Sequence[int], target: Target) -> None:
-    array = np.array(tokens, "<i4")
+def write_memory(path: Path, texts: Sequence[Remembered], target: Target) -> None:
+    boundary = BOUNDARY.to_bytes(4, "little", signed=True)
+    tokens = np.frombuffer(boundary.join(text.data for text in texts), "<i4")
+    owners = np.array([text.owner for text in texts], "<i8")
     metadata = {
         "format": FORMAT,
         "version": VERSION,
         "tokenizer": target.known_tokenizer.fingerprint,
-        "checksum": xxhash.xxh3_64_hexdigest(array.tobytes()),
+        "checksum": xxhash.xxh3_64_hexdigest(tokens.tobytes() + owners.tobytes()),
     }
-    with write_whole(path) as file:
-        file.write(safetensors.numpy.save({"tokens": array}, metadata))
+    with write_whole(path, private=True) as file:
+        file.write(safetensors.numpy.save({"tokens": tokens, "owners": owners}, metadata))
 
 
-def load_memory(path: Path, target: Target) -> list[int]:
+def read_memory(path: Path, target: Target) -> list[Remembered]:
     try:
         with safe_open(path, "np") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise _damaged(path, "it has another format")
-            if metadata.get("version") != VERSION:
+            if (version := metadata.get("version")) not in (_FIRST_VERSION, VERSION):
                 raise OutriderError(
-                    f"{path} has format version {metadata.get('version')!r}, and this Outrider "
-                    f"reads version {VERSION}. Upgrade Outrider."
+                    f"{path} has format version {version!r}, and this Outrider reads up to "
+                    f"version {VERSION}. Upgrade Outrider."
                 )
-            array = file.get_tensor("tokens")
+            tokens = file.get_tensor("tokens")
+            owners = file.get_tensor("owners") if version == VERSION else np.zeros(0, np.int64)
     except OSError as error:
         raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
     except (SafetensorError, TypeError) as error:
         raise _damaged(path, first_line(error)) from error
-    checksum = xxhash.xxh3_64_hexdigest(array.tobytes())
-    if array.dtype != np.int32 or array.ndim != 1 or checksum != metadata.get("checksum"):
+    make_private(path)
+    is_typed = (tokens.dtype, tokens.ndim, owners.dtype, owners.ndim) == (np.int32, 1, np.int64, 1)
+    checksum = xxhash.xxh3_64_hexdigest(tokens.tobytes() + owners.tobytes())
+    if not is_typed or checksum != metadata.get("checksum"):
         raise _damaged(path, "its checksum is wrong")
     if metadata.get("tokenizer") != target.known_tokenizer.fingerprint:
         raise OutriderError(
             f"{path} was made with another tokenizer than {target.name}'s. Use another file."
         )
-    # Two models may share a tokenizer and pad it differently.
-    known = (array >= 0) & (array < target.vocab_size)
-    tokens: list[int] = np.where(known, array, BOUNDARY).tolist()
-    return tokens
+    texts = _split(tokens)
+    if version == _FIRST_VERSION:
+        owners = np.full(len(texts), UNSALTED)
+    if len(owners) != len(texts):
+        raise _damaged(path, "its texts and their owners differ in number")
+    return [Remembered(int(owner), data) for owner, data in zip(owners, texts, strict=True) if data]
+
+
+def _split(tokens: NDArray[np.int32]) -> list[bytes]:
+    stops = [*np.flatnonzero(tokens == BOUNDARY).tolist(), len(tokens)] if len(tokens) else []
+    starts = [0, *(stop + 1 for stop in stops)]
+    return [tokens[start:stop].tobytes() for start, stop in zip(starts, stops, strict=False)]
 
 
 def _damaged(path: Path, reason: str) -> OutriderError:

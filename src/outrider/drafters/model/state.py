@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from outrider.cache.ends import ANYWHERE, Ends
 from outrider.drafters.model.retokenising import DraftTokens
 from outrider.runners.protocol import ModelRunner, ModelState
 from outrider.sampling.logits import FloatArray, Row
@@ -56,7 +57,7 @@ class DraftState:
     def catch_up(self) -> None:
         self.follow()
         state = self._ready()
-        if (unread := self._unread()) and state.reserve(len(unread)):
+        if (unread := self._unread()) and state.reserve(len(unread), prompt_rows=len(unread)):
             self._runner.forward([Feed.chain(state, unread)])
             state.commit(range(len(unread)))
             state.share()
@@ -69,7 +70,7 @@ class DraftState:
             return None
         state = self._ready()
         tokens = self._unread()
-        if not state.reserve(len(tokens) + len(missing)):
+        if not state.reserve(len(tokens) + len(missing), prompt_rows=len(tokens)):
             return None
         parents = list(range(-1, len(tokens) - 1))
         self._chain += len(tokens)
@@ -93,14 +94,19 @@ class DraftState:
     def _ready(self) -> ModelState:
         """Return a state that fits the draft's context and is not too far behind."""
         if self._state is None:
-            self._state = self._runner.open(self._unread(), self._text.salt)
+            self._state = self._opened()
         length = len(self.draft_tokens.tokens)
         if length - len(self._skipped) > self._window or len(self._unread()) > _MOST_UNREAD:
             self.close()
             opening, ending = (min(part, self._window // 3) for part in (_OPENING, _ENDING))
             self._skipped = range(opening, length - 1 - ending)
-            self._state = self._runner.open(self._unread(), self._text.salt)
+            self._state = self._opened()
         return self._state
+
+    def _opened(self) -> ModelState:
+        tokens = self._unread()
+        ends = Ends(len(tokens)) if self._text.reuses_whole_pages else ANYWHERE
+        return self._runner.open(tokens, self._text.salt, ends=ends)
 
     def _unread(self) -> list[int]:
         start = len(self._state.tokens) + self._chain if self._state else 0

@@ -13,6 +13,7 @@ from outrider.architectures import architecture_of
 from outrider.architectures.caches import Caches
 from outrider.cache.budget import Budget
 from outrider.cache.disk import DiskBackedTree, PromptFiles
+from outrider.cache.ends import ANYWHERE, Ends
 from outrider.cache.kinds import (
     HiddenStates,
     PagedKind,
@@ -78,13 +79,19 @@ class CpuRunner:
             return sum(kind.block_bytes * kind.most_pages(length, at_once) for kind in kinds)
 
         lengths = range(1, self.max_context + 1)
-        room = self._runtime.budget.limit - (self._recurrent.block_bytes if self._recurrent else 0)
+        room = self._runtime.budget.limit
+        if self._recurrent:  # even without guesses, the root leaves a record
+            room -= self._recurrent.block_bytes + self._recurrent.record_bytes
         return bisect.bisect_right(lengths, room, key=size)
 
     def open(
-        self, tokens: Sequence[int], salt: Hashable = None, most: int | None = None
+        self,
+        tokens: Sequence[int],
+        salt: Hashable = None,
+        most: int | None = None,
+        ends: Ends = ANYWHERE,
     ) -> PagedState:
-        return PagedState(tokens[:most], salt, self._kinds(), self._prefixes, self._recurrent)
+        return PagedState(tokens[:most], salt, self._kinds(), self._prefixes, self._recurrent, ends)
 
     def open_apart(self) -> PagedState:
         """Start a sequence outside the cache and the budget, which any thread may use."""

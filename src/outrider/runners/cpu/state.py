@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider import _core
+from outrider.cache.ends import ANYWHERE, Ends
 from outrider.cache.kinds import HiddenStates, PagedKind, RecurrentLayers
 from outrider.cache.page_table import PageTable
 from outrider.cache.prefix_tree import PrefixTree
@@ -37,12 +38,13 @@ class PagedState:
         kinds: Sequence[PagedKind],
         prefixes: PrefixTree,
         recurrent: RecurrentLayers | None = None,
+        ends: Ends = ANYWHERE,
     ) -> None:
         self._kinds = [*kinds, recurrent] if recurrent else kinds
-        match = prefixes.match(tokens, salt, self._kinds)
+        match = prefixes.match(tokens, salt, self._kinds, ends)
         self.tokens = list(tokens[: match.length])
         self.final_state: FloatArray | None = None
-        self._salt, self._budget = salt, prefixes.budget
+        self._salt, self._ends, self._budget = salt, ends, prefixes.budget
         self._branch_points = match.branch_points
         self._tables = [PageTable(kind, match.blocks[kind], prefixes) for kind in kinds]
         self._recurrent = recurrent and RunningState(recurrent, match.blocks[recurrent], prefixes)
@@ -54,28 +56,34 @@ class PagedState:
         # By variant, parent and token.
         self._draft_slots: dict[tuple[Hashable, int, int], Slot] = {}
 
-    def reserve(self, nodes: int, at_once: int | None = None) -> bool:
+    def reserve(self, nodes: int, at_once: int | None = None, prompt_rows: int = 0) -> bool:
         committed = len(self.tokens)
         first = committed + len(self._parents)
         wanted = [
             (table, first + table.kind.slots_to_reserve(nodes, at_once or nodes))
             for table in self._tables
         ]
+        records = record_bytes = 0
+        if self._recurrent:
+            earlier = len(self._parents) - self._recurrent.settled
+            records = earlier + min(nodes - prompt_rows, at_once or nodes)
+            record_bytes = self._recurrent.bytes_to_record(records)
         for uncache_last in (False, True):
             size = sum(
                 table.bytes_to_grow(committed, slots, uncache_last) for table, slots in wanted
             )
             size += self._recurrent.bytes_to_write(uncache_last) if self._recurrent else 0
-            if self._budget.make_room(size):
+            if self._budget.make_room(size + record_bytes):
                 if self._recurrent:
                     self._recurrent.make_writable(uncache_last)
+                    self._recurrent.make_records(records)
                 for table, slots in wanted:
                     table.grow(committed, slots, uncache_last)
                 return True
         if at_once and self._kept:  # the text itself needs the room, so its drafters go without
             self._tables, hidden, self._kept = self._attention_tables, self._tables[-1], ()
             hidden.truncate(0)
-            return self.reserve(nodes, at_once)
+            return self.reserve(nodes, at_once, prompt_rows)
         return False
 
     def place(self, feed: Feed) -> list[Slot]:
@@ -163,13 +171,14 @@ class PagedState:
                 table.truncate(length)
 
     def resume_points(self, length: int, likely: Iterable[int]) -> set[int]:
-        likely = [*likely, *self._branch_points]
-        return {point for kind in self._kinds for point in kind.resume_points(length, likely)}
+        likely = [*map(self._ends.round_down, likely), *self._branch_points]
+        points = (point for kind in self._kinds for point in kind.resume_points(length, likely))
+        return set(map(self._ends.round_down, points))
 
     def share(self) -> None:
         for table in self._tables:
             table.share(self.tokens, self._salt)
-        if self._recurrent:
+        if self._recurrent and len(self.tokens) in self._ends:
             self._recurrent.share(self.tokens, self._salt)
 
     def close(self, share: bool = True) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from outrider import _core
 from outrider.cache.budget import Budget
+from outrider.cache.ends import ANYWHERE, Ends
 from outrider.errors import OutOfDeviceMemory
 from outrider.runners.device.logits import Reader
 from outrider.runners.runtime import Runtime
@@ -58,14 +59,18 @@ class TransformersRunner:
         return self.max_context
 
     def open(
-        self, tokens: Sequence[int], salt: Hashable = None, most: int | None = None
+        self,
+        tokens: Sequence[int],
+        salt: Hashable = None,
+        most: int | None = None,
+        ends: Ends = ANYWHERE,
     ) -> TorchState:
         def opened(wanted: Sequence[int]) -> TorchState:
             state = self._kind(self._network)
             if len(tokens) < (self._network.original_context or 0):  # one more token follows these
                 state.longest = cast(int, self._network.original_context)
             with memory_errors(self._name):
-                state.resume(wanted, salt, self._prefixes)
+                state.resume(wanted, salt, self._prefixes, ends)
             return state
 
         with contextlib.suppress(OutOfDeviceMemory):  # for a copy of the cached prefix

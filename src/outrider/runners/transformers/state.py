@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from outrider.cache.budget import Block
+from outrider.cache.ends import ANYWHERE, Ends
 from outrider.cache.kinds import CacheKind
 from outrider.cache.prefix_tree import PrefixTree, release
 from outrider.errors import OutOfDeviceMemory
@@ -30,6 +31,7 @@ class TorchState(abc.ABC):
         self.longest = sys.maxsize
         self._prefixes: PrefixTree | None = None
         self._salt: Hashable = None
+        self._ends = ANYWHERE
         self._branch_points: list[int] = []  # where an earlier sequence parted from it, uncached
         self._network = network
         self._node_tokens: list[int] = []
@@ -83,10 +85,12 @@ class TorchState(abc.ABC):
         kept = torch.stack(states)
         return torch.stack([kept[:, self.kept.index(layer)] for layer in layers], dim=1)
 
-    def resume(self, tokens: Sequence[int], salt: Hashable, prefixes: PrefixTree) -> None:
+    def resume(
+        self, tokens: Sequence[int], salt: Hashable, prefixes: PrefixTree, ends: Ends
+    ) -> None:
         """Begin with as many of these tokens as the tree has."""
-        self._prefixes, self._salt = prefixes, (salt, self.kept, self.longest)
-        match = prefixes.match(tokens, self._salt, [self.kind])
+        self._prefixes, self._salt, self._ends = prefixes, (salt, self.kept, self.longest), ends
+        match = prefixes.match(tokens, self._salt, [self.kind], ends)
         self.tokens, self._branch_points = list(tokens[: match.length]), match.branch_points
         try:
             if match.length:
@@ -94,7 +98,7 @@ class TorchState(abc.ABC):
         finally:
             release(match.blocks[self.kind])
 
-    def reserve(self, nodes: int, at_once: int | None = None) -> bool:
+    def reserve(self, nodes: int, at_once: int | None = None, prompt_rows: int = 0) -> bool:
         return True  # torch allocates as it goes
 
     def commit(self, path: Sequence[int]) -> UndoCost | None:
@@ -120,10 +124,13 @@ class TorchState(abc.ABC):
             self._keep([])
 
     def resume_points(self, length: int, likely: Iterable[int]) -> set[int]:
-        return self.kind.resume_points(length, [*likely, *self._branch_points])
+        points = self.kind.resume_points(length, [*likely, *self._branch_points])
+        return set(map(self._ends.round_down, points))
 
     def share(self) -> None:
         if self._prefixes is None or not (held := self.tokens[: len(self.tokens) - self.to_replay]):
+            return
+        if not self.kind.resumes_mid_page and len(held) not in self._ends:
             return
         budget = self._prefixes.budget
 

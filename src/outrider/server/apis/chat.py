@@ -115,7 +115,7 @@ class ChatBody(f.Chatting, WithChoices):
             [[message.for_template() for message in self.messages]],
             "messages",
             sampling,
-            served.engine,
+            served,
             variables=self._variables(served.engine, self.reasoning_effort or self.reasoning.effort)
             | switches,
             tools=[tool.model_dump(exclude_unset=True) for tool in self.tools],

@@ -20,7 +20,7 @@ from outrider.server.errors import ApiError, Json
 from outrider.speculation.metrics import DrafterMetrics, Metrics, SourceMetrics
 
 _CANNOT_AFFECT_THE_ANSWER = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "verbosity", "usage"),
+    *("metadata", "store", "service_tier", "verbosity", "usage"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control"),
     *("keep_alive", "timings_per_token", "return_progress", "id_slot", "n_keep", "request_id"),
     *("priority", "provider", "transforms", "extra_body", "extra_headers", "timeout", "ttl"),
@@ -64,6 +64,10 @@ class WithChoices(f.Generating):
         if format.get("type") not in ("text", "json_object", "json_schema"):
             raise ValueError("its type must be text, json_object or json_schema")
         return format
+
+    @property
+    def _shows_guesses(self) -> bool:
+        return self.stream_options.include_steps or self.prediction is not None
 
     def _shared_options(self) -> Json:
         """Return the options of `Sampling` that both APIs give in the same way."""

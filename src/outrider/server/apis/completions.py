@@ -52,7 +52,7 @@ class CompletionBody(WithChoices):
         )
         with blamed("prompt"):
             tokens = [engine.encode(prompt, check=True) for prompt in prompts]
-        return self._request(tokens, "prompt", sampling, engine, **self._shared_fields())
+        return self._request(tokens, "prompt", sampling, served, **self._shared_fields())
 
     def _limit(self, models_own: int | None) -> int | None:
         """An answer of no tokens is one token that is not shown."""

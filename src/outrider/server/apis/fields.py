@@ -8,9 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from outrider.drafters.forms import split_list
 from outrider.engine.engine import Engine
+from outrider.engine.privacy import Client
 from outrider.engine.prompts import Prompt
 from outrider.engine.stream import Stream
 from outrider.sampling.options import Sampling, drawn_seed
+from outrider.server.access import Caller
 from outrider.server.api_request import ApiRequest
 from outrider.server.apis.reply import Reply
 from outrider.server.apis.store import ItemStore
@@ -94,6 +96,7 @@ class Served(NamedTuple):
 
     engine: Engine
     name: str
+    caller: Caller
     store: ItemStore
 
 
@@ -121,6 +124,8 @@ class Generating(Body, abc.ABC):
     drafters: str | List[str] | None = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=256)] | None = None
     cache_prompt: bool = True
+    user: Any = None
+    safety_identifier: Any = None
 
     @abc.abstractmethod
     def translated(self, served: Served) -> ApiRequest: ...
@@ -129,10 +134,16 @@ class Generating(Body, abc.ABC):
     def reply(self, served: Served, request: ApiRequest, streams: Sequence[Stream]) -> Reply: ...
 
     def _request(
-        self, prompts: Sequence[Prompt], field: str, sampling: Sampling, engine: Engine, **more: Any
+        self, prompts: Sequence[Prompt], field: str, sampling: Sampling, served: Served, **more: Any
     ) -> ApiRequest:
-        more |= {"cache_salt": self.cache_salt, "cache_prompt": self.cache_prompt}
-        return ApiRequest(prompts, field, sampling, drafters=self._drafters(engine), **more)
+        salt = served.caller.digest(self.user, self.safety_identifier, self.cache_salt)
+        client = Client(salt, self.cache_salt is not None, self._shows_guesses)
+        more |= {"drafters": self._drafters(served.engine), "cache_prompt": self.cache_prompt}
+        return ApiRequest(prompts, field, sampling, client, **more)
+
+    @property
+    def _shows_guesses(self) -> bool:
+        return False
 
     def _sampling(self, engine: Engine, **own: Any) -> Sampling:
         usual = 1.0 if engine.default_sampling.temperature is None else None

@@ -139,7 +139,7 @@ class MessagesBody(f.Chatting):
             [f.with_one_system_message(chat)],
             "messages",
             sampling,
-            engine,
+            served,
             variables=self._variables(engine, self._effort) | {CONTINUE: continues},
             tools=[
                 f.function_tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools

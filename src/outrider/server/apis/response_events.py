@@ -26,7 +26,7 @@ class ResponseReply(BlockReply):
         self, served: Served, stream: Stream, echoed: Json, history: list[Json] | None
     ) -> None:
         super().__init__()
-        self._store, self._stream, self._history = served.store, stream, history
+        self._served, self._stream, self._history = served, stream, history
         self._items: list[Json] = []
         self._numbers = itertools.count()
         self._response = echoed | {
@@ -66,9 +66,10 @@ class ResponseReply(BlockReply):
             },
         }
         if self._history is not None:
-            self._store.put(self._response["id"], self._history + self._items)
+            store, caller = self._served.store, self._served.caller
+            store.put(caller, self._response["id"], self._history + self._items)
             for item in self._items:
-                self._store.put(item["id"], [item])
+                store.put(caller, item["id"], [item])
         yield self._event(self._response["status"], response=self._response)
 
     def failure(self, error: ApiError) -> Events:

@@ -123,7 +123,7 @@ class ResponsesBody(f.Chatting):
             [chat],
             "input",
             self._sampling(engine, max_tokens=self.max_output_tokens, response_format=format),
-            engine,
+            served,
             variables=self._variables(engine, self.reasoning.effort),
             tools=[
                 f.function_tool(t.name, t.description, t.parameters, t.strict) for t in self.tools
@@ -153,7 +153,7 @@ class ResponsesBody(f.Chatting):
 
     def _items(self, served: f.Served) -> list[Item]:
         def stored(id: str, param: str) -> list[Item]:
-            if (found := served.store.get(id)) is None:
+            if (found := served.store.get(served.caller, id)) is None:
                 message = f"{param} names {id[:80]!r}, which is not kept here. Send the items."
                 raise ApiError(message, param, 404, "previous_response_not_found")
             return list(map(Item.model_validate, found))

@@ -6,7 +6,7 @@ from outrider.server.errors import Json
 
 
 def step_of(engine: Engine, chunk: Chunk, seconds: float) -> Json:
-    """A rejected guess from memory may be another client's text, so its subtree is left out."""
+    """A rejected guess from memory may quote an observed file, so its subtree is left out."""
     tree: list[Json] = []
     places = {-1: -1}  # of the nodes that are shown, by their place in the chunk's tree
     for number, node in enumerate(chunk.tree):

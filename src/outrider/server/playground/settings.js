@@ -7,6 +7,8 @@ const RULES = {
   limit: "Most tokens must be a whole number from 1 to a billion, or empty.",
 };
 
+// With a salt of its own, this browser shares no cached text with others at the same address.
+const salt = store.load("salt") ?? drawnSalt();
 const form = byId("settings");
 const inputs = [...form.elements];
 const firstInvalid = () => inputs.find((input) => !input.validity.valid);
@@ -27,10 +29,18 @@ export function fields(messages) {
   const system = byId("system").value.trim();
   return {
     messages: system ? [{ role: "system", content: system }, ...messages] : messages,
+    cache_salt: salt,
     temperature: number("temperature"),
     max_tokens: number("limit"),
     enable_thinking: { on: true, off: false }[byId("thinking").value],
   };
+}
+
+function drawnSalt() {
+  const bytes = crypto.getRandomValues(new Uint8Array(16));
+  const drawn = Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
+  store.save("salt", drawn);
+  return drawn;
 }
 
 function apply() {

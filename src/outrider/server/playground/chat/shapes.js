@@ -38,4 +38,5 @@ export const SHAPES = {
   model: text,
   draft: text,
   key: text,
+  salt: (value) => text(value) && /^[0-9a-f]{32}$/.test(value),
 };

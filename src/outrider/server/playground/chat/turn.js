@@ -55,7 +55,7 @@ export class Turn {
     this.model = model.id;
     if (!this.kept.isEmpty) return this.#continue(ask, model);
     const messages = [{ role: "user", content: this.question }];
-    return this.plain ? this.#race(ask, messages) : ask(this.answer, messages);
+    return this.plain ? this.#race(ask, messages, fields) : ask(this.answer, messages);
   }
 
   #continue(ask, model) {
@@ -67,10 +67,10 @@ export class Turn {
   }
 
   /** The two run in turn, so that each has the machine to itself. */
-  async #race(ask, messages) {
+  async #race(ask, messages, fields) {
     const [seed] = crypto.getRandomValues(new Uint32Array(1));
     // With a salt of its own, neither run can look up an earlier answer.
-    const lane = (drafters) => ({ drafters, seed, cache_salt: `race ${seed} ${drafters}` });
+    const lane = (drafters) => ({ drafters, seed, cache_salt: `${fields.cache_salt} ${seed} ${drafters}` });
     const { plain, answer } = this;
     await ask(plain, messages, lane("none"));
     const state = await ask(answer, messages, lane("auto"));
