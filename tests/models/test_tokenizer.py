@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import AddedToken, decoders, normalizers
+from tokenizers import AddedToken, decoders, normalizers, processors
 
 from outrider import Engine, Model
 from outrider.chat.tokenizer import ChatTokenizer
@@ -89,3 +89,18 @@ def test_an_added_token_is_still_found_in_a_text_after_convert(make, piece, tmp_
         tmp_path / "m.gguf",
     )
     assert Engine(tmp_path / "m.gguf").encode(piece) == [reference.token_to_id(piece)]
+
+
+def test_a_prompt_has_one_begin_token_whether_or_not_it_spells_one(tmp_path):
+    reference = tiny.byte_level_tokenizer()
+    reference.post_processor = processors.TemplateProcessing(
+        "<|start|> $A", special_tokens=[("<|start|>", 0)]
+    )
+    tiny.save(tiny.random_llama(), tmp_path, reference)
+    tiny.edit_json(tmp_path / "tokenizer_config.json", bos_token="<|start|>")
+    write_gguf(Model(tmp_path), tmp_path / "m.gguf")
+    expected = reference.encode("Hi").ids
+    for engine in map(Engine, (tmp_path, tmp_path / "m.gguf")):
+        assert engine.encode("Hi") == engine.encode("<|start|>Hi") == expected
+        assert engine.encode("<|start|>") == [0]
+        assert engine.encode("<|start|><|start|>Hi") == [0, *expected]

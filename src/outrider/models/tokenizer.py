@@ -4,6 +4,7 @@ import contextlib
 import filecmp
 import functools
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -91,7 +92,7 @@ class Tokenizer:
         """Encode text. The opening of a sequence gets the model's begin-of-text token, if any."""
         with encoding_errors(text):
             tokens = list(encoded(self._inner, text, opening and not self._gguf).ids)
-        return self._opened(tokens) if opening else tokens
+        return self._opened(self._begun_once(tokens)) if opening else tokens
 
     def token_spelt(self, spelling: str) -> int | None:
         token: int | None = self._inner.token_to_id(spelling)
@@ -138,6 +139,12 @@ class Tokenizer:
 
     def _decoded(self, *pieces: str) -> str:
         return str(self._decoder.decode(list(pieces))) if self._decoder else " ".join(pieces)
+
+    def _begun_once(self, tokens: list[int]) -> list[int]:
+        """Drop the tokens that were put before a text, if the text itself begins with them."""
+        added = len(list(itertools.takewhile(bool, self._inner.encode("a").special_tokens_mask)))
+        is_doubled = not self._gguf and tokens[added : 2 * added] == tokens[:added]
+        return tokens[added:] if is_doubled else tokens
 
     def _opened(self, tokens: list[int]) -> list[int]:
         """A GGUF file says whether a text begins with a token, whatever its template writes."""
