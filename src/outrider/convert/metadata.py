@@ -1,5 +1,6 @@
 """An architecture and its sampling defaults, as GGUF's metadata."""
 
+import json
 from collections.abc import Collection
 from typing import Any
 
@@ -128,5 +129,11 @@ def _check_reads_back(
 def sampling_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     defaults = vars(model_defaults(checkpoint.generation))
     values = {generation.PREFIX + key: defaults[name] for key, name in generation.KEYS.items()}
+    others = {
+        name: value
+        for name, value in defaults.items()
+        if value is not None and name not in generation.KEYS.values()
+    }
+    values[generation.OTHERS_KEY] = json.dumps(others) if others else None
     values[generation.SUPPRESS_KEY] = checkpoint.generation.token_ids("suppress_tokens") or None
     return {key: value for key, value in values.items() if value is not None}

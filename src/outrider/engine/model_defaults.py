@@ -1,5 +1,8 @@
 """What a model's own files say about sampling and stopping."""
 
+import dataclasses
+from typing import Any
+
 from outrider.chat.replies.forms import CALL_ENDS
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError
@@ -7,39 +10,58 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.config import Config
 from outrider.sampling.options import Sampling
 
-_KEYS = {
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
+_IN_TRANSFORMERS = {  # the options that it names differently
     "max_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",
     "stop": "stop_strings",
 }
-_WHOLE = ("top_k", "max_tokens", "min_tokens")
+_WHOLE = ("top_k", "max_tokens", "min_tokens", "seed")
 _CANNOT_BE_ZERO = ("repetition_penalty", "max_tokens")
+_MAY_BE_NEGATIVE = ("presence_penalty", "frequency_penalty")
 
 
 def model_defaults(generation: Config) -> Sampling:
-    values = {option: _read(option, generation.get(key)) for option, key in _KEYS.items()}
+    """Every option is read, under the name that `transformers` gives it or else under ours."""
+    values = {}
+    for option in (field.name for field in dataclasses.fields(Sampling)):
+        value = generation.get(_IN_TRANSFORMERS.get(option, option), generation.get(option))
+        values[option] = _read(option, value)
     if generation.get("do_sample") is False:
         values["temperature"] = 0
     elif generation.get("do_sample") and values["temperature"] is None:
         values["temperature"] = 1
+    if values["logit_bias"] is None:
+        values["logit_bias"] = _bias_of_single_tokens(generation) or None
     try:
-        return Sampling(**values)  # type: ignore[arg-type]
+        return Sampling(**values)
     except OutriderError as error:
         raise OutriderError(f"In {generation.path}, {error}") from error
 
 
-def _read(option: str, value: object) -> object:
+def _read(option: str, value: object) -> Any:
     """Authors switch an option off as vLLM or llama.cpp does: with -1, or with 0."""
-    if not isinstance(value, int | float) or isinstance(value, bool):
+    if option == "logit_bias" and isinstance(value, dict):  # JSON has made text of the ids
+        return {int(key) if str(key).isdecimal() else key: bias for key, bias in value.items()}
+    if not isinstance(value, int | float) or isinstance(value, bool) or option in _MAY_BE_NEGATIVE:
         return value
     if value < 0 or (value == 0 and option in _CANNOT_BE_ZERO):
         return 0 if option in ("temperature", "top_k") else None
     return int(value) if option in _WHOLE and float(value).is_integer() else value
+
+
+def _bias_of_single_tokens(generation: Config) -> dict[int, float]:
+    """Return what `sequence_bias` and `bad_words_ids` say that a `logit_bias` can say."""
+    biased, banned = (generation.get(key) for key in ("sequence_bias", "bad_words_ids"))
+    entries = list(biased) if isinstance(biased, list) else []
+    entries += [[tokens, -100] for tokens in banned] if isinstance(banned, list) else []
+    ends, found = generation.token_ids("eos_token_id"), {}
+    for entry in entries:
+        match entry:
+            case [[int(token)], -100] if token in ends:  # transformers never bans these
+                pass
+            case [[int(token)], int(bias) | float(bias)]:
+                found[token] = max(-100, min(bias, 100))
+    return found
 
 
 def end_tokens(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> set[int]:

@@ -86,6 +86,8 @@ def with_defaults(asked: Sampling, defaults: Sampling) -> Sampling:
         chosen["min_tokens"] = min(defaults.min_tokens or 0, asked.max_tokens)
     if asked.max_tokens is None and asked.min_tokens and defaults.max_tokens:
         chosen["max_tokens"] = max(defaults.max_tokens, asked.min_tokens)
+    if defaults.logit_bias:
+        chosen["logit_bias"] = {**defaults.logit_bias, **(asked.logit_bias or {})}
     return dataclasses.replace(defaults, **chosen)
 
 

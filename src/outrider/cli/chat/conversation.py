@@ -11,7 +11,7 @@ from outrider.engine.engine import Engine
 from outrider.engine.results import Chunk
 from outrider.engine.stream import Stream
 from outrider.errors import PromptTooLong
-from outrider.sampling.options import Sampling
+from outrider.sampling.options import Sampling, drawn_seed
 
 _ANSWER_ROOM = 512  # tokens kept free for an answer, in a context that is large enough
 
@@ -74,7 +74,7 @@ class Conversation:
         return dataclasses.replace(
             sampling,
             temperature=0.7 if sampling.temperature is None else sampling.temperature,
-            seed=None if sampling.seed is None else (sampling.seed + attempt) % 2**64,
+            seed=drawn_seed() if sampling.seed is None else (sampling.seed + attempt) % 2**64,
         )
 
 

@@ -1,14 +1,16 @@
 """A GGUF file's end tokens and sampling defaults, as a generation_config.json would give them."""
 
+import json
 from typing import Any
 
 import numpy as np
 
-from outrider.models.config import Config
+from outrider.models.config import Config, damaged
 from outrider.models.gguf.vocabulary import end_tokens
 
 PREFIX = "general.sampling."
 SUPPRESS_KEY = "tokenizer.ggml.suppress_tokens"
+OTHERS_KEY = "outrider.sampling"  # ours: the options that llama.cpp has no key for, as JSON
 KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -22,6 +24,10 @@ def config_of(metadata: Config) -> Config:
     values = {name: _as_written(metadata.get(PREFIX + key)) for key, name in KEYS.items()}
     if metadata.get(f"{PREFIX}penalty_last_n") == 0:  # the penalty looks at no tokens
         del values["repetition_penalty"]
+    try:
+        values |= json.loads(metadata.get(OTHERS_KEY, "{}"))
+    except (TypeError, ValueError) as error:
+        raise damaged(metadata.path, f"{OTHERS_KEY} is no JSON object") from error
     values["suppress_tokens"] = metadata.token_ids(SUPPRESS_KEY)
     return Config(metadata.path, values | {"eos_token_id": sorted(end_tokens(metadata))})
 

@@ -148,14 +148,14 @@ class Generating(Body, abc.ABC):
     def _sampling(self, engine: Engine, **own: Any) -> Sampling:
         usual = 1.0 if engine.default_sampling.temperature is None else None
         bias = dict.fromkeys(engine.end_tokens if self.ignore_eos else (), -100.0)
-        is_drawn = self.seed is None or self.seed == -1
+        seed = engine.default_sampling.seed if self.seed is None else self.seed
         with blamed("logit_bias"):
             return Sampling(
                 **self.model_dump(include=_SAME_NAME),
                 temperature=usual if self.temperature is None else self.temperature,
                 top_k=self.top_k and max(0, self.top_k),
                 repetition_penalty=self.repetition_penalty or self.repeat_penalty,
-                seed=drawn_seed() if is_drawn else (self.seed or 0) % 2**64,
+                seed=drawn_seed() if seed is None or seed == -1 else seed % 2**64,
                 stop_tokens=[*self.stop_token_ids, *own.pop("stop_tokens", ())] or None,
                 logit_bias=bias | {int(token): each for token, each in self.logit_bias.items()},
                 **own,
