@@ -54,8 +54,7 @@ def test_gpt2_agrees_with_transformers_and_distilgpt2_drafts_for_it():
     result = engine.generate(prompt, sampling)
     assert result.logprobs == engine.generate(prompt, sampling, drafters="none").logprobs
     assert 0 < result.metrics.accepted < result.metrics.drafted
-    # Its last hidden state has outliers above 200: rounding the head alone, in torch, costs 0.23.
-    assert logprob_error(name, engine.encode(prompt), result) < 0.35
+    assert logprob_error(name, engine.encode(prompt), result) < 0.1
 
 
 MIXED = "Café, naïve, 你好世界 😀😀.\ndef f(x):\n    if x:\n        return  [1,   2]\n" * 2

@@ -43,7 +43,7 @@ def load(folder, weights="q8", threads=2, max_context=None, **options):
 
 
 def read(runner, tokens, chunk=1000, state=None):
-    state, logits = state or runner.open([]), []
+    state, logits = state or runner.open(tokens[:-1], most=0), []
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
         assert state.reserve(len(part))
@@ -113,10 +113,22 @@ def test_a_small_change_of_the_config_is_followed_and_exceeds_the_tolerance(
     assert error(found, changed) < TOLERANCE < error(found, usual) / 2
 
 
-def test_phi3_takes_its_short_factors_for_a_short_context(tmp_path):
-    model = tiny.rounded(tiny.RANDOM_MODELS["phi3"](original_max_position_embeddings=128))
-    short, long = (load(tiny.save(model, tmp_path), "bf16", max_context=n) for n in (128, 129))
-    assert error(read(short, TOKENS), model) < TOLERANCE < error(read(long, TOKENS), model)
+def test_phi3_takes_its_long_factors_only_past_its_original_context(tmp_path):
+    model = tiny.rounded(tiny.RANDOM_MODELS["phi3"](original_max_position_embeddings=64))
+    runner = load(tiny.save(model, tmp_path), "bf16")
+    found = {length: read(runner, LONG[:length]) for length in (20, 64, 65)}
+    assert all(error(logits, model) < TOLERANCE for logits in found.values())
+    assert error(found[65][:64], model) > 10 * TOLERANCE
+
+
+def test_gpt2s_head_keeps_what_bfloat16_would_round_away(tmp_path):
+    model = tiny.random_gpt2()
+    with torch.no_grad():  # an outlier, as in the trained model
+        model.transformer.ln_f.bias[3] = 2000
+        expected = model(torch.tensor([TOKENS])).logits[0].numpy()
+    found = read(load(tiny.save(model, tmp_path), None), TOKENS)
+    rounding = 2000 * (model.lm_head.weight - model.lm_head.weight.bfloat16())[:, 3]
+    assert np.abs(found - expected).mean() < rounding.abs().mean().item() / 3
 
 
 def test_a_checkpoint_saved_without_its_head_loads(tmp_path):
@@ -143,7 +155,7 @@ def test_chunks_threads_and_kernel_sets_give_the_same_bits(family, each, monkeyp
 
 def test_a_prompt_a_tree_in_two_passes_and_a_resumed_prefix_give_the_bits_of_a_chain(each):
     runner = load(each)
-    expected, state = read(runner, TOKENS[:60]), runner.open([])
+    expected, state = read(runner, TOKENS[:60]), runner.open(TOKENS[:59], most=0)
     assert state.reserve(50)
     first = Feed(state, [*TOKENS[:40], 7, TOKENS[40]], [*range(-1, 39), 39, 39], 2)
     np.testing.assert_array_equal(runner.forward([first])[0][1], expected[40])
@@ -169,7 +181,7 @@ def test_keys_and_values_of_8_bits_are_close_and_take_about_half(tmp_path):
 def test_trees_of_several_sequences_give_the_bits_of_plain_chains(each, random):
     runner, feeds, lines = load(each), [], []
     for _ in range(3):
-        state, prefix = runner.open([]), TOKENS[: random.randint(1, 70)]
+        state, prefix = runner.open(LONG, most=0), TOKENS[: random.randint(1, 70)]
         read(runner, prefix, state=state)
         parents = [random.randint(-1, node - 1) for node in range(random.randint(1, 12))]
         tokens = [random.randrange(tiny.VOCAB) for _ in parents]
@@ -181,6 +193,6 @@ def test_trees_of_several_sequences_give_the_bits_of_plain_chains(each, random):
 
     for feed, line, logits in zip(feeds, lines, runner.forward(feeds), strict=True):
         feed.state.commit(line)
-        expected = read(runner, [*feed.state.tokens, 5])
+        expected = read(runner, [*feed.state.tokens, 5], state=runner.open(LONG, most=0))
         np.testing.assert_array_equal(logits[line], expected[-len(line) - 1 : -1])
         np.testing.assert_array_equal(read(runner, [5], state=feed.state), expected[-1:])

@@ -1,6 +1,7 @@
 """GPT-2: learned positions, layer norms, and a bias after everything."""
 
 import math
+from dataclasses import replace
 from typing import ClassVar
 
 from outrider import _core
@@ -57,6 +58,9 @@ class Gpt2:
                 "the latter at most 1,024."
             )
 
+    def for_short_texts(self) -> None:
+        return None
+
     def weights(self) -> dict[str, Weight]:
         hidden, inner = self.hidden_size, self.inner
         modules: dict[str, tuple[int, int | None]] = {}  # outputs, and inputs unless it is a norm
@@ -71,7 +75,7 @@ class Gpt2:
             }
         modules["ln_f"] = (hidden, None)
         weights = {
-            "wte": Weight({"transformer.wte.weight": self.vocab_size}, hidden, self._tied),
+            "wte": Weight({"transformer.wte.weight": self.vocab_size}, hidden),
             "wpe": Weight({"transformer.wpe.weight": self.max_context}, hidden, sensitive=True),
         }
         for name, (outputs, inputs) in modules.items():
@@ -80,7 +84,10 @@ class Gpt2:
             )
             weights[f"{name}.bias"] = Weight({f"transformer.{name}.bias": outputs})
         if not self._tied:
-            weights["head"] = Weight({"lm_head.weight": self.vocab_size}, hidden, sensitive=True)
+            weights["head"] = Weight({"lm_head.weight": self.vocab_size}, hidden)
+        # A few of the head's inputs reach 200, where the others are below 1. They move a
+        # log-probability by 0.2 if the head has 8 bits, and still by 0.1 if it is in bf16.
+        weights[self.head] = replace(weights[self.head], exact=True, remainder=True)
         return weights
 
     def build(self, program: _core.Program, weights: Weights) -> Ports:
@@ -116,4 +123,6 @@ class Gpt2:
         program.keep_output_rows([residual])
         norm("ln_f")
         program.multiply(normed, [head], logits)
+        if remainder := weights.head_remainder(self.head):
+            program.multiply(normed, [remainder], logits, accumulate=True)
         return Ports(residual, normed, logits)

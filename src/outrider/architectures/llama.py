@@ -1,9 +1,10 @@
 """Llama, with SmolLM2 and Llama 3. Most other families are this with a few methods replaced."""
 
+import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from outrider import _core
 from outrider.architectures.caches import Caches, KeyValues, LayerCache
@@ -14,7 +15,7 @@ from outrider.architectures.protocol import (
     Rule,
     Weights,
 )
-from outrider.architectures.rope import FULL, SLIDING, rope_of, rope_settings
+from outrider.architectures.rope import FULL, SLIDING, original_context, rope_of, rope_settings
 from outrider.errors import NotNative
 from outrider.models.config import Config
 from outrider.models.gguf.settings import GgufFamily
@@ -66,6 +67,15 @@ class Llama:
             )
         self.rules = [self.rule(layer) for layer in range(layers)]
         self.caches = Caches([self.cache(layer) for layer in range(layers)], self.context)
+
+    def for_short_texts(self) -> tuple[int, Self] | None:
+        original = original_context(self.rope(0))
+        if original is None or original >= self.context:
+            return None
+        short = copy.copy(self)
+        short.context = original
+        short.rules = [short.rule(layer) for layer in range(len(self.rules))]
+        return original, short
 
     def only(self, key: str, *known: object) -> None:
         """Refuse a setting that we do not implement. The first known value is the default."""

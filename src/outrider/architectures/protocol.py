@@ -49,6 +49,9 @@ class Weights(Protocol):
     def head(self, name: str) -> _core.Matrix:
         """Return the matrix that makes logits, which may have been cut to some of the tokens."""
 
+    def head_remainder(self, name: str) -> _core.Matrix | None:
+        """Return what rounding took from a head with a `remainder`. A cut head goes without."""
+
     def vector(self, name: str) -> list[float]: ...
 
 
@@ -74,6 +77,9 @@ class Architecture(Protocol):
     caches: Caches
 
     def __init__(self, config: Config, max_context: int | None = None) -> None: ...
+
+    def for_short_texts(self) -> "tuple[int, Architecture] | None":
+        """With LongRoPE, return the original context and the model for texts that fit in it."""
 
     def weights(self) -> dict[str, Weight]: ...
 

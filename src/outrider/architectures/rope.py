@@ -13,6 +13,7 @@ from outrider.errors import NotNative, OutriderError, real_number
 from outrider.models.config import Config
 
 SLIDING, FULL = "sliding_attention", "full_attention"  # layer types, which may differ in RoPE
+_LONG_ROPE = ("longrope", "su")  # its name, and its older one
 _DIGITS = Context(prec=25)
 
 
@@ -74,7 +75,7 @@ def rope_of(rope: Config, head_size: int, max_context: int, partial: bool = Fals
         return Rope([frequency / _llama3_divisor(rope, frequency) for frequency in plain])
     if kind == "yarn":
         return _yarn(rope, plain, theta)
-    if kind in ("longrope", "su"):
+    if kind in _LONG_ROPE:
         return _longrope(rope, plain, max_context)
     raise NotNative(
         f"{rope.path} asks for the RoPE scaling {kind!r}, which the native backend lacks."
@@ -135,8 +136,16 @@ def _yarn(rope: Config, plain: list[float], theta: float) -> Rope:
     return Rope(frequencies, magnitude * further)
 
 
+def original_context(rope: Config) -> int | None:
+    """Return the longest text that takes LongRoPE's short factors, if a longer one takes others."""
+    is_long_rope = rope.get("rope_type") in _LONG_ROPE
+    if not is_long_rope or rope.get("short_factor") == rope.get("long_factor"):
+        return None
+    return rope.count("original_max_position_embeddings", rope.count("max_position_embeddings"))
+
+
 def _longrope(rope: Config, plain: list[float], max_context: int) -> Rope:
-    """The factors are chosen once, so that a text does not change as it grows."""
+    """Each frequency is divided by its own factor, from one list or the other."""
     longest = rope.count("max_position_embeddings")
     original = rope.count("original_max_position_embeddings", longest)
     key = "long_factor" if max_context > original else "short_factor"

@@ -23,6 +23,7 @@ class Weight:
     inputs: int | None = None  # None for a vector
     sensitive: bool = False  # keeps 8 bits at q4
     exact: bool = False  # always has 16 bits
+    remainder: bool = False  # a second matrix keeps what those 16 bits round away
     transposed: bool = False  # the checkpoint has it as (inputs, outputs)
     floats: bool = False  # stays in float32 and is read as a list, as every vector is
     own_format: str | None = None  # the checkpoint has it quantised, in this format of ours

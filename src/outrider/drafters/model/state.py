@@ -96,7 +96,8 @@ class DraftState:
         if self._state is None:
             self._state = self._opened()
         length = len(self.draft_tokens.tokens)
-        if length - len(self._skipped) > self._window or len(self._unread()) > _MOST_UNREAD:
+        longest = min(self._window, self._state.longest)
+        if length - len(self._skipped) > longest or len(self._unread()) > _MOST_UNREAD:
             self.close()
             opening, ending = (min(part, self._window // 3) for part in (_OPENING, _ENDING))
             self._skipped = range(opening, length - 1 - ending)

@@ -13,6 +13,7 @@ from typing import BinaryIO
 import filelock
 import numpy as np
 import xxhash
+from ml_dtypes import bfloat16
 
 from outrider import _core
 from outrider.errors import OutriderError, first_line, size_text
@@ -134,6 +135,9 @@ def _write(tensors: Tensors, layout: Layout, file: BinaryIO, threads: int) -> No
 
 def _pieces(tensors: Tensors, place: Placement, pool: ThreadPoolExecutor) -> Iterator[bytes]:
     def pack(name: str, start: int, stop: int) -> bytes:
+        if place.is_remainder and place.format:
+            values = tensors.read(name, place.weight, start, stop).astype(np.float32)
+            return _core.pack(place.format, values - values.astype(bfloat16)).tobytes()
         if place.format and tensors.format_of(name, place.weight) == place.format.name:
             blocks = tensors.blocks(name, place.weight, start, stop)
             if (moved := _core.repack(place.format, place.weight.inputs or 0, blocks)) is not None:

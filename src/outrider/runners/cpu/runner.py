@@ -3,6 +3,7 @@
 import bisect
 import copy
 import itertools
+import sys
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import cast
 
@@ -37,7 +38,11 @@ Work = Sequence[tuple[PagedState, Sequence[Slot]]]
 
 
 class CpuRunner:
-    """Stage 0 of its program is the embedding, stage n is layer n - 1, and the last is the head."""
+    """Stage 0 of its program is the embedding, stage n is layer n - 1, and the last is the head.
+
+    A model with LongRoPE has a second program, for texts within its original context. A sequence
+    that outgrows it is read again by the first, as Phi-3's `generate` does.
+    """
 
     on_device = None
     compatibility = Compatibility(
@@ -61,6 +66,7 @@ class CpuRunner:
         self.weights = cached_weights(checkpoint, wanted, model.weights, model.cache, runtime)
 
         self.architecture, self._runtime = architecture, runtime
+        self._short = architecture.for_short_texts()
         self._embedding = self.weights.matrix(architecture.embedding)
         self.attention_kinds = attention_kinds(
             architecture.caches, runtime.pool, model.kv_bits or 16
@@ -91,11 +97,15 @@ class CpuRunner:
         most: int | None = None,
         ends: Ends = ANYWHERE,
     ) -> PagedState:
-        return PagedState(tokens[:most], salt, self._kinds(), self._prefixes, self._recurrent, ends)
+        longest = min(n for n in self._programs if n > len(tokens))  # one more token follows these
+        return PagedState(
+            tokens[:most], salt, self._kinds(), self._prefixes, self._recurrent, ends, longest
+        )
 
     def open_apart(self) -> PagedState:
         """Start a sequence outside the cache and the budget, which any thread may use."""
-        return PagedState([], None, self._kinds(), PrefixTree(Budget(1 << 62)), self._recurrent)
+        prefixes, longest = PrefixTree(Budget(1 << 62)), min(self._programs)
+        return PagedState([], None, self._kinds(), prefixes, self._recurrent, longest=longest)
 
     def keep_prompts_in(self, files: PromptFiles) -> None:
         self._prefixes = DiskBackedTree(self._prefixes.budget, files)
@@ -124,6 +134,12 @@ class CpuRunner:
             half = len(feeds) // 2
             return self.forward(feeds[:half]) + self.forward(feeds[half:])
         states = [cast(PagedState, feed.state) for feed in feeds]
+        if len(limits := {state.longest for state in states}) > 1:  # a pass for each program
+            by_feed: dict[int, FloatArray] = {}
+            for longest in limits:
+                alike = [n for n, state in enumerate(states) if state.longest == longest]
+                by_feed |= zip(alike, self.forward([feeds[n] for n in alike]), strict=True)
+            return [by_feed[n] for n in range(len(feeds))]
         work = [(state, state.place(feed)) for state, feed in zip(states, feeds, strict=True)]
         # Where an early exit has run some rows' first layers, the others catch up with them.
         start = max(slot.stage for _, slots in work for slot in slots)
@@ -149,14 +165,19 @@ class CpuRunner:
             due = [(state, [s for s in slots if s.stage == start]) for state, slots in work]
             due = [(state, slots) for state, slots in due if slots]
             stages = [stage for stage in range(start, end) if stage - 1 not in skipped]
-            (residuals,) = self._run(due, stages, [(stages[-1], self._ports.residual)])
+            residuals = self._read_buffer(due, stages, self._ports.residual)
             for slot, vector in zip((s for _, slots in due for s in slots), residuals, strict=True):
                 slot.stage, slot.vector = end, vector
 
     def exit_logits(self, work: Work) -> FloatArray:
         """Put each slot through the head as it is, and return (slots, vocab)."""
-        head = self.layers + 1
-        return self._run(work, [head], [(head, self._ports.logits)])[0]
+        return self._read_buffer(work, [self.layers + 1], self._ports.logits)
+
+    def _read_buffer(self, work: Work, stages: Sequence[int], buffer: int) -> FloatArray:
+        """Run these stages, and return every slot's row of a buffer after the last."""
+        groups = itertools.groupby(work, key=lambda each: each[0].longest)
+        parts = [self._run([*alike], stages, [(stages[-1], buffer)])[0] for _, alike in groups]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _run(
         self,
@@ -176,7 +197,7 @@ class CpuRunner:
         kept = [layer for layer in self._kept if layer in stages]
         # A stage's output is that layer's input.
         taps = [(n, residual if n < self.layers else self._ports.normed) for n in kept]
-        results = self._program.run(segments, stages, given, taps + wanted)
+        results = self._programs[work[0][0].longest].run(segments, stages, given, taps + wanted)
         for layer, inputs in zip(kept, results, strict=False):
             rows = iter(HiddenStates.stored(inputs))
             for state, slots in work:
@@ -190,8 +211,10 @@ class CpuRunner:
         )
 
     def _build(self) -> None:
-        self._program = self.new_program()
-        self._ports = self.architecture.build(self._program, self.weights)
+        self._programs: dict[int, _core.Program] = {}  # by the longest text that each takes
+        for longest, model in filter(None, [self._short, (sys.maxsize, self.architecture)]):
+            program = self._programs[longest] = self.new_program()
+            self._ports = model.build(program, self.weights)  # which are the same in both
 
     def _kinds(self) -> list[PagedKind]:
         hidden = [HiddenStates(self._kept, self.hidden_size)] if self._kept else []

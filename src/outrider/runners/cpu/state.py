@@ -29,7 +29,6 @@ class Slot:
 
 class PagedState:
     to_replay = 0
-    longest = sys.maxsize
 
     def __init__(
         self,
@@ -39,7 +38,11 @@ class PagedState:
         prefixes: PrefixTree,
         recurrent: RecurrentLayers | None = None,
         ends: Ends = ANYWHERE,
+        longest: int = sys.maxsize,
     ) -> None:
+        self.longest = longest
+        if longest < sys.maxsize:  # its keys are turned otherwise than a longer text's
+            salt = salt, longest
         self._kinds = [*kinds, recurrent] if recurrent else kinds
         match = prefixes.match(tokens, salt, self._kinds, ends)
         self.tokens = list(tokens[: match.length])

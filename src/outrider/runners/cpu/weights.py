@@ -55,6 +55,7 @@ class Placement:
     format: _core.Format | None  # None for floats
     start: int
     size: int
+    is_remainder: bool = False  # it holds the weight minus its value in bf16
 
 
 def _runs(weight: Weight, format_of: FormatOf) -> list[tuple[str | None, list[str]]]:
@@ -62,6 +63,7 @@ def _runs(weight: Weight, format_of: FormatOf) -> list[tuple[str | None, list[st
     runs: list[tuple[str | None, list[str]]] = []
     for part in weight.parts:
         format = format_of(weight, part) if weight.is_packed else None
+        format = "bf16" if weight.remainder else format
         if (
             runs
             and runs[-1][0] == format
@@ -80,15 +82,20 @@ class Layout:
         for name, weight in weights.items():
             for format, parts in _runs(weight, format_of):
                 run = replace(weight, parts={part: weight.parts[part] for part in parts})
-                kind, size = None, 4 * run.outputs * (run.inputs or 1)
-                if format and run.inputs:
-                    kind = _core.Format[format]
-                    size = _core.packed_bytes(kind, run.outputs, run.inputs)
-                self.placements[name].append(Placement(run, kind, self.size, size))
-                self.size += -(-size // 64) * 64
+                self.placements[name].append(self._place(run, format))
+            if weight.remainder:
+                self.placements[f"{name}.remainder"] = [self._place(weight, "q4", True)]
+
+    def _place(self, weight: Weight, format: str | None, is_remainder: bool = False) -> Placement:
+        kind, start, size = None, self.size, 4 * weight.outputs * (weight.inputs or 1)
+        if format and weight.inputs:
+            kind = _core.Format[format]
+            size = _core.packed_bytes(kind, weight.outputs, weight.inputs)
+        self.size += -(-size // 64) * 64
+        return Placement(weight, kind, start, size, is_remainder)
 
     def __iter__(self) -> Iterator[Placement]:
-        return itertools.chain(*self.placements.values())
+        return iter(sorted(itertools.chain(*self.placements.values()), key=lambda p: p.start))
 
     def stamp(self, version: str) -> bytes:
         places = [(dict(p.weight.parts), p.weight.inputs, p.start, p.size) for p in self]
@@ -149,6 +156,9 @@ class MappedWeights:
             for start in range(0, len(tokens), 1024)
         ]
         return _core.Matrix(q8, len(tokens), len(whole.row(0)), np.concatenate(parts))
+
+    def head_remainder(self, name: str) -> _core.Matrix | None:
+        return self.matrix(f"{name}.remainder") if self.head_tokens is None else None
 
     def vector(self, name: str) -> list[float]:
         (place,) = self.placements[name]
