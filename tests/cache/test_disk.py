@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from outrider import Engine, Model, Sampling
-from outrider.cache import disk
+from outrider.models.cache_upkeep import prompts_folder
 from tests import shipped, tiny
 from tests.cli.test_commands import invoke
 
@@ -15,7 +15,7 @@ ANSWER = Sampling(max_tokens=8, min_tokens=8, logprobs=0)
 
 @pytest.fixture
 def files(tmp_path):
-    return lambda: sorted((tmp_path / disk.FOLDER).iterdir())
+    return lambda: sorted(prompts_folder(tmp_path).iterdir())
 
 
 @pytest.fixture
@@ -90,6 +90,6 @@ def test_it_can_be_removed_under_a_running_engine(roomy, tmp_path, files):
     engine.generate(PROMPT, ANSWER)
     assert "Removed 1" in invoke("cache", "remove", "prompts", "--cache-dir", tmp_path).stderr
     assert engine.generate(PROMPT, ANSWER).tokens and len(files()) == 9
-    shutil.rmtree(tmp_path / disk.FOLDER)
-    (tmp_path / disk.FOLDER).touch()  # so that nothing can be written
+    shutil.rmtree(prompts_folder(tmp_path))
+    prompts_folder(tmp_path).touch()  # so that nothing can be written
     assert engine.generate(PROMPT[::-1], ANSWER).tokens

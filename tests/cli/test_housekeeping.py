@@ -28,6 +28,7 @@ def test_the_cache_is_listed_and_emptied_but_heads_need_force(folder, tmp_path, 
         "heads",
         "skips",
         "models",
+        "versions",
     ]
     for names, message in {"all": "--force", "../model": "nothing named"}.items():
         with pytest.raises(OutriderError, match=message):

@@ -48,7 +48,7 @@ def test_a_damaged_cache_is_rebuilt(target, store, damage):
     (file,) = store.rglob("*.q8")
     whole = file.read_bytes()
     file.write_bytes(damage(whole))
-    file.with_name(f"{file.name}.abc.partial").write_bytes(b"left by a killed process")
+    file.with_name(f"{file.name}.0a1b2c3d.partial").write_bytes(b"left by a killed process")
     assert answer(target) == first
     assert file.read_bytes() == whole
     assert not list(store.rglob("*.partial"))

@@ -3,11 +3,10 @@
 import contextlib
 import dataclasses
 import datetime
-import glob
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,6 +40,7 @@ class Job:
     model: dict[str, Any]  # its weights, and the options that change its text
     model_files: Fingerprints = field(default_factory=dict)
     fields: Mapping[str, set[type]] = field(default_factory=dict)  # that become columns
+    former_models: Sequence[list[str]] = ()  # what release 0.1 noted for the same weights
 
     def identity(self) -> dict[str, Any]:
         """Drafters, threads and machines change no text, so a job may go on with others.
@@ -76,6 +76,8 @@ def run(job: Job, answerer: Answerer) -> dict[str, Any]:
         if not journal.facts and not job.output.exists():
             drawn = drawn_seed() if identity["seed"] is None else identity["seed"]
             journal.begin(job.input.rows(), {"job": identity, "seed": drawn})
+        if (begun := journal.facts.get("job", {})).get("model") in job.former_models:
+            journal.note({"job": begun | {"model": identity["model"]}})
         _check_date(job.task.date, journal.facts, path)
         _check_same_job(job, identity, journal.facts, path)
         if _is_finished(job, journal.facts):
@@ -150,12 +152,10 @@ def _answer(job: Job, journal: Journal, answerer: Answerer) -> None:
 
 
 def _write(job: Job, journal: Journal, kept: KeptCells) -> None:
-    for leftover in job.output.parent.glob(f"{glob.escape(job.output.name)}.????????.partial"):
-        leftover.unlink()
     if job.output.exists():
         raise OutriderError(f"{job.output} has appeared meanwhile. Move it, and run the job again.")
     table = Table(journal.answers, kept, job.fields, job.task.sampling.logprobs is not None)
-    with write_whole(job.output) as file:
+    with write_whole(job.output, private=True) as file:
         writer_for(job.output)(file, table)
         file.flush()
         # Noted before the file takes its place, so that a kill between the two loses nothing.

@@ -26,7 +26,6 @@ from outrider.files.writing import write_whole
 
 log = logging.getLogger("outrider")
 
-FOLDER = "prompts-v1"
 MAGIC = b"outrider prompt cache 1\n"
 SHORTEST = 256  # tokens; a shorter text is quickly read again
 _HEADER = len(MAGIC) + 16

@@ -99,7 +99,8 @@ def batch(
     facts |= {"kv_bits": 8 if engine_flags.kv_bits == 8 else None}  # older jobs have no such fact
     tokenizer = Loader(Runtime(1), engine_flags.offline).tokenizer(target, checkpoint)
     files = fingerprints(target, checkpoint, tokenizer.path)
-    ended = job.run(job.Job(source, output, task, facts, files, field_types), answerer)
+    former = [[checkpoint.origin(), version] for version in checkpoint.former_versions()]
+    ended = job.run(job.Job(source, output, task, facts, files, field_types, former), answerer)
     note(_summary(output, ended))
 
 

@@ -25,6 +25,7 @@ from outrider.engine.scheduler import Scheduler
 from outrider.engine.stored_estimates import StoredEstimates
 from outrider.engine.worker import Worker
 from outrider.errors import OutriderError
+from outrider.models.cache_upkeep import prompts_folder
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.last_use import note_use
 from outrider.models.model import Model
@@ -156,16 +157,12 @@ class Parts:
 
 
 def _keep_prompts(runner: ModelRunner, checkpoint: Checkpoint, model: Model, size: float) -> None:
-    from importlib.metadata import version
-
     if not isinstance(runner, CpuRunner):
         return log.warning("Only the native backend can keep prompts on the disk.")
     # All that the keys and values depend on. Some models' RoPE depends on the context.
     identity = checkpoint.label, checkpoint.version(), runner.setting, runner.max_context
-    folder = model.cache / disk.FOLDER
-    runner.keep_prompts_in(
-        disk.PromptFiles(folder, int(size * 1e9), ascii((version("outrider"), *identity)))
-    )
+    files = disk.PromptFiles(prompts_folder(model.cache), int(size * 1e9), ascii(identity))
+    runner.keep_prompts_in(files)
 
 
 def _check_context(asked: int | None, name: str, held: int) -> None:

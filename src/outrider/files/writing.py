@@ -10,6 +10,7 @@ import fcntl
 import glob
 import os
 import stat
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,10 +58,12 @@ def make_private(path: Path) -> None:
             path.chmod(mode & 0o700)
 
 
-def remove_abandoned(folder: Path, pattern: str = "*") -> None:
+def remove_abandoned(folder: Path, pattern: str = "*", idle_seconds: float = 0) -> None:
     """Remove what killed writers left of the files whose names match `pattern`."""
     for partial in folder.glob(pattern + _PARTIAL):
         with contextlib.suppress(OSError):  # its writer lives, or it is another user's
+            if idle_seconds and time.time() - partial.stat().st_mtime < idle_seconds:
+                continue
             with contextlib.suppress(FileNotFoundError), _lock_of(partial).open("rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             _lock_of(partial).unlink(missing_ok=True)

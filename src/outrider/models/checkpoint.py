@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import os
 import re
 import shutil
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from outrider.errors import OutriderError, first_line, needs_extra
 from outrider.files.text import read_text
-from outrider.models import file_names
+from outrider.models import file_names, versions
 from outrider.models.config import Config, damaged
 from outrider.models.file_names import WEIGHT_FILES
 from outrider.models.hub_cache import HubCommit, HubName, find_commit
@@ -20,6 +19,7 @@ from outrider.models.loaded import saved
 from outrider.models.model import Model, PathName
 from outrider.models.short_names import suggestion
 from outrider.models.tensors import PickledShards, Shards, Tensors
+from outrider.models.versions import Version, short_digest, sizes_and_times
 
 if TYPE_CHECKING:
     from outrider.models.gguf.file import GgufFile
@@ -38,6 +38,7 @@ class Checkpoint:
     config: Config
     generation: Config
     hub: HubCommit | None
+    cache: Path
     gguf: "GgufFile | None" = None  # then the folder is in the cache, and holds only its tokenizer
     prefix: str = ""  # if set, only the files that hold tensors with such names are fetched
 
@@ -60,6 +61,7 @@ class Checkpoint:
             Config.read(required(folder / "config.json")),
             Config.read(folder / "generation_config.json", optional=True),
             hub,
+            model.cache,
         )
 
     @classmethod
@@ -70,10 +72,8 @@ class Checkpoint:
         folder = tokenizers / file.tokenizer_key
         if model.tokenizer is None and not (folder / "tokenizer.json").exists():
             file.write_tokenizer(folder)
-            if all(path.exists() for path in paths):  # release 0.1 kept a copy under this name
-                outdated = tokenizers / _digest((str(paths[0]), _stamps(paths)))
-                shutil.rmtree(outdated, ignore_errors=True)
-        return cls(model.name, folder, file.config, file.generation, hub, file)
+            _remove_earlier_tokenizers(folder, paths)
+        return cls(model.name, folder, file.config, file.generation, hub, model.cache, file)
 
     @property
     def short_name(self) -> str:
@@ -110,11 +110,26 @@ class Checkpoint:
         return self.label.rpartition("-")[2]
 
     def version(self) -> str:
-        """Change whenever the weights may have. A commit never changes."""
+        """Change when the bytes of the weights or the config do. A commit never changes."""
+        return self._version.name
+
+    def former_versions(self) -> tuple[str, ...]:
+        """Return what release 0.1 gave as the version of these weights.
+
+        That went by sizes and times, so it is too weak for anything that answers are computed from.
+        """
+        return self._version.stamps
+
+    def has_changed(self) -> bool:
+        """Whether its files have been touched since `version` was first called."""
+        return self._version.is_outdated()
+
+    @functools.cached_property
+    def _version(self) -> Version:
         if self.hub and not self.gguf:
-            return self.folder.name
-        shards = self.shards()
-        return _digest(_stamps([self.config.path, *shards]))
+            return Version(self.folder.name)
+        record = self.cache / versions.FOLDER / f"{self.label}.json"
+        return versions.version_of([self.config.path, *self.shards()], record, not self.prefix)
 
     def tensors(self) -> Tensors:
         if self.gguf:
@@ -208,7 +223,7 @@ def hub_label(name: str, snapshot: Path) -> str:
 
 def _label(name: str, origin: object) -> str:
     readable = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
-    return f"{readable[:64]}-{_digest(origin)}"
+    return f"{readable[:64]}-{short_digest(origin)}"
 
 
 def _base_models(folder: Path) -> list[str]:
@@ -255,9 +270,14 @@ def _lacks(what: str, folder: Path, hub: HubCommit | None) -> OutriderError:
     return OutriderError(f"{folder} has no {what}. {file_names.described(_names_in(folder))}")
 
 
-def _stamps(paths: list[Path]) -> list[tuple[str, int, int]]:
-    stats = [(path.name, path.stat()) for path in paths]
-    return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
+def _remove_earlier_tokenizers(folder: Path, paths: list[Path]) -> None:
+    """A folder's name ends in the version of our reader. The first release went by the path."""
+    digest, _, version = folder.name.rpartition("-")
+    names = [f"{digest}-{earlier}" for earlier in range(int(version))]
+    if all(path.exists() for path in paths):
+        names.append(short_digest((str(paths[0]), sizes_and_times(paths))))
+    for name in names:
+        shutil.rmtree(folder.with_name(name), ignore_errors=True)
 
 
 def locate(
@@ -289,7 +309,3 @@ def required(path: Path) -> Path:
     except OSError as error:
         raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
     return path
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

@@ -26,8 +26,11 @@ class Choice:
 
 
 def store_choice(checkpoint: Checkpoint, target: Model, choice: Choice) -> None:
+    record = {"version": _VERSION} | asdict(choice)
+    if not checkpoint.hub:  # whose commit is in the file's name
+        record["weights"] = checkpoint.version()
     with write_whole(choice_path(checkpoint, target)) as file:
-        file.write(json.dumps({"version": _VERSION} | asdict(choice)).encode())
+        file.write(json.dumps(record).encode())
 
 
 def stored_choice(checkpoint: Checkpoint, target: Model) -> Choice | None:
@@ -36,6 +39,8 @@ def stored_choice(checkpoint: Checkpoint, target: Model) -> Choice | None:
         if stored["version"] == 1:
             stored |= {"version": _VERSION, "kind": "model", "models_only": True}
         is_known = stored["version"] == _VERSION and stored["kind"] in ("model", *LEARNED_KINDS)
+        if "weights" in stored and stored["weights"] != checkpoint.version():
+            return None
         if is_known and isinstance(draft := stored["draft"], str | None):
             return Choice(draft, float(stored["speedup"]), stored["kind"], stored["models_only"])
     return None

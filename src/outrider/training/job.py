@@ -1,7 +1,6 @@
 """From a target to finished heads: check, gather answers, fit, write."""
 
 import contextlib
-import hashlib
 import json
 import logging
 import shutil
@@ -17,12 +16,12 @@ from outrider.drafters.learned.trained import default_folder, note_heads
 from outrider.drafters.protocol import RunningTarget
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, first_line, size_text
-from outrider.files.writing import write_whole
+from outrider.files.writing import remove_abandoned, write_whole
 from outrider.progress import progress_bar
 from outrider.training.corpus import AT_ONCE, LONGEST_ANSWER, Corpus
 from outrider.training.eagle import EagleStudent
 from outrider.training.fitting import Fitting
-from outrider.training.folders import FOLDER, RETIRED_FOLDERS
+from outrider.training.folders import answers_folder
 from outrider.training.medusa import MedusaStudent
 from outrider.training.mtp import MtpStudent
 from outrider.training.recorder import Recorder
@@ -58,10 +57,7 @@ def train(engine: Engine, job: Job) -> tuple[Path, float]:
     host, device = recorder.host, _best_device()
     output = job.output or default_folder(host.cache, host.checkpoint, job.kind)
     _check_output(output, job.force)
-    key = hashlib.sha256(ascii((host.checkpoint.version(), job.prompts)).encode()).hexdigest()
-    folder = host.cache / FOLDER / f"{host.checkpoint.label}-{key[:12]}"
-    for retired in RETIRED_FOLDERS:
-        shutil.rmtree(host.cache / retired / folder.name, ignore_errors=True)
+    folder = answers_folder(host.cache, host.checkpoint, job.prompts)
     with _alone_in(folder):
         corpus, resume_file = Corpus(folder), folder / f"{job.kind}.resume"
         _check_disk(host, job, corpus, folder, output)
@@ -76,7 +72,8 @@ def train(engine: Engine, job: Job) -> tuple[Path, float]:
                 max(0.98 * job.seconds - corpus.seconds, (1 - share) / 2 * job.seconds), show
             )
         accuracy = fitting.accuracy()
-        _write(fitting.student, output, host.checkpoint.short_name, accuracy)
+        private = bool(job.prompts) or not job.output  # heads can give away what they learned from
+        _write(fitting.student, output, host.checkpoint.short_name, accuracy, private)
         resume_file.unlink(missing_ok=True)
     note_heads(host.cache, host.checkpoint, job.kind, output)
     return output, accuracy
@@ -95,7 +92,7 @@ def _gather(engine: Engine, recorder: Recorder, corpus: Corpus, job: Job, second
         corpus.extend(engine, recorder, job.prompts, not job.raw, enough)
 
 
-def _write(student: Student, output: Path, target: str, accuracy: float) -> None:
+def _write(student: Student, output: Path, target: str, accuracy: float, private: bool) -> None:
     with torch.no_grad():
         config, tensors = student.export()
     stored = {
@@ -107,7 +104,7 @@ def _write(student: Student, output: Path, target: str, accuracy: float) -> None
     }
     config["outrider"] = {"version": _VERSION, "target": target, "held_out_accuracy": accuracy}
     # Both files are whole before either takes its place, and the tensors come last.
-    with write_whole(output / "model.safetensors") as file:
+    with write_whole(output / "model.safetensors", private=private) as file:
         file.write(save(stored, {"format": "pt"}))
         file.flush()
         with write_whole(output / "config.json") as config_file:
@@ -157,7 +154,7 @@ def _best_device() -> torch.device:
 @contextlib.contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
         lock = filelock.FileLock(folder / "lock").acquire(timeout=0)
     except filelock.Timeout as error:
         raise OutriderError("Another process is training on these answers. Wait for it.") from error
@@ -166,6 +163,5 @@ def _alone_in(folder: Path) -> Iterator[None]:
             f"Cannot use {folder}: {first_line(error)}. Set OUTRIDER_CACHE."
         ) from error
     with lock:
-        for leftover in folder.glob("*.partial"):
-            leftover.unlink()
+        remove_abandoned(folder)
         yield

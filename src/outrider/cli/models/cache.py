@@ -8,7 +8,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from outrider.bench.comparison import markdown
-from outrider.cache import disk
 from outrider.cli import flags
 from outrider.cli.chat.command import HISTORY_FOLDER
 from outrider.cli.models.inventory import delete, size_on_disk
@@ -16,7 +15,8 @@ from outrider.cli.selftest import SCRATCH_FOLDER
 from outrider.cli.terminal import harmless, note
 from outrider.engine import stored_estimates
 from outrider.errors import OutriderError, size_text
-from outrider.models import last_use
+from outrider.models import last_use, versions
+from outrider.models.cache_upkeep import PROMPTS, tidy
 from outrider.models.hub_cache import POINTERS
 from outrider.models.model import cache_folder
 from outrider.runners import remembered
@@ -28,20 +28,18 @@ _KINDS = {
     "tokenizers": "tokenizers-v1",
     "heads": "heads",
     "training": training.FOLDER,
-    "prompts": disk.FOLDER,
+    "prompts": PROMPTS,
     "pairs": "pairs",
     "planner": stored_estimates.FOLDER,
     "skips": "skips",
     "snapshots": POINTERS,
     "models": last_use.FOLDER,
+    "versions": versions.FOLDER,
     "selftest": SCRATCH_FOLDER,
     "machine": remembered.FOLDER,
     "history": HISTORY_FOLDER,
 }
-_RETIRED = [
-    *(("weights", folder) for folder in RETIRED_FOLDERS),
-    *(("training", folder) for folder in training.RETIRED_FOLDERS),
-]
+_RETIRED = [("weights", folder) for folder in RETIRED_FOLDERS]
 
 
 class Action(enum.StrEnum):
@@ -59,7 +57,7 @@ def cache(
     cache_dir: flags.CacheDir = None,
 ) -> None:
     """List or remove the files in Outrider's cache. `list` and `rm` go by model."""
-    root = cache_folder(cache_dir)
+    tidy(root := cache_folder(cache_dir))
     entries = {
         path: kind
         for kind, folder in [*_KINDS.items(), *_RETIRED]

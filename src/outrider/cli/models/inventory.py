@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 from outrider.architectures import ARCHITECTURES, text_config
 from outrider.errors import OutriderError
 from outrider.models import file_names, last_use
+from outrider.models.cache_upkeep import tidy
 from outrider.models.checkpoint import gguf_label, hub_label
 from outrider.models.config import Config
 from outrider.models.hub import snapshot_folder
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 
 _LABEL = re.compile(r".*-[0-9a-f]{16}(?=[-.])")
 _CONVERTED = (weights.FOLDER, *weights.RETIRED_FOLDERS)
-_TRAINED = ("heads", training.FOLDER, *training.RETIRED_FOLDERS)
+_TRAINED = ("heads", training.FOLDER)
 
 
 @dataclass
@@ -75,6 +76,7 @@ class StoredModel:
 
 def stored_models(cache: Path) -> list[StoredModel]:
     """List what has been loaded, and the downloads that could be. The last used comes first."""
+    tidy(cache)
     own, models = _files_by_label(cache), dict[str, StoredModel]()
     for name, label, download in _downloads():
         if label in own or _could_run(download):

@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from outrider.errors import OutriderError
 from outrider.files.writing import write_whole
 from outrider.models.checkpoint import Checkpoint
 
@@ -28,9 +29,15 @@ def trained_heads(
     for kind in kinds:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then there are none
             record = json.loads(_pointer(cache, target, kind).read_bytes())
-            current = (record["version"], record["weights"]) == (_VERSION, target.version())
-            if current and Path(record["folder"], "model.safetensors").exists():
-                return kind, Path(record["folder"])
+            folder = Path(record["folder"])
+            if record["version"] != _VERSION or not (folder / "model.safetensors").exists():
+                continue
+            if record["weights"] == target.version():
+                return kind, folder
+            if record["weights"] in target.former_versions():
+                with contextlib.suppress(OutriderError):  # the cache may be read-only
+                    note_heads(cache, target, kind, folder)
+                return kind, folder
     return None
 
 

@@ -17,7 +17,7 @@ from ml_dtypes import bfloat16
 
 from outrider import _core
 from outrider.errors import OutriderError, first_line, size_text
-from outrider.files.writing import write_whole
+from outrider.files.writing import remove_abandoned, write_whole
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.tensors import Tensors, finite
 from outrider.progress import progress_bar
@@ -43,8 +43,7 @@ def convert(checkpoint: Checkpoint, layout: Layout, path: Path, threads: int) ->
         # Another process may have done the work while we waited.
         if weights := MappedWeights.open(path, layout, version, threads):
             return weights
-        for leftover in path.parent.glob(f"{glob.escape(path.name)}.*.partial"):
-            leftover.unlink()  # its writer was killed, or it would hold the lock
+        remove_abandoned(path.parent, glob.escape(path.name))  # before the free space is measured
         if path.exists():
             log.info("The cached weights of %s are stale or damaged.", checkpoint.short_name)
             path.unlink()

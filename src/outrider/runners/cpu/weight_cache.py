@@ -1,10 +1,14 @@
 """From a checkpoint to weights that the core can use: mapped from the cache, or converted first."""
 
+import contextlib
 import functools
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from outrider.errors import OutriderError
+from outrider.models.cache_upkeep import tidy
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.last_use import note_use
 from outrider.models.weight import Weight
@@ -31,18 +35,39 @@ def cached_weights(
     format = format_name(checkpoint, format)
     advice = functools.partial(format_that_fits, wanted, is_gguf=bool(checkpoint.gguf))
     runtime.check_room(checkpoint, layout.size, format, advice)
+    tidy(cache)
     note_use(cache, checkpoint)
     path = cache / FOLDER / f"{checkpoint.label}.{checkpoint.prefix}{format}"
     weights = MappedWeights.open(path, layout, checkpoint.version(), runtime.threads)
     if weights is None:
         from outrider.runners.cpu.conversion import convert  # slow to import, and seldom needed
 
+        _remove_stale_formats(checkpoint, wanted, path)
         weights = convert(checkpoint, layout, path, runtime.threads)
+        if checkpoint.has_changed():  # so the file may hold other weights than its stamp says
+            path.unlink(missing_ok=True)
+            raise OutriderError(
+                f"The files of {checkpoint.short_name} changed while they were read. Try again."
+            )
     runtime.add_weights(weights, layout.size)
     return weights
 
 
-def _layout(checkpoint: Checkpoint, weights: Mapping[str, Weight], format: str | None) -> Layout:
+def _remove_stale_formats(checkpoint: Checkpoint, wanted: Mapping[str, Weight], path: Path) -> None:
+    """The model's files in other formats may be of earlier weights too, and never be asked for."""
+    for suffix, format in {".q8": "q8", ".q4": "q4", ".bf16": "bf16", ".gguf": None}.items():
+        if (other := path.with_suffix(suffix)) == path:
+            continue
+        with contextlib.suppress(OSError, OutriderError), other.open("rb") as file:
+            stamp = _layout(checkpoint, wanted, format, quiet=True).stamp(checkpoint.version())
+            file.seek(-len(stamp), os.SEEK_END)
+            if file.read() != stamp:
+                other.unlink()
+
+
+def _layout(
+    checkpoint: Checkpoint, weights: Mapping[str, Weight], format: str | None, quiet: bool = False
+) -> Layout:
     if (file := checkpoint.gguf) is None:
         return Layout(weights, uniform(format_name(checkpoint, format)))
     check_shapes(file, weights.values())
@@ -58,6 +83,8 @@ def _layout(checkpoint: Checkpoint, weights: Mapping[str, Weight], format: str |
         return converted.setdefault(file.type_of(part).name, file.nearest_format(part))
 
     layout = Layout(weights, format_of)
+    if quiet:
+        return layout
     for target in sorted(set(converted.values())):
         types = " and ".join(sorted(name for name in converted if converted[name] == target))
         log.warning(

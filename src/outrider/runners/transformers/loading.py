@@ -10,6 +10,7 @@ import transformers
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from outrider.errors import OutOfDeviceMemory, OutriderError, first_line
+from outrider.models.cache_upkeep import tidy
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.last_use import note_use
 from outrider.models.model import Model
@@ -72,6 +73,7 @@ def load_module(checkpoint: Checkpoint, model: Model, runtime: Runtime, offline:
     if in_host_memory:
         format = model.weights or "its own precision"
         runtime.check_room(checkpoint, size, format, lambda _: "Try a smaller model.")
+    tidy(model.cache)
     note_use(model.cache, checkpoint)
     checkpoint.shards(with_encoders=True)
     source, options = str(checkpoint.folder), dict[str, Any]()
