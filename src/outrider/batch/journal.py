@@ -10,6 +10,7 @@ from typing import Any
 from outrider.batch.answering import Answer
 from outrider.batch.rows import InputRow
 from outrider.errors import OutriderError, first_line
+from outrider.files.writing import make_private
 
 VERSION = 2  # in version 1, every stored row has an id of its own
 _TABLES = """
@@ -29,6 +30,8 @@ class Journal:
     def open(cls, path: Path) -> Iterator["Journal"]:
         """Hold the file alone. If no row has been answered, it is removed afterwards."""
         begun = True
+        with contextlib.suppress(OSError):  # SQLite will say what is wrong
+            path.touch(0o600, exist_ok=False)
         try:
             with contextlib.closing(sqlite3.connect(path, timeout=0)) as database:
                 database.execute("PRAGMA locking_mode = EXCLUSIVE")
@@ -37,6 +40,8 @@ class Journal:
                     raise OutriderError(f"{path} has format version {version}. Upgrade Outrider.")
                 if not version and database.execute("SELECT 1 FROM sqlite_master").fetchone():
                     raise OutriderError(f"{path} is not a job's journal. Choose another output.")
+                for file in (path, Path(f"{path}-wal")):  # release 0.1 left them readable by all
+                    make_private(file)
                 database.executescript(
                     "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
                     f"BEGIN; PRAGMA user_version = {version or VERSION}; {_TABLES} COMMIT;"

@@ -65,16 +65,19 @@ def bench(
     comparison = Comparison(runs)
     print(harmless(markdown(comparison.table(lambda _: "none"))), flush=True)
     unequal = [name for name in names if comparison.same_tokens(name, "none")[0] < len(lines)]
-    _save(comparison, model, not unequal, output)
+    _save(comparison, model, not unequal, output, private=prompts is not None)
     if unequal:
         raise OutriderError(f"{unequal[0]} changed the tokens. That is a bug; please report it.")
 
 
-def _save(comparison: Comparison, model: str, same_tokens: bool, output: str) -> None:
+def _save(
+    comparison: Comparison, model: str, same_tokens: bool, output: str, private: bool
+) -> None:
+    """The results hold every answer, so those to a user's own prompts are `private`."""
     from outrider.bench.plot import save_plot  # matplotlib is slow to import
 
     report = {"model": model, "same_tokens": same_tokens} | comparison.as_dict()
-    with write_whole(Path(f"{output}.json")) as file:
+    with write_whole(Path(f"{output}.json"), private=private) as file:
         file.write(json.dumps(report).encode())
     save_plot(Path(f"{output}.png"), {model: comparison}, lambda mode: mode != "none")
     note(f"Wrote {output}.json and {output}.png.")

@@ -105,7 +105,8 @@ class Corpus:
             for number, (tokens, top, states) in examples.items()
             for part, values in [("tokens", tokens), ("top", top), *states.items()]
         }
-        with write_whole(shard := self._folder / f"{min(examples):08}.safetensors") as file:
+        shard = self._folder / f"{min(examples):08}.safetensors"
+        with write_whole(shard, private=True) as file:
             file.write(save(tensors, {"seconds": str(seconds)}))
         self._index(shard)
 

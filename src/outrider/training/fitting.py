@@ -132,7 +132,7 @@ class Fitting:
             "optimiser": self._optimiser.state_dict(),
         }
         torch.save(state, data := io.BytesIO())  # torch's own writer hides a full disk's error
-        with write_whole(self._resume_file) as file:
+        with write_whole(self._resume_file, private=True) as file:
             file.write(data.getbuffer())
 
     def _resume(self) -> None:

@@ -17,6 +17,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from outrider.cli.terminal import note
+from outrider.files.writing import make_private
 
 _QUOTES = '"""'  # around several typed lines, as in Ollama
 _QUOTED = re.compile(rf"(?P<command>/set system\s+)?{_QUOTES}(?P<rest>.*)", re.DOTALL)
@@ -104,4 +105,5 @@ def _history(path: Path | None) -> History:
         path.touch(0o600)
     except OSError:
         return InMemoryHistory()
+    make_private(path)
     return _History(path)

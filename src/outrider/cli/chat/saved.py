@@ -18,7 +18,7 @@ def save(conversation: Conversation, model: str, path: Path) -> None:
     chosen.pop("system", None)  # it is the first message
     saved = {"version": _VERSION, "model": model, "settings": chosen}
     text = json.dumps(saved | {"messages": conversation.messages()}, ensure_ascii=False, indent=2)
-    with write_whole(path) as file:
+    with write_whole(path, private=True) as file:
         file.write(f"{text}\n".encode(errors="backslashreplace"))
 
 
