@@ -7,6 +7,7 @@ the system cannot do that, it is called `NAME.12345678.partial`, and its writer 
 
 import contextlib
 import fcntl
+import functools
 import glob
 import os
 import stat
@@ -105,7 +106,7 @@ def _replacement(target: Path, mode: int) -> Iterator[BinaryIO]:
                 partial.replace(target)
     else:
         with _partial_path(target) as partial:
-            with open(partial, "xb", opener=lambda *how: os.open(*how, mode)) as file:
+            with open(partial, "xb", opener=functools.partial(os.open, mode=mode)) as file:
                 yield file
             partial.replace(target)
 
