@@ -12,16 +12,18 @@ import functools
 import itertools
 import re
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tokenizers
 
 from outrider.chat.template import Message, Variables
 from outrider.errors import OutriderError
-from outrider.models.tokenizer import encoded
+from outrider.models.long_texts import compact, spans
 
 Render = Callable[[Sequence[Message], Variables], str]
+
+MOST_GUARDS = 250_000  # each takes some 200 bytes while a chat is encoded
 
 
 def _random_digits() -> str:
@@ -52,6 +54,7 @@ class Markers:
         self._reply_marks = re.compile(f"({_any_of(longest_first)})")
         self._tokenizer, added = tokenizer, tokenizer.get_added_tokens_decoder()
         self._markers = {token: added[token] for token in tokens}
+        self._first_characters = sorted({marker.content[0] for marker in self._markers.values()})
 
     def __contains__(self, token: int) -> bool:
         return token in self._markers
@@ -59,6 +62,11 @@ class Markers:
     def guarded(self, render: Render, messages: Sequence[Message], variables: Variables) -> str:
         """Render a conversation, with guards in all text but the template's own."""
         plain = render(*self._edited(messages, variables, unguarded))
+        if sum(map(plain.count, self._first_characters)) > MOST_GUARDS:
+            raise OutriderError(
+                f"The messages have more than the limit of {MOST_GUARDS:,} characters that could "
+                f"begin a special token: {' '.join(self._first_characters)}"
+            )
         # A template may look for tags in a message, and guards could hide them from it. If the
         # text comes out differently, only whole markers get a guard.
         for pattern in self._beginnings:
@@ -76,14 +84,17 @@ class Markers:
     def encode(self, guarded: str) -> list[int]:
         parts = guarded.split(_GUARD)
         text, guards = "".join(parts), set(itertools.accumulate(map(len, parts[:-1])))
-        encoding = encoded(self._tokenizer, text)
-        found = [
-            (token, text.find(self._markers[token].content, *span))  # -1 if it was normalised
-            for token, span in zip(encoding.ids, encoding.offsets, strict=True)
-            if token in self._markers
-        ]
+        found: list[tuple[int, int]] = []  # each marker, and its start: -1 if it was normalised
+
+        def noting_markers() -> Iterator[int]:
+            for token, start, end in spans(self._tokenizer, text):
+                if token in self._markers:
+                    found.append((token, text.find(self._markers[token].content, start, end)))
+                yield token
+
+        tokens = compact(noting_markers())
         genuine = [(token, start) for token, start in found if start >= 0 and start not in guards]
-        return list(encoding.ids) if genuine == found else self._encode_with_only(text, genuine)
+        return tokens if genuine == found else compact(self._encode_with_only(text, genuine))
 
     def _edited(
         self, messages: Sequence[Message], variables: Variables, edit: Callable[[str], str]
@@ -108,7 +119,7 @@ class Markers:
             {k: v if str(k).endswith("_token") else _mapped(edit, v) for k, v in variables.items()},
         )
 
-    def _encode_with_only(self, text: str, markers: list[tuple[int, int]]) -> list[int]:
+    def _encode_with_only(self, text: str, markers: list[tuple[int, int]]) -> Iterator[int]:
         """Encode text in which only these (token, start) are markers."""
         pieces, end = [], 0
         for token, start in markers:
@@ -116,17 +127,15 @@ class Markers:
             end = start + len(self._markers[token].content)
         text = "".join(pieces) + text[end:]
         tokenizer, originals = self._with_aliases
-        encoding, tokens = encoded(tokenizer, text), list[int]()
-        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+        for token, start, end in spans(tokenizer, text):
             if (
                 token in self._markers
                 and (spelling := self._markers[token].content) in text[start:end]
             ):
                 # The marker is an ordinary piece of the vocabulary too, and merges have built it.
-                tokens += [each.id for char in spelling for each in tokenizer.model.tokenize(char)]
+                yield from (each.id for char in spelling for each in tokenizer.model.tokenize(char))
             else:
-                tokens.append(originals.get(token, token))
-        return tokens
+                yield originals.get(token, token)
 
     @functools.cached_property
     def _with_aliases(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
@@ -144,7 +153,7 @@ class Markers:
     def _beginnings(self) -> list[re.Pattern[str]]:
         """Match before the first character of any marker; and only before a whole one."""
         spellings = {marker.content for marker in self._markers.values()}
-        choices = ({spelling[0] for spelling in spellings}, spellings)
+        choices = (self._first_characters, spellings)
         return [re.compile(f"(?=(?:{_any_of(each)}))(?<!{_OURS})") for each in choices]
 
 

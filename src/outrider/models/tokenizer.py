@@ -18,6 +18,7 @@ from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint, locate, required
 from outrider.models.config import Config, damaged
 from outrider.models.loaded import converted_tokenizer, name_of, saved
+from outrider.models.long_texts import token_list
 from outrider.models.model import Model
 
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 and up.
@@ -26,7 +27,6 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_LONG_TEXT = 20_000  # characters, which take about 20 ms
 
 
 class Tokenizer:
@@ -91,7 +91,7 @@ class Tokenizer:
     def encode(self, text: str, *, opening: bool = False) -> list[int]:
         """Encode text. The opening of a sequence gets the model's begin-of-text token, if any."""
         with encoding_errors(text):
-            tokens = list(encoded(self._inner, text, opening and not self._gguf).ids)
+            tokens = token_list(self._inner, text, opening and not self._gguf)
         return self._opened(self._begun_once(tokens)) if opening else tokens
 
     def token_spelt(self, spelling: str) -> int | None:
@@ -175,15 +175,6 @@ def find_tokenizer(model: Model, checkpoint: Checkpoint, offline: bool, convert:
     return folder / file
 
 
-def encoded(
-    tokenizer: tokenizers.Tokenizer, text: str, special: bool = False
-) -> tokenizers.Encoding:
-    """Only `encode_batch` lets other threads run meanwhile. It is slower to start."""
-    if len(text) < _LONG_TEXT:
-        return tokenizer.encode(text, add_special_tokens=special)
-    return tokenizer.encode_batch([text], add_special_tokens=special)[0]
-
-
 @contextlib.contextmanager
 def encoding_errors(text: str) -> Iterator[None]:
     try:
@@ -193,6 +184,8 @@ def encoding_errors(text: str) -> Iterator[None]:
         raise OutriderError(
             f"The text is not valid Unicode at character {error.start + 1:,}."
         ) from error
+    except OutriderError:
+        raise
     except Exception as error:
         raise OutriderError(f"The text cannot be encoded: {first_line(error)}.") from error
 

@@ -1,6 +1,7 @@
 """Errors, in the shape of the API that was called."""
 
 import contextlib
+import io
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -82,9 +83,9 @@ STOPPING = "The server is shutting down."
 
 def json_response(body: object, status: int = 200) -> Response:
     # Escaped to ASCII, as a message may quote text that is no valid Unicode. Unlike `dumps`,
-    # `iterencode` lets other threads run while it writes a large body.
-    text = "".join(json.JSONEncoder().iterencode(body))
-    return Response(text, status, _HEADERS.get(status), "application/json")
+    # `dump` lets other threads run while it writes a large body.
+    json.dump(body, text := io.StringIO())
+    return Response(text.getvalue(), status, _HEADERS.get(status), "application/json")
 
 
 @contextlib.contextmanager
