@@ -19,7 +19,7 @@ from outrider.models.loaded import saved
 from outrider.models.model import Model, PathName
 from outrider.models.short_names import suggestion
 from outrider.models.tensors import PickledShards, Shards, Tensors
-from outrider.models.versions import Version, short_digest, sizes_and_times
+from outrider.models.versions import Version, short_digest
 
 if TYPE_CHECKING:
     from outrider.models.gguf.file import GgufFile
@@ -72,7 +72,7 @@ class Checkpoint:
         folder = tokenizers / file.tokenizer_key
         if model.tokenizer is None and not (folder / "tokenizer.json").exists():
             file.write_tokenizer(folder)
-            _remove_earlier_tokenizers(folder, paths)
+            _remove_other_releases_tokenizers(folder)
         return cls(model.name, folder, file.config, file.generation, hub, model.cache, file)
 
     @property
@@ -270,14 +270,12 @@ def _lacks(what: str, folder: Path, hub: HubCommit | None) -> OutriderError:
     return OutriderError(f"{folder} has no {what}. {file_names.described(_names_in(folder))}")
 
 
-def _remove_earlier_tokenizers(folder: Path, paths: list[Path]) -> None:
-    """A folder's name ends in the version of our reader. The first release went by the path."""
-    digest, _, version = folder.name.rpartition("-")
-    names = [f"{digest}-{earlier}" for earlier in range(int(version))]
-    if all(path.exists() for path in paths):
-        names.append(short_digest((str(paths[0]), sizes_and_times(paths))))
-    for name in names:
-        shutil.rmtree(folder.with_name(name), ignore_errors=True)
+def _remove_other_releases_tokenizers(ours: Path) -> None:
+    """A folder's name is a digest, and the version of our reader; the first release had none."""
+    for folder in ours.parent.glob("*"):
+        found = re.fullmatch(r"[0-9a-f]{16,}(-\d+)?", folder.name)
+        if found and not ours.name.endswith(found[1] or "-1"):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def locate(

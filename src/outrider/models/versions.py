@@ -54,7 +54,7 @@ def version_of(paths: Sequence[Path], record: Path, is_whole_model: bool = True)
         contents.append((path.name, content))
         if is_settled:
             hashes[signature] = content
-    name, stamp = short_digest(contents), short_digest(sizes_and_times(paths))
+    name, stamp = short_digest(contents), short_digest(_sizes_and_times(paths))
     if is_whole_model and not first:
         first = {stamp: name}
     if (hashes, first) != stored:
@@ -64,7 +64,7 @@ def version_of(paths: Sequence[Path], record: Path, is_whole_model: bool = True)
     return Version(name, tuple(each for each in meanings if meanings[each] == name), signatures)
 
 
-def sizes_and_times(paths: Sequence[Path]) -> list[tuple[str, int, int]]:
+def _sizes_and_times(paths: Sequence[Path]) -> list[tuple[str, int, int]]:
     """Return the facts that release 0.1 knew files by. Their digest is called a stamp."""
     stats = [(path.name, path.stat()) for path in paths]
     return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
