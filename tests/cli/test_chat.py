@@ -88,6 +88,12 @@ def test_a_mistyped_command_does_not_reach_the_model(target):
     assert chat(target, "/think about it")[0]
 
 
+def test_a_line_that_starts_with_a_space_is_a_turn_and_keeps_its_indentation(target, tmp_path):
+    chat(target, " /clear", "    return 1\r", f"/save {tmp_path / 'a.json'}")
+    turns = saved.load(tmp_path / "a.json").turns
+    assert [turn.question for turn in turns] == [" /clear", "    return 1"]
+
+
 def test_think_reaches_the_template(folder, plain, monkeypatch):
     (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}{{ enable_thinking }}")
     script = scripted.Script(plain, monkeypatch)

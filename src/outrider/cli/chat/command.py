@@ -62,7 +62,7 @@ def chat(
 
 
 def _on_pipe(display: Display) -> tuple[Iterable[str], Show]:
-    lines = (line.removeprefix("\ufeff").strip() for line in sys.stdin or ())
+    lines = (line.removeprefix("\ufeff").rstrip() for line in sys.stdin or ())
     return lines, lambda stream, recorded: display.write(recorded(stream))
 
 
