@@ -90,6 +90,16 @@ def test_each_guesss_record_counts_against_kv_memory(hybrid, monkeypatch, drafte
     assert engine.status().kv_bytes == 0
 
 
+def test_a_text_is_scored_in_smaller_chunks_where_its_records_would_not_fit(hybrid):
+    plain = Engine(hybrid, drafters="none")
+    runner = plain._parts.runner
+    pages = sum(5 * each.block_bytes for each in runner.attention_kinds)
+    limit = pages + runner._recurrent.block_bytes + 4 * runner._recurrent.record_bytes
+    assert Engine(hybrid, drafters="none", kv_memory=limit).score(TOKENS[:90]) == plain.score(
+        TOKENS[:90]
+    )
+
+
 def test_a_state_that_is_shared_between_reserving_and_a_pass_leaves_no_wrong_snapshot(hybrid):
     runner = load(hybrid)
     expected, state = read(runner, TOKENS[:50]), runner.open([])

@@ -132,7 +132,7 @@ def test_observed_text_survives_in_a_file(engine, target, expected, tmp_path):
 
 def saved(engine, file):
     engine.save_memory(file)
-    return [text.tokens for text in read_memory(file, engine._parts.target)]
+    return [text.tokens for text in read_memory(file, engine._parts.target).texts]
 
 
 @pytest.fixture

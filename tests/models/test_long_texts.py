@@ -54,7 +54,7 @@ def test_windows_give_the_tokens_of_the_whole_text(make, longest_piece):
 
 
 def test_a_blank_run_longer_than_any_window_is_refused(longest_piece):
-    with pytest.raises(OutriderError, match="is blank for too long"):
+    with pytest.raises(OutriderError, match="is blank or one word for too long"):
         long_texts.token_list(tiny.byte_level_tokenizer(), "a" + " " * 50_000, False)
     assert longest_piece[0] == 8000
 

@@ -127,6 +127,8 @@ def test_a_stored_response_is_found_by_its_key_and_address_alone(callers):
     assert respond(**earlier, **bearer("b")).status_code == 404
     assert respond(**earlier, **bearer("a"), address="192.0.2.1").status_code == 404
     assert respond(**earlier, **bearer("a"), user="y", cache_salt="s").status_code == 200
+    proxied = {"authorization": "Bearer a", "x-forwarded-for": "192.0.2.1"}
+    assert respond(**earlier, headers=proxied).status_code == 200
 
 
 KINDS = {
@@ -240,6 +242,32 @@ def test_the_retry_of_a_cancelled_prompt_loses_at_most_a_page(start, monkeypatch
     assert cached(callers.post(RAW, prompt=prompt)) in (192, 224)
 
 
+def test_the_end_of_ones_own_answer_confirms_nothing_once_it_is_evicted(roomy):
+    def reused(secret):
+        callers = Callers(Engine(roomy, drafters="none", threads=1))
+        guess = callers.engine.encode("My door code is 7")
+        callers.post(RAW, prompt=guess, max_tokens=1)
+        callers.engine._parts.worker.call(callers.engine._parts.runner.forget)
+        callers.post(RAW, prompt=f"My door code is {secret}")
+        return cached(callers.post(RAW, prompt=[*guess, 50, 50]))
+
+    assert reused("7391") == reused("2444") == 0
+
+
+def test_a_stranger_is_not_drafted_from_the_answer_to_another_prompt(callers):
+    """Tokens that arrive together, or the metrics, would confirm each guess at that answer."""
+
+    def accepted(forget=False, **who):
+        first = callers.post(RAW, prompt="Hi", **ANSWER, **who).json()["choices"][0]["text"]
+        if forget:
+            callers.engine.forget(prefixes=False)
+        before = callers.engine.metrics.accepted
+        callers.post(RAW, prompt="Hi" + first[:3], **ANSWER, **who)
+        return callers.engine.metrics.accepted - before
+
+    assert accepted(user="a") == accepted(user="b", forget=True) < accepted(cache_salt="mine")
+
+
 def steps(response):
     events = [line[6:] for line in response.text.splitlines() if line.startswith("data: {")]
     return [event["step"] for event in map(json.loads, events) if "step" in event]
@@ -283,6 +311,8 @@ def test_memory_keeps_clients_apart_over_a_restart_and_observed_text_serves_all(
     with serving(roomy, *flags, "--observe", tmp_path / "observed") as server:
         asked = [("other", 1), ("sesame", 1), ("other", 2)]
         assert [ask(server, *each)[1] for each in asked] == [False, True, True]
+    with serving(roomy, *flags, "--api-key", "third") as server:
+        assert not ask(server, "third", 2)[1]
 
 
 def test_a_call_that_the_template_restates_costs_the_next_turn_nothing(engine, url, writes):

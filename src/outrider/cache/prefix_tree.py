@@ -1,12 +1,13 @@
 """Prefix reuse: earlier sequences' blocks, in a tree of their tokens with a page per entry."""
 
 import bisect
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from outrider.cache.budget import Block, Budget
-from outrider.cache.ends import ANYWHERE, Ends
+from outrider.cache.ends import ANYWHERE, AnswerEnd, Ends
 from outrider.cache.kinds import PAGE_SLOTS, CacheKind
 from outrider.tokens import shared_length
 
@@ -96,6 +97,7 @@ class PrefixTree:
         pages, path = [*_pages(tokens), ()], [self._roots.get(salt) or _Entry(None, ())]
         while len(page := pages[len(path) - 1]) == PAGE_SLOTS and page in path[-1].children:
             path.append(path[-1].children[page])
+        ends = _with_cached_answers(ends, path) if ends.answers else ends
         further = (shared_length(entry.tokens, page) for entry in path[-1].near(page))
         seen = ends.round_down((len(path) - 1) * PAGE_SLOTS + max(further, default=0))
 
@@ -176,6 +178,14 @@ class PrefixTree:
                 return
             entry.parent.remove(entry)
             entry = entry.parent
+
+
+def _with_cached_answers(ends: Ends, path: list[_Entry]) -> Ends:
+    def is_cached(answer: AnswerEnd) -> bool:
+        page = (answer.length - 1) // PAGE_SLOTS
+        return page < len(path) and answer.page in path[page].children
+
+    return dataclasses.replace(ends, answers=frozenset(filter(is_cached, ends.answers)))
 
 
 def _pages(tokens: Sequence[int]) -> Iterator[Tokens]:

@@ -6,7 +6,11 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-MOST_SALTS = 16  # besides none; the least recently used is forgotten
+MOST_SALTS = 16  # of each type; the least recently used is forgotten
+
+
+class PromptSalt(str):
+    """The salt of one prompt. These come and go quickly, and must not push out a person's."""
 
 
 class Salted(Generic[T]):
@@ -17,7 +21,7 @@ class Salted(Generic[T]):
     def __getitem__(self, salt: str | None) -> T:
         if salt not in self._held:
             self._held[salt] = self._make(salt)
-            if len(salts := [each for each in self._held if each is not None]) > MOST_SALTS:
+            if len(salts := [each for each in self._held if type(each) is type(salt)]) > MOST_SALTS:
                 del self._held[salts[0]]
         self._held.move_to_end(salt)
         return self._held[salt]

@@ -49,8 +49,8 @@ def release_text(drafters: Sequence[Drafter], text: Text) -> None:
     _tell(drafters, lambda drafter: drafter.release(text))
 
 
-def remember_answer(drafters: Sequence[Drafter], text: Text, salt: str | None = None) -> None:
-    answer = text.tokens[max(0, text.prompt_length - _LEAD_IN) :]
+def remember_answer(drafters: Sequence[Drafter], text: Text) -> None:
+    answer, salt = text.tokens[max(0, text.prompt_length - _LEAD_IN) :], text.salt
     _tell(
         drafters, lambda d: d.observe(answer) if salt is None else d.observe_privately(answer, salt)
     )

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import secrets
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -127,9 +126,7 @@ class Admission:
         messages = cast(Sequence[Message], prompt) if is_chat(prompt) else ()
         listed = tokenizer.boundaries.message_ends(text.tokens)
         request.ends = self._recent_answers.ends(client.salt, text.tokens, messages, listed)
-        text.reuses_whole_pages = True
-        if client.sees_guesses:  # even their number would tell what the drafters remember
-            text.salt = secrets.token_hex()
+        text.shared_salt, text.salt = client.salt, client.drafters_salt(text.tokens)
 
     def _options(self, sampling: Sampling | None) -> Sampling:
         if not isinstance(sampling, Sampling | None):

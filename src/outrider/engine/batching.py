@@ -30,7 +30,7 @@ def _share_rows(prompts: list[Request], rows: int) -> dict[Request, int]:
     """After the oldest prompt's share, the one that is nearest its end goes first."""
     if not prompts:
         return {}
-    wanted = {request: _tokens_until(request, request.resume_points) for request in prompts}
+    wanted = {r: min(_tokens_until(r, r.resume_points), r.most_rows) for r in prompts}
     granted = {prompts[0]: min(wanted[prompts[0]], max(1, rows // _OLDEST_SHARE))}
     rows -= granted[prompts[0]]
     # A prefix that another request waits for counts as an end.

@@ -1,12 +1,13 @@
 """What a request may reuse of earlier ones, when several people may be behind one client.
 
 Such a request takes up a cached prefix only at the end of a page, a message or an answer.
-`cache/ends.py` says why.
+`cache/ends.py` says why. And its drafters learn only from answers to the very same prompt.
 """
 
 import contextlib
 import hashlib
 import json
+import secrets
 from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -15,9 +16,11 @@ from typing import NamedTuple
 
 import xxhash
 
-from outrider.cache.ends import Ends
+from outrider.cache.ends import AnswerEnd, Ends
+from outrider.cache.kinds import PAGE_SLOTS
 from outrider.chat.replies.parts import calls_in, text_of
 from outrider.chat.template import Message, normalised
+from outrider.drafters.salted import PromptSalt
 from outrider.engine.request import Request
 from outrider.tokens import shared_length
 
@@ -31,6 +34,17 @@ class Client:
     salt: str
     is_one_person: bool  # False if it gave no salt of its own, as then others may look the same
     sees_guesses: bool = False  # whether its reply tells which guesses were made or were right
+
+    def drafters_salt(self, prompt: Sequence[int]) -> PromptSalt:
+        """Return the salt under which drafters learn, if this client may be several people.
+
+        A right guess shows in a stream, as two tokens that arrive together. So whoever is drafted
+        from a stranger's answer can steer the model through each next token, and read that answer.
+        """
+        if self.sees_guesses:
+            return PromptSalt(secrets.token_hex())
+        digest = hashlib.sha256(self.salt.encode() + array("i", prompt).tobytes())
+        return PromptSalt(digest.hexdigest())
 
 
 class _Said(NamedTuple):
@@ -72,9 +86,11 @@ class RecentAnswers:
     ) -> Ends:
         """Add the ends of the answers that a prompt goes on from to those that are `listed`."""
         answers = self._answer_ends(salt, array("i", tokens), _last_said(messages))
-        return Ends(len(tokens), frozenset({*listed, *answers}))
+        return Ends(len(tokens), frozenset(listed), frozenset(answers))
 
-    def _answer_ends(self, salt: str, tokens: "array[int]", said: _Said | None) -> Iterator[int]:
+    def _answer_ends(
+        self, salt: str, tokens: "array[int]", said: _Said | None
+    ) -> Iterator[AnswerEnd]:
         for answer in list(self._answers):
             if answer.salt != salt or answer.start > len(tokens):
                 continue
@@ -86,7 +102,10 @@ class RecentAnswers:
             # learns nothing from the place where the two part.
             is_sent_back = said in (answer.said, answer.said._replace(reasoning=None))
             if is_sent_back or shared == len(answer.tokens):
-                yield answer.start + shared
+                end = answer.start + shared
+                first = (end - 1) // PAGE_SLOTS * PAGE_SLOTS
+                page = [*tokens[first:end], *answer.tokens[shared : shared + PAGE_SLOTS]]
+                yield AnswerEnd(end, tuple(page[:PAGE_SLOTS]))
 
 
 def _last_said(messages: Sequence[Message]) -> _Said | None:

@@ -1,5 +1,6 @@
 """One request while it runs: its tokens, its text, its limits and its metrics."""
 
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -38,8 +39,9 @@ class Request(Sequence):
     ) -> None:
         super().__init__(text, drafters, now)
         self.all_drafters = drafters  # with those that have failed, which may still hold memory
-        self.salt = text.salt  # of its prefixes and its answer; drafters may get another
+        self.salt = text.salt  # of its prefixes; drafters may get another
         self.ends = ANYWHERE  # where it may take up a cached prefix
+        self.most_rows = sys.maxsize  # of its prompt in one pass, where memory allows no more
         self.likely_branches: list[int] = []  # where later prompts may part from this one
         self.resume_points: set[int] = set()  # where its prefill pauses and is shared
         self.awaited: set[int] = set()  # lengths of its prompt that other requests wait for

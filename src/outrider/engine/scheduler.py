@@ -182,7 +182,7 @@ class Scheduler:
                 return True
             leader.state.share()
             self._open(request)
-        if self._reserve(request):
+        if self._reserve(request) or self._reserve_smaller_chunks(request):
             del self._waiting[request]
             self._running.append(request)
             return True
@@ -210,9 +210,17 @@ class Scheduler:
 
     def _reserve(self, request: Request, chunk: int | None = None) -> bool:
         assert request.state is not None
-        at_once = (chunk or self._prefill_chunk) + 1
+        at_once = min(chunk or self._prefill_chunk, request.most_rows) + 1
         without_logits = 0 if request.scores_prompt else request.unread
         return request.state.reserve(request.unread + 1, at_once, without_logits)
+
+    def _reserve_smaller_chunks(self, request: Request) -> bool:
+        """On a recurrent model, each row that is scored takes as much memory as a guess does."""
+        while request.scores_prompt and not self._running and request.most_rows > 1:
+            request.most_rows = max(1, min(request.most_rows, self._prefill_chunk) // 2)
+            if self._reserve(request):
+                return True
+        return False
 
     def _wait_first(self, request: Request) -> None:
         self._waiting[request] = None
@@ -253,7 +261,7 @@ class Scheduler:
             if request.written and error is None and request.ends is not ANYWHERE:
                 self.recent_answers.add(request)
             if last:
-                remember_answer(request.all_drafters, request.text, request.salt)
+                remember_answer(request.all_drafters, request.text)
                 cut_off = last.finish_reason == "length"
                 self._planner.estimates.lengths.note(request.written, cut_off)
             if last and self.on_answer:

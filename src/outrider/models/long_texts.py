@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from operator import itemgetter
 
 import tokenizers
+from tokenizers.models import BPE
 
 from outrider.errors import OutriderError
 
@@ -44,8 +45,8 @@ def spans(tokenizer: tokenizers.Tokenizer, text: str) -> Iterator[Span]:
         ours, theirs = (
             slice(_first_from(each, first), _first_from(each, last)) for each in (window, following)
         )
-        # How a run of blanks is encoded can depend on what follows it, however far away that is.
-        if window[ours] and window[ours] == following[theirs] and not text[first:last].isspace():
+        agree = window[ours] and window[ours] == following[theirs]
+        if agree and not _depends_on_what_follows(tokenizer, text[first:last]):
             yield from window[done : ours.start]
             start, size, done, window = cut, WINDOW, theirs.start, following
         elif size < LONGEST_WINDOW:
@@ -53,7 +54,7 @@ def spans(tokenizer: tokenizers.Tokenizer, text: str) -> Iterator[Span]:
             window = _window(tokenizer, text, start, size)
         else:
             raise OutriderError(
-                f"Near character {first:,}, the text repeats itself or is blank for too long to "
+                f"Near character {first:,}, the text is blank or one word for too long to "
                 f"be encoded. The limit is about {LONGEST_WINDOW:,} characters."
             )
     yield from window[done:]
@@ -75,6 +76,12 @@ def compact(tokens: Iterator[int]) -> list[int]:
     """Make a list in which equal tokens are one object, so that each takes 8 bytes and not 40."""
     seen: dict[int, int] = {}
     return [seen.setdefault(token, token) for token in tokens]
+
+
+def _depends_on_what_follows(tokenizer: tokenizers.Tokenizer, part: str) -> bool:
+    """A run of blanks is split by how it ends. So is a word, but for BPE, which merges locally."""
+    is_in_a_word = " " not in part and "\n" not in part
+    return part.isspace() or (is_in_a_word and not isinstance(tokenizer.model, BPE))
 
 
 def _window(tokenizer: tokenizers.Tokenizer, text: str, start: int, size: int) -> list[Span]:

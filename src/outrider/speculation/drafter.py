@@ -20,8 +20,8 @@ class Text:
     messages: Sequence[Mapping[str, Any]] = ()  # the prompt before the template, if it was a chat
     salt: str | None = None  # what is learned under one salt must not serve another
     grammar: Grammar | None = None
-    # If set, strangers may share its salt, so a drafter reuses only whole pages of a cached prefix.
-    reuses_whole_pages: bool = False
+    # Set where strangers may share a salt. Only whole pages of a prefix may be reused under it.
+    shared_salt: str | None = None
     # What `Drafter.sequence_state` has opened, by drafter.
     drafter_states: dict[int, Any] = field(default_factory=dict, init=False, repr=False)
 

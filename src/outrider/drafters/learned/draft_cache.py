@@ -59,9 +59,9 @@ class DraftCache:
 
     def open(self, text: Text) -> PagedState:
         # With a shift the first token is in no row, yet all rows depend on it.
-        salt = (text.salt, *text.tokens[: self._shift])
+        salt = (text.shared_salt or text.salt, *text.tokens[: self._shift])
         tokens = text.tokens[self._shift : -1]
-        ends = Ends(len(tokens)) if text.reuses_whole_pages else ANYWHERE
+        ends = Ends(len(tokens)) if text.shared_salt else ANYWHERE
         return PagedState(tokens, salt, self._kinds, self._prefixes, ends=ends)
 
     def backlog(self, text: Text, state: PagedState) -> int:

@@ -1,7 +1,7 @@
 """Lookup's memory on the disk: a safetensors file, as docs/drafters.md describes."""
 
-from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -20,7 +20,13 @@ VERSION = "2"
 _FIRST_VERSION = "1"  # it has no owners
 
 
-def write_memory(path: Path, texts: Sequence[Remembered], target: Target) -> None:
+class Saved(NamedTuple):
+    texts: list[Remembered]
+    capacity: int  # of the largest memory that has saved to the file
+
+
+def write_memory(path: Path, saved: Saved, target: Target) -> None:
+    texts = saved.texts
     boundary = BOUNDARY.to_bytes(4, "little", signed=True)
     tokens = np.frombuffer(boundary.join(text.data for text in texts), "<i4")
     owners = np.array([text.owner for text in texts], "<i8")
@@ -28,13 +34,14 @@ def write_memory(path: Path, texts: Sequence[Remembered], target: Target) -> Non
         "format": FORMAT,
         "version": VERSION,
         "tokenizer": target.known_tokenizer.fingerprint,
+        "capacity": str(saved.capacity),
         "checksum": xxhash.xxh3_64_hexdigest(tokens.tobytes() + owners.tobytes()),
     }
     with write_whole(path, private=True) as file:
         file.write(safetensors.numpy.save({"tokens": tokens, "owners": owners}, metadata))
 
 
-def read_memory(path: Path, target: Target) -> list[Remembered]:
+def read_memory(path: Path, target: Target) -> Saved:
     try:
         with safe_open(path, "np") as file:
             metadata = file.metadata() or {}
@@ -65,7 +72,10 @@ def read_memory(path: Path, target: Target) -> list[Remembered]:
         owners = np.full(len(texts), UNSALTED)
     if len(owners) != len(texts):
         raise _damaged(path, "its texts and their owners differ in number")
-    return [Remembered(int(owner), data) for owner, data in zip(owners, texts, strict=True) if data]
+    if not (capacity := metadata.get("capacity", str(len(tokens)))).isdecimal():
+        raise _damaged(path, "its capacity is no number")
+    owned = zip(owners.tolist(), texts, strict=True)
+    return Saved([Remembered(owner, data) for owner, data in owned if data], int(capacity))
 
 
 def _split(tokens: NDArray[np.int32]) -> list[bytes]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from outrider.drafters.lookup.memory import Memory, Remembered, newest
+from outrider.drafters.lookup.memory import EVERYONE, UNSALTED, Memory, Remembered, newest
 from outrider.drafters.protocol import Target
 from outrider.errors import OutriderError, first_line
 
@@ -22,9 +22,8 @@ class MemoryFiles:
 
     def __init__(self, memory: Memory, target: Target, call: OnEnginesThread) -> None:
         self._memory, self._target, self._call = memory, target, call
-        self._in_file: dict[
-            str, set[int]
-        ] = {}  # by path: the texts that we took from it or gave it
+        # By path: the texts that we took from it or gave it.
+        self._in_file: dict[str, set[int]] = {}
         self._forgotten: set[int] = set()
         self._turn = threading.Lock()
 
@@ -32,7 +31,7 @@ class MemoryFiles:
         from outrider.drafters.lookup.memory_file import read_memory  # slow to import
 
         with self._turn:
-            texts = read_memory(path, self._target)
+            texts = read_memory(path, self._target).texts
             self._call(lambda: self._memory.add(texts, self._target.vocab_size))
             self._in_file.setdefault(os.path.realpath(path), set()).update(_hashes(texts))
             self._forgotten -= _hashes(texts)
@@ -55,25 +54,26 @@ class MemoryFiles:
             raise OutriderError(f"Cannot write {path}: {first_line(error)}.") from error
 
     def _merge_into(self, path: Path, in_file: set[int]) -> None:
-        from outrider.drafters.lookup.memory_file import read_memory, write_memory
+        from outrider.drafters.lookup.memory_file import Saved, read_memory, write_memory
 
-        held, saved = self._held(), list[Remembered]()
+        held, saved = self._held(), Saved([], 0)
         if path.is_file() and path.stat().st_size:
             saved = read_memory(path, self._target)
         else:
             in_file.clear()
         self._forgotten -= _hashes(held)  # it has learned these again
-        kept = [text for text in saved if hash(text) not in self._forgotten]
+        kept = [text for text in saved.texts if hash(text) not in self._forgotten]
         new = [text for text in held if hash(text) not in in_file]
         once_each = [*dict.fromkeys(reversed(kept + new))][::-1]
         # A process with a small memory must not cut down the file of one with a large one.
-        capacity = max(self._memory.capacity, sum(text.size for text in saved))
-        write_memory(path, newest(once_each, capacity), self._target)
+        capacity = max(self._memory.capacity, saved.capacity)
+        write_memory(path, Saved(newest(once_each, capacity), capacity), self._target)
         in_file.update(_hashes(held))
 
     def _held(self) -> list[Remembered]:
+        """Observed text is saved as unsalted, as the next server may not be meant to share it."""
         texts: list[Remembered] = self._call(lambda: list(self._memory.texts))
-        return texts
+        return [Remembered(UNSALTED if owner == EVERYONE else owner, data) for owner, data in texts]
 
 
 def _hashes(texts: Iterable[Remembered]) -> set[int]:

@@ -106,8 +106,8 @@ class DraftState:
 
     def _opened(self) -> ModelState:
         tokens = self._unread()
-        ends = Ends(len(tokens)) if self._text.reuses_whole_pages else ANYWHERE
-        return self._runner.open(tokens, self._text.salt, ends=ends)
+        ends = Ends(len(tokens)) if self._text.shared_salt else ANYWHERE
+        return self._runner.open(tokens, self._text.shared_salt or self._text.salt, ends=ends)
 
     def _unread(self) -> list[int]:
         start = len(self._state.tokens) + self._chain if self._state else 0

@@ -86,8 +86,8 @@ class CpuRunner:
 
         lengths = range(1, self.max_context + 1)
         room = self._runtime.budget.limit
-        if self._recurrent:  # even without guesses, the root leaves a record
-            room -= self._recurrent.block_bytes + self._recurrent.record_bytes
+        if self._recurrent:  # the root leaves a record, and so does a scored row before it
+            room -= self._recurrent.block_bytes + 2 * self._recurrent.record_bytes
         return bisect.bisect_right(lengths, room, key=size)
 
     def open(

@@ -41,7 +41,7 @@ class PagedState:
         longest: int = sys.maxsize,
     ) -> None:
         self.longest = longest
-        if longest < sys.maxsize:  # its keys are turned otherwise than a longer text's
+        if longest < sys.maxsize:  # RoPE has other factors in a longer text, so their keys differ
             salt = salt, longest
         self._kinds = [*kinds, recurrent] if recurrent else kinds
         match = prefixes.match(tokens, salt, self._kinds, ends)

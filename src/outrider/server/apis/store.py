@@ -12,6 +12,11 @@ LARGEST_STORE = 32_000_000  # bytes
 _OVERHEAD = 250  # bytes that an entry takes beside its data
 
 
+def _key(caller: Caller, id: str) -> str:
+    """Behind a pool of proxies, the forwarded address changes from one request to the next."""
+    return caller._replace(forwarded_for="").digest(id)
+
+
 class ItemStore:
     """Each caller finds only its own. The least recently used go first. Any thread may use it."""
 
@@ -22,13 +27,13 @@ class ItemStore:
     def put(self, caller: Caller, id: str, items: list[Json]) -> None:
         data = zlib.compress(json.dumps(items).encode(), 1)
         with self._lock:
-            self._entries[caller.digest(id)] = data
+            self._entries[_key(caller, id)] = data
             self._size += len(data) + _OVERHEAD
             while self._size > LARGEST_STORE:
                 self._size -= len(self._entries.popitem(last=False)[1]) + _OVERHEAD
 
     def get(self, caller: Caller, id: str) -> list[Json] | None:
-        key = caller.digest(id)
+        key = _key(caller, id)
         with self._lock:
             if (data := self._entries.get(key)) is None:
                 return None
