@@ -50,7 +50,7 @@ def reply_rules(
         lark = reply_grammar(thinking, phase, form, tools, schema_of(format) if format else None)
         if len(lark) > _LONGEST_GRAMMAR:
             raise OutriderError(f"tools: their grammar is over {_LONGEST_GRAMMAR:,} characters.")
-        format = {"type": "lark", "grammar": lark}
+        format = {"type": "reply", "grammar": lark}
     reader = ReplyReader(thinking, phase, form, tools.callable if tools else None)
     marks = tokenizer.marks(with_calls=form is not None)
     if form or is_json:

@@ -9,16 +9,21 @@ from typing import Any, Protocol
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from numpy.typing import NDArray
 
-from outrider.errors import OutriderError, first_line
-from outrider.sampling.schemas import Schema, for_llguidance
+from outrider.errors import OutriderError
+from outrider.sampling.digits import MOST_DIGITS, DigitLimit, Mask
+from outrider.sampling.schemas import MOST_OPTIONAL, Schema, for_llguidance
+from outrider.sampling.schemas.compiling import reason
 from outrider.tokens import shared_length
 
 log = logging.getLogger("outrider")
 
 _SPECIAL = b"\xff"  # how llguidance marks a token that is no text
 _LOOKED_AT = 256  # bytes of forced text, which are enough to tell its first token
+# The parser keeps four items for each property that may come next. Its defaults hold 500.
+_LIMITS = LLParserLimits(
+    max_items_in_row=10 * MOST_OPTIONAL, step_max_items=500 * MOST_OPTIONAL, verbose_errors=False
+)
 
 
 class Vocabulary(Protocol):
@@ -33,10 +38,7 @@ def schema_of(format: Mapping[str, Any]) -> Schema:
     if format["type"] != "json_schema":
         return for_llguidance({"type": "object"}, strict=True)
     given = format["json_schema"]
-    try:
-        return for_llguidance(given["schema"], strict=bool(given.get("strict")))
-    except RecursionError as error:
-        raise OutriderError("response_format is nested too deeply.") from error
+    return for_llguidance(given["schema"], strict=bool(given.get("strict")))
 
 
 class Grammars:
@@ -56,28 +58,30 @@ class Grammars:
         self._vocabulary = functools.lru_cache(4)(self._make_vocabulary)
 
     def compile(self, format: Mapping[str, Any], kept: Collection[int] = ()) -> "Matcher":
-        """The special tokens that are `kept` in the text count as their spellings."""
-        if format["type"] == "lark":
+        """The special tokens that are `kept` in the text count as their spellings.
+
+        A format of the type "reply" is a Lark grammar of ours, whose numbers are JSON's.
+        """
+        if format["type"] in ("lark", "reply"):
             source = LLMatcher.grammar_from_lark(format["grammar"])
         else:
             source = json.dumps({"grammars": [{"json_schema": schema_of(format)}]})
         spelt = frozenset(token for token in kept if token < self._size)
-        limits = LLParserLimits(verbose_errors=False)
         with self._lock:
-            vocabulary, tokenizer = self._vocabulary(spelt)
-            matcher = LLMatcher(tokenizer, source, log_level=0, limits=limits)
+            vocabulary, tokenizer, digits = self._vocabulary(spelt)
+            matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
         if problem := matcher.get_error():
-            raise OutriderError(f"response_format is not supported: {_reason(problem)}.")
+            raise OutriderError(f"response_format is not supported: {reason(problem)}.")
         for warning in matcher.get_grammar_warnings()[:1]:
-            log.warning(
-                "Part of a schema cannot be enforced, and is ignored: %s.", _reason(warning)
-            )
-        return Matcher(matcher, vocabulary, tokenizer.vocab_size)
+            log.warning("Part of a schema cannot be enforced, and is ignored: %s.", reason(warning))
+        is_users_own = format["type"] == "lark"
+        return Matcher(matcher, vocabulary, tokenizer.vocab_size, None if is_users_own else digits)
 
-    def _make_vocabulary(self, spelt: frozenset[int]) -> tuple[Vocabulary, LLTokenizer]:
+    def _make_vocabulary(self, spelt: frozenset[int]) -> tuple[Vocabulary, LLTokenizer, DigitLimit]:
         vocabulary = self._vocabulary_of(spelt)
-        spelling = TokenizerWrapper(_Spelling(vocabulary, self._size, self._end_tokens))
-        return vocabulary, LLTokenizer(spelling, self._size, sorted(self._end_tokens))
+        spelling = _Spelling(vocabulary, self._size, self._end_tokens)
+        tokenizer = LLTokenizer(TokenizerWrapper(spelling), self._size, sorted(self._end_tokens))
+        return vocabulary, tokenizer, DigitLimit(spelling.tokens)
 
 
 class _Spelling:
@@ -99,19 +103,26 @@ class _Spelling:
 class Matcher:
     """Guesses are tried on a copy, so that they cannot spend the limits of the answer's own."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary, size: int) -> None:
+    def __init__(
+        self, matcher: LLMatcher, vocabulary: Vocabulary, size: int, digits: DigitLimit | None
+    ) -> None:
         self._own, self._scout = matcher, matcher.deep_copy()
-        self._vocabulary, self._size = vocabulary, size
+        self._vocabulary, self._size, self._digits = vocabulary, size, digits
+        self._end = b""  # of the answer so far
         self._scouted: tuple[int, ...] = ()  # how far the copy is ahead
-        self._masks: dict[tuple[int, ...], NDArray[np.bool_]] = {}
+        self._masks: dict[tuple[int, ...], Mask] = {}
 
-    def allowed(self, path: tuple[int, ...]) -> NDArray[np.bool_]:
+    def allowed(self, path: tuple[int, ...]) -> Mask:
         if path not in self._masks:
             matcher = self._after(path) if path else self._own
-            bits = np.frombuffer(matcher.compute_bitmask() if matcher else b"\0", np.uint8)
+            mask = self._mask(matcher)
             if self._own.is_error():
-                raise OutriderError(f"response_format failed: {_reason(self._own.get_error())}.")
-            self._masks[path] = np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
+                raise OutriderError(f"response_format failed: {_cause(self._own.get_error())}.")
+            if matcher and self._digits:
+                text = self._end + b"".join(map(self._vocabulary.piece, path))
+                after = functools.partial(self._mask_after_text, matcher)
+                mask = self._digits.narrowed(mask, text[-MOST_DIGITS:], after)
+            self._masks[path] = mask
         return self._masks[path]
 
     def forced(self, path: tuple[int, ...]) -> int | None:
@@ -123,10 +134,23 @@ class Matcher:
 
     def advance(self, token: int) -> None:
         self._own.consume_token(token)
+        self._end = (self._end + self._vocabulary.piece(token))[-MOST_DIGITS:]
         self._masks = {}
         if self._scout.is_error() or not self._after((token,)):
             self._scout = self._own.deep_copy()
         self._scouted = ()
+
+    def _mask(self, matcher: LLMatcher | None) -> Mask:
+        bits = np.frombuffer(matcher.compute_bitmask() if matcher else b"\0", np.uint8)
+        return np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
+
+    def _mask_after_text(self, matcher: LLMatcher, text: bytes) -> Mask:
+        tokens = self._vocabulary.encode(text)
+        if matcher.validate_tokens(tokens) < len(tokens):
+            return self._mask(None)
+        ahead = matcher.deep_copy()
+        ahead.consume_tokens(tokens)
+        return self._mask(ahead)
 
     def _after(self, path: tuple[int, ...]) -> LLMatcher | None:
         scout, shared = self._scout, shared_length(self._scouted, path)
@@ -140,6 +164,7 @@ class Matcher:
         return scout if shared == len(path) and not scout.is_error() else None
 
 
-def _reason(problem: str) -> str:
-    lines = problem.strip().splitlines() or [""]  # a regex's error names its cause last
-    return first_line(ValueError(f"{lines[0]} {lines[-1]}" if lines[0].endswith(":") else lines[0]))
+def _cause(problem: str) -> str:
+    if "Current row has" in problem or "Too many items" in problem:
+        return "it allows too many choices at one place. Give it fewer alternatives"
+    return reason(problem)

@@ -11,7 +11,8 @@ import regex
 
 from outrider.chat.replies.forms import GEMMA, KEY, Bracketed, Tagged
 from outrider.chat.replies.scanner import BLANKS, Reading, Scanner, Write
-from outrider.chat.replies.tools import Function, properties_of
+from outrider.chat.replies.tools import Function
+from outrider.sampling.schemas.variants import Variants
 
 _DEEPEST = 64
 _QUOTE = rf"""(?P<quote>{regex.escape(GEMMA.quote)}|["'])"""
@@ -90,11 +91,11 @@ def _tagged(form: Tagged, function: Function, scanner: Scanner, write: Write) ->
     """Only the tool's schema tells the number 2 from the string "2"."""
     before, after = map(_with_optional_line_ends, form.start.split(KEY))
     end, comma = _with_optional_line_ends(form.end.rstrip()), ""
-    properties, others = properties_of(function.schema), function.schema.get("additionalProperties")
+    variants = Variants(function.schema)
     write("{")
     while found := (yield from scanner.take(rf"{BLANKS}{before}(?P<key>[^<>\n]+?){after}")):
         write(f"{comma}{_dumped(found['key'])}: ")
-        types, comma = function.types_of(properties.get(found["key"], others)), ", "
+        types, comma = variants.types_of_member(found["key"]), ", "
         if "null" in types and (yield from scanner.take(f"(?:null|None){end}")):
             write("null")
         elif types - {"null"} == {"string"}:

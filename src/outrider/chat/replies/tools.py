@@ -1,4 +1,4 @@
-"""The tools of one request, and what their schemas say of each parameter."""
+"""The tools of one request."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from outrider.chat.replies.functions import tool_of
 from outrider.errors import OutriderError
-from outrider.sampling.schemas import Schema, resolved
+from outrider.sampling.schemas.parts import Schema
 
 MOST_TOOLS = 256
 
@@ -16,54 +16,11 @@ Tool = Mapping[str, Any]  # as in OpenAI's chats: {"type": "function", "function
 AnyTool = Tool | Callable[..., object]  # or a plain function
 ToolChoice = str | AnyTool  # "auto", "none", "required", or the one to call
 
-_TYPE_NAMES = {str: "string", bool: "boolean", type(None): "null", dict: "object", list: "array"}
-_DEEPEST = 8  # references and unions, which may lead in a circle
-
 
 class Function(NamedTuple):
     name: str
     schema: Schema  # of its arguments
     strict: bool
-
-    def types_of(self, schema: Any, depth: int = 0) -> set[str]:
-        """Return the types that a part of its schema allows, with "any" where it does not say."""
-        match resolved(schema, self.schema) if depth < _DEEPEST else None:
-            case {"enum": list(values)}:
-                return {_TYPE_NAMES.get(type(value), "number") for value in values}
-            case {"const": value}:
-                return {_TYPE_NAMES.get(type(value), "number")}
-            case {"type": str(name)}:
-                return {name}
-            case {"type": list(names)}:
-                return set(map(str, names))
-            case {"anyOf": list(choices)} | {"oneOf": list(choices)} if len(choices) <= _DEEPEST:
-                return {name for each in choices for name in self.types_of(each, depth + 4)}
-            case {"allOf": [only]}:
-                return self.types_of(only, depth + 2)
-        return {"any"}
-
-    def listed_strings(self, schema: Any) -> list[str]:
-        """Return the strings that a part allows, if it allows only those, and maybe null."""
-        found = resolved(schema, self.schema)
-        choices = found.get("anyOf") if isinstance(found, dict) else None
-        values: list[Any] = []
-        for choice in choices if isinstance(choices, list) else [found]:
-            match resolved(choice, self.schema):
-                case {"enum": list(listed)}:
-                    values += listed
-                case {"const": value}:
-                    values.append(value)
-                case {"type": "null"}:
-                    pass
-                case _:
-                    return []
-        strings = [value for value in values if value is not None]
-        return strings if all(isinstance(value, str) for value in strings) else []
-
-
-def properties_of(schema: Any) -> dict[str, Any]:
-    found = schema.get("properties") if isinstance(schema, dict) else None
-    return found if isinstance(found, dict) else {}
 
 
 @dataclass(frozen=True)

@@ -86,13 +86,15 @@ def _object(form: Bracketed | Tagged, values: Any) -> str:
     if form == JSON or not isinstance(values, Mapping):
         return json.dumps(values, ensure_ascii=False)
     if isinstance(form, Tagged):
-        pairs = (form.start.replace(KEY, key) + _value(form, each) for key, each in values.items())
+        pairs = (
+            form.start.replace(KEY, key) + written_value(form, each) for key, each in values.items()
+        )
         return "".join(pair + form.end for pair in pairs)
-    pairs = (key + form.assign + _value(form, value) for key, value in values.items())
+    pairs = (key + form.assign + written_value(form, value) for key, value in values.items())
     return form.brackets[0] + form.comma.join(pairs) + form.brackets[1]
 
 
-def _value(form: Bracketed | Tagged, value: Any) -> str:
+def written_value(form: Bracketed | Tagged, value: Any) -> str:
     if isinstance(value, str) and isinstance(form, Tagged):
         return value
     if form == GEMMA:
@@ -100,7 +102,7 @@ def _value(form: Bracketed | Tagged, value: Any) -> str:
             case str():
                 return GEMMA.quote + value + GEMMA.quote
             case list():
-                return f"[{GEMMA.comma.join(_value(form, item) for item in value)}]"
+                return f"[{GEMMA.comma.join(written_value(form, item) for item in value)}]"
             case dict():
                 return _object(form, value)
     return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,190 @@
+"""The grammar of a call's arguments, in the forms that are not JSON."""
+
+import json
+import logging
+from typing import Any
+
+from outrider.chat.replies.forms import GEMMA, KEY, PYTHON, Bracketed, Tagged
+from outrider.chat.replies.tools import Function
+from outrider.chat.replies.writing import written_value
+from outrider.sampling.lark import MOST_IN_ANY_ORDER, Rules, containing, literal, one_of
+from outrider.sampling.schemas.compiling import problem_with
+from outrider.sampling.schemas.parts import DEFINITIONS, Schema, list_at, mapping_at
+from outrider.sampling.schemas.variants import ANY, Variants, listed_values, types_of
+
+log = logging.getLogger("outrider")
+
+_TYPES = ("string", "number", "boolean", "null", "array", "object")
+_SINGLE_QUOTED = r"/'([^'\\]|\\[^u])*'/"
+_ANY_KEY = r"/[\w.\/-]+/"
+_LIMITS_OF_STRINGS = ("pattern", "format", "minLength", "maxLength")
+_LONGEST_COUNTED = 1000  # characters of a string without quotes: each takes memory in the lexer
+_DEEPEST = 32  # levels of values that differ in their schemas, which only recursive allOf exceeds
+
+
+class ArgumentRules:
+    """Where a method returns a rule, an empty one means that the schema allows no such value."""
+
+    def __init__(self, rules: Rules, form: Bracketed | Tagged, function: Function) -> None:
+        self._rules, self._form, self._function = rules, form, function
+        self._variants = Variants(function.schema)
+        self._depth = 0
+
+    def rule(self) -> str:
+        form = self._form
+        if isinstance(form, Tagged):
+            start, comma, opening, closing = form.start, "", "", ""
+        else:
+            start, comma, (opening, closing) = KEY + form.assign, form.comma, tuple(form.brackets)
+        variants = self._variants.of(self._function.schema)
+        members = " | ".join(self._members(variant, [start], comma) for variant in variants)
+        return f"{literal(opening)} {self._rules.add(members)} {literal(closing)}"
+
+    def _members(self, variant: Schema, starts: list[str], comma: str) -> str:
+        """Return what stands inside an object. `starts` are the ways to write a key."""
+        required = [key for key in list_at(variant, "required") if isinstance(key, str)]
+        further = variant.get("additionalProperties", True)
+        listed = mapping_at(variant, "properties")
+        listed = listed | {key: further or True for key in required if key not in listed}
+        pairs = [
+            (f"{one_of(start.replace(KEY, key) for start in starts)} {value}", key in required)
+            for key, part in listed.items()
+            if (value := self._value(part))
+        ]
+        other = self._other_member(variant, starts, list(listed))
+        if not 0 < len(pairs) <= MOST_IN_ANY_ORDER:
+            return self._rules.in_order(pairs, comma, other)
+        pairs.sort(key=lambda pair: not pair[1])
+        count = sum(is_required for _, is_required in pairs)
+        return self._rules.in_any_order([pair for pair, _ in pairs], count, comma, other)
+
+    def _other_member(self, variant: Schema, starts: list[str], listed: list[str]) -> str:
+        """Return a member whose key is not listed."""
+        taken, choices = [one_of(listed)] if listed else [], []
+        patterns = mapping_at(variant, "patternProperties")
+        for pattern, part in [*patterns.items(), ("", variant.get("additionalProperties", True))]:
+            found = self._containing(pattern) if pattern else None
+            key = " & ".join([_ANY_KEY, *filter(None, [found]), *(f"~{each}" for each in taken)])
+            taken += [found] if found else []
+            if value := self._value(part):
+                for before, _, after in (start.partition(KEY) for start in starts):
+                    start = f"{literal(before)} ({key}) {literal(after)}"
+                    choices.append(f"{self._rules.add(start, lexeme=True)} {value}")
+        return self._rules.add(" | ".join(choices)) if choices else ""
+
+    def _value(self, schema: Any) -> str:
+        if not (variants := self._variants.of(schema)):
+            return ""
+        form, types = self._form, self._variants.types(schema)
+        if isinstance(form, Tagged):
+            return self._tagged_value(form, schema, variants, types)
+        if form == PYTHON and self._function.strict and types & {"array", "object"}:
+            return self._json_or_word(schema, types)  # only JSON's grammar holds every keyword
+        if self._depth > _DEEPEST:
+            log.warning("A schema is nested so deeply that its innermost part is ignored.")
+            schema, variants = True, [{}]
+
+        def body() -> str:
+            self._depth += 1
+            choices = [choice for variant in variants for choice in self._literals(variant)]
+            self._depth -= 1
+            return " | ".join(filter(None, choices)) or self._value(True)
+
+        return self._rules.recursive((self._function.name, json.dumps(schema)), body)
+
+    def _tagged_value(
+        self, form: Tagged, schema: Any, variants: list[Schema], types: set[str]
+    ) -> str:
+        if not types & {"string", ANY}:
+            return f"{self._json_or_word(schema, types)} {literal(form.end)}"
+        end = form.end.rstrip()  # the reader takes the value to stop at its tag
+        tag, after = end.lstrip(), literal(form.end[len(end) :])
+        texts = [self._text(variant) for variant in variants if types_of(variant) - {"null"}]
+        if "TEXT" in texts or types - {"string", "null"}:
+            return f"{self._rules.add(f'TEXT {literal(tag)}', lazy=True)} {after}"
+        texts += ['"null"', '"None"'] * ("null" in types)
+        text = f"(({' | '.join(texts)}) & ~(TEXT {literal(tag)} TEXT))"
+        return f"{self._rules.add(f'{text} {literal(end)}', lazy=True)} {after}"
+
+    def _literals(self, variant: Schema) -> list[str]:
+        """Return the ways to write a value as Gemma or Python does."""
+        is_python, types = self._form == PYTHON, types_of(variant)
+        if (values := listed_values(variant)) is not None:
+            texts = [written_value(self._form, value) for value in values]
+            return [self._rules.add(one_of([*texts, *map(repr, values * is_python)]), lexeme=True)]
+        choices = []
+        for kind in _TYPES if ANY in types else sorted(types):
+            typed = variant | {"type": kind}
+            if kind == "array":
+                choices.append(self._array(variant))
+            elif kind == "object":
+                starts = [f'"{KEY}": ', f"'{KEY}': "] if is_python else [KEY + GEMMA.assign]
+                choices.append(f'"{{" {self._members(variant, starts, self._comma)} "}}"')
+            elif kind == "string" and not is_python:
+                quote, text = literal(GEMMA.quote), self._text(variant)
+                text = text if text == "TEXT" else f"({text} & ~(TEXT {quote} TEXT))"
+                choices.append(self._rules.add(f"{quote} {text} {quote}", lazy=True))
+            else:
+                choices.append(self._json_or_word(typed, {kind}))
+                if kind == "string" and variant.keys().isdisjoint(_LIMITS_OF_STRINGS):
+                    choices.append(_SINGLE_QUOTED)
+        return choices
+
+    @property
+    def _comma(self) -> str:
+        return PYTHON.comma if self._form == PYTHON else GEMMA.comma
+
+    def _array(self, variant: Schema) -> str:
+        least, most = _range(variant, "minItems", "maxItems")
+        first, others = list_at(variant, "prefixItems"), variant.get("items", True)
+        if isinstance(others, list):  # as older drafts write a tuple
+            first, others = others, variant.get("additionalItems", True)
+        items = [self._value(part) for part in (first or [others])[:most]]
+        comma, rest = literal(self._comma), ""
+        if (other := self._value(others)) and (most is None or most > len(items)):
+            limit = "" if most is None else most - len(items)
+            rest = f"({comma} {other}){{{max(0, least - len(items))},{limit}}}"
+        for index, item in reversed(list(enumerate(items))):
+            optional = "" if index < least else "?"
+            rest = item and self._rules.add(f"({comma if index else ''} {item} {rest}){optional}")
+        return f'"[" {rest} "]"'
+
+    def _text(self, variant: Schema) -> str:
+        """Return a lexeme for a string that is written as it is, without escapes."""
+        if (values := listed_values(variant)) is not None:
+            return one_of(written for written in values if isinstance(written, str))
+        least, most = _range(variant, "minLength", "maxLength")
+        least = min(least, _LONGEST_COUNTED)
+        limit = "" if most is None or most > _LONGEST_COUNTED else most
+        limits = [f"/(?s:.{{{least},{limit}}})/"] if least or limit != "" else []
+        if "pattern" in variant and (found := self._containing(variant["pattern"])):
+            limits.append(found)
+        return f"({' & '.join(limits)})" if limits else "TEXT"
+
+    def _containing(self, pattern: str) -> str | None:
+        if (lexeme := containing(pattern)) is None:
+            log.warning("A pattern of %s cannot be enforced, and is ignored.", self._function.name)
+        return lexeme
+
+    def _json_or_word(self, schema: Any, types: set[str]) -> str:
+        """Templates and models also write some values as Python does, except Gemma's."""
+        root = self._function.schema
+        shared = {key: root[key] for key in (*DEFINITIONS, "x-guidance") if key in root}
+        if "$ref" not in json.dumps(schema):
+            shared = {"x-guidance": root["x-guidance"]}
+        own = (schema if isinstance(schema, dict) else {}) | shared
+        if problem := problem_with(own):
+            name = self._function.name
+            log.warning("A parameter of %s cannot be enforced, and is ignored: %s.", name, problem)
+        choices = [self._rules.json(shared if problem else own)]
+        if self._form != GEMMA:
+            values = [listed_values(variant) for variant in self._variants.of(schema)]
+            for value, kind in ((True, "boolean"), (False, "boolean"), (None, "null")):
+                if kind in types and any(each is None or value in each for each in values):
+                    choices.append(literal(repr(value)))
+        return f"({' | '.join(choices)})"
+
+
+def _range(variant: Schema, low: str, high: str) -> tuple[int, int | None]:
+    least, most = variant.get(low, 0), variant.get(high)
+    return least if most is None else min(least, most), most
