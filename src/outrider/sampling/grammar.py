@@ -11,9 +11,10 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from outrider.errors import OutriderError
-from outrider.sampling.digits import MOST_DIGITS, DigitLimit, Mask
+from outrider.sampling.logits import TokenArray
 from outrider.sampling.schemas import MOST_OPTIONAL, Schema, for_llguidance
 from outrider.sampling.schemas.compiling import reason
+from outrider.sampling.value_ends import MOST_DIGITS, Mask, ValueEnds
 from outrider.tokens import shared_length
 
 log = logging.getLogger("outrider")
@@ -68,20 +69,20 @@ class Grammars:
             source = json.dumps({"grammars": [{"json_schema": schema_of(format)}]})
         spelt = frozenset(token for token in kept if token < self._size)
         with self._lock:
-            vocabulary, tokenizer, digits = self._vocabulary(spelt)
+            vocabulary, tokenizer, ends = self._vocabulary(spelt)
             matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
         if problem := matcher.get_error():
             raise OutriderError(f"response_format is not supported: {reason(problem)}.")
-        for warning in matcher.get_grammar_warnings()[:1]:
-            log.warning("Part of a schema cannot be enforced, and is ignored: %s.", reason(warning))
         is_users_own = format["type"] == "lark"
-        return Matcher(matcher, vocabulary, tokenizer.vocab_size, None if is_users_own else digits)
+        for warning in matcher.get_grammar_warnings()[:1] if is_users_own else ():
+            log.warning("Part of a schema cannot be enforced, and is ignored: %s.", reason(warning))
+        return Matcher(matcher, vocabulary, tokenizer.vocab_size, None if is_users_own else ends)
 
-    def _make_vocabulary(self, spelt: frozenset[int]) -> tuple[Vocabulary, LLTokenizer, DigitLimit]:
+    def _make_vocabulary(self, spelt: frozenset[int]) -> tuple[Vocabulary, LLTokenizer, ValueEnds]:
         vocabulary = self._vocabulary_of(spelt)
         spelling = _Spelling(vocabulary, self._size, self._end_tokens)
         tokenizer = LLTokenizer(TokenizerWrapper(spelling), self._size, sorted(self._end_tokens))
-        return vocabulary, tokenizer, DigitLimit(spelling.tokens)
+        return vocabulary, tokenizer, ValueEnds(spelling.tokens)
 
 
 class _Spelling:
@@ -104,11 +105,11 @@ class Matcher:
     """Guesses are tried on a copy, so that they cannot spend the limits of the answer's own."""
 
     def __init__(
-        self, matcher: LLMatcher, vocabulary: Vocabulary, size: int, digits: DigitLimit | None
+        self, matcher: LLMatcher, vocabulary: Vocabulary, size: int, ends: ValueEnds | None
     ) -> None:
         self._own, self._scout = matcher, matcher.deep_copy()
-        self._vocabulary, self._size, self._digits = vocabulary, size, digits
-        self._end = b""  # of the answer so far
+        self._vocabulary, self._size, self._value_ends = vocabulary, size, ends
+        self._tail = b""  # the last bytes of the answer
         self._scouted: tuple[int, ...] = ()  # how far the copy is ahead
         self._masks: dict[tuple[int, ...], Mask] = {}
 
@@ -118,12 +119,18 @@ class Matcher:
             mask = self._mask(matcher)
             if self._own.is_error():
                 raise OutriderError(f"response_format failed: {_cause(self._own.get_error())}.")
-            if matcher and self._digits:
-                text = self._end + b"".join(map(self._vocabulary.piece, path))
+            if matcher and self._value_ends:
+                text = self._tail + b"".join(map(self._vocabulary.piece, path))
                 after = functools.partial(self._mask_after_text, matcher)
-                mask = self._digits.narrowed(mask, text[-MOST_DIGITS:], after)
+                mask = self._value_ends.narrowed(mask, text[-MOST_DIGITS:], after)
             self._masks[path] = mask
         return self._masks[path]
+
+    def substitutes(self) -> tuple[TokenArray, TokenArray] | None:
+        if self._value_ends is None:
+            return None
+        tokens, substitutes = self._value_ends.substitutes(self.allowed(()), self._tail)
+        return (tokens, substitutes) if len(tokens) else None
 
     def forced(self, path: tuple[int, ...]) -> int | None:
         if (allowed := self.allowed(path)).sum() == 1:
@@ -134,7 +141,7 @@ class Matcher:
 
     def advance(self, token: int) -> None:
         self._own.consume_token(token)
-        self._end = (self._end + self._vocabulary.piece(token))[-MOST_DIGITS:]
+        self._tail = (self._tail + self._vocabulary.piece(token))[-MOST_DIGITS:]
         self._masks = {}
         if self._scout.is_error() or not self._after((token,)):
             self._scout = self._own.deep_copy()

@@ -23,6 +23,9 @@ class Row(Protocol):
 
     def edited(self, tokens: TokenArray, values: FloatArray) -> "Row": ...
 
+    def passed_on(self, tokens: TokenArray, substitutes: TokenArray) -> "Row":
+        """Raise each substitute's logit to that of its token, if it is lower."""
+
     def adjusted(self, by: Adjustments) -> "Row":
         """`by` holds the history up to this row."""
 
@@ -70,6 +73,11 @@ class ArrayRow:
     def edited(self, tokens: TokenArray, values: FloatArray) -> "ArrayRow":
         changed = self.values.copy()
         changed[tokens] = values
+        return ArrayRow(changed, self._pool)
+
+    def passed_on(self, tokens: TokenArray, substitutes: TokenArray) -> "ArrayRow":
+        changed = self.values.copy()
+        np.maximum.at(changed, substitutes, self.values[tokens])
         return ArrayRow(changed, self._pool)
 
     def adjusted(self, by: Adjustments) -> "ArrayRow":

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from outrider import _core
 from outrider.errors import OutriderError
 from outrider.sampling.adjustments import Adjustments
-from outrider.sampling.logits import FloatArray, Row, as_row
+from outrider.sampling.logits import FloatArray, Row, TokenArray, as_row
 from outrider.sampling.options import Sampling
 
 
@@ -23,6 +23,9 @@ class Grammar(Protocol):
 
     def allowed(self, path: tuple[int, ...]) -> NDArray[np.bool_]:
         """Tell, for each token, whether it may follow."""
+
+    def substitutes(self) -> tuple[TokenArray, TokenArray] | None:
+        """Return any tokens that may not come next but have an allowed equivalent, and those."""
 
     def forced(self, path: tuple[int, ...]) -> int | None:
         """Return the usual first token of any text that must follow."""
@@ -75,6 +78,8 @@ class Sampler:
     def process(self, row: Row) -> Row:
         """Apply every option but the temperature. A token that is ruled out gets -inf."""
         options = self._options
+        if self._grammar and (substitutes := self._grammar.substitutes()):
+            row = row.passed_on(*substitutes)
         if self._adjustments.change_anything:
             row = row.adjusted(self._adjustments)
         if self._grammar:

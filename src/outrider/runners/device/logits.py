@@ -118,6 +118,12 @@ class DeviceRow:
     def edited(self, tokens: TokenArray, values: FloatArray) -> "DeviceRow":
         return self._alone(lambda row: row.index_copy(0, self._moved(tokens), self._moved(values)))
 
+    def passed_on(self, tokens: TokenArray, substitutes: TokenArray) -> "DeviceRow":
+        def raised(row: Tensor) -> Tensor:
+            return row.scatter_reduce(0, self._moved(substitutes), row[self._moved(tokens)], "amax")
+
+        return self._alone(raised)
+
     def only(self, allowed: NDArray[np.bool_]) -> "DeviceRow":
         """A grammar is on the host, and knows only this row's tokens. So each row costs a read."""
         return self._alone(lambda row: row.masked_fill(~self._moved(allowed), -torch.inf))

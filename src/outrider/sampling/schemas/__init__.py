@@ -4,15 +4,18 @@ The rewritten schema allows no answer that the original forbids, unless it is no
 keyword that no grammar can hold. Then that keyword alone is ignored, with a warning.
 """
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from outrider.errors import OutriderError
 from outrider.sampling.schemas.closing import closed
-from outrider.sampling.schemas.compiling import problem_with
+from outrider.sampling.schemas.compiling import ignored_in, problem_with
 from outrider.sampling.schemas.keywords import with_known_keywords, with_listed_sets
 from outrider.sampling.schemas.parts import Schema, list_at, mapping_at, resolved, subschemas
-from outrider.sampling.schemas.relaxing import relaxed
+from outrider.sampling.schemas.relaxing import IGNORED, relaxed
+
+log = logging.getLogger("outrider")
 
 __all__ = ["MOST_OPTIONAL", "Schema", "for_llguidance", "resolved"]
 
@@ -39,7 +42,10 @@ def for_llguidance(schema: Mapping[str, Any], strict: bool, tool: str | None = N
         problem = problem_with(with_sets)
         if problem and strict:
             raise OutriderError(problem)
-        return held if problem else with_sets  # llguidance warns of the uniqueItems that remain
+        final = held if problem else with_sets
+        if ignored := ignored_in(final):
+            log.warning(IGNORED, subject, ignored)
+        return final
     except OutriderError as error:
         raise OutriderError(f"{subject} is not supported: {error}.") from error
     except RecursionError as error:

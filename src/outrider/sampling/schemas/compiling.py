@@ -11,7 +11,12 @@ from outrider.sampling.schemas.parts import Schema
 
 def problem_with(schema: Schema) -> str:
     """Say why llguidance cannot hold a value to this schema, if it cannot."""
-    return _problem(json.dumps({"grammars": [{"json_schema": schema}]}))
+    return _report(json.dumps({"grammars": [{"json_schema": schema}]}))[0]
+
+
+def ignored_in(schema: Schema) -> str:
+    """Name a keyword that llguidance passes over in this schema, if there is one."""
+    return _report(json.dumps({"grammars": [{"json_schema": schema}]}))[1]
 
 
 def allows_nothing(schema: Schema) -> bool:
@@ -19,7 +24,7 @@ def allows_nothing(schema: Schema) -> bool:
 
 
 def is_lark(grammar: str) -> bool:
-    return not _problem(LLMatcher.grammar_from_lark(grammar))
+    return not _report(LLMatcher.grammar_from_lark(grammar))[0]
 
 
 def reason(problem: str) -> str:
@@ -29,6 +34,8 @@ def reason(problem: str) -> str:
 
 
 @functools.lru_cache(256)
-def _problem(grammar: str) -> str:
-    problem = LLMatcher.validate_grammar(grammar)
-    return problem and reason(problem)
+def _report(grammar: str) -> tuple[str, str]:
+    """Return the error and the first warning."""
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    first = reason(messages[0]) if messages else ""
+    return (first, "") if failed else ("", first)

@@ -23,6 +23,8 @@ from outrider.sampling.schemas.parts import (
 
 log = logging.getLogger("outrider")
 
+IGNORED = "%s has a part that cannot be enforced, and is ignored: %s."
+
 # These give a value its shape. They are put back first, and the limits on a value after them.
 _SHAPE = HOLDERS - {"patternProperties"} | {"type", "required", "enum", "const", "$ref"}
 _ALWAYS_KEPT = (*DEFINITIONS, "x-guidance")
@@ -60,7 +62,7 @@ def relaxed(schema: Schema, subject: str, forgiving: bool) -> Schema:
         raise OutriderError(problem)
     places = ["/".join(map(str, path))[-80:] for path in keywords if path in left_out]
     named = ", ".join(places[:5]) + f" and {len(places) - 5:,} more" * (len(places) > 5)
-    log.warning("%s has a part that cannot be enforced, and is ignored: %s.", subject, named)
+    log.warning(IGNORED, subject, named)
     return _without(schema, left_out)
 
 
