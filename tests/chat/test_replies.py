@@ -330,6 +330,28 @@ def test_a_family_that_we_lack_is_read_by_its_response_template(marked, tmp_path
     assert (result.reasoning, parsed(result.tool_calls)) == ("Hm.", [("tide", {"port": "Cork"})])
 
 
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize(
+    ("family", "model_type"), [("hermes", "qwen3"), ("qwen3.5", "qwen3_5"), ("gemma4", "gemma4")]
+)
+def test_a_form_from_a_response_template_is_held_to_the_schema(
+    marked, monkeypatch, family, model_type, choice
+):
+    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS  # slow to import
+
+    (template,) = (t for types, t in _RESPONSE_TEMPLATE_FALLBACKS.items() if model_type in types)
+    engine, form = engine_of(marked, family), CALL_FORMS[family]
+    monkeypatch.setattr(engine.tokenizer.dialect, "calls", response_template.call_form_in(template))
+    text = written(form, [{"name": name, "arguments": given} for name, given in CALLS])
+    scripted.Script(engine, monkeypatch)(text, text.replace("days", "ways"))
+    right, wrong = (
+        engine.generate(CHAT, Sampling(max_tokens=300), tools=TOOLS, tool_choice=choice)
+        for _ in range(2)
+    )
+    assert (parsed(right.tool_calls), right.content) == (CALLS, "")
+    assert wrong.tool_calls[0].arguments.startswith('{"port": "Cork", "days": ')
+
+
 def reply_to(engine, monkeypatch, text, schema=SCHEMA, sampling=None, **options):
     scripted.Script(engine, monkeypatch)(text)
     tools = [{"function": {"name": "f", "parameters": schema}}]

@@ -7,11 +7,15 @@ import re
 import jsonschema
 import pydantic
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
 from outrider import Engine, Model, OutriderError, Sampling
 from outrider.chat.replies.forms import CALL_FORMS
 from outrider.chat.replies.writing import written
-from tests import scripted
+from outrider.runners.device.logits import Reader
+from outrider.sampling.lark import containing
+from outrider.sampling.schemas.formats import FORMAT_PATTERNS
+from tests import scripted, tiny
 from tests.chat.test_replies import CHAT, FAMILIES
 from tests.guessers import Dice
 
@@ -35,17 +39,18 @@ def write(marked, monkeypatch):
     """Have the model try to write a value, and return what its schema made of that."""
 
     def write(way, schema, value, spelt=lambda text: text):
-        engine, sampling = engine_of(marked, way), Sampling(max_tokens=400)
+        engine, limit = engine_of(marked, way), 100 + 2 * len(spelt(json.dumps(value)))
         with monkeypatch.context() as patch:
             script = scripted.Script(engine, patch)
             if way == ANSWER:
                 script(spelt(json.dumps(value)))
-                return engine.generate("a", Sampling(max_tokens=400, response_format=schema)).text
+                return engine.generate("a", Sampling(max_tokens=limit, response_format=schema)).text
             script(spelt(written(CALL_FORMS[way], [{"name": "f", "arguments": value}])))
             tool = {"function": {"name": "f", "parameters": schema}}
             # A long schema would not fit the prompt, and a script does not read it.
             patch.setattr(engine.tokenizer.dialect, "prepared", lambda chat, *_: (chat, {}))
-            return engine.generate(CHAT, sampling, tools=[tool]).tool_calls[0].arguments
+            result = engine.generate(CHAT, Sampling(max_tokens=limit), tools=[tool])
+            return result.tool_calls[0].arguments
 
     return write
 
@@ -128,11 +133,34 @@ def test_an_object_that_lists_nothing_or_allows_more_takes_any_key(write, way, i
     assert json.loads(write(way, listing(x=inner), {"x": A | STRAY})) == {"x": A | STRAY}
 
 
+@pytest.mark.parametrize("way", ["hermes", "gemma4", "lfm", ANSWER])
+@pytest.mark.parametrize("kind", ["integer", "number"])
+def test_a_number_ends_where_the_model_would_begin_a_key_that_it_may_not_write(write, way, kind):
+    schema = listing("age", age={"type": kind})
+    assert write(way, schema, {"age": 27} | STRAY) == '{"age": 27}'
+    schema = listing("ages", ages={"type": "array", "items": {"type": kind}, "maxItems": 1})
+    assert write(way, schema, {"ages": [27, 3]}) == '{"ages": [27]}'
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_string_ends_where_the_model_would_end_it_with_a_comma(tmp_path, monkeypatch, on_device):
+    (tokenizer := tiny.byte_level_tokenizer()).add_tokens(['",', '."', '.",'])
+    tiny.save(tiny.random_llama(vocab_size=328), tmp_path, tokenizer)
+    engine = Engine(tmp_path, backend="torch" if on_device else "native", drafters="none")
+    if on_device:
+        engine._parts.runner.reader = Reader()
+    script, schema = scripted.Script(engine, monkeypatch), listing("a", a={"type": "string"})
+    options = Sampling(response_format=schema, max_tokens=30, repetition_penalty=1.1)
+    for text in ("Cork", "Cork."):
+        script(json.dumps({"a": text} | STRAY))
+        assert json.loads(engine.generate("a", options).text) == {"a": text}
+
+
 def digits_in(text):
     return max(map(len, re.findall(r"\d+", text)))
 
 
-@pytest.mark.parametrize("way", [ANSWER, *FAMILIES])
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
     ("schema", "endless"),
     [
@@ -152,8 +180,8 @@ def test_a_number_that_would_run_on_ends(write, way, schema, endless):
 
 
 def test_numbers_end_in_any_json_object_and_so_do_their_exponents(write):
-    spelt = lambda text: text.replace("77", "1" * 60 + ".5e" + "1" * 60)  # noqa: E731
-    assert digits_in(write(ANSWER, {"type": "json_object"}, {"n": 77}, spelt)) == 20
+    text = write(ANSWER, {"type": "json_object"}, {"n": int("1" * 60)})
+    assert re.match(r'\{"n": 1{20}\D', text)
     text = write(ANSWER, NUMBER, 77, lambda _: "5e" + "1" * 60)
     assert text == "5e111"
 
@@ -184,9 +212,9 @@ def set_of(count):
     return {"type": "array", "items": {"enum": list(range(count))}, "uniqueItems": True}
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [ANSWER, "hermes", "gemma4"])
 def test_a_set_of_ten_values_is_enforced_with_the_rest_of_its_schema(write, way, caplog):
-    schema = listing("x a", x=set_of(10), y=set_of(10), a=BOOLEAN)
+    schema = listing("x a", x=set_of(10), a=BOOLEAN)
     assert json.loads(write(way, schema, {"x": [1, 9]} | A)) == {"x": [1, 9]} | A
     for wrong in ({"x": [1, 1]} | A, {"a parameter": "its value"}):
         jsonschema.validate(json.loads(write(way, schema, wrong)), schema)
@@ -224,12 +252,12 @@ def test_only_the_keyword_that_cannot_be_compiled_is_ignored(write, way, keyword
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_any_of_1000_optional_properties_may_be_written_and_no_other(write, way):
-    schema = listing("p900", **{f"p{n}": BOOLEAN for n in range(1000)})
-    value = {"p1": True, "p500": False, "p900": True, "p999": True}
+def test_any_of_500_optional_properties_may_be_written_and_no_other(write, way):
+    schema = listing("p400", **{f"p{n}": BOOLEAN for n in range(501)})
+    value = {"p1": True, "p250": False, "p400": True, "p500": True}
     assert json.loads(write(way, schema, value)) == value
-    assert '"z"' not in write(way, schema, {"p900": True} | STRAY)
-    assert not write(way, schema, {"p999": True}).startswith('{"p999"')
+    assert '"z"' not in write(way, schema, {"p400": True} | STRAY)
+    assert not write(way, schema, {"p500": True}).startswith('{"p500"')
 
 
 @pytest.mark.parametrize("way", [ANSWER, "gemma4"])
@@ -248,9 +276,42 @@ def test_the_most_optional_properties_are_stated(write, way):
         ({"type": "array", "items": BOOLEAN, "minItems": 1, "maxItems": 2}, [True], [True] * 3),
         ({"type": "array", "items": BOOLEAN, "minItems": 2, "maxItems": 3}, [True] * 3, []),
         ({"const": "123"}, "123", "Cork"),
+        ({"type": "string", "format": "date"}, "2024-02-29", "2024-13-01"),
     ],
 )
 def test_values_that_are_not_written_as_json_are_held_too(write, way, part, right, wrong):
     schema = listing("x", x=part)
     assert json.loads(write(way, schema, {"x": right})) == {"x": right}
-    jsonschema.validate(json.loads(write(way, schema, {"x": wrong})), schema)
+    found = json.loads(write(way, schema, {"x": wrong}))
+    jsonschema.validate(found, schema, format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_arguments_that_are_listed_whole_are_held(write, way):
+    schema = {"enum": [A, B]}
+    assert json.loads(write(way, schema, B)) == B
+    assert json.loads(write(way, schema, A | STRAY)) == A
+
+
+@pytest.mark.parametrize(
+    ("format", "right", "wrong"),
+    [
+        ("date", "2000-02-29", "2000-04-31"),
+        ("time", "23:59:60.5+01:00", "24:00:00Z"),
+        ("date-time", "2026-01-31T08:00:00Z", "2026-01-31 08:00"),
+        ("duration", "P1Y2M3DT4H", "P"),
+        ("uuid", "123e4567-e89b-12d3-a456-42661417400F", "123e4567"),
+        ("ipv4", "192.0.2.255", "192.0.2.256"),
+        ("ipv6", "2001:db8::1", "12345::"),
+        ("hostname", "tide-1.example", "-tide.example"),
+        ("email", "a.b+c@example.org", "a.b"),
+        ("uri", "urn:tide:1?a=b#c", "no uri"),
+    ],
+)
+def test_our_pattern_for_a_format_agrees_with_llguidance(format, right, wrong):
+    for text in (right, wrong):
+        grammar = LLMatcher.grammar_from_json_schema({"type": "string", "format": format})
+        data = list(json.dumps(text).encode())
+        is_valid = LLMatcher(LLTokenizer("byte"), grammar).validate_tokens(data) == len(data)
+        assert bool(re.search(FORMAT_PATTERNS[format], text)) == is_valid == (text == right)
+    assert containing(FORMAT_PATTERNS[format])

@@ -42,8 +42,7 @@ def reply_rules(
     if form and is_lark:
         raise OutriderError("response_format cannot be a Lark grammar where there are tools.")
     is_json = format is not None and not is_lark
-    holds_calls = form and tools and (form.exact or tools.required or tools.forbidden or is_json)
-    if holds_calls or (is_json and phase in (Phase.MAY_THINK, Phase.THINKING)):
+    if form or (is_json and phase in (Phase.MAY_THINK, Phase.THINKING)):
         from outrider.chat.replies.grammar import reply_grammar
         from outrider.sampling.grammar import schema_of
 

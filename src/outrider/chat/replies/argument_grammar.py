@@ -9,8 +9,9 @@ from outrider.chat.replies.tools import Function
 from outrider.chat.replies.writing import written_value
 from outrider.sampling.lark import MOST_IN_ANY_ORDER, Rules, containing, literal, one_of
 from outrider.sampling.schemas.compiling import problem_with
+from outrider.sampling.schemas.formats import FORMAT_PATTERNS
 from outrider.sampling.schemas.parts import DEFINITIONS, Schema, list_at, mapping_at
-from outrider.sampling.schemas.variants import ANY, Variants, listed_values, types_of
+from outrider.sampling.schemas.variants import ANY, Variants, listed_values, objects, types_of
 
 log = logging.getLogger("outrider")
 
@@ -30,14 +31,24 @@ class ArgumentRules:
         self._variants = Variants(function.schema)
         self._depth = 0
 
-    def rule(self) -> str:
+    def rule(self, exact: bool) -> str:
+        """Unless the form is `exact`, a tagged argument may or may not begin a line."""
         form = self._form
         if isinstance(form, Tagged):
-            start, comma, opening, closing = form.start, "", "", ""
+            starts = [form.start] if exact else [form.start, f"\n{form.start}"]
+            comma, opening, closing = "", "", ""
         else:
-            start, comma, (opening, closing) = KEY + form.assign, form.comma, tuple(form.brackets)
-        variants = self._variants.of(self._function.schema)
-        members = " | ".join(self._members(variant, [start], comma) for variant in variants)
+            starts, comma, (opening, closing) = (
+                [KEY + form.assign],
+                form.comma,
+                tuple(form.brackets),
+            )
+        variants = [
+            each
+            for variant in self._variants.of(self._function.schema)
+            for each in objects(variant)
+        ]
+        members = " | ".join(self._members(variant, starts, comma) for variant in variants)
         return f"{literal(opening)} {self._rules.add(members)} {literal(closing)}"
 
     def _members(self, variant: Schema, starts: list[str], comma: str) -> str:
@@ -157,8 +168,8 @@ class ArgumentRules:
         least = min(least, _LONGEST_COUNTED)
         limit = "" if most is None or most > _LONGEST_COUNTED else most
         limits = [f"/(?s:.{{{least},{limit}}})/"] if least or limit != "" else []
-        if "pattern" in variant and (found := self._containing(variant["pattern"])):
-            limits.append(found)
+        patterns = variant.get("pattern"), FORMAT_PATTERNS.get(str(variant.get("format")))
+        limits += filter(None, (self._containing(pattern) for pattern in patterns if pattern))
         return f"({' & '.join(limits)})" if limits else "TEXT"
 
     def _containing(self, pattern: str) -> str | None:

@@ -8,7 +8,7 @@ import regex
 from outrider.chat.replies.arguments import read_arguments
 from outrider.chat.replies.forms import NAME, CallForm, Thinking
 from outrider.chat.replies.parts import Kind, Part, Phase, merged
-from outrider.chat.replies.scanner import BLANKS, Found, Reading, Scanner, Write, loosely
+from outrider.chat.replies.scanner import BLANKS, Found, Reading, Scanner, Write, loosely, with_gaps
 from outrider.chat.replies.tools import Function
 
 _NEVER = "(?!)"
@@ -85,9 +85,7 @@ class ReplyReader:
 
     @staticmethod
     def _blanks_allowed(text: str) -> str:
-        """Also allow blanks before the text, and around its brackets."""
-        spaced = regex.sub(r"(?<=[>{])(?=[<{\"\[])|(?<=[}\]])(?=<)", " ", text)
-        return loosely(f" {spaced}")
+        return loosely(with_gaps(text))
 
     def _writer(self, kind: Kind) -> Write:
         return functools.partial(self._write, kind)

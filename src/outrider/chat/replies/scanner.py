@@ -21,6 +21,11 @@ def loosely(text: str) -> str:
     return BLANKS.join(map(regex.escape, regex.split(r"\s+", text)))
 
 
+def with_gaps(text: str) -> str:
+    """Put a blank wherever else a model may: before the text, and around its brackets."""
+    return " " + regex.sub(r"(?<=[>{])(?=[<{\"\[])|(?<=[}\]])(?=<)", " ", text)
+
+
 class Scanner:
     def __init__(self) -> None:
         self.text = ""  # what has not been read yet

@@ -26,7 +26,7 @@ _FURTHER_KEYS = ("additionalProperties", "unevaluatedProperties", "propertyNames
 _DEPENDENT = ("dependentRequired", "dependentSchemas", "dependencies")
 _ABOUT_CONTENTS = {"properties", "patternProperties", "required", "minProperties", "enum", "const"}
 _ABOUT_CONTENTS |= {"items", "prefixItems", *_FURTHER_KEYS, *_DEPENDENT}
-_NOT_COPIED = (*DEFINITIONS, "$id", "$anchor", "$schema")
+_NOT_COPIED = (*DEFINITIONS, "$id", "id", "$anchor", "$schema")
 _MOST_STEPS = 1_000_000  # references can multiply one another
 
 

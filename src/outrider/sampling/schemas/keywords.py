@@ -17,7 +17,7 @@ _DATE = (
     "|(0[13578]|1[02])-31)"
 )
 _BASE64 = "^([@]{4})*([@]{2}==|[@]{3}=)?$"
-_FORMAT_PATTERNS = {  # for formats that llguidance lacks, or cannot apply to an object's keys
+_STAND_INS = {  # for formats that llguidance lacks, or cannot apply to an object's keys
     **{f"uuid{version}": _UUID % version for version in range(1, 9)},
     "uuid": _UUID % "[1-8]",
     "date": f"^{_DATE}$",
@@ -77,8 +77,8 @@ def _rewrite_format(schema: Schema) -> None:
     """A format that a validator does not know, such as "path", only describes the value."""
     if isinstance(format := schema.get("format"), str) and not _holds(format=format):
         del schema["format"]
-        if format in _FORMAT_PATTERNS:
-            schema.setdefault("pattern", _FORMAT_PATTERNS[format])
+        if format in _STAND_INS:
+            schema.setdefault("pattern", _STAND_INS[format])
 
 
 def _rewrite_keys(root: Schema, schema: Schema) -> None:
@@ -127,7 +127,7 @@ def _key_pattern(rules: Schema, other: str | None = None) -> str | None:
     """Return one regular expression for keys that meet these rules and the `other` expression."""
     least, most = rules.get("minLength", 0), rules.get("maxLength", _ANY_LENGTH)
     format = str(rules.get("format"))
-    patterns = {other, str(rules.get("pattern", "")), _FORMAT_PATTERNS.get(format)} - {None, ""}
+    patterns = {other, str(rules.get("pattern", "")), _STAND_INS.get(format)} - {None, ""}
     if len(patterns) > 1 or rules.keys() - {"minLength", "maxLength", "pattern", "format"}:
         return None
     if not patterns and _holds(format=format):  # it restricts the keys, but we have no expression

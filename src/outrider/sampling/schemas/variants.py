@@ -69,6 +69,19 @@ def listed_values(variant: Schema) -> list[Any] | None:
     return [value for value in values if _type_of(value) in named] or values
 
 
+def objects(variant: Schema) -> list[Schema]:
+    """If it lists whole objects as its values, return a variant for each."""
+    listed = [value for value in listed_values(variant) or () if isinstance(value, dict)]
+    return [
+        {
+            "properties": {key: {"const": member} for key, member in value.items()},
+            "required": list(value),
+            "additionalProperties": False,
+        }
+        for value in listed
+    ] or [variant]
+
+
 def types_of(variant: Schema) -> set[str]:
     if (values := listed_values(variant)) is not None:
         return set(map(_type_of, values))
