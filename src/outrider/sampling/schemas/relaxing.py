@@ -63,7 +63,7 @@ def relaxed(schema: Schema, subject: str, forgiving: bool) -> Schema:
     places = ["/".join(map(str, path))[-80:] for path in keywords if path in left_out]
     named = ", ".join(places[:5]) + f" and {len(places) - 5:,} more" * (len(places) > 5)
     log.warning(IGNORED, subject, named)
-    return _without(schema, left_out)
+    return dict(_without(schema, left_out))
 
 
 def _keywords(schema: Schema) -> dict[Path, Schema | None]:
