@@ -87,19 +87,24 @@ def test_joined_tensors_and_a_layer_that_only_drafts_change_nothing(tmp_path):
         )
 
 
-def test_a_type_that_we_lack_takes_the_smallest_format_that_is_near(tmp_path, caplog):
-    write_gguf(
-        Model(tiny.save(tiny.random_llama(intermediate_size=256), tmp_path)), tmp_path / "a.gguf"
-    )
-    name, kind = "blk.0.ffn_down.weight", gguf.GGMLQuantizationType.IQ3_S
-    blocks = np.random.default_rng(0).integers(0, 256, (64, 110), np.uint8)
-    blocks[:, 1] = 0x04
-    path = rewritten(
-        tmp_path / "a.gguf", tmp_path / "b.gguf", (), lambda t: t | {name: (blocks, kind)}
-    )
-    matrix, expected = load(path, None).weights.matrix("0.down"), gguf.dequantize(blocks, kind)
-    assert ([matrix.row(n) for n in range(64)] - expected).std() < 0.05 * expected.std()
-    assert "IQ3_S, which are converted to q5" in caplog.text
+def test_smollm3_has_rope_in_the_layers_that_the_file_lists(tmp_path):
+    folder = tiny.save(tiny.rounded(tiny.RANDOM_MODELS["smollm3"]()), tmp_path)
+    write_gguf(Model(folder, weights="bf16"), tmp_path / "a.gguf")
+    flags = [True, False, False, True]
+    keys = {"general.architecture": "smollm3", "smollm3.attention.rope_pattern": flags}
+    path = rewritten(tmp_path / "a.gguf", tmp_path / "b.gguf", keys)
+    model = tiny.rounded(tiny.RANDOM_MODELS["smollm3"](no_rope_layers=list(map(int, flags))))
+    assert error(read(load(path, None), TOKENS), model) < TOLERANCE
+
+
+@pytest.mark.parametrize(("key", "value"), [("attn_factor", 0.878), ("attention_factor", 1.3)])
+def test_yarn_attn_factor_means_what_the_config_that_it_came_from_does(tmp_path, key, value):
+    model = tiny.rounded(tiny.RANDOM_MODELS["qwen3"](rope_scaling=tiny.YARN | {key: value}))
+    write_gguf(Model(tiny.save(model, tmp_path), weights="bf16"), tmp_path / "a.gguf")
+    keys = {"general.architecture": "qwen3", "qwen3.rope.scaling.attn_factor": None}
+    keys["qwen3.rope.scaling.yarn_attn_factor"] = value
+    path = rewritten(tmp_path / "a.gguf", tmp_path / "b.gguf", keys)
+    assert error(read(load(path, None), TOKENS), model) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", EXPRESSIBLE)
@@ -168,6 +173,7 @@ def test_a_sentencepiece_tokenizer_comes_back(tmp_path):
         ({"llama.rope.scaling.type": "dynamic"}, "'dynamic'"),
         ({"llama.attention.causal": False}, "attention.causal"),
         ({"llama.attention.clamp_kqv": 8.0}, "clamp_kqv"),
+        ({"prism.hadamard.version": 1}, "rotated weights"),
         ({"llama.block_count": 3}, "lacks the tensor blk.2"),
         ({"llama.block_count": 1}, "has the tensor blk.1"),
         ({"llama.embedding_length": 2**23}, "has the shape"),

@@ -7,11 +7,10 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from outrider import Engine, Model, OutriderError
 from outrider.convert.job import write_gguf
-from tests import tiny
+from tests import published, tiny
 from tests.runners.test_cpu import TOKENS, TOLERANCE, error, load, read
 
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -101,19 +100,8 @@ def test_fp8_weights_take_their_scales(tmp_path, block):
 
 
 def test_mxfp4_experts_keep_their_values_and_their_size(tmp_path):
-    model, random = tiny.rounded(tiny.RANDOM_MODELS["gpt_oss"]()), torch.Generator().manual_seed(0)
-
-    def to_mxfp4(tensors):
-        for name, weight in model.named_parameters():
-            if name.endswith("_proj"):
-                experts, inputs, outputs = tensors.pop(name).shape
-                shape = (experts, outputs, inputs // 32)
-                blocks = torch.randint(256, (*shape, 16), generator=random).byte()
-                scales = torch.randint(120, 124, shape, generator=random).byte()
-                tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-                weight.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-
-    rewrite(tiny.save(model, tmp_path), to_mxfp4)
+    model = tiny.rounded(tiny.RANDOM_MODELS["gpt_oss"]())
+    rewrite(tiny.save(model, tmp_path), lambda tensors: published.to_mxfp4(model, tensors))
     tiny.edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
     assert error(read(load(tmp_path, "bf16"), TOKENS), model) < TOLERANCE
     write_gguf(Model(tmp_path), tmp_path / "m.gguf")

@@ -7,6 +7,7 @@ from typing import Any
 from outrider.architectures.listing import Listing
 from outrider.architectures.llama import Llama, defaults
 from outrider.architectures.protocol import Rule
+from outrider.architectures.rope import FULL, SLIDING
 from outrider.errors import NotNative
 from outrider.models.config import Config
 from outrider.models.gguf.settings import GgufFamily
@@ -18,7 +19,12 @@ def gemma_in_gguf(name: str, layers_of_largest: int) -> GgufFamily:
         """GGUF has no key for the scale of scores, and only the largest model's is unusual."""
         width = config.count("hidden_size") // config.count("num_attention_heads")
         largest = config.get("num_hidden_layers") == layers_of_largest
-        return {"query_pre_attn_scalar": width if largest else config.get("head_dim")}
+        values = {"query_pre_attn_scalar": width if largest else config.get("head_dim")}
+        if isinstance(config.get("sliding_window_pattern"), list):  # a flag for each layer
+            slides = config.per_layer("sliding_window_pattern", config.count("num_hidden_layers"))
+            values["layer_types"] = [SLIDING if flag else FULL for flag in slides]
+            values["sliding_window_pattern"] = None
+        return values
 
     return GgufFamily(name, norm_offset=1, implied=implied)
 

@@ -28,6 +28,7 @@ _GGUF_KEYS = KEYS | {
     "leading_dense_block_count": "num_dense_layers",
     "expert_count": "num_experts",
     "expert_gating_func": "expert_gating_func",
+    "expert_weights_scale": "routed_scaling_factor",
 }
 _GGUF_MODULES = {
     "operator_norm": "attn_norm",
@@ -63,6 +64,7 @@ def _in_gguf(name: str, final_norm: str) -> GgufFamily:
             "num_key_value_heads": max(kv_heads),
             "block_auto_adjust_ff_dim": False,
             "num_dense_layers": config.get("num_dense_layers", 0),
+            "routed_scaling_factor": config.get("routed_scaling_factor") or 1,  # 0 means none
             "use_expert_bias": "exp_probs_b.bias" in roles,
             "use_attention_gate": "attn_gate.weight" in roles,
             "use_sandwich_norm": "post_ffw_norm.weight" in roles,

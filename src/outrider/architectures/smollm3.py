@@ -2,12 +2,13 @@
 
 from outrider.architectures.llama import Llama, defaults
 from outrider.architectures.protocol import Rule
-from outrider.errors import OutriderError
-from outrider.models.gguf.settings import GgufFamily
+from outrider.models.gguf.settings import KEYS, GgufFamily
 
 
 class SmolLm3(Llama):
-    GGUF = GgufFamily("smollm3", interleaves_rope=True)
+    GGUF = GgufFamily(
+        "smollm3", interleaves_rope=True, keys=KEYS | {"attention.rope_pattern": "no_rope_layers"}
+    )
     DEFAULTS = defaults(
         rope_theta=2e6,
         num_key_value_heads=4,
@@ -25,8 +26,7 @@ class SmolLm3(Llama):
         return self.window_if(layer, not self._has_rope(layer))
 
     def _has_rope(self, layer: int) -> bool:
-        if not (flags := self.config.token_ids("no_rope_layers")):
+        if not self.config.get("no_rope_layers"):
             return (layer + 1) % self.config.count("no_rope_layer_interval", 4) != 0
-        if len(flags) < self.attention.layers:
-            raise OutriderError(f"no_rope_layers in {self.config.path} needs a number per layer.")
+        flags = self.config.per_layer("no_rope_layers", self.attention.layers)
         return bool(flags[layer])  # despite the key's name, 1 means that the layer has RoPE

@@ -5,7 +5,7 @@ import fnmatch
 import logging
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -198,17 +198,23 @@ def _encoded(
             return weighted_q4(rows, importance)
         return gguf.quantize(rows, tensor.type)
 
+    def pieces(source: str, weight: Weight, rows: NDArray[np.intp]) -> Iterable[NDArray[Any]]:
+        first, end = int(rows.min()), int(rows.max()) + 1
+        if weight.is_packed and axis != 1:
+            blocks = tensors.exact_blocks(source, weight, tensor.format, first, end)
+            if blocks is not None:
+                return [blocks[rows - first]]
+        values = finite(source, tensors.read(source, weight, first, end))[rows - first]
+        values = naming.to_file(source, values.take(order, axis=1) if axis == 1 else values)
+        return pool.map(encode, np.array_split(values, -(-len(values) // _ROWS_AT_ONCE)))
+
     encoded, filled = np.empty(math.prod(tensor.byte_shape), np.uint8), 0
     for source, weight in tensor.sources.items():
         count = weight.parts[source]
         rows = np.argsort(naming.rows(source, 0, count))  # the checkpoint's, in the file's order
         rows = rows[order] if axis == 0 else rows
         for wanted in np.array_split(rows, -(-count * (weight.inputs or 1) // _WEIGHTS_AT_ONCE)):
-            first, end = int(wanted.min()), int(wanted.max()) + 1
-            values = finite(source, tensors.read(source, weight, first, end))[wanted - first]
-            values = naming.to_file(source, values.take(order, axis=1) if axis == 1 else values)
-            pieces = np.array_split(values, -(-len(values) // _ROWS_AT_ONCE))
-            for piece in pool.map(encode, pieces):
+            for piece in pieces(source, weight, wanted):
                 encoded[filled : filled + piece.nbytes] = piece.ravel().view(np.uint8)
                 filled += piece.nbytes
     return encoded

@@ -30,11 +30,13 @@ class Tensors(Protocol):
 
     def read(self, name: str, weight: Weight, start: int, stop: int) -> NDArray[np.float32]: ...
 
-    def format_of(self, name: str, weight: Weight) -> str | None:
-        """Name the native format that holds its own values, if `blocks` can give those."""
+    def exact_blocks(
+        self, name: str, weight: Weight, format: str, start: int, stop: int
+    ) -> NDArray[np.uint8] | None:
+        """Return rows of a matrix as GGUF stores `format`: (rows, bytes).
 
-    def blocks(self, name: str, weight: Weight, start: int, stop: int) -> NDArray[np.uint8]:
-        """Return rows of a matrix as GGUF stores them: (rows, bytes)."""
+        Return None unless that can be done without rounding them again.
+        """
 
 
 def finite(name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -128,10 +130,12 @@ class Shards:
         """Despite its name, either multiplies."""
         return self._spelling(f"{name}_scale") or self._stored_name(f"{name}_scale_inv")
 
-    def format_of(self, name: str, weight: Weight) -> str | None:
-        return weight.own_format
+    def exact_blocks(
+        self, name: str, weight: Weight, format: str, start: int, stop: int
+    ) -> NDArray[np.uint8] | None:
+        return self._blocks(name, weight, start, stop) if format == weight.own_format else None
 
-    def blocks(self, name: str, weight: Weight, start: int, stop: int) -> NDArray[np.uint8]:
+    def _blocks(self, name: str, weight: Weight, start: int, stop: int) -> NDArray[np.uint8]:
         """MXFP4's byte j holds weights 2j and 2j + 1 here, and j and j + 16 in GGUF."""
         place = self._place(name, weight)
         pairs, scales = (
@@ -148,7 +152,7 @@ class Shards:
 
             with np.errstate(all="ignore"):  # what is not a number is refused later
                 return gguf.dequantize(
-                    self.blocks(name, weight, start, stop), gguf.GGMLQuantizationType.MXFP4
+                    self._blocks(name, weight, start, stop), gguf.GGMLQuantizationType.MXFP4
                 )
         place = self._place(name, weight)
         rows, stored = np.asarray(place.rows[start:stop]), self._array(place.fused)

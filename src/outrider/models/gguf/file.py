@@ -8,7 +8,6 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,14 +15,18 @@ from outrider import _core
 from outrider.errors import OutriderError, first_line
 from outrider.files.writing import write_whole
 from outrider.models.config import Config, damaged
-from outrider.models.gguf import generation, settings, vocabulary
+from outrider.models.gguf import generation, ollama, settings, vocabulary
 from outrider.models.gguf.header import Stored, read_header
 from outrider.models.gguf.names import Naming
+from outrider.models.gguf.tensor_types import TensorType
+from outrider.models.gguf.widening import widened, wider_formats
 from outrider.models.hub_cache import HubCommit
 from outrider.models.weight import Weight, same_shape
 
-_TOKENIZER_VERSION = 2  # changes whenever `vocabulary` would write other files
-_ENCODERS = ("v.", "a.", "mm.")  # tensors for images and sound, which Ollama keeps in the same file
+_TOKENIZER_VERSION = 3  # changes whenever the same file would give another tokenizer
+_MTP = "mtp."  # tensors that a file has under this prefix keep the checkpoint's names and values
+_ENCODERS = ("v.", "a.", "mm.", "vision_tower.", "model.vision_tower.")  # in Ollama's files
+_SMALL_FLOATS = ("F8_E4M3", "NVFP4")  # every value of these is also one of bfloat16
 _JOINED = {  # tensors that a file may have joined by rows: the joined one, and which comes second
     "attn_qkv": ("attn_qkv_gate", False),
     "attn_gate": ("attn_qkv_gate", True),
@@ -45,17 +48,22 @@ class _Place(NamedTuple):
 class GgufFile:
     """With `hub`, parts that are not downloaded yet are read from the hub, piece by piece."""
 
+    WEIGHTS_VERSION = 2  # changes whenever the same file would give other converted weights
+
     def __init__(self, paths: Sequence[Path], hub: HubCommit | None = None) -> None:
         self.paths, self._hub = list(paths), hub
         headers = [read_header(p, self._size(p), functools.partial(self._read, p)) for p in paths]
-        self._stored = {name: t for header in headers for name, t in header.tensors.items()}
-        self._metadata = Config(paths[0], headers[0].metadata)
+        self._metadata, self._stored, further_settings = ollama.translated(
+            Config(paths[0], headers[0].metadata),
+            {name: tensor for header in headers for name, tensor in header.tensors.items()},
+        )
         self.tokenizer_key = f"{headers[0].digest}-{_TOKENIZER_VERSION}"
         if (parts := self._metadata.get("split.count", 1)) not in (0, len(paths)):
             raise OutriderError(
                 f"{paths[0]} is one of {parts} parts. Keep their names, as in -00001-of-00002.gguf."
             )
-        self.config = settings.config_of(self._metadata, self._stored, self._vector)
+        config = settings.config_of(self._metadata, self._stored, self._vector)
+        self.config = Config(config.path, config.values | further_settings)
         self.generation = generation.config_of(self._metadata)
         _, self._family = settings.family_of(self._metadata)
         blocks = self._metadata.count(f"{self._family.name}.block_count", most=1024)
@@ -70,7 +78,7 @@ class GgufFile:
         return [name.removeprefix("https://huggingface.co/") for name in names]
 
     def has(self, name: str) -> bool:
-        return self._naming.place(name)[0] in self._stored
+        return self._place(name)[0] in self._stored
 
     def write_tokenizer(self, folder: Path) -> None:
         for name, content in vocabulary.tokenizer_files(self._metadata).items():
@@ -79,10 +87,12 @@ class GgufFile:
 
     def check_all_read(self, weights: Collection[Weight]) -> None:
         """A tensor that nothing reads would have changed the arithmetic."""
-        names = [part for weight in weights for part in weight.parts]
-        others = self._stored.keys() - {self._find(name).name for name in names}
-        for name in sorted(others - set(settings.ROPE_TENSORS)):
-            if not name.startswith(_ENCODERS) and not self._family.unused(self.config, name):
+        read = {self._find(part).name for weight in weights for part in weight.parts}
+        for matrix in [name.removesuffix(".weight") for name in read]:
+            read |= {f"{matrix}.scale", f"{matrix}.input_scale"}  # the latter rounds activations
+        for name in sorted(self._stored.keys() - read - set(settings.ROPE_TENSORS)):
+            is_beside = name.startswith((*_ENCODERS, _MTP))
+            if not is_beside and not self._family.unused(self.config, name):
                 raise OutriderError(f"{self.paths[0]} has the tensor {name}, which is not run.")
 
     def check(self, name: str, weight: Weight) -> None:
@@ -97,41 +107,85 @@ class GgufFile:
                 f"{place.name} in {place.tensor.path} has the shape {place.tensor.shape}, "
                 f"but its settings imply {shape}."
             )
+        scales = self._scales_name(place)
+        count = 1 if place.expert is None else place.tensor.shape[0]
+        if scales and self._stored[scales].shape != (count,):
+            raise OutriderError(
+                f"{scales} in {place.tensor.path} has the shape {self._stored[scales].shape}. "
+                "Only one scale for each matrix is run."
+            )
 
-    def type_of(self, name: str) -> gguf.GGMLQuantizationType:
+    def type_of(self, name: str) -> TensorType:
         return self._find(name).tensor.type
 
-    def format_of(self, name: str, weight: Weight) -> str | None:
-        return _core.GGUF_FORMATS.get(self.type_of(name).name)
+    def own_format(self, name: str) -> str | None:
+        """Name the format of ours that is the tensor's own type, if one is."""
+        place = self._find(name)
+        return None if self._scales_name(place) else _core.GGUF_FORMATS.get(place.tensor.type.name)
 
     def nearest_format(self, name: str) -> str:
-        """Name the smallest format that we can make whose error is well below the tensor's own."""
-        values, size = gguf.GGML_QUANT_SIZES[self.type_of(name)]
-        bits = 8 * size / values
-        return "q4" if bits < 3 else "q5" if bits < 5 else "q8"
+        """Name the smallest format that holds the tensor's values.
 
-    def blocks(self, name: str, weight: Weight, start: int, stop: int) -> NDArray[np.uint8]:
+        If none does, name the smallest whose error is well below the tensor's own.
+        """
+        kind = self.type_of(name)
+        exact = ("bf16",) if kind.name in _SMALL_FLOATS else wider_formats(kind)
+        if exact and not self._scales_name(self._find(name)):
+            return exact[0]
+        return "q4" if kind.bits < 3 else "q5" if kind.bits < 5 else "q8"
+
+    def exact_blocks(
+        self, name: str, weight: Weight, format: str, start: int, stop: int
+    ) -> NDArray[np.uint8] | None:
+        if format == self.own_format(name):
+            return self._blocks(name, weight, start, stop)
+        place = self._find(name)
+        if format not in wider_formats(place.tensor.type) or self._scales_name(place):
+            return None
+        blocks = widened(place.tensor.type, self._blocks(name, weight, start, stop), format)
+        if blocks is None:
+            raise damaged(place.tensor.path, f"{place.name} holds NaN or huge values")
+        return blocks
+
+    def read(self, name: str, weight: Weight, start: int, stop: int) -> NDArray[np.float32]:
+        place = self._find(name)
+        if weight.inputs:
+            values = place.tensor.type.floats(self._blocks(name, weight, start, stop))
+            if scales := self._scales_name(place):
+                values = values * np.float32(self._vector(scales)[place.expert or 0])
+            return values
+        (values,) = place.tensor.type.floats(self._rows(place.tensor, place.expert or 0, 1))
+        values = values[self._naming.rows(name, start, stop)]
+        return values if place.name.startswith(_MTP) else self._naming.from_file(name, values)
+
+    def _scales_name(self, place: _Place) -> str | None:
+        """Name the tensor that multiplies a whole matrix, or each expert's, as FP8 files have."""
+        name = f"{place.name.removesuffix('.weight')}.scale"
+        if name not in self._stored:
+            return None
+        # Gemma 4's experts and router have scales of such names, which its layers apply.
+        is_read_by_its_family = name.split(".", 2)[-1] in self._family.names.values()
+        return None if is_read_by_its_family else name
+
+    def _blocks(self, name: str, weight: Weight, start: int, stop: int) -> NDArray[np.uint8]:
         place, rows = self._find(name), self._naming.rows(name, start, stop)
         height = place.tensor.shape[-2] if len(place.tensor.shape) > 1 else 1
         before = (place.expert or 0) * height + (height - weight.parts[name] if place.second else 0)
         first = int(rows.min())
         return self._rows(place.tensor, before + first, int(rows.max()) + 1 - first)[rows - first]
 
-    def read(self, name: str, weight: Weight, start: int, stop: int) -> NDArray[np.float32]:
-        place = self._find(name)
-        if weight.inputs:
-            return _floats(place.tensor, self.blocks(name, weight, start, stop))
-        (values,) = _floats(place.tensor, self._rows(place.tensor, place.expert or 0, 1))
-        return self._naming.from_file(name, values[self._naming.rows(name, start, stop)])
-
     def _vector(self, name: str) -> list[float]:
         tensor = self._stored[name]
         if len(tensor.shape) != 1 or tensor.shape[0] > 1024:
             raise damaged(tensor.path, f"{name} has the shape {tensor.shape}")
-        return list(map(float, _floats(tensor, self._rows(tensor, 0, 1))[0]))
+        return list(map(float, tensor.type.floats(self._rows(tensor, 0, 1))[0]))
+
+    def _place(self, name: str) -> tuple[str, int | None]:
+        kept = name.startswith(_MTP) and name in self._stored
+        return (name, None) if kept else self._naming.place(name)
 
     def _find(self, name: str) -> _Place:
-        stored, expert = self._naming.place(name)
+        stored, expert = self._place(name)
         if stored in self._stored:
             return _Place(stored, self._stored[stored], expert)
         for own, (joined, second) in _JOINED.items():
@@ -169,14 +223,3 @@ class GgufFile:
             part = self._hub.gguf[self.paths.index(path)]
             return self._hub.download_size([part]) or sys.maxsize  # if the hub does not say
         return path.stat().st_size
-
-
-def _floats(tensor: Stored, blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
-    try:
-        with np.errstate(all="ignore"):  # what is not a number is refused later
-            return np.ascontiguousarray(gguf.dequantize(blocks, tensor.type), np.float32)
-    except NotImplementedError as error:
-        raise OutriderError(
-            f"{tensor.path} has the tensor type {tensor.type.name}, which cannot be read. "
-            "Use a file in Q4_K_M, Q4_0 or Q8_0."
-        ) from error

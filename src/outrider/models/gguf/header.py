@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gguf
 import xxhash
 
 from outrider.errors import OutriderError
 from outrider.models.config import damaged
+from outrider.models.gguf.tensor_types import TENSOR_TYPES, TensorType
 
 LONGEST_HEADER = 256 << 20  # bytes
 MOST_ENTRIES = 1 << 16  # keys, or tensors
@@ -33,12 +33,11 @@ class Stored:
     path: Path
     start: int
     shape: tuple[int, ...]  # outermost first, as NumPy has it
-    type: gguf.GGMLQuantizationType
+    type: TensorType
 
     @property
     def row_bytes(self) -> int:
-        values, size = gguf.GGML_QUANT_SIZES[self.type]
-        return self.shape[-1] // values * size
+        return self.shape[-1] // self.type.block_values * self.type.block_bytes
 
 
 class Header(NamedTuple):
@@ -78,23 +77,25 @@ class _Reader:
             raise damaged(self._path, "general.alignment is no power of two")
         first, stored = self._at + -self._at % alignment, {}
         for name, shape, kind, offset in entries:
+            if shape == (0,):  # how Ollama writes RoPE's factors for a Phi-3 that has none
+                continue
             tensor = stored[name] = Stored(self._path, first + offset, shape, kind)
-            if not all(shape) or shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] or offset % alignment:
+            if not all(shape) or shape[-1] % kind.block_values or offset % alignment:
                 raise damaged(self._path, f"{name[:80]} has an impossible shape or offset")
             if tensor.start + math.prod(shape[:-1]) * tensor.row_bytes > self._size:
                 raise damaged(self._path, f"{name[:80]} lies past its end")
         return Header(metadata, stored, digest)
 
-    def _entry(self) -> tuple[str, tuple[int, ...], gguf.GGMLQuantizationType, int]:
+    def _entry(self) -> tuple[str, tuple[int, ...], TensorType, int]:
         name, dimensions = self._string(), self._number("I")
         if not 1 <= dimensions <= 4:
             raise damaged(self._path, f"{name[:80]} has {dimensions} dimensions")
         shape, kind = self._numbers("Q", dimensions)[::-1], self._number("I")
-        if kind not in gguf.GGML_QUANT_SIZES:
+        if kind not in TENSOR_TYPES:
             raise OutriderError(
                 f"{name[:80]} in {self._path} has the unknown tensor type {kind}. Use another file."
             )
-        return name, shape, gguf.GGMLQuantizationType(kind), self._number("Q")
+        return name, shape, TENSOR_TYPES[kind], self._number("Q")
 
     def _value(self, kind: int) -> Any:
         if kind != _ARRAY:

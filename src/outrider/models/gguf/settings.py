@@ -40,6 +40,7 @@ YARN_KEYS = {
     "rope.scaling.attn_factor": "further_factor",
 }
 _READ_APART |= {*YARN_KEYS, "attention.causal"}
+_READ_APART |= {"rope.scaling.yarn_ext_factor"}  # which neither transformers nor llama.cpp reads
 STILL = 1e30  # as a divisor of RoPE's frequency, it marks a pair that does not turn
 
 
@@ -88,7 +89,8 @@ def config_of(
     for key in sorted(own.values.keys() - KEYS.keys() - keys.keys() - _READ_APART):
         if own.get(key) and not key.startswith(("vision.", "audio.", "mm.")):
             raise OutriderError(f"{path} sets {prefix}{key[:80]}, which is not run.")
-
+    if any(key.startswith("prism.hadamard.") for key in metadata.values):
+        raise OutriderError(f"{path} has rotated weights (prism.hadamard), which are not run.")
     if own.get("attention.causal") is False:
         raise OutriderError(f"{path} turns {prefix}attention.causal off, so it writes no text.")
 
@@ -132,6 +134,11 @@ def _rope_scaling(own: Config, factors: dict[str, list[float]]) -> dict[str, Any
         }
     if kind == "yarn":
         given = {name: own.get(key) for key, name in YARN_KEYS.items() if key in own.values}
+        # The converter writes two settings to one key. transformers' `attention_factor` is the
+        # whole magnitude, which YaRN never takes below 1. DeepSeek's `attn_factor` is below 1,
+        # and neither transformers nor llama.cpp applies it.
+        if own.number("rope.scaling.yarn_attn_factor", 1, 0, 1e3) < 1:
+            del given["attention_factor"]
         return given | {"rope_type": kind, "mscale": 1}
     return {
         "rope_type": "default" if kind == "none" else kind,

@@ -35,10 +35,12 @@ _FILL_IN_ENDS = {  # by the key that names the token; without it, these spelling
 
 
 def end_tokens(metadata: Config) -> set[int]:
-    """Return the tokens at which llama.cpp ends an answer."""
+    """Return the tokens at which llama.cpp or Ollama ends an answer."""
     pieces = _list(metadata, "tokens", str)
     named = (_role_token(metadata, role) for role in ("eos", "eot", "eom", *_FILL_IN_ENDS))
-    return _spelt_as_ends(metadata, pieces) | {token for token in named if token is not None}
+    listed = metadata.token_ids(f"{PREFIX}eos_token_ids")  # by Ollama
+    ends = {token for token in (*named, *listed) if token is not None}
+    return _spelt_as_ends(metadata, pieces) | ends
 
 
 def _spelt_as_ends(metadata: Config, pieces: list[str]) -> set[int]:

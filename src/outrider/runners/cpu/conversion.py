@@ -137,9 +137,11 @@ def _pieces(tensors: Tensors, place: Placement, pool: ThreadPoolExecutor) -> Ite
         if place.is_remainder and place.format:
             values = tensors.read(name, place.weight, start, stop).astype(np.float32)
             return _core.pack(place.format, values - values.astype(bfloat16)).tobytes()
-        if place.format and tensors.format_of(name, place.weight) == place.format.name:
-            blocks = tensors.blocks(name, place.weight, start, stop)
-            if (moved := _core.repack(place.format, place.weight.inputs or 0, blocks)) is not None:
+        if place.format:
+            blocks = tensors.exact_blocks(name, place.weight, place.format.name, start, stop)
+            inputs = place.weight.inputs or 0
+            moved = None if blocks is None else _core.repack(place.format, inputs, blocks)
+            if moved is not None:
                 return moved.tobytes()
         values = finite(name, tensors.read(name, place.weight, start, stop))
         packed = (

@@ -72,21 +72,23 @@ def _layout(
         return Layout(weights, uniform(format_name(checkpoint, format)))
     check_shapes(file, weights.values())
     if format:
-        return Layout(weights, uniform(format))
-    converted: dict[str, str] = {}  # by GGUF's type
+        return Layout(weights, uniform(format), file.WEIGHTS_VERSION)
+    converted: dict[str, set[str]] = {}  # GGUF's types, by the format that they get
 
     def format_of(weight: Weight, part: str) -> str:
-        if own := file.format_of(part, weight):
+        if own := file.own_format(part):
             return own
         if weight.exact:
             return "bf16"
-        return converted.setdefault(file.type_of(part).name, file.nearest_format(part))
+        nearest = file.nearest_format(part)
+        converted.setdefault(nearest, set()).add(file.type_of(part).name)
+        return nearest
 
-    layout = Layout(weights, format_of)
+    layout = Layout(weights, format_of, file.WEIGHTS_VERSION)
     if quiet:
         return layout
-    for target in sorted(set(converted.values())):
-        types = " and ".join(sorted(name for name in converted if converted[name] == target))
+    for target in sorted(converted):
+        types = " and ".join(sorted(converted[target]))
         log.warning(
             "%s has tensors in %s, which are converted to %s.", checkpoint.short_name, types, target
         )

@@ -76,7 +76,11 @@ def _runs(weight: Weight, format_of: FormatOf) -> list[tuple[str | None, list[st
 
 
 class Layout:
-    def __init__(self, weights: Mapping[str, Weight], format_of: FormatOf) -> None:
+    def __init__(
+        self, weights: Mapping[str, Weight], format_of: FormatOf, reader_version: int | None = None
+    ) -> None:
+        """A `reader_version` joins the stamp, so that what an earlier reader converted is stale."""
+        self._reader = () if reader_version is None else (reader_version,)
         self.placements: dict[str, list[Placement]] = {name: [] for name in weights}
         self.size = 0
         for name, weight in weights.items():
@@ -99,7 +103,7 @@ class Layout:
 
     def stamp(self, version: str) -> bytes:
         places = [(dict(p.weight.parts), p.weight.inputs, p.start, p.size) for p in self]
-        return hashlib.sha256(ascii((version, places)).encode()).digest()
+        return hashlib.sha256(ascii((version, places, *self._reader)).encode()).digest()
 
 
 class MappedWeights:
