@@ -51,7 +51,7 @@ def _q2_0(blocks: Bytes) -> Floats:
 def _f8_e4m3(blocks: Bytes) -> Floats:
     import ml_dtypes  # slow to import
 
-    return blocks.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    return np.asarray(blocks.view(ml_dtypes.float8_e4m3fn), np.float32)
 
 
 # Types that hold no weights: whole numbers, doubles, and what llama.cpp rounds activations to.
