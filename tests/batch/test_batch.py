@@ -157,7 +157,7 @@ def test_another_jobs_output_is_never_touched(run, tmp_path):
         ("in.json", "[]", "no prompts"),
         ("in.json", '// ours\n[{"prompt": "a"}]', "line 1 is not JSON"),
         ("in.csv", "", "no prompts. It needs a header"),
-        ("in.csv", b"prompt\nna\xefve", "line 2, is not UTF-8"),
+        ("in.csv", b"\xef\xbb\xbfprompt\nna\xefve", "line 2, is not UTF-8"),
         ("in.parquet", "no", "as Parquet"),
         ("in.jsonl", "\n", "no prompts"),
     ],

@@ -30,21 +30,27 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def echo(content, name="in.csv", output="out.jsonl", schema=None, template=None, **options):
+def echo(
+    content, name="in.csv", output="out.jsonl", schema=None, template=None, limit=None, **options
+):
     """Run a job whose answers are its prompts. One that ends in "..." counts as cut off."""
 
     def answerer(task, rows):
         for number, row in rows:
+            echo.answered.append(row.id)
             reason = "error" if row.error else "length" if row.prompt[-3:] == "..." else "stop"
             values = (row.id, row.prompt, reason, 1, 1, row.error)
             yield number, dict(zip(COLUMNS, values, strict=True))
 
+    echo.answered = []
     if content is not None:
         Path(name).write_text(content if isinstance(content, str) else json.dumps(content))
     source = Input(Path(name), template=template and PromptTemplate(template), **options)
     fields = fields_of(Sampling(response_format=schema).format) if schema else {}
     job.check_files(source, path := Path(output))
-    echo.facts = job.run(job.Job(source, path, Task(Sampling()), {}, fields=fields), answerer)
+    echo.facts = job.run(
+        job.Job(source, path, Task(Sampling()), {}, fields=fields, limit=limit), answerer
+    )
     if path.suffix == ".parquet":
         return pyarrow.parquet.read_table(path)
     if path.suffix == ".csv":
@@ -185,6 +191,19 @@ def test_no_header_or_cell_becomes_a_formula_and_numbers_stay_numbers():
     assert column(rows, "'=head") == column(rows, "'+f") == expected
 
 
+def test_a_formula_after_another_separator_is_in_quotes():
+    echo([{"prompt": "a;=1+1"}, {"prompt": "a\t@x"}, {"prompt": "a; b"}], "in.json", "out.csv")
+    cells = [line.split(",")[1] for line in Path("out.csv").read_text().splitlines()[1:]]
+    assert cells == ['"a;=1+1"', '"a\t@x"', "a; b"]
+
+
+def test_a_long_whole_number_is_never_rounded_to_a_float():
+    given = [{"prompt": "a", "m": 2**53 + 1, "n": 2**53 + 1}, {"prompt": "b", "m": 0.5, "n": 1}]
+    table = echo(given, "in.json", "out.parquet", keep=["m", "n"])
+    assert table["m"].to_pylist() == [str(2**53 + 1), "0.5"]
+    assert table["n"].to_pylist() == [2**53 + 1, 1]
+
+
 TYPED = {
     "count": pyarrow.array([2**40, None], "int64"),
     "small": pyarrow.array([float("inf"), 0.5], "float32"),
@@ -204,10 +223,10 @@ def test_parquets_types_are_kept_as_far_as_each_format_has_them():
     assert table.select(list(TYPED)) == pyarrow.parquet.read_table("in.parquet")
     when, tags = "2026-01-02T03:04:00+00:00", [{"day": "2026-01-02"}]
     row = echo(None, "in.parquet", "out.jsonl", **options)[0]
-    assert list(added(row).values()) == [2**40, None, "-1.10", when, tags, "/w==", "é", None]
+    assert list(added(row).values()) == [2**40, "Infinity", "-1.10", when, tags, "/w==", "é", None]
     assert row["text"] == f"é -1.10 {when}"
     row = echo(None, "in.parquet", "out.csv", **options)[0]
-    expected = [str(2**40), "", "-1.10", when, json.dumps(tags), "/w==", "é", ""]
+    expected = [str(2**40), "Infinity", "-1.10", when, json.dumps(tags), "/w==", "é", ""]
     assert list(added(row).values()) == expected
 
 

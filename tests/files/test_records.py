@@ -81,12 +81,12 @@ def test_a_json_array_has_a_limit_and_a_way_round_it(tmp_path, monkeypatch):
         fields(path)
 
 
-def test_a_single_column_keeps_its_commas_and_a_workbook_is_named(tmp_path):
+def test_a_single_column_keeps_its_commas_and_an_unread_format_is_named(tmp_path):
     (path := tmp_path / "one.csv").write_text('Review\ngood, really\n"so, so"\n')
     rows = read_records(path, Wanted(["review"]))
     assert [(row.fields["review"], row.problem) for row in rows] == [
         ("good, really", ""),
         ("so, so", ""),
     ]
-    with pytest.raises(OutriderError, match="Export it as CSV"):
-        read_records(tmp_path / "book.xlsx", Wanted())
+    with pytest.raises(OutriderError, match=r"Save it as \.xlsx or CSV"):
+        read_records(tmp_path / "book.ods", Wanted())

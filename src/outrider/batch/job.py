@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 import hashlib
 import json
 import logging
@@ -41,6 +42,7 @@ class Job:
     model_files: Fingerprints = field(default_factory=dict)
     fields: Mapping[str, set[type]] = field(default_factory=dict)  # that become columns
     former_models: Sequence[list[str]] = ()  # what release 0.1 noted for the same weights
+    limit: int | None = None  # how many rows to answer for now; a later run may go on from there
 
     def identity(self) -> dict[str, Any]:
         """Drafters, threads and machines change no text, so a job may go on with others.
@@ -55,6 +57,7 @@ class Job:
             "id_column": input.id_column and key_of(input.id_column),
             "--keep": list(map(key_of, input.keep)) or None,
             "--fields": bool(self.fields) or None,
+            "--sheet": input.sheet and key_of(input.sheet),
             "raw": self.task.raw,
             "system": self.task.system,
         }
@@ -69,25 +72,28 @@ def check_files(input: Input, output: Path) -> None:
 
 
 def run(job: Job, answerer: Answerer) -> dict[str, Any]:
-    """Return the journal's facts, with the `seed` and the counts of the `Table`."""
+    """Return the journal's facts, with the `seed`, `input_rows` and the counts of the `Table`."""
     identity, path = job.identity(), job.output.with_name(f"{job.output.name}.job")
     job.output.parent.mkdir(parents=True, exist_ok=True)
     with Journal.open(path) as journal:
-        if not journal.facts and not job.output.exists():
+        if is_new := not journal.facts and not job.output.exists():
             drawn = drawn_seed() if identity["seed"] is None else identity["seed"]
             journal.begin(job.input.rows(), {"job": identity, "seed": drawn})
         if (begun := journal.facts.get("job", {})).get("model") in job.former_models:
             journal.note({"job": begun | {"model": identity["model"]}})
         _check_date(job.task.date, journal.facts, path)
         _check_same_job(job, identity, journal.facts, path)
-        if _is_finished(job, journal.facts):
+        if not is_new:
+            _check_same_rows(job, journal, path)
+        if _is_finished(job, journal):
             log.info("%s is already whole.", job.output)
         else:
             journal.note({"model_files": job.model_files})  # an older job is held to them from now
-            with KeptCells.copy(job.input, job.output.parent) as kept:
+            with KeptCells.copy(job.input, job.output.parent, job.limit) as kept:
                 _answer(job, journal, answerer)
                 _write(job, journal, kept)
-        journal.drop_rows()
+        if journal.facts["rows"] >= journal.counts()[1]:
+            journal.drop_rows()
         return journal.facts
 
 
@@ -103,8 +109,7 @@ def _check_same_job(job: Job, identity: dict[str, Any], facts: dict[str, Any], p
     others = [name for name in identity if identity[name] != theirs.get(name)]
     if "seed" in others and identity["seed"] == facts.get("seed"):  # the one that was drawn
         others.remove("seed")
-    files = f"that file and {job.output}" if job.output.exists() else "that file"
-    way_out = f"another output, or delete {files} to start over."
+    way_out = _way_out(job)
     if others:
         raise OutriderError(
             f"{path} belongs to a job with another {' and '.join(others)}. Choose {way_out}"
@@ -116,18 +121,46 @@ def _check_same_job(job: Job, identity: dict[str, Any], facts: dict[str, Any], p
         )
 
 
-def _is_finished(job: Job, facts: dict[str, Any]) -> bool:
-    written = job.output.exists()
-    if written and (not job.output.is_file() or facts.get("output") != _digest(job.output)):
+def _check_same_rows(job: Job, journal: Journal, path: Path) -> None:
+    """The input has the same bytes, but an earlier release may have read other rows in them."""
+    difference = None
+    if journal.counts()[1]:
+        if place := journal.first_difference(job.input.rows()):
+            difference = f"from {place} on"
+    elif _has_own_output(job, journal.facts):  # of a finished job, only the count is left
+        then, now = journal.facts["rows"], sum(1 for _ in job.input.records())
+        difference = f"as {now:,} rows and not {then:,}" if now != then else None
+    if difference:
+        raise OutriderError(
+            f"{path} belongs to a job that an earlier release began. Its input is now read "
+            f"differently, {difference}. Choose {_way_out(job)}"
+        )
+
+
+def _way_out(job: Job) -> str:
+    files = f"that file and {job.output}" if job.output.exists() else "that file"
+    return f"another output, or delete {files} to start over."
+
+
+def _has_own_output(job: Job, facts: dict[str, Any]) -> bool:
+    """Tell whether the output is there as this job wrote it, with or without a limit."""
+    own = (facts.get("output"), facts.get("shorter_output"))
+    return job.output.is_file() and _digest(job.output) in own
+
+
+def _is_finished(job: Job, journal: Journal) -> bool:
+    """An output with more rows than the limit asks for is left as it is."""
+    if not job.output.exists():
+        return False
+    if not _has_own_output(job, facts := journal.facts):
         raise OutriderError(f"{job.output} exists and is not this job's. Choose another output.")
-    return written
+    return _digest(job.output) == facts["output"] and facts["rows"] >= journal.counts(job.limit)[1]
 
 
 def _answer(job: Job, journal: Journal, answerer: Answerer) -> None:
-    done, total = journal.counts()
-    if not total:  # the job had ended, and its output has been deleted since
+    if not journal.counts()[1]:  # the job had ended, and its output has been deleted since
         journal.begin(job.input.rows(), {})
-        done, total = journal.counts()
+    done, total = journal.counts(job.limit)
     if done:
         log.info("Going on after %s of %s rows.", f"{done:,}", f"{total:,}")
     if done == total:
@@ -144,7 +177,7 @@ def _answer(job: Job, journal: Journal, answerer: Answerer) -> None:
         journal.note({"date": str(job.task.date or datetime.date.today())})
     date = datetime.date.fromisoformat(journal.facts["date"])
     task = dataclasses.replace(job.task, sampling=sampling, date=date)
-    answers = answerer(task, journal.pending())
+    answers = answerer(task, journal.pending(job.limit))
     with contextlib.closing(answers), progress_bar("Answering") as show:
         for count, (number, answer) in enumerate(answers, done + 1):
             journal.record(number, answer)
@@ -152,9 +185,12 @@ def _answer(job: Job, journal: Journal, answerer: Answerer) -> None:
 
 
 def _write(job: Job, journal: Journal, kept: KeptCells) -> None:
-    if job.output.exists():
+    if job.output.exists() and not _has_own_output(job, journal.facts):
         raise OutriderError(f"{job.output} has appeared meanwhile. Move it, and run the job again.")
-    table = Table(journal.answers, kept, job.fields, job.task.sampling.logprobs is not None)
+    shorter = _digest(job.output) if job.output.exists() else None  # from a run with a lower limit
+    journal.note({"shorter_output": shorter, "input_rows": journal.counts()[1]})
+    answers = functools.partial(journal.answers, job.limit)
+    table = Table(answers, kept, job.fields, job.task.sampling.logprobs is not None)
     with write_whole(job.output, private=True) as file:
         writer_for(job.output)(file, table)
         file.flush()

@@ -1,6 +1,7 @@
 """A job's rows and answers while it runs, in SQLite, which survives being killed at any moment."""
 
 import contextlib
+import itertools
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,9 @@ from outrider.batch.rows import InputRow
 from outrider.errors import OutriderError, first_line
 from outrider.files.writing import make_private
 
-VERSION = 2  # in version 1, every stored row has an id of its own
+# In version 1, every stored row has an id of its own. Before version 3, an output has all rows.
+VERSION = 3
+_ALL = 2**63 - 1  # SQLite's largest number
 _TABLES = """
     CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value TEXT);
     CREATE TABLE IF NOT EXISTS rows (
@@ -96,15 +99,30 @@ class Journal:
             self._database.execute(update, (prefix,))
             prefix += "row-"
 
-    def counts(self) -> tuple[int, int]:
-        """Count the answered rows, and all rows."""
-        done, total = self._database.execute("SELECT count(answer), count(*) FROM rows").fetchone()
+    def first_difference(self, rows: Iterable[tuple[str, InputRow]]) -> str | None:
+        """Return the place of the first of `rows` that is not the stored one."""
+        query = "SELECT number, place, row FROM rows ORDER BY number"
+        with contextlib.closing(self._database.execute(query)) as stored:
+            for then, now in itertools.zip_longest(stored, rows):
+                if not (then and now):
+                    return str(then[1] if then else now[0])
+                if _gist(then[0], InputRow(*json.loads(then[2]))) != _gist(then[0], now[1]):
+                    return str(now[0])
+        return None
+
+    def counts(self, limit: int | None = None) -> tuple[int, int]:
+        """Count the answered rows, and all rows. Here and below, only the first `limit` count."""
+        query = "SELECT count(answer), count(*) FROM rows WHERE number <= ?"
+        done, total = self._database.execute(query, (limit or _ALL,)).fetchone()
         return done, total
 
-    def pending(self) -> Iterator[tuple[int, InputRow]]:
-        query = "SELECT number, id, row FROM rows WHERE answer IS NULL AND number > ? ORDER BY 1"
+    def pending(self, limit: int | None = None) -> Iterator[tuple[int, InputRow]]:
+        query = (
+            "SELECT number, id, row FROM rows WHERE answer IS NULL AND number > ? AND number <= ? "
+            "ORDER BY number LIMIT 64"
+        )
         number = 0
-        while found := self._database.execute(f"{query} LIMIT 64", (number,)).fetchall():
+        while found := self._database.execute(query, (number, limit or _ALL)).fetchall():
             for number, id, stored in found:
                 row = InputRow(*json.loads(stored))
                 chosen = number if id == str(number) else id
@@ -116,9 +134,17 @@ class Journal:
                 "UPDATE rows SET answer = ? WHERE number = ?", (json.dumps(answer), number)
             )
 
-    def answers(self) -> Iterator[Answer]:
-        for (answer,) in self._database.execute("SELECT answer FROM rows ORDER BY number"):
+    def answers(self, limit: int | None = None) -> Iterator[Answer]:
+        query = "SELECT answer FROM rows WHERE number <= ? ORDER BY number"
+        for (answer,) in self._database.execute(query, (limit or _ALL,)):
             yield json.loads(answer)
 
     def drop_rows(self) -> None:
         self._database.executescript("DELETE FROM rows; VACUUM;")
+
+
+def _gist(number: int, row: InputRow) -> str:
+    """Write all that decides a row's answer, but not the wording of its error."""
+    id = number if row.id is None else row.id
+    asked = None if row.error else (row.prompt, row.raw, row.options or None)
+    return json.dumps((id, asked), default=str, sort_keys=True)

@@ -1,6 +1,7 @@
 """The input's cells that go to the output."""
 
 import contextlib
+import itertools
 import pickle
 import tempfile
 from collections.abc import Iterator
@@ -10,7 +11,8 @@ from typing import IO, Any
 from outrider.batch.rows import EVERY_COLUMN, Input
 from outrider.errors import OutriderError
 from outrider.files.cells import encodable
-from outrider.files.records import Record, stored_types
+from outrider.files.record import Record
+from outrider.files.records import stored_types
 from outrider.files.wanted import check_distinct, key_of
 
 MOST_COLUMNS = 2_000
@@ -23,21 +25,21 @@ class KeptCells:
     without a name that lasts only as long as this process.
     """
 
-    def __init__(self, input: Input, file: IO[bytes]) -> None:
+    def __init__(self, input: Input, file: IO[bytes], limit: int | None) -> None:
         self._input, self._file, self._count = input, file, 0
         self._asked = [key_of(name) for name in input.keep]
         self.names: dict[str, str] = {}  # by key, as the input spells them
         self.stored_types = stored_types(input.path) if input.keep else {}
-        for record in input.records() if input.keep else ():
+        for record in itertools.islice(input.records(), limit) if input.keep else ():
             self._add(record)
         if EVERY_COLUMN not in self._asked:
             self.names = {key: self.names[key] for key in self._asked if key in self.names}
 
     @classmethod
     @contextlib.contextmanager
-    def copy(cls, input: Input, folder: Path) -> Iterator["KeptCells"]:
+    def copy(cls, input: Input, folder: Path, limit: int | None) -> Iterator["KeptCells"]:
         with tempfile.TemporaryFile(dir=folder) as file:
-            yield cls(input, file)
+            yield cls(input, file, limit)
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """Yield each row's cells by key."""

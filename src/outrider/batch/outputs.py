@@ -10,13 +10,15 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, BinaryIO
 
-from outrider.batch.table import Column, Table
+from outrider.batch.table import Column, LongInt, Table
 from outrider.errors import OutriderError, needs_extra
 from outrider.files.cells import as_json, as_text
 
 Writer = Callable[[BinaryIO, Table], None]
 
 _SIGNED_NUMBER = re.compile(r"[+-][\d.,]*\d([eE][+-]?\d+)?%?")
+# A spreadsheet may also split at semicolons and tabs, unless they are in quotes.
+_FORMULA_INSIDE = re.compile(r'[;\t][\s"]{0,99}[=+@-]')
 
 
 def writer_for(path: Path) -> Writer:
@@ -39,9 +41,12 @@ def _jsonl(file: BinaryIO, table: Table) -> None:
 
 
 def _csv(file: BinaryIO, table: Table) -> None:
-    writer = csv.writer(codecs.getwriter("utf-8")(file))
-    writer.writerow(_inert(column.name) for column in table.columns)
-    writer.writerows(map(_csv_cell, table.columns, row) for row in table.rows())
+    text = codecs.getwriter("utf-8")(file)
+    plain, quoted = csv.writer(text), csv.writer(text, quoting=csv.QUOTE_ALL)
+    header = [_inert(column.name) for column in table.columns]
+    rows = (list(map(_csv_cell, table.columns, row)) for row in table.rows())
+    for row in itertools.chain([header], rows):
+        (quoted if any(map(_FORMULA_INSIDE.search, row)) else plain).writerow(row)
 
 
 def _csv_cell(column: Column, value: object) -> str:
@@ -79,7 +84,7 @@ def _parquet_type(column: Column) -> tuple[Any, Callable[[Any], Any]]:
         return column.stored_type, lambda value: value
     if types == {bool}:
         return "bool", bool
-    if types == {int}:
+    if types and types <= {int, LongInt}:
         return "int64", int
     if types in ({float}, {int, float}):
         return "float64", float

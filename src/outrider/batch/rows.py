@@ -11,7 +11,8 @@ from outrider.batch.prompt_template import PromptTemplate
 from outrider.bench.prompt_files import BadRow, no_prompts, prompt_columns, prompt_in
 from outrider.errors import OutriderError
 from outrider.files.cells import encodable
-from outrider.files.records import Record, read_records
+from outrider.files.record import Record
+from outrider.files.records import read_records
 from outrider.files.wanted import Wanted, key_of
 from outrider.sampling.options import Sampling
 
@@ -43,6 +44,7 @@ class Input:
     template: PromptTemplate | None = None
     id_column: str | None = None
     keep: Sequence[str] = ()
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         if self.column and self.template:
@@ -77,7 +79,7 @@ class Input:
         self.wanted.check(self.path, names.values())
 
     def records(self) -> Iterator[Record]:
-        return read_records(self.path, self.wanted)
+        return read_records(self.path, self.wanted, self.sheet)
 
     def rows(self) -> Iterator[tuple[str, InputRow]]:
         """Yield each row with its place."""

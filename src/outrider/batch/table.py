@@ -17,6 +17,10 @@ log = logging.getLogger("outrider.progress")
 Origin = Literal["own", "input", "answer"]  # the last two are also the prefixes for a taken name
 
 
+class LongInt:
+    """Stands for the type of whole numbers that fit in 64 bits, but that a float would round."""
+
+
 @dataclass
 class Column:
     name: str
@@ -90,4 +94,6 @@ def _rename_taken(columns: Collection[Column]) -> None:
 
 def _type_of(value: object) -> type:
     """A whole number that needs more than 64 bits is exact only as text."""
-    return str if isinstance(value, int) and not -(2**63) <= value < 2**63 else type(value)
+    if not isinstance(value, int) or abs(value) <= 2**53:
+        return type(value)
+    return LongInt if -(2**63) <= value < 2**63 else str

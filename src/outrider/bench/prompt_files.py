@@ -68,7 +68,7 @@ def read_prompts(path: Path | None = None, column: str | None = None) -> list[Pr
 
 
 def no_prompts(path: Path) -> OutriderError:
-    is_table = path.suffix.lower() in (".csv", ".tsv", ".parquet")
+    is_table = path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xlsm", ".parquet")
     advice = "It needs a header with rows below it" if is_table else _JSON_FORMS
     return OutriderError(f"{path} has no prompts. {advice}.")
 

@@ -164,7 +164,9 @@ def template_sources(chosen: PathName | None, config: Config) -> dict[str, str]:
         return {"default": str(chosen) if is_template else read_text(Path(chosen))}
     folder = config.path.parent
     files = {"default": folder / "chat_template.jinja", "tool_use": folder / TOOL_TEMPLATE_FILE}
-    own_files = {name: read_text(file) for name, file in files.items() if file.exists()}
+    own_files = {
+        name: read_text(file, "utf-8-sig") for name, file in files.items() if file.exists()
+    }
     if "default" in own_files:
         return own_files
     listed = _listed(config) or _listed(Config.read(folder / "chat_template.json", optional=True))

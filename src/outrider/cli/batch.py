@@ -18,6 +18,7 @@ from outrider.batch.schema_fields import fields_of
 from outrider.cli import flags
 from outrider.cli.terminal import Display, note
 from outrider.engine.active_drafters import listed
+from outrider.errors import optional_number
 from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.runners.loading import Loader
@@ -32,6 +33,11 @@ Keep = Annotated[
     list[str] | None,
     Option(metavar="COLUMNS", help="Copy these to the output: names with commas, or '*' for all."),
 ]
+Sheet = Annotated[str | None, Option(help="The sheet of a workbook, if several have the columns.")]
+Limit = Annotated[
+    int | None,
+    Option(metavar="N", help="Answer only the first N rows. A run without it goes on from there."),
+]
 Fields = Annotated[
     bool, Option("--fields", help="Give each field of --response-format's schema a column.")
 ]
@@ -39,7 +45,7 @@ Fields = Annotated[
 
 def batch(
     model: flags.ModelName,
-    input: Annotated[Path, Argument(metavar="INPUT", help="CSV, JSON(L), Parquet or text.")],
+    input: Annotated[Path, Argument(metavar="INPUT", help="CSV, .xlsx, JSON(L), Parquet or text.")],
     output: Annotated[Path, Argument(metavar="OUTPUT", help="A .jsonl, .csv or .parquet file.")],
     *,
     column: flags.Column = None,
@@ -47,6 +53,8 @@ def batch(
     id_column: IdColumn = None,
     keep: Keep = None,
     fields: Fields = False,
+    sheet: Sheet = None,
+    limit: Limit = None,
     raw: flags.Raw = False,
     system: flags.System = None,
     prediction: flags.Prediction = None,
@@ -61,12 +69,13 @@ def batch(
     flags.check_raw(raw, system)
     flags.check_ray(ray, "workers", workers, memory_flags)
     listed(drafters)
+    optional_number("limit", limit, 1, 10**12)
     target, expected = engine_flags.model(model), read_text(prediction) if prediction else None
     sampling = sampling_flags.sampling()
     field_types = fields_of(sampling.format) if fields else {}
     task = Task(_only_fields(sampling) if fields else sampling, raw, system, expected, target.day)
     prompt = None if template is None else PromptTemplate.read(template)
-    source = Input(input, column, prompt, id_column, _names(keep or []))
+    source = Input(input, column, prompt, id_column, _names(keep or []), sheet)
     job.check_files(source, output)
 
     def here(
@@ -100,7 +109,9 @@ def batch(
     tokenizer = Loader(Runtime(1), engine_flags.offline).tokenizer(target, checkpoint)
     files = fingerprints(target, checkpoint, tokenizer.path)
     former = [[checkpoint.origin(), version] for version in checkpoint.former_versions()]
-    ended = job.run(job.Job(source, output, task, facts, files, field_types, former), answerer)
+    ended = job.run(
+        job.Job(source, output, task, facts, files, field_types, former, limit), answerer
+    )
     note(_summary(output, ended))
 
 
@@ -127,4 +138,7 @@ def _summary(output: Path, ended: dict[str, Any]) -> str:
         summary += " by --max-tokens or the end of the context"
     if without_fields := ended.get("without_fields"):
         summary += f". The fields are empty in {without_fields:,}"
-    return f"{summary}. The seed was {ended['seed']}."
+    summary += f". The seed was {ended['seed']}."
+    if left := ended.get("input_rows", rows) - rows:
+        summary += f" For the other {left:,}, run it again without --limit."
+    return summary

@@ -21,7 +21,7 @@ def bench(
     model: flags.ModelName,
     prompts: Annotated[
         Path | None,
-        Argument(metavar="[PROMPTS]", help="JSONL, CSV or text. By default, our own."),
+        Argument(metavar="[PROMPTS]", help="JSONL, a table or text. By default, our own."),
     ] = None,
     *,
     drafters: Annotated[

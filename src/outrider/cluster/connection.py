@@ -13,7 +13,8 @@ from urllib.parse import urlsplit
 
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, first_line, needs_extra, optional_number
-from outrider.runners.machine import usable_cores
+from outrider.models.model import Model
+from outrider.runners.machine import usable_cores, usable_memory
 
 log = logging.getLogger("outrider")
 
@@ -86,4 +87,14 @@ def _share(nodes: list[int], recipe: Recipe, engines: int | None, threads: int |
         model = dataclasses.replace(model, source=os.path.abspath(model.name))
     resources = {"num_cpus": threads, "num_gpus": int((model.device or "").startswith("cuda"))}
     options: dict[str, Any] = recipe.keywords | {"threads": threads}
+    on_one_node = min(engines, max(nodes, default=0) // threads)
+    if on_one_node > 1 and not options.get("kv_memory") and not resources["num_gpus"]:
+        shared = functools.partial(_one_of_several, on_one_node, model, **options)
+        return Share(engines, shared, resources)
     return Share(engines, functools.partial(recipe.func, model, **options), resources)
+
+
+def _one_of_several(on_one_node: int, model: Model, **options: Any) -> Engine:
+    """Half of a node's free memory is for weights, and its engines share the other half."""
+    options["kv_memory"] = usable_memory() // 2 // on_one_node
+    return Engine(model, **options)

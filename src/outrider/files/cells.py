@@ -5,10 +5,12 @@ import datetime
 import json
 from typing import Any
 
+_CONSTANTS = {"NaN": None, "Infinity": "Infinity", "-Infinity": "-Infinity"}
+
 
 def as_json(value: object) -> Any:
-    """Return what JSON can hold. It has no NaN or infinity, so they become None."""
-    return json.loads(json.dumps(value, default=_spelt), parse_constant=lambda _: None)
+    """Return what JSON can hold. NaN marks a missing value, and infinity becomes text."""
+    return json.loads(json.dumps(value, default=_spelt), parse_constant=_CONSTANTS.get)
 
 
 def as_text(value: object) -> str:

@@ -1,15 +1,19 @@
 """Finding a table's header and delimiter, under any title lines."""
 
 import csv
+import itertools
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from outrider.files.text import LONGEST_LINE
 from outrider.files.wanted import Wanted
 
 MOST_TITLE_LINES = 19
 SAMPLE_LINES = 100
 
 _DELIMITERS = ",;\t|"
+_SAMPLE_CHARACTERS = 500_000  # the sample is parsed many times, so a huge cell must not be in it
 
 
 class Row(NamedTuple):
@@ -28,13 +32,23 @@ class Row(NamedTuple):
         return any(not any(map(str.isalpha, cell)) for cell in self.filled)
 
 
-def find_header(lines: list[str], wanted: Wanted) -> Row:
+def sample_of(lines: Iterable[str]) -> list[str]:
+    """Return the top of a file, in which its header is looked for."""
+    sample, room = [], _SAMPLE_CHARACTERS
+    for line in itertools.islice(lines, SAMPLE_LINES):
+        sample.append(line[:room])
+        if (room := room - len(line)) <= 0:
+            break
+    return sample
+
+
+def find_header(lines: list[str], wanted: Wanted, delimiters: str = _DELIMITERS) -> Row:
     """Return the row near the top that lacks the fewest wanted names.
 
     Among equals, such as when no row has any, the table's shape decides. So an error can list the
     real columns, and a title that happens to be a column's name is passed over.
     """
-    by_shape = _header_by_shape(lines)
+    by_shape = header_by_shape(lines, delimiters)
 
     def is_data(row: Row) -> bool:
         return row.start > by_shape.start and row.has_numbers and not by_shape.has_numbers
@@ -44,16 +58,16 @@ def find_header(lines: list[str], wanted: Wanted) -> Row:
         return len(wanted.missing(row.cells)), not shape_agrees, row.start, -len(row.cells)
 
     starts = range(min(len(lines), MOST_TITLE_LINES + 1))
-    rows = [_row_at(lines, start, delimiter) for start in starts for delimiter in _DELIMITERS]
+    rows = [_row_at(lines, start, delimiter) for start in starts for delimiter in delimiters]
     named = [row for row in rows if len(wanted.missing(row.cells)) < len(wanted.missing([]))]
     if len(by_shape.cells) > 1:
         named = [row for row in named if not is_data(row)]
     return min(named, key=rank, default=by_shape)
 
 
-def _header_by_shape(lines: list[str]) -> Row:
+def header_by_shape(lines: list[str], delimiters: str = _DELIMITERS) -> Row:
     """Find the delimiter that splits most rows alike, and the fullest of those that are words."""
-    tables = [_rows_of_usual_width(lines, delimiter) for delimiter in reversed(_DELIMITERS)]
+    tables = [_rows_of_usual_width(lines, delimiter) for delimiter in reversed(delimiters)]
     table = max(tables, key=len)  # on a tie the comma comes last, as prose is full of them
     if not (rows := [row for row in table if row.filled[1:] and row.start <= MOST_TITLE_LINES]):
         return _header_of_one_column(lines)
@@ -82,6 +96,7 @@ def _header_of_one_column(lines: list[str]) -> Row:
 
 
 def _row_at(lines: list[str], start: int, delimiter: str) -> Row:
+    csv.field_size_limit(LONGEST_LINE)
     rest = lines[start:]
     try:
         next(csv.reader(rest, delimiter=delimiter, strict=True), None)

@@ -1,40 +1,45 @@
-"""Records from JSON, CSV, Parquet or plain text, saved in any ordinary way, one at a time."""
+"""Records from a file of any format that we read, saved in any ordinary way, one at a time."""
 
-import csv
+import functools
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from outrider.errors import OutriderError, first_line, needs_extra, size_text
-from outrider.files.headers import SAMPLE_LINES, find_header
-from outrider.files.text import LARGEST_TEXT, LONGEST_LINE, read_lines, read_text
+from outrider.files.delimited import Lines, is_table, read_table
+from outrider.files.record import Record
+from outrider.files.text import LARGEST_TEXT, read_lines, read_text
 from outrider.files.wanted import Wanted, key_of
 
+_WORKBOOKS = (".xlsx", ".xlsm")
 _IS_JSON = {".jsonl": True, ".ndjson": True, ".json": True, ".txt": False}
 _OPENS_JSON = re.compile(r"\{|\[\s*\{")
-_ARRAY_AMONG_LINES = re.compile(
-    r"\[.*\]\n[\[{]"
-)  # a bad first row of JSONL, and not the whole file
+# A bad first row of JSONL, and not the whole file:
+_ARRAY_AMONG_LINES = re.compile(r"\[.*\]\n[\[{]")
 
 
-class Record(NamedTuple):
-    place: str  # the file and line, for messages
-    fields: dict[str, Any]  # by `key_of` their names
-    names: Sequence[str] = ()  # as the file spells them
-    problem: str = ""  # if the record is malformed: a sentence that goes on from its place
-
-
-def read_records(path: Path, wanted: Wanted) -> Iterator[Record]:
+def read_records(path: Path, wanted: Wanted, sheet: str | None = None) -> Iterator[Record]:
     """Read a file by its suffix. One with a header is refused if that lacks a `wanted` column."""
     suffix = path.suffix.lower()
-    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise OutriderError(f"{path} is a spreadsheet's own file. Export it as CSV, in UTF-8.")
+    if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
+        raise OutriderError(f"{path} is in a format that is not read. Save it as .xlsx or CSV.")
+    if suffix in _WORKBOOKS:
+        from outrider.files.workbook import read_workbook  # openpyxl is slow to import
+
+        return read_workbook(path, wanted, sheet)
+    if sheet is not None:
+        raise OutriderError(f"--sheet is for a workbook (.xlsx), and {path} is none.")
     if suffix == ".parquet":
         return _parquet(path, wanted)
-    return _table(path, wanted) if suffix in (".csv", ".tsv") else _json_or_text(path)
+    lines: Lines = functools.partial(read_lines, path)
+    if not path.is_file():  # a pipe can be read only once
+        lines = list(lines()).__iter__
+    if suffix in (".csv", ".tsv"):
+        return read_table(path, lines, wanted)
+    return _json_or_text(path, lines, wanted)
 
 
 def stored_types(path: Path) -> dict[str, Any]:
@@ -50,49 +55,50 @@ def stored_types(path: Path) -> dict[str, Any]:
     }
 
 
-def _json_or_text(path: Path) -> Iterator[Record]:
-    stripped = (line.strip().removeprefix("\ufeff") for line in read_lines(path))
-    lines = ((f"{path}, line {number}", line) for number, line in enumerate(stripped, 1) if line)
-    top = list(itertools.islice(lines, 2))
-    opening, rows = "\n".join(line for _, line in top), itertools.chain(top, lines)
-    if not _IS_JSON.get(path.suffix.lower(), _OPENS_JSON.match(opening)):
-        yield from (_record(place, {"prompt": line}) for place, line in rows)
-    elif opening.startswith("[") and not _ARRAY_AMONG_LINES.match(opening):
-        yield from _array(path)
-    else:
-        yield from itertools.starmap(_object, rows)
+def _json_or_text(path: Path, lines: Lines, wanted: Wanted) -> Iterator[Record]:
+    opening = "\n".join(line for _, line in itertools.islice(_filled(path, lines), 2))
+    if _IS_JSON.get(path.suffix.lower(), _OPENS_JSON.match(opening)):
+        if opening.startswith("[") and not _ARRAY_AMONG_LINES.match(opening):
+            return _array(path, lines)
+        return itertools.starmap(_object, _filled(path, lines))
+    if is_table(path, lines, wanted):
+        return read_table(path, lines, wanted)
+    return (Record.of_object(place, {"prompt": line}) for place, line in _filled(path, lines))
+
+
+def _filled(path: Path, lines: Lines) -> Iterator[tuple[str, str]]:
+    """Yield each line that is not blank, with its place."""
+    stripped = (line.strip().removeprefix("\ufeff") for line in lines())
+    return ((f"{path}, line {number}", line) for number, line in enumerate(stripped, 1) if line)
 
 
 def _object(place: str, line: str) -> Record:
     try:
-        return _record(place, json.loads(line))
+        return Record.of_object(place, json.loads(line))
     except (ValueError, RecursionError) as error:
         problem = f"is not JSON ({_reason(error)}). Write one whole object on each line."
         return Record(place, {}, problem=problem)
 
 
-def _array(path: Path) -> Iterator[Record]:
+def _array(path: Path, lines: Lines) -> Iterator[Record]:
     if path.stat().st_size > LARGEST_TEXT:
         raise OutriderError(
             f"{path} is a JSON array of more than {size_text(LARGEST_TEXT)}. "
             "Write one object on each line, and it may have any size."
         )
     try:
-        rows = json.loads(read_text(path))
+        rows = json.loads(read_text(path) if path.is_file() else "".join(lines()))
     except (ValueError, RecursionError) as error:
         line = f", line {error.lineno}," if isinstance(error, json.JSONDecodeError) else ""
         raise OutriderError(f"{path}{line} is not JSON ({_reason(error)}).") from error
     for number, row in enumerate(rows, 1):
-        yield _record(f"{path}, row {number}", {"prompt": row} if isinstance(row, str) else row)
+        yield Record.of_object(
+            f"{path}, row {number}", {"prompt": row} if isinstance(row, str) else row
+        )
 
 
 def _reason(error: Exception) -> str:
     return error.msg if isinstance(error, json.JSONDecodeError) else first_line(error)
-
-
-def _record(place: str, row: object) -> Record:
-    cells = row if isinstance(row, dict) else {}
-    return Record(place, {key_of(name): value for name, value in cells.items()}, list(cells))
 
 
 def _parquet(path: Path, wanted: Wanted) -> Iterator[Record]:
@@ -104,38 +110,6 @@ def _parquet(path: Path, wanted: Wanted) -> Iterator[Record]:
             rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 if any(value not in (None, "") for value in row.values()):
-                    yield _record(f"{path}, row {number}", row)._replace(names=names)
+                    yield Record.of_object(f"{path}, row {number}", row)._replace(names=names)
     except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
         raise OutriderError(f"Cannot read {path} as Parquet: {first_line(error)}.") from error
-
-
-def _table(path: Path, wanted: Wanted) -> Iterator[Record]:
-    csv.field_size_limit(LONGEST_LINE)
-    lines, line = read_lines(path), 1
-    try:
-        sample = list(itertools.islice(lines, SAMPLE_LINES))
-        if not sample:
-            return
-        header = find_header(sample, wanted)
-        wanted.check(path, header.cells)
-        names = [name or f"column {number}" for number, name in enumerate(header.cells, 1)]
-        below = itertools.chain(sample[header.end :], lines)
-        rows, line = csv.reader(below, delimiter=header.delimiter, strict=True), header.end + 1
-        for row in rows:
-            place, line = f"{path}, line {line}", header.end + rows.line_num + 1
-            if len(names) == 1 and any(row[1:]):  # one column shows no separator, so this is text
-                row = [header.delimiter.join(row)]
-            cells = [cell.strip() for cell in row] + [""] * (len(names) - len(row))
-            # A column without a name exists only in the rows that fill it.
-            present = [n for n, name in enumerate(header.cells) if name or cells[n]]
-            fields = {key_of(names[n]): cells[n] for n in present}
-            record = Record(place, fields, [names[n] for n in present])
-            if any(cells[len(names) :]):
-                advice = f"Put quotes around text with {header.delimiter!r} in it."
-                yield record._replace(problem=f"has more cells than the header. {advice}")
-            elif any(cells):
-                yield record
-    except csv.Error as error:
-        raise OutriderError(
-            f"{path}, line {line}, is not CSV ({error}). Check its quotes."
-        ) from error

@@ -1,17 +1,27 @@
-"""Reading text as people save it."""
+"""Reading text as people save it. Whatever ends its lines, they end in a line feed afterwards."""
 
 import functools
 import io
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
-
-import webencodings
+from typing import Any, BinaryIO
 
 from outrider.errors import OutriderError, first_line, size_text
 
+log = logging.getLogger("outrider")
+
 LARGEST_TEXT = 64_000_000  # bytes
 LONGEST_LINE = 16_000_000  # characters
+
+_SAMPLE = 16_000_000  # bytes at the start of a file, by which its encoding is judged
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# Those in which Excel and Notepad save. With all that chardet knows, it errs far more often.
+_CODE_PAGES = (
+    *(f"cp{number}" for number in (874, 932, 949, *range(1250, 1259))),
+    *("gb18030", "big5", "mac-roman"),
+)
+_LEAST_CONFIDENCE = 0.1  # under this, a few Western letters are often taken for another code page
 
 
 def read_bytes(path: Path) -> bytes:
@@ -22,30 +32,38 @@ def read_bytes(path: Path) -> bytes:
         raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
 
 
-def read_text(path: Path) -> str:
-    return "".join(_decoded([read_bytes(path)], str(path)))
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Give the `encoding` only where the file's format prescribes one."""
+    return _whole(read_bytes(path), str(path), encoding)
 
 
 def read_stream(file: BinaryIO, name: str) -> str:
-    return "".join(_decoded([_within_limit(file, name)], name))
+    return _whole(_within_limit(file, name), name)
 
 
 def read_lines(path: Path) -> Iterator[str]:
     """Read as `read_text` does, a line at a time, so that the file may have any size."""
     try:
-        with path.open("rb") as file:
-            unfinished, number = "", 1
-            for text in _decoded(iter(functools.partial(file.read, 1 << 18), b""), str(path)):
-                lines = (unfinished + text).split("\n")
-                if len(lines[0]) >= LONGEST_LINE:
-                    raise OutriderError(
-                        f"{path}, line {number}, is over the limit of {LONGEST_LINE:,} characters."
-                    )
-                unfinished, number = lines.pop(), number + len(lines)
-                yield from (f"{line}\n" for line in lines)
-            yield from [unfinished] if unfinished else []
+        with path.open("rb", buffering=0) as file:
+            yield from stream_lines(file, str(path))
     except OSError as error:
         raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
+
+
+def stream_lines(unbuffered: Any, name: str) -> Iterator[str]:
+    """Yield each line as soon as it has come. A pipe is judged by what it holds at first."""
+    file = io.BufferedReader(unbuffered, _SAMPLE)
+    text, number = io.TextIOWrapper(file, _encoding(file.peek(), name)), 1
+    try:
+        while line := text.readline(LONGEST_LINE + 1):
+            if len(line) > LONGEST_LINE:
+                raise OutriderError(
+                    f"{name}, line {number}, is over the limit of {LONGEST_LINE:,} characters."
+                )
+            yield line
+            number += 1
+    except UnicodeDecodeError as error:
+        raise _undecodable(name, number, error) from error
 
 
 def _within_limit(file: BinaryIO, name: str) -> bytes:
@@ -54,15 +72,37 @@ def _within_limit(file: BinaryIO, name: str) -> bytes:
     return data
 
 
-def _decoded(chunks: Iterable[bytes], name: str) -> Iterator[str]:
-    """Decode UTF-8, or what a byte order mark names. Lines end in a line feed afterwards."""
-    decoder = io.IncrementalNewlineDecoder(webencodings.IncrementalDecoder("utf-8", "strict"), True)
-    line = 1
+def _whole(data: bytes, name: str, encoding: str | None = None) -> str:
     try:
-        for chunk in chunks:
-            yield (text := decoder.decode(chunk))
-            line += text.count("\n")
-        yield decoder.decode(b"", final=True)
+        return io.TextIOWrapper(io.BytesIO(data), encoding or _encoding(data, name)).read()
     except UnicodeDecodeError as error:
-        line += error.object[: error.start].decode(error.encoding).count("\n")
-        raise OutriderError(f"{name}, line {line}, is not UTF-8 text. Save it as UTF-8.") from error
+        raise _undecodable(name, 1, error) from error
+
+
+def _encoding(data: bytes, name: str) -> str:
+    """Return what chardet finds. Text in which it is sure of no other encoding must be UTF-8."""
+    import chardet  # slow to import, and most commands read no text file
+
+    found = chardet.detect(data, max_bytes=_SAMPLE, include_encodings=_UNICODE + _CODE_PAGES)
+    encoding = found["encoding"]
+    is_sure = found["confidence"] >= _LEAST_CONFIDENCE or encoding == "Windows-1252"
+    if encoding is None or encoding == "ascii" or not is_sure:
+        return "utf-8"
+    if encoding.lower() not in _UNICODE:
+        _say_once(f"{name} is read as {encoding}.")
+    return encoding
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    """A job reads its input several times."""
+    log.warning(message)
+
+
+def _undecodable(name: str, line: int, error: UnicodeDecodeError) -> OutriderError:
+    """`line` is the one in which the bytes that were being decoded begin."""
+    line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
+    return OutriderError(
+        f"{name}, line {line}, is not UTF-8 text, and its encoding is not certain. "
+        "Save it as UTF-8."
+    )

@@ -32,7 +32,7 @@ class Wanted:
             return [" or ".join(sorted(self.any_of)), *absent]
         return absent
 
-    def check(self, path: Path, names: Collection[str]) -> None:
+    def check(self, path: Path | str, names: Collection[str]) -> None:
         """Refuse a file with these columns if a wanted one is missing or stands twice."""
         check_distinct(str(path), names, self.keys)
         if not (missing := self.missing(names)):
@@ -41,8 +41,6 @@ class Wanted:
         flag = self.all_of.get(name)
         if near := difflib.get_close_matches(key_of(name), spelt, 1, 0.7):
             advice = f" Did you mean {spelt[near[0]]}?"
-        elif path.suffix.lower() == ".txt":
-            advice = " If it is a table, give it the suffix .csv."
         else:
             advice = _ADVICE.get(flag, "")
         raise OutriderError(

@@ -231,7 +231,7 @@ def _base_models(folder: Path) -> list[str]:
 
     # A model card is free text, so whatever is wrong with it only means that it says nothing.
     with contextlib.suppress(OutriderError, yaml.YAMLError, ValueError, RecursionError):
-        before, header, _ = read_text(folder / "README.md").split("---\n", 2)
+        before, header, _ = read_text(folder / "README.md", "utf-8-sig").split("---\n", 2)
         card = None if before.strip() else yaml.safe_load(header)
         bases = card.get("base_model") if isinstance(card, dict) else None
         return [b for b in (bases if isinstance(bases, list) else [bases]) if isinstance(b, str)]

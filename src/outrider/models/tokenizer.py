@@ -34,7 +34,7 @@ class Tokenizer:
         """With `gguf`, a text opens as it does in llama.cpp."""
         self.path, self._gguf = required(path), gguf
         try:
-            self._inner = _parsed(read_text(path))
+            self._inner = _parsed(read_text(path, "utf-8-sig"))
         except OutriderError:
             raise
         except Exception as error:  # tokenizers raises nothing narrower

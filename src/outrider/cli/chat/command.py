@@ -1,5 +1,6 @@
 """The command, which reads from a terminal or from a pipe."""
 
+import io
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from outrider.cli.terminal import Display, note
 from outrider.engine.results import Chunk
 from outrider.engine.stream import Stream
 from outrider.errors import OutriderError
+from outrider.files.text import stream_lines
 
 HISTORY_FOLDER = "history-v1"
 
@@ -62,7 +64,8 @@ def chat(
 
 
 def _on_pipe(display: Display) -> tuple[Iterable[str], Show]:
-    lines = (line.removeprefix("\ufeff").rstrip() for line in sys.stdin or ())
+    buffer = sys.stdin.buffer if sys.stdin else io.BytesIO()
+    lines = map(str.rstrip, stream_lines(getattr(buffer, "raw", buffer), "Standard input"))
     return lines, lambda stream, recorded: display.write(recorded(stream))
 
 

@@ -1,0 +1,164 @@
+"""Tables in Excel's workbooks. Each cell becomes text, as it does when a sheet is saved as CSV."""
+
+import contextlib
+import csv
+import datetime
+import io
+import itertools
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import openpyxl
+from openpyxl.utils.escape import unescape
+
+from outrider.errors import OutriderError, first_line, size_text
+from outrider.files.headers import SAMPLE_LINES, Row, find_header, sample_of
+from outrider.files.record import Record
+from outrider.files.wanted import Wanted, key_of
+
+LARGEST_WORKBOOK = 1_000_000_000  # bytes, unpacked
+
+_LITERALS = re.compile(r'"[^"]*"|\\.')  # in a number's format: text that is shown as it is
+_ZERO_PADDED = re.compile(r"0[0 -]*0")  # such as the formats of postal codes, 00000-0000
+
+
+def read_workbook(path: Path, wanted: Wanted, sheet: str | None) -> Iterator[Record]:
+    """Read the named sheet, or the visible one that has the wanted columns."""
+    with _opened(path, data_only=True) as values, _opened(path, data_only=False) as formulas:
+        headers = {
+            title: header
+            for title in _candidates(path, values, sheet)
+            if (header := _header(path, values[title], wanted))
+        }
+        if not headers:
+            return
+        title = _choose(path, headers, wanted)
+        header, place = headers[title], f"{path}, sheet {title}"
+        rows = zip(_rows(path, values[title]), _rows(path, formulas[title]), strict=True)
+        for number, (cells, written) in enumerate(rows, 1):
+            if number > header.end:
+                _check_calculated(place, cells, written)
+                names = header.cells + [""] * (len(cells) - len(header.cells))
+                record = Record.of_cells(f"{place}, row {number}", names, list(map(_text, cells)))
+                if any(record.fields.values()):
+                    yield record
+
+
+@contextlib.contextmanager
+def _opened(path: Path, data_only: bool) -> Iterator[Any]:
+    """With `data_only`, a cell with a formula holds its last result."""
+    with _reading(path):
+        with zipfile.ZipFile(path) as archive:
+            if sum(part.file_size for part in archive.infolist()) > LARGEST_WORKBOOK:
+                raise OutriderError(
+                    f"{path} unpacks to more than {size_text(LARGEST_WORKBOOK)}. "
+                    "Save it as CSV, which may have any size."
+                )
+        book = openpyxl.load_workbook(path, read_only=True, data_only=data_only, keep_links=False)
+    with contextlib.closing(book):
+        yield book
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of styles and charts that it leaves out
+            yield
+    except OutriderError:
+        raise
+    except OSError as error:
+        raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
+    except Exception as error:  # openpyxl passes on whatever its parsers raise
+        raise OutriderError(
+            f"Cannot read {path} as a workbook ({first_line(error)}). "
+            "Save it again as .xlsx, without a password."
+        ) from error
+
+
+def _rows(path: Path, sheet: Any) -> Iterator[tuple[Any, ...]]:
+    sheet.reset_dimensions()  # some programs state a wrong size, which would cut the table short
+    rows = sheet.iter_rows()
+    while True:
+        with _reading(path):
+            row = next(rows, None)
+        if row is None:
+            return
+        yield row
+
+
+def _candidates(path: Path, book: Any, name: str | None) -> list[str]:
+    if name is None:
+        return [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    titles = [sheet.title for sheet in book.worksheets]
+    if named := [title for title in titles if key_of(title) == key_of(name)]:
+        return named[:1]
+    raise OutriderError(f"{path} has no sheet named {name}. Its sheets are: {', '.join(titles)}.")
+
+
+def _header(path: Path, sheet: Any, wanted: Wanted) -> Row | None:
+    """Write the top of the sheet as CSV, a line for each row, and look for the header there."""
+    top = itertools.islice(_rows(path, sheet), SAMPLE_LINES)
+    rows = [[" ".join(_text(cell).split()) for cell in row] for row in top]
+    width = max((n for row in rows for n, cell in enumerate(row, 1) if cell), default=0)
+    if not width:
+        return None
+    csv.writer(text := io.StringIO()).writerows((row + [""] * width)[:width] for row in rows)
+    return find_header(sample_of(text.getvalue().splitlines()), wanted, delimiters=",")
+
+
+def _choose(path: Path, headers: dict[str, Row], wanted: Wanted) -> str:
+    fitting = [title for title, header in headers.items() if not wanted.missing(header.cells)]
+    if fitting[1:]:
+        raise OutriderError(
+            f"{path} has such a table on several sheets: {', '.join(fitting)}. "
+            "Hide all but one, or give `batch` the flag --sheet."
+        )
+    title = min(headers, key=lambda title: len(wanted.missing(headers[title].cells)))
+    wanted.check(f"{path}, sheet {title},", headers[title].cells)
+    return title
+
+
+def _check_calculated(place: str, cells: tuple[Any, ...], written: tuple[Any, ...]) -> None:
+    """A script that writes a formula stores no result. An empty result has the type of text."""
+    for cell, source in zip(cells, written, strict=True):
+        if source.data_type == "f" and cell.value is None and cell.data_type != "str":
+            raise OutriderError(
+                f"{place}, cell {cell.coordinate}, has a formula without its result. "
+                "Open the file in a spreadsheet program, and save it."
+            )
+
+
+def _text(cell: Any) -> str:
+    match value := cell.value:
+        case None:
+            return ""
+        case str():  # a control character is stored as _x000D_
+            return unescape(value).replace("\r\n", "\n").replace("\r", "\n")
+        case bool():
+            return str(value).upper()
+        case int() | float():
+            return _number(value, cell.number_format or "")
+        case datetime.datetime():
+            return value.isoformat(" ").removesuffix(" 00:00:00")
+        case datetime.timedelta():
+            minutes, seconds = divmod(round(abs(value.total_seconds())), 60)
+            sign = "-" if value.total_seconds() < 0 else ""
+            return f"{sign}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+    return str(value)
+
+
+def _number(value: float, format: str) -> str:
+    """Keep all 15 digits that a spreadsheet knows, and what the format adds to their meaning."""
+    if "%" in _LITERALS.sub("", format):
+        return f"{value * 100:.15g}%"
+    digits = str(value) if isinstance(value, int) else f"{value:.15g}"
+    pattern = format.replace("\\", "")
+    if not (digits.isdecimal() and _ZERO_PADDED.fullmatch(pattern)):
+        return digits
+    places = pattern.count("0")
+    padded = digits.zfill(places)
+    return padded[:-places] + pattern.replace("0", "{}").format(*padded[-places:])
