@@ -17,6 +17,7 @@ WESTERN = "Schöne Grüße aus Köln.\nDas Café öffnet später, und der Kuchen
     [
         *((name, WESTERN) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")),
         ("cp1252", "Why is the sky blue?\n" * 20_000 + "It costs £5.\n"),
+        ("cp1252", "id,prompt\n1,café\n"),
         ("cp1250", "Proszę napisać, dlaczego niebo jest błękitne, a słońce świeci na żółto.\n"),
         ("cp1251", "Почему небо голубое, и море солёное?\n"),
         ("cp932", "空はなぜ青いのですか。教えてください。\n"),
@@ -25,7 +26,7 @@ WESTERN = "Schöne Grüße aus Köln.\nDas Café öffnet später, und der Kuchen
         ("utf-8", '<meta charset="windows-1252"> café\n'),
         ("utf-8", ""),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_every_reader_gives_the_text_that_was_saved(tmp_path, encoding, content):
     (path := tmp_path / "in.txt").write_bytes(
@@ -40,14 +41,12 @@ def test_utf_8_is_never_taken_for_another_encoding(content):
     assert read_stream(io.BytesIO(content.encode()), "input") == content
 
 
-def test_a_code_page_is_named_once_and_a_doubtful_one_is_refused(tmp_path, caplog):
+def test_a_code_page_is_named_once(tmp_path, caplog):
     (path := tmp_path / "in.txt").write_bytes(WESTERN.encode("cp1252"))
     assert read_text(path) == read_text(path)
-    assert caplog.messages == [f"{path} is read as Windows-1252."]
-    with pytest.raises(
-        OutriderError, match="line 1, is not UTF-8 text, and its encoding is not certain"
-    ):
-        read_stream(io.BytesIO(b"na\xefve"), "input")
+    assert caplog.messages == [
+        f"{path} is read as Windows-1252. If that is wrong, save it as UTF-8."
+    ]
 
 
 def test_text_past_the_sample_is_utf_8_or_is_refused_by_its_line(tmp_path, monkeypatch):

@@ -154,7 +154,8 @@ def _is_finished(job: Job, journal: Journal) -> bool:
         return False
     if not _has_own_output(job, facts := journal.facts):
         raise OutriderError(f"{job.output} exists and is not this job's. Choose another output.")
-    return _digest(job.output) == facts["output"] and facts["rows"] >= journal.counts(job.limit)[1]
+    has_enough_rows: bool = facts["rows"] >= journal.counts(job.limit)[1]
+    return has_enough_rows and _digest(job.output) == facts["output"]
 
 
 def _answer(job: Job, journal: Journal, answerer: Answerer) -> None:

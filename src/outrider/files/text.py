@@ -21,7 +21,6 @@ _CODE_PAGES = (
     *(f"cp{number}" for number in (874, 932, 949, *range(1250, 1259))),
     *("gb18030", "big5", "mac-roman"),
 )
-_LEAST_CONFIDENCE = 0.1  # under this, a few Western letters are often taken for another code page
 
 
 def read_bytes(path: Path) -> bytes:
@@ -80,16 +79,12 @@ def _whole(data: bytes, name: str, encoding: str | None = None) -> str:
 
 
 def _encoding(data: bytes, name: str) -> str:
-    """Return what chardet finds. Text in which it is sure of no other encoding must be UTF-8."""
     import chardet  # slow to import, and most commands read no text file
 
     found = chardet.detect(data, max_bytes=_SAMPLE, include_encodings=_UNICODE + _CODE_PAGES)
-    encoding = found["encoding"]
-    is_sure = found["confidence"] >= _LEAST_CONFIDENCE or encoding == "Windows-1252"
-    if encoding is None or encoding == "ascii" or not is_sure:
-        return "utf-8"
+    encoding = (found["encoding"] or "ascii").replace("ascii", "utf-8")  # for what follows a sample
     if encoding.lower() not in _UNICODE:
-        _say_once(f"{name} is read as {encoding}.")
+        _say_once(f"{name} is read as {encoding}. If that is wrong, save it as UTF-8.")
     return encoding
 
 
@@ -102,7 +97,4 @@ def _say_once(message: str) -> None:
 def _undecodable(name: str, line: int, error: UnicodeDecodeError) -> OutriderError:
     """`line` is the one in which the bytes that were being decoded begin."""
     line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
-    return OutriderError(
-        f"{name}, line {line}, is not UTF-8 text, and its encoding is not certain. "
-        "Save it as UTF-8."
-    )
+    return OutriderError(f"{name}, line {line}, is not UTF-8 text. Save it as UTF-8.")

@@ -137,7 +137,7 @@ def _text(cell: Any) -> str:
         case None:
             return ""
         case str():  # a control character is stored as _x000D_
-            return unescape(value).replace("\r\n", "\n").replace("\r", "\n")
+            return str(unescape(value)).replace("\r\n", "\n").replace("\r", "\n")
         case bool():
             return str(value).upper()
         case int() | float():
