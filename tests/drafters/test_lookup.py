@@ -127,7 +127,7 @@ def test_observed_text_survives_in_a_file(engine, target, expected, tmp_path):
     engine.save_memory(tmp_path / "memory")
     later = Engine(target, drafters="lookup", draft_tokens=6)
     later.load_memory(tmp_path / "memory")
-    assert accepted(later, expected, cache_salt="any") > 55
+    assert accepted(later, expected) > 55
 
 
 def saved(engine, file):
@@ -187,8 +187,9 @@ def test_a_small_memory_does_not_cut_the_file_down_but_forgets_all_of_it(engine,
     engine.save_memory(file := tmp_path / "memory")
     small = Engine(target, drafters="lookup(memory=15)")
     small.load_memory(file)
-    small.observe([77] * 9)
-    assert saved(small, file) == [[token] * 9 for token in (*range(1, 10), 77)]
+    for token in range(10, 13):
+        small.observe([token] * 9)
+        assert saved(small, file) == [[each] * 9 for each in range(token + 1)]
     small.forget()
     assert saved(small, file) == []
 

@@ -107,8 +107,11 @@ def test_a_tsv_without_quoting_never_loses_a_row(tmp_path_factory, cells):
         ("in.txt", "id,question\n1,Why?\n2,How?", "Its columns are: id, question"),
         ("in.txt", "Why?\nprompt\nHow?", "line 2, may be a table's header or a prompt"),
         ("in.xlsx", "id,prompt\n1,a", "as a workbook .* Save it again"),
+        ("in.tsv", 'id\tprompt\tnote\n1\t"Best TV\tit is 55"', "line 2, .* separate cells"),
+        ("in.tsv", 'id\tprompt\tnote\n1\t"A\tx\n2\tsay ""\n3\tend"\tz', "line 2, has a cell"),
+        ("in.jsonl.gz", "", "is compressed"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_file_that_could_mean_two_things_is_refused_with_the_cause(name, content, cause):
     with pytest.raises(OutriderError, match=cause):
@@ -124,11 +127,18 @@ def test_a_file_that_could_mean_two_things_is_refused_with_the_cause(name, conte
         ["f(a,b)", "g(c,d)"],
         ["1,000 or more?", "2,000 or less?"],
         ["Translate:\tsky", "Why?", "How?"],
+        ["Write a reply that is polite, prompt, and short.", "List red, green, and blue."],
+        ["1.\tWhy is the sky blue?", "2.\tHow?", "3.\tWhen?"],
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_lines_of_prompts_are_not_taken_for_a_table(lines):
     assert prompts("in.txt", "\n".join(lines)) == lines
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.txt"])
+def test_spaces_after_the_commas_do_not_undo_the_quotes(name):
+    assert prompts(name, '"id", "prompt", "x"\n1, "Hello, there", 2') == ["Hello, there"]
 
 
 def test_one_column_in_a_text_file_loses_its_header():
@@ -195,6 +205,8 @@ def test_a_workbooks_cells_become_the_text_that_they_stand_for():
         (datetime.time(3, 4), "h:mm", "03:04:00"),
         (datetime.timedelta(hours=27), "[h]:mm", "27:00:00"),
         ("two\r\nlines", "General", "two\nlines"),
+        ("First_x0020_Name", "General", "First_x0020_Name"),
+        (12.5, "0.00_%", "12.5"),
     ]
     with xlsxwriter.Workbook("in.xlsx") as book:
         (sheet := book.add_worksheet()).write(0, 0, "prompt")
@@ -211,6 +223,18 @@ def test_a_formula_that_was_never_calculated_is_not_taken_for_an_empty_cell():
     book.save("in.xlsx")
     with pytest.raises(OutriderError, match="cell B2, has a formula without its result"):
         read("in.xlsx")
+    write_workbook(data=[["prompt"], ['=UPPER("sky")']])  # this library stores 0
+    with pytest.raises(OutriderError, match="cell A2, has a formula without its result"):
+        read("in.xlsx")
+
+
+def test_a_formulas_error_fails_its_row_if_that_cell_is_needed():
+    book = openpyxl.Workbook()
+    for row in (["prompt", "note"], ["#N/A", "a"], ["Why?", "#REF!"]):
+        book.active.append(row)
+    book.save("in.xlsx")
+    problems = [record.problem for record in read_records(Path("in.xlsx"), PROMPT)]
+    assert problems == ["has the error #N/A in prompt.", ""]
 
 
 def test_a_workbook_that_understates_its_size_is_read_whole_up_to_our_limit(monkeypatch):

@@ -49,6 +49,20 @@ def test_a_code_page_is_named_once(tmp_path, caplog):
     ]
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        ("Why is the sky blue?\n" * 50 + "A caf\u00e9\n").encode() + b"It\x92s\n",
+        (WESTERN * 50).encode() + b"It\x92s\n",
+        "prompt\nQual è la città più grande?\n".encode("cp1252"),
+    ],
+    ids=range(3),
+)
+def test_a_doubtful_or_mixed_encoding_is_refused_and_not_garbled(data):
+    with pytest.raises(OutriderError, match=r"line \d+, is not UTF-8"):
+        read_stream(io.BytesIO(data), "input")
+
+
 def test_text_past_the_sample_is_utf_8_or_is_refused_by_its_line(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "_SAMPLE", 100)
     content = "plain\n" * 5000 + "café au lait"

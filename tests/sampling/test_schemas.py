@@ -133,13 +133,30 @@ def test_an_object_that_lists_nothing_or_allows_more_takes_any_key(write, way, i
     assert json.loads(write(way, listing(x=inner), {"x": A | STRAY})) == {"x": A | STRAY}
 
 
-@pytest.mark.parametrize("way", ["hermes", "gemma4", "lfm", ANSWER])
-@pytest.mark.parametrize("kind", ["integer", "number"])
-def test_a_number_ends_where_the_model_would_begin_a_key_that_it_may_not_write(write, way, kind):
-    schema = listing("age", age={"type": kind})
-    assert write(way, schema, {"age": 27} | STRAY) == '{"age": 27}'
-    schema = listing("ages", ages={"type": "array", "items": {"type": kind}, "maxItems": 1})
-    assert write(way, schema, {"ages": [27, 3]}) == '{"ages": [27]}'
+def test_a_comma_between_thousands_does_not_end_a_number(marked, monkeypatch):
+    engine = Engine(marked, drafters="none")
+    scripted.Script(engine, monkeypatch)('{"n": 1,50}')
+    second_choice = {engine.encode("2")[0]: 50}
+    schema = listing("n", n={"type": "integer"})
+    options = Sampling(response_format=schema, logit_bias=second_choice, temperature=0)
+    assert engine.generate("a", options).text == '{"n": 1250}'
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("format", "start"),
+    [("time", "20:00:00."), ("date-time", "2026-01-02T20:00:00."), ("duration", "P1")],
+)
+def test_a_time_that_would_run_on_ends(write, way, format, start):
+    text = write(way, listing("t", t={"type": "string", "format": format}), {"t": start + "0" * 80})
+    assert re.fullmatch(FORMAT_PATTERNS[format], json.loads(text)["t"]) and digits_in(text) < 40
+
+
+def test_zods_way_to_say_nothing_leaves_the_other_choices(write, caplog):
+    optional = {"anyOf": [{"not": {}}, {"type": "string"}]}
+    schema = listing("a", a={"anyOf": [optional, {"type": "null"}]}, never={"not": {}})
+    assert write(ANSWER, schema, {"a": "x", "never": 1}) == '{"a": "x"}'
+    assert not write(ANSWER, schema, {"a": 27}).startswith('{"a": 2') and not caplog.text
 
 
 @pytest.mark.parametrize("on_device", [False, True])

@@ -109,8 +109,9 @@ def test_text_goes_to_tokens_and_back(engine, post):
 def test_rejected_guesses_from_another_requests_text_are_not_shown(engine, post, writes):
     writes("The key is QZJXKVW.", "The key is unknown.", "The key is unknown.")
     post(PATH, messages=CHAT)
-    guessed = [node.token for chunk in engine.stream(CHAT) for node in chunk.tree]
-    assert engine.encode("Q")[0] in guessed
+    rejected = engine.metrics.drafted - engine.metrics.accepted
+    post(PATH, messages=CHAT)  # it is drafted from the first answer, but does not see the guesses
+    assert engine.metrics.drafted - engine.metrics.accepted > rejected
     body = {"messages": CHAT, "stream": True, "stream_options": {"include_steps": True}}
     lines = post(PATH, **body).text.splitlines()
     trees = [json.loads(line[6:])["step"]["tree"] for line in lines if '"step"' in line]

@@ -25,7 +25,7 @@ def test_the_layer_in_training_gives_the_logits_of_the_layer_that_is_written(fam
     student = MtpStudent(Teacher.of(recorder.host, [example], cpu), [lesson]).requires_grad_(False)
     for matrix in student.matrices:  # some begin as zeros
         matrix += torch.randn(matrix.shape, generator=torch.manual_seed(0)) * 0.03
-    job._write(student, tmp_path / "mtp", "tiny", 0)
+    job._write(student, tmp_path / "mtp", "tiny", 0, private=False)
     normed, found = student.outputs(lesson, lesson.final[:-1])[-1:].numpy(), []
 
     class Watched(Mtp):

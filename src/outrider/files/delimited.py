@@ -17,6 +17,7 @@ Lines = Callable[[], Iterator[str]]  # reads a file from its start
 _SELDOM_QUOTED = "\t|"  # many programs write cells between these just as they are
 _NAME = re.compile(r"[^\W\d][\w.-]*( [\w.-]+){0,2}")
 _ESCAPED = re.compile(r'"[^"]*(""[^"]*)+"')  # a quoted cell with doubled quotes in it
+_WAY_OUT = "Save the table as CSV, .xlsx or JSONL."
 
 
 class _Malformed(OutriderError):
@@ -61,11 +62,13 @@ def is_table(path: Path, lines: Lines, wanted: Wanted) -> bool:
     # Prose has commas too, so one sign is not enough.
     has_rows = any(line.strip() for line in sample[header.end :])
     rows_are_alike = has_rows and header == header_by_shape(sample)
-    is_not_prose = header.delimiter == "\t" or (
-        f"{header.delimiter} " not in sample[header.start]
-        and all(map(_NAME.fullmatch, header.filled))
-    )
-    return is_named + rows_are_alike + is_not_prose >= 2
+    has_names = all(map(_NAME.fullmatch, header.filled))
+    if header.delimiter == "\t":
+        is_numbered_list = header.cells[0][:1].isdigit()
+        return is_named or (rows_are_alike and not is_numbered_list)
+    if header.is_spaced:
+        return has_names and is_named and rows_are_alike
+    return is_named + rows_are_alike + has_names >= 2
 
 
 def _rows(
@@ -76,6 +79,7 @@ def _rows(
         itertools.islice(lines(), header.end, None),
         delimiter=header.delimiter,
         quoting=csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL,
+        skipinitialspace=header.is_spaced,
         strict=True,
     )
     csv.field_size_limit(LONGEST_LINE)
@@ -100,17 +104,22 @@ def _quotes_are_text(path: Path, lines: Lines, header: Row) -> bool:
         for line, row in _rows(path, lines, header, is_literal=False):
             if not doubtful and any(_holds_rows(cell, header) for cell in row):
                 doubtful = line
+            if len(row) < width == len(header.delimiter.join(row).split(header.delimiter)):
+                raise OutriderError(
+                    f'{path}, line {line}, has a cell that starts with ", and a later one that '
+                    f"ends with it. They may be separate cells, or one. {_WAY_OUT}"
+                )
             doubles_quotes = doubles_quotes or any('"' in cell and "\n" in cell for cell in row)
     except _Malformed:
         if all(len(row) >= width and not any(map(_ESCAPED.fullmatch, row)) for row in literal):
             return True
         raise
-    # Quotes that are doubled inside a cell show that it is one, unless each line is a whole row.
-    if doubtful and (not doubles_quotes or (width > 1 and all(len(r) == width for r in literal))):
+    # Quotes that are doubled inside a cell show that it is one, unless each line can be a row.
+    if doubtful and (not doubles_quotes or all(1 < len(row) <= width for row in literal)):
         raise OutriderError(
             f'{path}, line {doubtful}, has a cell that starts with ", and a later line has one '
             "that ends with it. They may be separate rows, or one cell of several lines. "
-            "Save the table as CSV, .xlsx or JSONL."
+            + _WAY_OUT
         )
     return False
 

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -21,6 +22,7 @@ class Row(NamedTuple):
     delimiter: str
     start: int  # the number of lines above it
     end: int  # and above the next row, as a cell may hold line ends
+    is_spaced: bool = False  # a space follows its commas or semicolons, and is no part of a cell
 
     @property
     def filled(self) -> list[str]:
@@ -103,6 +105,7 @@ def _row_at(lines: list[str], start: int, delimiter: str) -> Row:
     except csv.Error:
         if rest[0].startswith('"'):  # a title's stray quote must not swallow the lines below
             rest = rest[:1]
-    reader = csv.reader(rest, delimiter=delimiter)
+    is_spaced = delimiter in ",;" and f"{delimiter} " in re.sub('"[^"]*"', "", "".join(rest[:1]))
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=is_spaced)
     cells = [" ".join(cell.split()) for cell in next(reader, [])]
-    return Row(cells, delimiter, start, start + reader.line_num)
+    return Row(cells, delimiter, start, start + reader.line_num, is_spaced)

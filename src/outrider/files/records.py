@@ -26,6 +26,8 @@ def read_records(path: Path, wanted: Wanted, sheet: str | None = None) -> Iterat
     suffix = path.suffix.lower()
     if suffix in (".xls", ".xlsb", ".ods", ".numbers"):
         raise OutriderError(f"{path} is in a format that is not read. Save it as .xlsx or CSV.")
+    if suffix in (".gz", ".zip", ".bz2", ".xz", ".zst"):
+        raise OutriderError(f"{path} is compressed. Unpack it first.")
     if suffix in _WORKBOOKS:
         from outrider.files.workbook import read_workbook  # openpyxl is slow to import
 

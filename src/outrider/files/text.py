@@ -21,6 +21,7 @@ _CODE_PAGES = (
     *(f"cp{number}" for number in (874, 932, 949, *range(1250, 1259))),
     *("gb18030", "big5", "mac-roman"),
 )
+_SURE = 0.1  # below this confidence, chardet takes Italian or damaged UTF-8 for other code pages
 
 
 def read_bytes(path: Path) -> bytes:
@@ -82,10 +83,18 @@ def _encoding(data: bytes, name: str) -> str:
     import chardet  # slow to import, and most commands read no text file
 
     found = chardet.detect(data, max_bytes=_SAMPLE, include_encodings=_UNICODE + _CODE_PAGES)
-    encoding = (found["encoding"] or "ascii").replace("ascii", "utf-8")  # for what follows a sample
+    encoding = found["encoding"] or "ascii"
+    if encoding == "ascii" or (found["confidence"] < _SURE and not _is_western(data, encoding)):
+        return "utf-8"  # which refuses all other bytes, by their line
     if encoding.lower() not in _UNICODE:
         _say_once(f"{name} is read as {encoding}. If that is wrong, save it as UTF-8.")
     return encoding
+
+
+def _is_western(data: bytes, encoding: str) -> bool:
+    """Tell whether a guess agrees with Excel's usual code page, in a file with no UTF-8 in it."""
+    agrees = data.decode(encoding, "replace") == data.decode("cp1252", "replace")
+    return agrees and data.decode("utf-8", "ignore").isascii()
 
 
 @functools.cache

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import openpyxl
-from openpyxl.utils.escape import unescape
 
 from outrider.errors import OutriderError, first_line, size_text
 from outrider.files.headers import SAMPLE_LINES, Row, find_header, sample_of
@@ -22,7 +21,8 @@ from outrider.files.wanted import Wanted, key_of
 
 LARGEST_WORKBOOK = 1_000_000_000  # bytes, unpacked
 
-_LITERALS = re.compile(r'"[^"]*"|\\.')  # in a number's format: text that is shown as it is
+_LITERALS = re.compile(r'"[^"]*"|[\\_*].')  # in a number's format: fixed text and padding
+_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # how a control character is stored
 _ZERO_PADDED = re.compile(r"0[0 -]*0")  # such as the formats of postal codes, 00000-0000
 
 
@@ -39,11 +39,15 @@ def read_workbook(path: Path, wanted: Wanted, sheet: str | None) -> Iterator[Rec
         title = _choose(path, headers, wanted)
         header, place = headers[title], f"{path}, sheet {title}"
         rows = zip(_rows(path, values[title]), _rows(path, formulas[title]), strict=True)
+        no_results = (None, 0) if _awaits_calculation(path) else (None,)
         for number, (cells, written) in enumerate(rows, 1):
             if number > header.end:
-                _check_calculated(place, cells, written)
+                _check_calculated(place, cells, written, no_results)
                 names = header.cells + [""] * (len(cells) - len(header.cells))
                 record = Record.of_cells(f"{place}, row {number}", names, list(map(_text, cells)))
+                for name, cell in zip(names, cells, strict=False):
+                    if cell.data_type == "e" and key_of(name) in wanted.keys:
+                        record = record._replace(problem=f"has the error {cell.value} in {name}.")
                 if any(record.fields.values()):
                     yield record
 
@@ -122,10 +126,19 @@ def _choose(path: Path, headers: dict[str, Row], wanted: Wanted) -> str:
     return title
 
 
-def _check_calculated(place: str, cells: tuple[Any, ...], written: tuple[Any, ...]) -> None:
-    """A script that writes a formula stores no result. An empty result has the type of text."""
+def _awaits_calculation(path: Path) -> bool:
+    """A script that writes formulas stores 0 or nothing as their results, and sets this flag."""
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        parts = (name for name in archive.namelist() if name.endswith("workbook.xml"))
+        return any(b'fullCalcOnLoad="1"' in archive.read(name) for name in parts)
+
+
+def _check_calculated(
+    place: str, cells: tuple[Any, ...], written: tuple[Any, ...], no_results: tuple[Any, ...]
+) -> None:
+    """A result that is really empty has the type of text."""
     for cell, source in zip(cells, written, strict=True):
-        if source.data_type == "f" and cell.value is None and cell.data_type != "str":
+        if source.data_type == "f" and cell.value in no_results and cell.data_type != "str":
             raise OutriderError(
                 f"{place}, cell {cell.coordinate}, has a formula without its result. "
                 "Open the file in a spreadsheet program, and save it."
@@ -136,8 +149,9 @@ def _text(cell: Any) -> str:
     match value := cell.value:
         case None:
             return ""
-        case str():  # a control character is stored as _x000D_
-            return str(unescape(value)).replace("\r\n", "\n").replace("\r", "\n")
+        case str():
+            text = _CONTROL.sub(lambda found: chr(int(found[1], 16)), value)
+            return text.replace("\r\n", "\n").replace("\r", "\n")
         case bool():
             return str(value).upper()
         case int() | float():

@@ -129,7 +129,7 @@ class Matcher:
     def substitutes(self) -> tuple[TokenArray, TokenArray] | None:
         if self._value_ends is None:
             return None
-        tokens, substitutes = self._value_ends.substitutes(self.allowed(()), self._tail)
+        tokens, substitutes = self._value_ends.substitutes(self.allowed(()))
         return (tokens, substitutes) if len(tokens) else None
 
     def forced(self, path: tuple[int, ...]) -> int | None:

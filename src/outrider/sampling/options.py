@@ -120,12 +120,11 @@ def without_further_keys(schema: dict[str, Any]) -> dict[str, Any]:
     """Hold a schema and its definitions to the properties that they list, unless they say so."""
 
     def closed(part: Any) -> Any:
-        is_open = isinstance(part, dict) and "properties" in part and "allOf" not in part
-        return (
-            part | {"additionalProperties": part.get("additionalProperties", False)}
-            if is_open
-            else part
-        )
+        if not isinstance(part, dict) or "properties" not in part:
+            return part
+        if part.keys() & {"allOf", "anyOf", "oneOf"}:  # their keys are allowed too
+            return part
+        return part | {"additionalProperties": part.get("additionalProperties", False)}
 
     definitions = schema.get("$defs")
     if isinstance(definitions, dict):

@@ -25,6 +25,8 @@ _STAND_INS = {  # for formats that llguidance lacks, or cannot apply to an objec
     "base64": _BASE64.replace("@", "A-Za-z0-9+/"),
     "base64url": _BASE64.replace("@", "A-Za-z0-9_-"),
 }
+_LONGEST = {"time": 24, "date-time": 35, "duration": 40}  # characters, or their digits may run on
+_OWN_BOUNDS = {"minLength", "maxLength", "pattern"}
 _MOST_IN_ANY_ORDER, _MOST_IN_ONE_ORDER = 5, 10  # values of a set: 326 and 1,024 arrays
 _ANY_LENGTH = 1 << 20
 _START_AND_REPEAT = re.compile(  # such as ^x- or ^x-[a-z]+$
@@ -38,6 +40,9 @@ def with_known_keywords(root: Schema) -> Schema:
         schema.pop("description", None)
         if not schema.get("uniqueItems") or schema.get("maxItems") in (0, 1):
             schema.pop("uniqueItems", None)
+        if schema.get("not") in ({}, True):  # Zod's way to allow no value
+            del schema["not"]
+            schema["allOf"] = [False]
         _rewrite_format(schema)
         _rewrite_keys(root, schema)
 
@@ -75,6 +80,8 @@ def _rewrite_set(root: Schema, schema: Schema) -> None:
 
 def _rewrite_format(schema: Schema) -> None:
     """A format that a validator does not know, such as "path", only describes the value."""
+    if (most := _LONGEST.get(str(schema.get("format")))) and not schema.keys() & _OWN_BOUNDS:
+        schema["maxLength"] = most
     if isinstance(format := schema.get("format"), str) and not _holds(format=format):
         del schema["format"]
         if format in _STAND_INS:
