@@ -40,6 +40,7 @@ nanobind_add_module(_core NOMINSIZE
   csrc/ops/recurrence.cpp
   csrc/ops/rows.cpp
   csrc/ops/span.cpp
+  csrc/ops/truncation.cpp
   csrc/scalar.cpp
 )
 target_include_directories(_core PRIVATE csrc)

@@ -45,7 +45,8 @@ def replayed(tasks: np.ndarray, threads: int) -> float:
             (thread + d) % threads for d in (distances if thread else [*distances, *range(threads)])
         ]
         if share := next((shares[owner] for owner in owners if shares[owner]), None):
-            heapq.heappush(free, (now + share.pop(), thread))
+            taken = [share.pop() for _ in range(max(1, len(share) // 4))]
+            heapq.heappush(free, (now + sum(taken), thread))
         last = max(last, now)
     return last
 

@@ -13,6 +13,7 @@
 
 #include "executor/program.h"
 #include "ops/ranking.h"
+#include "ops/truncation.h"
 #include "require.h"
 #include "scalar.h"
 
@@ -55,17 +56,31 @@ int vocabulary_size(const Array<const float, 1>& logits) {
 // Touches every cache line, along several streams, but computes nothing: the floor of a pass's
 // time.
 unsigned read_through(Pool& pool, const uint8_t* bytes, size_t size) {
-  constexpr size_t kTask = 1 << 18, kStripes = 4;
+  constexpr size_t kTask = 1 << 18, kStripes = 4, kLead = 640;
   const size_t stripe = size / kStripes;
   std::atomic<unsigned> total{0};
   pool.run(int((stripe + kTask - 1) / kTask), [&](int task, int) {
     unsigned sum = 0;
     for (size_t at = task * kTask; at < std::min(stripe, (task + 1) * kTask); at += 64) {
-      for (size_t s = 0; s < kStripes; ++s) sum += bytes[s * stripe + at];
+      for (size_t s = 0; s < kStripes; ++s) {
+        __builtin_prefetch(
+            reinterpret_cast<const void*>(uintptr_t(bytes) + s * stripe + at + kLead));
+        sum += bytes[s * stripe + at];
+      }
     }
     total += sum;
   });
   return total;
+}
+
+// Keeps every thread multiplying for some milliseconds, and returns the pairs of bytes: the other
+// floor of a pass's time.
+int64_t multiply_in_registers(const std::string& kernels, Pool& pool) {
+  const Kernels& set = find_kernels(kernels);
+  std::atomic<int64_t> pairs{0};
+  nb::gil_scoped_release release;
+  pool.run(64 * pool.size(), [&](int, int) { pairs += set.multiply_in_registers(50'000); });
+  return pairs;
 }
 
 nb::ndarray<nb::numpy, float> to_numpy(Output out) {
@@ -203,6 +218,7 @@ void bind_caches(nb::module_& m) {
       .def(nb::init<const PageShape&>())
       .def("copy_from", &Page::copy_from)
       .def("bytes", own_bytes<Page>, nb::rv_policy::reference_internal);
+  nb::class_<PageList>(m, "PageList").def(nb::init_implicit<PageTable>());
   m.def("gather_slots", gather_slots);
   m.attr("MOST_TAPS") = kMostTaps;
   nb::class_<RecurrentShape>(m, "RecurrentShape")
@@ -242,8 +258,9 @@ void bind_program(nb::module_& m) {
     nb::gil_scoped_release release;
     return read_through(pool, bytes.data(), bytes.size());
   });
+  m.def("multiply_in_registers", multiply_in_registers);
   nb::class_<Segment>(m, "Segment")
-      .def(nb::init<std::vector<PageTable>, int, std::vector<int>, std::vector<int>,
+      .def(nb::init<std::vector<PageList>, int, std::vector<int>, std::vector<int>,
                     std::vector<int>, int, std::shared_ptr<RecurrentState>, int>(),
            "tables"_a, "committed"_a, "parents"_a, "nodes"_a, "tokens"_a, "outputs"_a,
            "recurrent"_a = nb::none(), "settled"_a = 0);
@@ -314,11 +331,22 @@ void bind_sampling(nb::module_& m) {
       },
       "logits"_a, "count"_a, "temperature"_a = 0.0, "seed"_a = 0, "position"_a = 0,
       "noise_ids"_a = nb::none(), "pool"_a = nb::none());
+  m.def(
+      "truncate",
+      [](Array<const float, 1> logits, double temperature, int top_k, double top_p, double min_p,
+         Pool* pool) {
+        const int size = vocabulary_size(logits);
+        std::vector<float> kept(size);
+        truncate(sampling_kernels(), aligned(logits), size, {temperature, top_k, top_p, min_p},
+                 pool, kept.data());
+        return to_numpy(std::move(kept), {size_t(size)});
+      },
+      "logits"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "pool"_a = nb::none());
   m.def("exponentiate", [](Array<const float, 1> logits, float scale) {
     const int size = vocabulary_size(logits);
     std::vector<float> weights(size + 8);
     std::copy_n(aligned(logits), size, weights.begin());
-    const Softmax sums = usable_kernels()[0].exponentiate(weights.data(), size, scale);
+    const Softmax sums = sampling_kernels().exponentiate(weights.data(), size, scale);
     return std::pair(to_numpy(std::move(weights), {size_t(size)}),
                      sums.largest * double(scale) + logarithm(sums.total));
   });

@@ -7,15 +7,6 @@
 namespace outrider {
 namespace {
 
-void check(const PageTable& pages, const PageShape& shape, size_t slots) {
-  require(pages.size() <= kMostSlots / kPageSlots, "too many pages");
-  require(slots <= pages.size() * kPageSlots, "the pages are too few for the nodes");
-  for (size_t i = 0; i < pages.size(); ++i) {
-    require(pages[i] || i == 0 || !pages[i - 1], "only the first pages may be missing");
-    require(!pages[i] || pages[i]->shape() == shape, "a page belongs to another model");
-  }
-}
-
 void check(const Segment& s, const std::vector<PageShape>& shapes) {
   require(!s.tokens.empty() && s.tokens.size() == s.nodes.size(), "every token needs a node");
   for (int node : s.nodes) require(node >= 0 && size_t(node) < s.parents.size(), "no such node");
@@ -24,7 +15,7 @@ void check(const Segment& s, const std::vector<PageShape>& shapes) {
           "a page table for each kind of layer");
   require(s.settled >= 0 && size_t(s.settled) <= s.parents.size(), "more settled nodes than nodes");
   for (size_t i = 0; i < shapes.size(); ++i)
-    check(s.tables[i], shapes[i], s.committed + s.parents.size());
+    s.tables[i].check(shapes[i], s.committed + s.parents.size());
   for (int node = 0; node < int(s.parents.size()); ++node) {
     require(s.parents[node] >= -1 && s.parents[node] < node, "a parent comes before its child");
     const bool follows =
@@ -46,7 +37,7 @@ Batch::Batch(const std::vector<Segment>& segments, const std::vector<PageShape>&
     while (chain < nodes && s.parents[chain] == chain - 1) ++chain;
 
     for (int i = 0; i < count; ++i) {
-      Row row{s.tokens[i], int(pages.size()), s.committed + s.nodes[i], 0, {}};
+      Row row{s.tokens[i], int(&s - segments.data()), s.committed + s.nodes[i], 0, {}};
       int ancestor = s.nodes[i];
       for (; ancestor >= chain; ancestor = s.parents[ancestor]) {
         row.branch.push_back(s.committed + ancestor);
@@ -55,11 +46,6 @@ Batch::Batch(const std::vector<Segment>& segments, const std::vector<PageShape>&
       row.trunk = s.committed + ancestor + 1;
       if (i >= count - s.outputs) output_rows.push_back(int(rows.size()));
       rows.push_back(std::move(row));
-    }
-    pages.emplace_back();
-    for (const PageTable& table : s.tables) {
-      std::vector<uint8_t*>& addresses = pages.back().emplace_back();
-      for (const auto& page : table) addresses.push_back(page ? page->data() : nullptr);
     }
   }
 }

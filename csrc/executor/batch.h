@@ -9,12 +9,11 @@
 namespace outrider {
 
 constexpr int kMostRows = 4096;
-constexpr int kMostSlots = 1 << 24;
 
 // One sequence's part of a pass. Its first `committed` slots hold one token per position. Node i of
 // its tree is stored in slot `committed + i`, whatever its position.
 struct Segment {
-  std::vector<PageTable> tables;  // one for each kind of layer
+  std::vector<PageList> tables;  // one for each kind of layer
   int committed;
   std::vector<int> parents;  // per node: an earlier node, or -1 to follow the committed tokens
   std::vector<int> nodes;    // one per row; the other nodes were stored by earlier passes
@@ -37,12 +36,14 @@ struct Row {
 struct Batch {
   Batch(const std::vector<Segment>& segments, const std::vector<PageShape>& shapes);
   void keep_output_rows();
+  uint8_t* const* pages(int segment, int table) const {
+    return segments[segment].tables[table].addresses();
+  }
 
   const std::vector<Segment>& segments;
   std::vector<Row> rows;
-  std::vector<int> output_rows;                           // ascending
-  std::vector<std::vector<std::vector<uint8_t*>>> pages;  // (segment, table, page)
-  mutable std::vector<RecurrentState::Claim> claims;      // which last as long as the pass
+  std::vector<int> output_rows;                       // ascending
+  mutable std::vector<RecurrentState::Claim> claims;  // which last as long as the pass
 };
 
 }  // namespace outrider

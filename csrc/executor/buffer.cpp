@@ -8,10 +8,10 @@
 namespace outrider {
 
 ZeroedFloats::ZeroedFloats(size_t size)
-    : values_(static_cast<float*>(std::calloc(std::max<size_t>(size, 1), sizeof(float))),
-              std::free),
+    : values_(static_cast<float*>(std::calloc(size + kTile, sizeof(float))), std::free),
       size_(size) {
   if (!values_) throw std::bad_alloc();
+  aligned_ = values_.get() + -uintptr_t(values_.get()) % 64 / sizeof(float);
 }
 
 Rows Buffer::rows(int count) {

@@ -13,11 +13,12 @@ class ZeroedFloats {
  public:
   explicit ZeroedFloats(size_t size);
 
-  float* data() const { return values_.get(); }
+  float* data() const { return aligned_; }
   size_t size() const { return size_; }
 
  private:
   std::unique_ptr<float, void (*)(void*)> values_;
+  float* aligned_;  // to a cache line, so that each tile of a product's outputs has its own
   size_t size_;
 };
 

@@ -76,6 +76,29 @@ void Page::copy_from(const Page& other) {
   std::memmove(data_, other.data_, shape_.bytes());
 }
 
+PageList::PageList(PageTable pages) {
+  Shared made;
+  const Page* previous = nullptr;
+  for (const auto& page : pages) {
+    made.addresses.push_back(page ? page->data() : nullptr);
+    made.has_gaps |= previous && !page;
+    made.has_one_shape &= !previous || !page || page->shape() == previous->shape();
+    previous = page.get();
+  }
+  made.pages = std::move(pages);
+  shared_ = std::make_shared<const Shared>(std::move(made));
+}
+
+void PageList::check(const PageShape& shape, size_t slots) const {
+  const PageTable& pages = shared_->pages;
+  require(pages.size() <= kMostSlots / kPageSlots, "too many pages");
+  require(slots <= pages.size() * kPageSlots, "the pages are too few for the nodes");
+  require(!shared_->has_gaps, "only the first pages may be missing");
+  const bool has_none = pages.empty() || !pages.back();
+  require(has_none || (shared_->has_one_shape && pages.back()->shape() == shape),
+          "a page belongs to another model");
+}
+
 void gather_slots(const PageTable& pages, const std::vector<int>& path, int first, Pool& pool) {
   require(first >= 0, "a slot is out of range");
   for (size_t i = first / kPageSlots; i < pages.size(); ++i) {

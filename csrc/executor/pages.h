@@ -9,6 +9,7 @@
 namespace outrider {
 
 constexpr int kPageSlots = 32;
+constexpr int kMostSlots = 1 << 24;
 constexpr int kLargestHead = 1024;
 
 // Queries, keys and values are vectors of 16-bit whole numbers, each with a scale. Processors
@@ -87,6 +88,23 @@ class Page {
 
 // Slot s is in page s / kPageSlots. Pages behind a sliding window are null.
 using PageTable = std::vector<std::shared_ptr<Page>>;
+
+// A page table as passes read it. It is made when the table changes, and is cheap to copy.
+class PageList {
+ public:
+  PageList(PageTable pages);
+
+  void check(const PageShape& shape, size_t slots) const;
+  uint8_t* const* addresses() const { return shared_->addresses.data(); }
+
+ private:
+  struct Shared {
+    PageTable pages;
+    std::vector<uint8_t*> addresses;
+    bool has_gaps = false, has_one_shape = true;
+  };
+  std::shared_ptr<const Shared> shared_;
+};
 
 class Pool;
 

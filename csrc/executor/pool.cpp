@@ -13,15 +13,23 @@ namespace {
 
 // Long enough to bridge the Python between two passes: waking a thread costs more than an
 // operation.
-constexpr auto kSpinTime = std::chrono::milliseconds(2);
+constexpr auto kSpinTime = std::chrono::milliseconds(5);
+
+// Of what is left of a share, a thread takes one task in so many at once. Taking is an atomic
+// write, which stalls its reads from memory, and a run of tasks reads in order.
+constexpr int kTakenPart = 4;
 
 // Spins until `ready`, and returns false if kSpinTime passes first.
 template <class Ready>
-bool spin_until(Ready ready) {
+bool spin_until(Ready ready, Upcoming::Fetcher& fetcher) {
+  do {
+    if (ready()) return true;
+  } while (fetcher.step());
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
     for (int i = 0; i < 256; ++i) {
       if (ready()) return true;
+      if (fetcher.step()) continue;
 #if defined(__x86_64__)
       __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -107,7 +115,8 @@ void Pool::run(int tasks, const Work& work) {
   for (int owner = 1; owner < size() && finished_ < tasks; ++owner) {
     if (const int count = take_tasks(job, owner, 0)) finished_ += count;
   }
-  while (!spin_until([&] { return finished_ == tasks; })) continue;
+  Upcoming::Fetcher fetcher(upcoming_, 0, size());
+  while (!spin_until([&] { return finished_ == tasks; }, fetcher)) continue;
 }
 
 // A thread helps those that are 1, 2, 4 and so on places after it, so few touch any one counter.
@@ -129,11 +138,13 @@ int Pool::take_tasks(Tagged job, int owner, int thread) {
     const bool begun = round_of(seen) == round_of(job);
     const int taken = begun ? count_of(seen) : 0;
     if (first + taken == end || (!begun && job_ != job)) break;  // this thread may have come late
-    if (const Tagged next = tagged(round_of(job), taken + 1);
+    const int more = std::max(1, (end - first - taken) / kTakenPart);
+    if (const Tagged next = tagged(round_of(job), taken + more);
         counter.compare_exchange_weak(seen, next)) {
-      (*work_)(first + taken, thread);  // the round cannot end before this task has
+      // The round cannot end before these tasks have.
+      for (int task = first + taken; task < first + taken + more; ++task) (*work_)(task, thread);
       seen = next;
-      ++count;
+      count += more;
     }
   }
   return count;
@@ -145,9 +156,10 @@ void Pool::serve(int thread) {
       pin_this_thread(nodes_[n]);
     }
   }
+  Upcoming::Fetcher fetcher(upcoming_, thread, size());
   for (Tagged seen = 0; !stopping_;) {
     const auto called = [&] { return job_ != seen || stopping_; };
-    if (!spin_until(called)) {
+    if (!spin_until(called, fetcher)) {
       ++sleepers_;
       if (const uint32_t alarms = alarms_; !called()) alarms_.wait(alarms);
       --sleepers_;
@@ -171,10 +183,13 @@ size_t Pool::before_node(size_t n, size_t total) const {
   return total * before / std::max<size_t>(all, 1);
 }
 
-void Pool::place(const void* data, size_t bytes) const {
+void Pool::place(Striped memory) const {
+  const size_t bytes = memory.bytes / memory.streams;
   for (size_t n = 0; n < nodes_.size(); ++n) {
     const size_t first = before_node(n, bytes), end = before_node(n + 1, bytes);
-    move_to_node(static_cast<const char*>(data) + first, end - first, nodes_[n]);
+    for (int stream = 0; stream < memory.streams; ++stream) {
+      move_to_node(memory.data + stream * bytes + first, end - first, nodes_[n]);
+    }
   }
 }
 

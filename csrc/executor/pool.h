@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "executor/placement.h"
+#include "executor/upcoming.h"
 
 namespace outrider {
 
@@ -35,8 +36,8 @@ class Pool {
   // then helps the others. So a thread that the system has put aside holds nobody up.
   void run(int tasks, const Work& work);
 
-  // For memory that tasks read in order: moves each part to the node of the threads that read it.
-  void place(const void* data, size_t bytes) const;
+  void place(Striped) const;  // moves each part to the node of the threads that read it
+  void expect(Striped next) { upcoming_.set(next); }  // which threads fetch while they wait
 
   void stop();  // ends the threads; from then on the caller of `run` does all the work
 
@@ -76,6 +77,8 @@ class Pool {
   alignas(128) std::atomic<Tagged> job_{0};  // the round, and its number of tasks
   const Work* work_ = nullptr;
   std::atomic<bool> stopping_{false};
+
+  alignas(128) Upcoming upcoming_;
 
   alignas(128) std::atomic<int> finished_{0};  // tasks of this round
 

@@ -110,9 +110,13 @@ void Program::rms_norm_heads(int buffer, int size, std::vector<float> weight, fl
 void Program::multiply(int in, const Stack& matrices, int out, bool accumulate) {
   std::lock_guard lock(mutex_);
   check_stack(matrices, at(out).width(), at(in).width());
-  for (const Matrix& matrix : matrices) pool_->place(matrix.data.get(), matrix.shape.bytes());
+  for (const Matrix& matrix : matrices) pool_->place(multiplier_.reading_of(matrix));
+  if (!next_weights_.empty() && matrices.size() == 1) {
+    next_weights_.back() = multiplier_.reading_of(matrices[0]);
+  }
+  const Striped* next = &next_weights_.emplace_back();
   stages_.back().push_back([=, this, &in = at(in), &out = at(out)](const Batch&) {
-    multiplier_.run(queue_, rows_, in.rows(rows_), matrices, out.rows(rows_), accumulate);
+    multiplier_.run(queue_, rows_, in.rows(rows_), matrices, out.rows(rows_), accumulate, *next);
   });
 }
 

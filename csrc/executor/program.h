@@ -1,6 +1,7 @@
 // A model as a list of operations. Python lists them once, and `run` performs them all.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -98,6 +99,7 @@ class Program {
   Mixer mixer_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Buffer>> buffers_;
+  std::deque<Striped> next_weights_;  // for each product, those of the one that is listed after it
   std::vector<Operation> prologue_;
   std::vector<std::vector<Operation>> stages_{1};
 

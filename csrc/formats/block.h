@@ -55,10 +55,12 @@ struct Unpacked {
   int multipliers[2] = {1, 1}, mins[2] = {};  // for each half
 };
 
-// `width` bits of every byte in a vector of quads, from bit `shift` up.
+// `width` bits of every byte in a vector of quads, from bit `shift` up, moved to bit `place`.
 template <class Isa>
-OUTRIDER_INLINE auto bits(const Quads& quads, int lane, int shift, int width) {
-  return Isa::words(quads[lane]) >> shift & ((1u << width) - 1) * 0x01010101u;
+OUTRIDER_INLINE auto bits(const Quads& quads, int lane, int shift, int width, int place = 0) {
+  const auto words = Isa::words(quads[lane]);
+  const auto moved = shift >= place ? words >> (shift - place) : words << (place - shift);
+  return moved & (((1u << width) - 1) << place) * 0x01010101u;
 }
 
 // One byte for each lane, as a number from 0 to 255.
@@ -94,8 +96,8 @@ struct BitPairs {
     quads[i / 16][output][i % 4] |= uint8_t((value & 3) << i / 4 % 4 * 2);
   }
   template <class Isa>
-  OUTRIDER_INLINE auto quad(int i, int lane) const {
-    return bits<Isa>(quads[i / 4], lane, i % 4 * 2, 2);
+  OUTRIDER_INLINE auto quad(int i, int lane, int place = 0) const {
+    return bits<Isa>(quads[i / 4], lane, i % 4 * 2, 2, place);
   }
 };
 
@@ -106,8 +108,8 @@ struct SingleBits {
   int get(int output, int i) const { return quads[output][i % 4] >> i / 4 & 1; }
   void set(int output, int i, int value) { quads[output][i % 4] |= uint8_t((value & 1) << i / 4); }
   template <class Isa>
-  OUTRIDER_INLINE auto quad(int i, int lane) const {
-    return bits<Isa>(quads, lane, i, 1);
+  OUTRIDER_INLINE auto quad(int i, int lane, int place) const {
+    return bits<Isa>(quads, lane, i, 1, place);
   }
 };
 
@@ -124,7 +126,7 @@ struct JoinedBits {
   }
   template <class Isa>
   OUTRIDER_INLINE auto quad(int i, int lane) const {
-    return low.template quad<Isa>(i, lane) | high.template quad<Isa>(i, lane) << LowBits;
+    return low.template quad<Isa>(i, lane) | high.template quad<Isa>(i, lane, LowBits);
   }
 };
 

@@ -110,7 +110,7 @@ void overlap(const Job<Block> next, const Job<Block> done, int parts) {
     if constexpr (!Block::kOneScale) {
       sums[r].store(sum);
     } else {
-      add_total<Avx512>(*done.w, totals[r], done.a[r], sum);
+      SuperblockScales<Avx512, Block>(*done.w).add(totals[r], done.a[r], sum);
     }
   });
 }

@@ -7,6 +7,8 @@ namespace {
 
 struct Avx2 : Isa256 {
   static constexpr bool kSignedWeights = true, kPairedSums = true;
+  template <class Block>
+  static constexpr int kMostRows = kPlainBytes<Block> ? 4 : 6;
   template <class Block, int R>
   static constexpr int kTogether = R <= 4 || Block::kBits != 8 ? 2 : 1;
   template <class Block>

@@ -39,6 +39,7 @@ inline float largest_lane(WideLanes v) { return largest_lane(Lanes::max(v.low(),
 struct Isa512 : Rounding {
   using Floats = WideLanes;
   using Ints = uint32_t __attribute__((vector_size(64)));
+  template <class Block>
   static constexpr int kMostRows = 8;
   template <class Block, int R>
   static constexpr int kTogether = 2;

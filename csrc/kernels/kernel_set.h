@@ -17,6 +17,7 @@ constexpr Kernels kernels_without_products(const char* name) {
       .name = name,
       .quantize = quantize<V, Isa>,
       .multiply = nullptr,
+      .multiply_in_registers = nullptr,
       .rotate = rotate<V>,
       .round_head = round_head<V>,
       .round_head_to_bytes = round_head_to_bytes<V>,
@@ -44,6 +45,7 @@ template <class V, class Isa>
 constexpr Kernels kernel_set(const char* name) {
   Kernels set = kernels_without_products<V, Isa>(name);
   set.multiply = multiply<Isa>;
+  set.multiply_in_registers = multiply_in_registers<Isa>;
   set.score_keys = [](const HeadProduct& p) {
     p.layout.with_number([&]<class Number>() { score_keys<Isa, Number>(p); });
   };

@@ -50,7 +50,6 @@ std::vector<Kernels> tuned_kernels() {
                           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
   if (has_avx512 && __builtin_cpu_supports("avx512vnni")) {
     sets.push_back(kAvx512Kernels);
-    // This product has not been timed, so it is used only if it is named.
     if (may_use_amx()) sets.push_back(with_product(kAvx512Kernels, "amx", multiply_with_amx));
   }
   if (has_avx512) sets.push_back(kAvx512BwKernels);
@@ -76,7 +75,6 @@ bool has_i8mm() {
 std::vector<Kernels> tuned_kernels() {
   if (!has_dot_product()) return {};
   std::vector<Kernels> sets{kNeonKernels};
-  // This product has run only in an emulator, so it is used only if it is named.
   if (has_i8mm()) sets.push_back(with_product(kNeonKernels, "i8mm", multiply_with_i8mm));
   return sets;
 }
@@ -96,6 +94,11 @@ const std::vector<Kernels>& usable_kernels() {
     return all;
   }();
   return sets;
+}
+
+const Kernels& sampling_kernels() {
+  const std::vector<Kernels>& sets = usable_kernels();
+  return sets[sets.size() > 1 ? sets.size() - 2 : 0];
 }
 
 const Kernels& find_kernels(const std::string& name) {

@@ -16,15 +16,18 @@ namespace outrider {
 // A release that changes the bits of any result raises this.
 constexpr int kArithmetic = 2;
 
-// A panel is a few neighbouring tiles of a matrix.
+// A panel is a few tiles of a matrix, one from each quarter, and the next panel has the tile after
+// each. So a thread that takes panels in order reads four long streams. Memory delivers those up to
+// half again as fast as short streams, or as a single long one.
 constexpr int kPanelTiles = 4, kPanelRows = 256;
 constexpr int kRowPadding = 16;  // a kernel may read so many more rows of activations than it has
 
 // out = activations x panel^T.
 struct Product {
   Format format;
-  const uint8_t* weights;  // (tiles, tile_bytes)
+  const uint8_t* weights;  // of the first tile
   size_t tile_bytes;
+  int tile_step;       // from one of the panel's tiles to the next, in tiles of the matrix
   int tiles, outputs;  // at most kPanelTiles; the last tile may have fewer outputs than it holds
   int blocks, rows;    // at most kPanelRows
   const Activations* activations;  // (superblocks, activation_stride)
@@ -32,6 +35,11 @@ struct Product {
   float* out;                      // (rows, out_stride)
   size_t activation_stride, in_stride, out_stride;
   bool accumulate;  // add to `out` instead of replacing it
+
+  OUTRIDER_INLINE const uint8_t* tile(int n) const { return weights + n * tile_bytes * tile_step; }
+  OUTRIDER_INLINE float* result(int row, int output) const {
+    return out + row * out_stride + output / kTile * kTile * tile_step + output % kTile;
+  }
 };
 
 constexpr int kQueriesAtOnce = 6;
@@ -88,6 +96,9 @@ struct Kernels {
   const char* name;
   void (*quantize)(const float* x, int blocks, Coding, Activations& out);  // at most kParts blocks
   void (*multiply)(const Product&);
+  // Multiplies bytes in vector registers and nothing else, to time the processor's limit. Returns
+  // the number of pairs.
+  int64_t (*multiply_in_registers)(int rounds);
 
   void (*rotate)(float* head, const float* turns, int pairs);  // turns: cosines, then sines
   // Rounds a vector to whole numbers whose Euclidean norm is about `norm`, and returns their scale.
@@ -130,7 +141,8 @@ extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512BwK
 void multiply_with_amx(const Product&);
 void multiply_with_i8mm(const Product&);
 
-const std::vector<Kernels>& usable_kernels();  // on this processor, the default first
+const std::vector<Kernels>& usable_kernels();  // on this processor, the widest first
+const Kernels& sampling_kernels();             // the narrowest tuned set, which needs no trial
 const Kernels& find_kernels(const std::string& name);
 
 }  // namespace outrider

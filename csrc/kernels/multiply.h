@@ -8,8 +8,8 @@
 //   dot_shorts(sums, a, b)      adds two products of 16-bit numbers to each lane
 //   look_up(table, codes)       replaces each byte, from 0 to 15, with that entry of the table
 //
-// It also states kMostRows, up to which one sweep is faster than two, kTogether, the columns in a
-// sweep, and kUnpacks, whether unpacking a format first pays with many rows.
+// It also states kMostRows, up to which one sweep of a format is faster than two, kTogether, the
+// columns in a sweep, and kUnpacks, whether unpacking a format first pays with many rows.
 #pragma once
 
 #include "kernels/panel.h"
@@ -127,23 +127,37 @@ OUTRIDER_INLINE void add_blocks(const W* w, const Sweep job) {
   each_sum<S, R>(OUTRIDER_EACH_SUM { sums[s][r].store(sum_at<Isa>(job.sums, s, r)); });
 }
 
-// Scales the whole-number sum of a K format's superblock, and adds it to `sum`.
-template <class Isa, class W>
-OUTRIDER_INLINE void add_total(const W& w, typename Isa::Ints total, const Activations& a,
-                               float* sum) {
+// What scales one column's whole-number sums, in a K format's superblock. It is unpacked once for
+// all rows, as the compiler would read it again after every sum that is stored.
+template <class Isa, class Block>
+struct SuperblockScales {
   using Floats = typename Isa::Floats;
-  const Floats scale = Floats::all(a.scales[0]);
-  Floats result = Floats::fma(Isa::to_floats(total), w.scale(0) * scale, Floats::load(sum));
-  if constexpr (W::Block::kMins > 0) {
-    typename Isa::Ints mins{};
+  Floats scale, negated_min_scale;
+  typename Isa::Ints min_pairs[kParts];
+
+  template <class W>
+  OUTRIDER_INLINE explicit SuperblockScales(const W& w) : scale(w.scale(0)) {
+    if constexpr (Block::kMins > 0) {
+      negated_min_scale = w.min_scale(0) * Floats::all(-1);
 #pragma GCC unroll 8
-    for (int pair = 0; pair < kMinPairs<typename W::Block>; ++pair) {
-      mins = Isa::dot_shorts(mins, w.min_pair(pair), Isa::word(a.sums + 2 * pair));
+      for (int pair = 0; pair < kMinPairs<Block>; ++pair) min_pairs[pair] = w.min_pair(pair);
     }
-    result = Floats::fma(Isa::to_floats(mins), w.min_scale(0) * Floats::all(-a.scales[0]), result);
   }
-  result.store(sum);
-}
+
+  OUTRIDER_INLINE void add(typename Isa::Ints total, const Activations& a, float* sum) const {
+    const Floats own = Floats::all(a.scales[0]);
+    Floats result = Floats::fma(Isa::to_floats(total), scale * own, Floats::load(sum));
+    if constexpr (Block::kMins > 0) {
+      typename Isa::Ints mins{};
+#pragma GCC unroll 8
+      for (int pair = 0; pair < kMinPairs<Block>; ++pair) {
+        mins = Isa::dot_shorts(mins, min_pairs[pair], Isa::word(a.sums + 2 * pair));
+      }
+      result = Floats::fma(Isa::to_floats(mins), negated_min_scale * own, result);
+    }
+    result.store(sum);
+  }
+};
 
 // K formats, whose superblock is summed in whole numbers.
 template <class Isa, int S, int R, class W>
@@ -162,9 +176,14 @@ OUTRIDER_INLINE void add_superblock(const W* w, const Sweep job) {
       });
     }
   }
-  each_sum<S, R>(OUTRIDER_EACH_SUM {
-    add_total<Isa>(w[s], totals[s][r], job.activations[r], sum_at<Isa>(job.sums, s, r));
-  });
+#pragma GCC unroll 4
+  for (int s = 0; s < S; ++s) {
+    const SuperblockScales<Isa, typename W::Block> scales(w[s]);
+#pragma GCC unroll 16
+    for (int r = 0; r < R; ++r) {
+      scales.add(totals[s][r], job.activations[r], sum_at<Isa>(job.sums, s, r));
+    }
+  }
 }
 
 template <class Isa, int S, int R, class W>
@@ -201,7 +220,8 @@ OUTRIDER_INLINE void add_columns(const W* w, const Sweep job) {
 
 // All of a panel's columns times a group of R rows.
 template <class Isa, class W, int R>
-[[gnu::noinline]] void sweep(const W* columns, int count, Sweep job) {
+[[gnu::noinline]] void sweep(const W* columns, int count, const Sweep& given) {
+  Sweep job = given;  // as an argument it would be copied in vectors, which stalls the core
   using Block = typename W::Block;
   constexpr int S = Isa::template kTogether<Block, R>;  // columns that share each broadcast
   constexpr int kLanes = Isa::Floats::kLanes;
@@ -234,9 +254,14 @@ OUTRIDER_INLINE void sweep_rows(int rows, const W* columns, int count, const Swe
 // Takes the rows in groups of nearly equal size, from Least to Most.
 template <class Isa, int Least, int Most, class W, class Step>
 OUTRIDER_INLINE void sweep_groups(const Product& p, const W* columns, Step& step, PanelSums* sums) {
-  const int groups = p.rows <= Most ? 1 : (p.rows + kGroupRows - 1) / kGroupRows;
-  const int size = p.rows / groups, larger = p.rows % groups;
-  const size_t pace = (Step::kBytes / kParts + groups - 1) / groups;
+  constexpr int kUsual = Most < kGroupRows ? Most : kGroupRows;
+  int groups = 1, size = p.rows, larger = 0;
+  unsigned pace = Step::kBytes / kParts;
+  if (p.rows > Most) {  // with few rows, these divisions would be felt
+    groups = (p.rows + kUsual - 1) / kUsual;
+    size = p.rows / groups, larger = p.rows % groups;
+    pace = (pace + groups - 1) / groups;
+  }
   for (int group = 0, first = 0; group < groups; ++group) {
     const int rows = size + (group < larger);
     const Activations* activations = W::Block::kFloats ? nullptr : step.activations + first;
@@ -260,9 +285,25 @@ void multiply(const Product& p) {
           return sweep_groups<Isa, kGroupRows - 1, kGroupRows>(p, unpacked, step, sums);
         }
       }
-      sweep_groups<Isa, 1, Isa::kMostRows>(p, step.columns, step, sums);
+      sweep_groups<Isa, 1, Isa::template kMostRows<Block>>(p, step.columns, step, sums);
     });
   });
+}
+
+template <class Isa>
+int64_t multiply_in_registers(int rounds) {
+  constexpr int kSums = 12;  // enough that none has to wait for its last product
+  using Ints = typename Isa::Ints;
+  Ints sums[kSums], unknown[kSums] = {};
+  asm volatile("" : "+m"(unknown));  // so that the compiler can neither skip nor merge products
+  const Ints x = unknown[0];
+  each_sum<1, kSums>(OUTRIDER_EACH_SUM { sums[s + r] = unknown[r]; });
+  for (int round = 0; round < rounds; ++round) {
+    each_sum<1, kSums>(OUTRIDER_EACH_SUM { sums[s + r] = Isa::dot(sums[r], sums[r], x); });
+  }
+  each_sum<1, kSums>(OUTRIDER_EACH_SUM { unknown[s + r] = sums[r]; });
+  asm volatile("" : "+m"(unknown));
+  return int64_t(rounds) * kSums * sizeof(Ints);
 }
 
 }  // namespace outrider

@@ -51,6 +51,7 @@ struct Neon {
     Ints operator^(uint32_t mask) const { return {low ^ mask, high ^ mask}; }
     Ints operator|(Ints b) const { return {low | b.low, high | b.high}; }
   };
+  template <class Block>
   static constexpr int kMostRows = 6;
   static constexpr bool kSignedWeights = true, kPairedSums = false;
   template <class Block, int R>

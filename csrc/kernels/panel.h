@@ -90,6 +90,26 @@ struct PanelStep {
   Prefetcher ahead;                // to be advanced by kBytes / kParts for each block
 };
 
+// The streams are fetched side by side, but each superblock's tiles are multiplied in turn. So the
+// first tile's stream needs the longest lead. Where memory is the limit, a longer lead than needed
+// slows it by a tenth. A tile's end is the start of one in the next panel, which is usually this
+// thread's next.
+template <class Step>
+OUTRIDER_INLINE void aim_prefetcher(const Product& p, bool is_memory_bound, Step& step) {
+  constexpr int kTilesAtOnce = 2 * Step::kLanes / kTile;
+  constexpr size_t kLatencyBytes = 192 * kTilesAtOnce;
+  const size_t per_tile = p.tiles > 2 ? Step::kBytes / kPanelTiles : Step::kBytes / 2;
+  Prefetcher& ahead = step.ahead;
+  ahead.count = p.tiles;
+  ahead.nearest = p.rows > kMemoryBoundRows;
+  for (int stream = 0; stream < kPanelTiles; ++stream) {
+    const int tile = stream < p.tiles ? stream : 0;  // a narrow panel repeats its first stream
+    const int later = p.tiles - (tile / kTilesAtOnce + 1) * kTilesAtOnce;
+    const size_t lead = (later > 0 ? later * per_tile : 0) + kLatencyBytes;
+    ahead.streams[stream] = uintptr_t(p.tile(tile)) + (is_memory_bound ? lead : Step::kBytes);
+  }
+}
+
 // Calls `add(step, sums)` for each superblock, and then stores the sums.
 template <class Isa, class Block, int RowsAtOnce = 1, class Add>
 OUTRIDER_INLINE void for_each_superblock(const Product& p, Add add) {
@@ -99,40 +119,39 @@ OUTRIDER_INLINE void for_each_superblock(const Product& p, Add add) {
   __builtin_memset(sums, 0,
                    (p.rows + RowsAtOnce - 1) / RowsAtOnce * RowsAtOnce * sizeof(PanelSums));
 
+  // Another core may have the outputs in its cache, and is asked for them now.
+  for (int r = 0; r < p.rows && r < kMemoryBoundRows; ++r) {
+    for (int tile = 0; tile < p.tiles; ++tile) __builtin_prefetch(p.result(r, tile * kTile), 1);
+  }
+
+  Step step;
+  step.column_count = p.tiles * kTile / Step::kLanes;
+  for (int c = 0; c < Step::kMostColumns; ++c) {
+    const int tile = c < step.column_count ? c * Step::kLanes / kTile : 0;
+    step.columns[c] = {reinterpret_cast<const Block*>(p.tile(tile)), c * Step::kLanes % kTile};
+  }
+  aim_prefetcher(p, RowsAtOnce == 1 && p.rows <= kMemoryBoundRows, step);
+
   for (int done = 0; done * kParts < p.blocks; ++done) {
     const int left = p.blocks - done * kParts;
-    const uint8_t* weights = p.weights + done * Step::kBytes;
-    Step step;
-    step.column_count = p.tiles * kTile / Step::kLanes;
     step.parts = left < kParts ? left : kParts;
     step.activations = Block::kFloats ? nullptr : p.activations + done * p.activation_stride;
     step.in = p.in + done * kSuperblock;
-    for (int c = 0; c < Step::kMostColumns; ++c) {
-      const int tile = c < step.column_count ? c * Step::kLanes / kTile : 0;
-      step.columns[c] = {reinterpret_cast<const Block*>(weights + tile * p.tile_bytes),
-                         c * Step::kLanes % kTile};
-    }
-    // The prefetcher stays one superblock ahead. From a tile's end it goes on in the next panel,
-    // which is usually this thread's next one.
-    step.ahead.count = p.tiles;
-    step.ahead.nearest = p.rows > kMemoryBoundRows;
-    step.ahead.gap_at = ptrdiff_t(p.tile_bytes) - ptrdiff_t((done + 1) * Step::kBytes);
-    step.ahead.gap = (p.tiles - 1) * p.tile_bytes;
-    for (int tile = 0; tile < kPanelTiles; ++tile) {  // a narrow panel repeats its first stream
-      const size_t start = tile < p.tiles ? tile * p.tile_bytes : 0;
-      step.ahead.streams[tile] = uintptr_t(weights) + start + Step::kBytes;
-    }
     add(step, sums);
+    for (auto& column : step.columns) column.first += step.parts / Block::kSpan;
   }
 
   for (int r = 0; r < p.rows; ++r) {
-    float* out = p.out + r * p.out_stride;
     int i = 0;
     for (; i + Step::kLanes <= p.outputs; i += Step::kLanes) {
+      float* out = p.result(r, i);
       const Floats sum = Floats::load(sums[r] + i);
-      (p.accumulate ? Floats::load(out + i) + sum : sum).store(out + i);
+      (p.accumulate ? Floats::load(out) + sum : sum).store(out);
     }
-    for (; i < p.outputs; ++i) out[i] = p.accumulate ? out[i] + sums[r][i] : sums[r][i];
+    for (; i < p.outputs; ++i) {
+      float& out = *p.result(r, i);
+      out = p.accumulate ? out + sums[r][i] : sums[r][i];
+    }
   }
 }
 

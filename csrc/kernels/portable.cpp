@@ -110,16 +110,26 @@ void add_weights(const Product& p, const Block* tile, int output, int b, float* 
 void multiply_plainly(const Product& p) {
   with_block(p.format, [&]<class Block>(const Block*) {
     for (int output = 0; output < p.outputs; ++output) {
-      const auto* tile = reinterpret_cast<const Block*>(p.weights + output / kTile * p.tile_bytes);
+      const auto* tile = reinterpret_cast<const Block*>(p.tile(output / kTile));
       float sums[kPanelRows] = {};
       for (int b = 0; b < p.blocks; b += kBlocksPerScale<Block>)
         add_weights(p, tile, output % kTile, b, sums);
       for (int r = 0; r < p.rows; ++r) {
-        float& out = p.out[r * p.out_stride + output];
+        float& out = *p.result(r, output);
         out = p.accumulate ? out + sums[r] : sums[r];
       }
     }
   });
+}
+
+int64_t multiply_in_registers_plainly(int rounds) {
+  int8_t bytes[2][256] = {};
+  int32_t sum = 0;
+  for (int round = 0; round < rounds; ++round) {
+    asm volatile("" : "+m"(bytes), "+r"(sum));  // so that the compiler repeats the work
+    for (int i = 0; i < 256; ++i) sum += bytes[0][i] * bytes[1][i];
+  }
+  return int64_t(rounds) * 256;
 }
 
 // Slots that no query sees may hold anything, so these sums are unsigned, and may wrap.
@@ -155,6 +165,7 @@ void add_values_plainly(const HeadProduct& p) {
 constinit const Kernels kPortableKernels = [] {
   Kernels set = kernels_without_products<Lanes, Rounding>("portable");
   set.multiply = multiply_plainly;
+  set.multiply_in_registers = multiply_in_registers_plainly;
   set.score_keys = [](const HeadProduct& p) {
     p.layout.with_number([&]<class Number>() { score_keys_plainly<Number>(p); });
   };

@@ -14,8 +14,7 @@ struct Prefetcher {
   // More lines can be on their way to the second-level cache than to the first. So that is the
   // place to fetch to, unless arithmetic is the limit.
   bool nearest = false;
-  ptrdiff_t due = 0, done = 0;    // bytes of each stream
-  ptrdiff_t gap_at = 0, gap = 0;  // after `gap_at` bytes, each stream skips `gap` bytes
+  ptrdiff_t due = 0, done = 0;  // bytes of each stream
 
   // In an innermost loop, name `Count` in place of `count`: that saves a branch for each line.
   template <int Count = 0>
@@ -27,9 +26,8 @@ struct Prefetcher {
 
   template <int Locality>
   OUTRIDER_INLINE void fetch(int lines) const {
-    const ptrdiff_t offset = done < gap_at ? done : done + gap;
     for (int s = 0; s < lines; ++s) {
-      __builtin_prefetch(reinterpret_cast<const void*>(streams[s] + offset), 0, Locality);
+      __builtin_prefetch(reinterpret_cast<const void*>(streams[s] + done), 0, Locality);
     }
   }
 };

@@ -104,6 +104,7 @@ struct Rounding {
 struct Isa256 : Rounding {
   using Floats = Lanes;
   using Ints = uint32_t __attribute__((vector_size(32)));
+  template <class Block>
   static constexpr int kMostRows = 6;
 
   static Ints words(const void* p) { return Ints(load(p)); }

@@ -139,7 +139,7 @@ void TreeAttention::run(RowQueue& before, const Batch& batch, const AttentionLay
   const int rule = own.rule;
   const Layer layer{batch, rules_[rule], divisions_[rule], own.place, own.sinks, out};
   for (const Row& row : batch.rows) {
-    require(batch.pages[row.segment][table_][layer.rule.first_seen(row) / kPageSlots],
+    require(batch.pages(row.segment, table_)[layer.rule.first_seen(row) / kPageSlots],
             "a page that a row sees is missing");
   }
   const int size = shape_.head_size, rows = int(batch.rows.size());
@@ -183,7 +183,7 @@ void TreeAttention::store(const Layer& layer, const float* turns, int r, int hea
       shape_.bits == 8
           ? kernels_.round_head_to_bytes(vector, size, rounded)
           : kernels_.round_head(vector, size, is_value ? kValueNorm : kKeyNorm, rounded);
-  uint8_t* place = layer.batch.pages[row.segment][table_][row.slot / kPageSlots] +
+  uint8_t* place = layer.batch.pages(row.segment, table_)[row.slot / kPageSlots] +
                    shape_.offset(layer.place, (head - heads_) % shape_.kv_heads);
   const auto write = is_value ? &HeadLayout::write_value : &HeadLayout::write_key;
   (shape_.head().*write)(place, row.slot % kPageSlots, rounded, scale);
@@ -202,7 +202,7 @@ Query TreeAttention::query_at(const Layer& layer, int kv_head, int query) const 
 
 StoredHead TreeAttention::stored(const Layer& layer, int kv_head, const Piece& piece) const {
   const int segment = layer.batch.rows[piece.first / group()].segment;
-  return {layer.batch.pages[segment][table_].data(), shape_.offset(layer.place, kv_head)};
+  return {layer.batch.pages(segment, table_), shape_.offset(layer.place, kv_head)};
 }
 
 // For one span of a task. Past the task's last span comes the next task's first.

@@ -8,7 +8,7 @@ namespace {
 constexpr int kTasksPerThread = 8;   // so that the threads end together
 constexpr int kFewestTaskRows = 48;  // of a task, if there are more: enough to repay the unpacking
 
-int divided_up(int64_t count, int size) { return int((count + size - 1) / size); }
+int divided_up(int count, int size) { return (count + size - 1) / size; }
 
 }  // namespace
 
@@ -25,14 +25,18 @@ Multiplier::TaskShape Multiplier::task_shape(int tiles, int rows) const {
   return shape;
 }
 
+Striped Multiplier::reading_of(const Matrix& matrix) const {
+  return {matrix.data.get(), matrix.shape.bytes(), task_shape(matrix.shape.tiles(), 1).tiles};
+}
+
 Product Multiplier::part_of(const Whole& whole, int task) {
-  auto [p, shape, first_task] = whole;
-  const int row_groups = divided_up(p.rows, shape.rows);
-  const int first_tile = (task - first_task) / row_groups * shape.tiles;
+  auto [p, shape, first_task, row_groups] = whole;
+  const int first_tile = (task - first_task) / row_groups;
   const int first_row = (task - first_task) % row_groups * shape.rows;
   p.weights += first_tile * p.tile_bytes;
-  p.tiles = std::min(shape.tiles, p.tiles - first_tile);
-  p.outputs = std::min(shape.tiles * kTile, p.outputs - first_tile * kTile);
+  p.tiles = divided_up(p.tiles - first_tile, p.tile_step);
+  const int last_tile = first_tile + (p.tiles - 1) * p.tile_step;
+  p.outputs = (p.tiles - 1) * kTile + std::min(kTile, p.outputs - last_tile * kTile);
   p.rows = std::min(shape.rows, p.rows - first_row);
   if (p.activations) p.activations += first_row;
   p.in += first_row * p.in_stride;
@@ -70,6 +74,7 @@ void Multiplier::add_products(RowQueue& before, int rows, Rows in, RowGroup grou
         .format = shape.format,
         .weights = data.get(),
         .tile_bytes = shape.tile_bytes(),
+        .tile_step = 1,
         .tiles = shape.tiles(),
         .outputs = shape.outputs,
         .blocks = shape.blocks(),
@@ -87,13 +92,13 @@ void Multiplier::add_products(RowQueue& before, int rows, Rows in, RowGroup grou
 }
 
 void Multiplier::run(RowQueue& before, int rows, Rows in, const Stack& stack, Rows out,
-                     bool accumulate) {
+                     bool accumulate, Striped next) {
   const RowGroup all{&stack, 0, rows};
-  run(before, rows, in, {&all, 1}, out, accumulate);
+  run(before, rows, in, {&all, 1}, out, accumulate, next);
 }
 
 void Multiplier::run(RowQueue& before, int rows, Rows in, std::span<const RowGroup> groups,
-                     Rows out, bool accumulate) {
+                     Rows out, bool accumulate, Striped next) {
   for (Quantized& input : inputs_) input.wanted = false;
   wholes_.clear();
   for (const RowGroup& group : groups) add_products(before, rows, in, group, out, accumulate);
@@ -101,11 +106,14 @@ void Multiplier::run(RowQueue& before, int rows, Rows in, std::span<const RowGro
 
   int tiles = 0, tasks = 0;
   for (const Whole& whole : wholes_) tiles += whole.product.tiles;
-  for (auto& [product, shape, first_task] : wholes_) {
+  for (auto& [product, shape, first_task, row_groups] : wholes_) {
     shape = task_shape(tiles, product.rows);
     first_task = tasks;
-    tasks += divided_up(product.tiles, shape.tiles) * divided_up(product.rows, shape.rows);
+    product.tile_step = divided_up(product.tiles, shape.tiles);
+    row_groups = divided_up(product.rows, shape.rows);
+    tasks += product.tile_step * row_groups;
   }
+  pool_.expect(next);
   pool_.run(tasks, [&](int task, int) {
     const auto begun = [task](const Whole& whole) { return whole.first_task <= task; };
     kernels_.multiply(

@@ -21,11 +21,14 @@ class Multiplier {
   Multiplier(const Kernels& kernels, Pool& pool) : kernels_(kernels), pool_(pool) {}
 
   // out = in x stack^T, or with `accumulate`, out += in x stack^T. It first runs the work in
-  // `before`, which may be what makes `in`.
-  void run(RowQueue& before, int rows, Rows in, const Stack& stack, Rows out, bool accumulate);
+  // `before`, which may be what makes `in`. Threads that are done go on to fetch `next`.
+  void run(RowQueue& before, int rows, Rows in, const Stack& stack, Rows out, bool accumulate,
+           Striped next = {});
   // The same for several groups, as one parallel operation.
   void run(RowQueue& before, int rows, Rows in, std::span<const RowGroup> groups, Rows out,
-           bool accumulate);
+           bool accumulate, Striped next = {});
+
+  Striped reading_of(const Matrix&) const;  // how the threads read it for a few rows
 
  private:
   // The input, as the formats of one coding read it.
@@ -40,11 +43,11 @@ class Multiplier {
     int tiles, rows;
   };
 
-  // The product with a whole matrix, and its tasks.
+  // The product with a whole matrix, and its tasks. It has `product.tile_step` panels.
   struct Whole {
     Product product;
     TaskShape shape;
-    int first_task;
+    int first_task, row_groups;
   };
 
   void add_products(RowQueue& before, int rows, Rows in, RowGroup, Rows out, bool accumulate);

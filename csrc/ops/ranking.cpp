@@ -16,6 +16,7 @@ constexpr double kLn2 = 0.6931471805599454;  // rounded up
 constexpr int kNoiseBits = 40;
 constexpr double kLargestNoise = (kNoiseBits + 2) * kLn2;
 constexpr int kRun = 32;
+constexpr int kRareOnes = 7;         // one hash in 128 begins with so many
 constexpr int kFewestShared = 4096;  // logits for one thread
 
 // SplitMix64's finaliser (Steele, Lea and Flood, 2014). A seed means one text, so this and the
@@ -36,8 +37,8 @@ double gumbel_at_most(uint64_t hash) { return (std::countl_one(hash) + 1) * kLn2
 
 // Most logits are hopeless, and this rules them out a run at a time, in vector instructions.
 bool none_reaches(const float* logits, double level) {
-  if (!(std::fabs(level) < 1e38)) return false;
-  const float rounded = float(level);
+  if (!(level < 1e38)) return false;
+  const float rounded = level > -1e38 ? float(level) : std::numeric_limits<float>::lowest();
   int reaching = 0;
 #pragma GCC unroll 1
   for (int i = 0; i < kRun; ++i) reaching |= logits[i] >= rounded;
@@ -48,30 +49,41 @@ struct Noise {
   double temperature;
   uint64_t stream;
   const int32_t* ids;
+
+  uint64_t hash(int token) const {
+    return mix(stream + uint64_t(ids ? ids[token] : token) * kGolden);
+  }
 };
 
 // Ranks tokens [first, size) into `best`, which has room for one more than `count`.
 void rank_some(const float* logits, int first, int size, int count, Noise noise,
                std::vector<Ranked>& best) {
-  const auto [temperature, stream, noise_ids] = noise;
+  const double temperature = noise.temperature;
   double threshold = -std::numeric_limits<double>::infinity();  // the score to beat
-  for (int token = first; token < size; ++token) {
-    if (token % kRun == 0 && token + kRun <= size &&
-        none_reaches(logits + token, threshold - temperature * kLargestNoise)) {
-      token += kRun - 1;
-      continue;
-    }
+  const auto consider = [&](int token) {
     double score = logits[token];
     if (temperature > 0) {
-      const uint64_t hash = mix(stream + uint64_t(noise_ids ? noise_ids[token] : token) * kGolden);
-      if (!(score + temperature * gumbel_at_most(hash) > threshold)) continue;
+      const uint64_t hash = noise.hash(token);
+      if (!(score + temperature * gumbel_at_most(hash) > threshold)) return;
       score += temperature * gumbel(hash);
     }
-    if (!(score > threshold)) continue;
+    if (!(score > threshold)) return;
     const auto worse = [&](const Ranked& other) { return other.score < score; };
     best.insert(std::find_if(best.begin(), best.end(), worse), {token, score});
     if (int(best.size()) > count) best.pop_back();
     if (int(best.size()) == count) threshold = best.back().score;
+  };
+  for (int start = first; start < size; start += kRun) {
+    const int end = std::min(size, start + kRun);
+    const auto all_lose_with = [&](double largest_noise) {
+      return end - start == kRun &&
+             none_reaches(logits + start, threshold - temperature * largest_noise);
+    };
+    if (all_lose_with(kLargestNoise)) continue;
+    const bool needs_rare_noise = temperature > 0 && all_lose_with(kRareOnes * kLn2);
+    for (int token = start; token < end; ++token) {
+      if (!needs_rare_noise || ~noise.hash(token) >> (64 - kRareOnes) == 0) consider(token);
+    }
   }
 }
 

@@ -1,4 +1,4 @@
-// The arithmetic of sampling. The rules are Python's.
+// The likeliest tokens, with or without the noise that makes the first of them a sample.
 #pragma once
 
 #include <cstdint>

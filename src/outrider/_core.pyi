@@ -121,13 +121,17 @@ class Pool:
     def take_recordings(self) -> list[Recording]: ...
     def stop(self) -> None: ...
 
+def multiply_in_registers(kernels: str, pool: Pool, /) -> int: ...
 def read_through(pool: Pool, data: NDArray[np.uint8], /) -> int:
     """Fetch every cache line as fast as the threads can, for benchmarks to compare a pass with."""
+
+class PageList:
+    def __init__(self, pages: Sequence[Page | None], /) -> None: ...
 
 class Segment:
     def __init__(
         self,
-        tables: Sequence[Sequence[Page | None]],
+        tables: Sequence[PageList | Sequence[Page | None]],
         committed: int,
         parents: Sequence[int],
         nodes: Sequence[int],
@@ -257,6 +261,16 @@ def rank(
     pool: Pool | None = None,
 ) -> list[tuple[int, float]]:
     """Return the best (token, logit + temperature * noise), with ties to the lowest token."""
+
+def truncate(
+    logits: NDArray[np.float32],
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    pool: Pool | None = None,
+) -> NDArray[np.float32]:
+    """Return the logits, with -inf for the tokens that these options rule out."""
 
 def exponentiate(logits: NDArray[np.float32], scale: float, /) -> tuple[NDArray[np.float32], float]:
     """Return exp((logits - largest) * scale), and log(sum(exp(logits * scale)))."""

@@ -103,7 +103,7 @@ void print_digest(const Kernels& kernels) {
   Pool pool(1);
   int committed = 0;
   for (const int rows : {32, 1, 2, 3, 4, 5, 6, 7, 8, 9, 17, 45}) {
-    Segment segment{tables, committed, {}, {}, {}, rows, running, 0};
+    Segment segment{{tables.begin(), tables.end()}, committed, {}, {}, {}, rows, running, 0};
     for (int node = 0; node < rows; ++node) {
       segment.parents.push_back(int(draw() % (node + 1)) - 1);
       segment.nodes.push_back(node);

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from outrider import OutriderError, Sampling
+from outrider import OutriderError, Sampling, _core
 from outrider.sampling.logits import ArrayRow
 from outrider.sampling.sampler import Sampler, logprob_of
 from tests import tiny
@@ -130,3 +130,20 @@ def test_logprobs_are_the_log_softmax():
 def test_an_option_out_of_range_is_refused_by_name(name, value):
     with pytest.raises(OutriderError, match=name):
         Sampling(**{"max_tokens": 10, name: value})
+
+
+@pytest.mark.parametrize("spread", [0.3, 3, 12], ids=["flat", "usual", "peaked"])
+@pytest.mark.parametrize("top_k", [0, 40, 3000])
+def test_threads_truncate_a_large_vocabulary_as_sorting_it_does(spread, top_k):
+    random = np.random.default_rng(top_k)
+    logits = np.round(random.normal(0, spread, 50_001), 2).astype(np.float32)  # with ties
+    logits[random.integers(0, len(logits), 500)] = -np.inf
+    descending = np.sort(logits)[::-1]
+    left = descending[descending >= descending[top_k - 1]].astype(np.float64)
+    weights = np.exp((left - left[0]) / 0.8)
+    for top_p, min_p in [(0.9, 0), (0.3, 0), (1, 0.05), (0.95, 0.01)]:
+        last = min(np.searchsorted(np.cumsum(weights), top_p * weights.sum()), len(left) - 1)
+        floor = max(left[last], left[weights >= min_p][-1])
+        for pool in (None, _core.Pool(3)):
+            kept = _core.truncate(logits, 0.8, top_k, top_p, min_p, pool)
+            assert np.array_equal(kept, np.where(logits >= floor, logits, -np.inf))

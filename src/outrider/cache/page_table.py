@@ -8,6 +8,7 @@ others could see.
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from outrider import _core
 from outrider.cache.budget import Block
 from outrider.cache.kinds import PAGE_SLOTS, PagedKind, pages_for
 from outrider.cache.prefix_tree import Blocks, PrefixTree, release
@@ -20,9 +21,16 @@ class PageTable:
         self._first = held.count(None)  # the pages before it have been freed
         self._prefixes = prefixes
         self._page_bytes = kind.block_bytes
+        self._listed: _core.PageList | None = None  # dropped whenever the pages change
 
     def pages(self) -> list[Any]:
         return [block and block.value for block in self._blocks]
+
+    def listed(self) -> _core.PageList:
+        """Return the pages of an attention layer, as a pass takes them."""
+        if self._listed is None:
+            self._listed = _core.PageList(self.pages())
+        return self._listed
 
     def slot(self, place: int) -> Any:
         block = self._blocks[place // PAGE_SLOTS]
@@ -42,9 +50,11 @@ class PageTable:
                 shared.uncache()
             else:
                 self._blocks[committed // PAGE_SLOTS] = self._new_block(shared.value)
+                self._listed = None
                 shared.release()
         while len(self._blocks) < pages_for(slots):
             self._blocks.append(self._new_block())
+            self._listed = None
 
     def commit(self, slots: Sequence[int], committed: int) -> None:
         """Move these slots to the end of the committed ones, and free what is no longer needed."""
@@ -54,20 +64,22 @@ class PageTable:
         # One page more is kept, so that a text can also go on from a few tokens further back.
         while self._first < self.kind.first_page(length) - 1:
             release(self._blocks[self._first : self._first + 1])
-            self._blocks[self._first] = None
+            self._blocks[self._first] = self._listed = None
             self._first += 1
 
     def can_resume(self, length: int) -> bool:
         return self._first <= min(self.kind.first_page(length), length // PAGE_SLOTS)
 
     def truncate(self, length: int) -> None:
+        if pages_for(length) < len(self._blocks):
+            self._listed = None
         release(self._blocks[pages_for(length) :])
         del self._blocks[pages_for(length) :]
         self._first = min(self._first, len(self._blocks))
 
     def share(self, tokens: Sequence[int], salt: Hashable) -> None:
         """Cache the pages of these tokens. Where the tree has a whole one already, take that."""
-        own = self._blocks
+        own, self._listed = self._blocks, None
         cached = self._prefixes.insert(
             tokens, salt, self.kind, self._first, lambda n: (block := own[n]) and block.hold()
         )

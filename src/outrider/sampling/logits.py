@@ -62,7 +62,7 @@ def as_row(logits: FloatArray | Row, pool: _core.Pool | None = None) -> Row:
 class ArrayRow:
     def __init__(self, values: FloatArray, pool: _core.Pool | None = None) -> None:
         self.values = values  # (vocab,)
-        self._pool = pool  # whose threads share the ranking
+        self._pool = pool  # whose threads share the work
 
     def __len__(self) -> int:
         return len(self.values)
@@ -97,8 +97,12 @@ class ArrayRow:
         return ArrayRow(np.where(allowed, self.values, np.float32(-np.inf)), self._pool)
 
     def cut(self, temperature: float, top_k: int, top_p: float, min_p: float) -> "ArrayRow":
-        floor = _floor(self.values, temperature, top_k, top_p, min_p)
-        return self.only(self.values >= floor) if floor > -np.inf else self
+        if not top_k and top_p == 1 and not min_p:
+            return self
+        kept = _core.truncate(
+            self.values, temperature, min(top_k, len(self)), top_p, min_p, self._pool
+        )
+        return ArrayRow(kept, self._pool)
 
     def best(
         self, count: int, noise: Noise = (0.0, 0, 0), ids: NDArray[np.int32] | None = None
@@ -109,26 +113,3 @@ class ArrayRow:
 
     def log_total(self) -> float:
         return _core.exponentiate(self.values, 1.0)[1]
-
-
-def _floor(logits: FloatArray, temperature: float, top_k: int, top_p: float, min_p: float) -> float:
-    """Return the lowest logit that top-k, top-p and min-p keep."""
-    floor = -np.inf
-    if 0 < top_k < len(logits):
-        floor = float(np.partition(logits, -top_k)[-top_k])
-        logits = logits[logits >= floor]
-    if (top_p == 1 and not min_p) or not len(logits):
-        return floor
-    weights, _ = _core.exponentiate(logits, 1 / max(temperature, 1e-30))  # the likeliest weighs 1
-    if top_p < 1:
-        # Whole numbers add up to the same total in any order, and so on any machine.
-        units = (weights * 2.0**38).astype(np.int64)
-        total = int(units.sum())
-        # All the tokens below this weight together miss the nucleus, so they need no sorting.
-        heavy = np.flatnonzero(units >= (1 - top_p) * total / len(units) / 2)
-        heavy = heavy[np.argsort(-logits[heavy])]
-        last = int(np.searchsorted(np.cumsum(units[heavy]), top_p * total))
-        floor = float(logits[heavy[min(last, len(heavy) - 1)]])
-    if min_p:
-        floor = max(floor, float(logits[weights >= min_p].min(initial=logits.max())))
-    return floor

@@ -118,7 +118,7 @@ class PagedState:
 
     def segment(self, slots: Sequence[Slot], outputs: int) -> _core.Segment:
         nodes, tokens = [slot.index for slot in slots], [slot.token for slot in slots]
-        tables = [table.pages() for table in self._attention_tables]
+        tables = [table.listed() for table in self._attention_tables]
         running = self._recurrent
         state, settled = (running.value, running.settled) if running else (None, 0)
         return _core.Segment(
@@ -133,7 +133,7 @@ class PagedState:
         last = len(self.tokens) - 1
         if last < 0 or not all(table.can_resume(last - 1) for table in self._attention_tables):
             return None
-        tables = [table.pages() for table in self._attention_tables]
+        tables = [table.listed() for table in self._attention_tables]
         return _core.Segment(tables, last, [-1], [0] * rows, [0] * rows, rows)
 
     def keep(self, layer: int, inputs: Iterable[tuple[Slot, NDArray[np.uint16]]]) -> None:

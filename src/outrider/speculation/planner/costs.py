@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import Any
 
-import numpy as np
-
 from outrider.speculation.planner.averages import ascending
 from outrider.speculation.planner.constants import (
     LARGE_PASS,
@@ -77,18 +75,15 @@ class CostCurve:
         return self._passes - self._last_timed.get(_rounded(rows), 0)
 
     def seconds(self, rows: int) -> float:
-        return self.span(rows, 1)[0]
+        """Estimate a size from the timed ones around it. With nothing timed, all are free."""
+        if not self._sizes:
+            return 0.0
+        is_timed = rows <= self._sizes[-1]
+        return self._level * (self._interpolated(rows) if is_timed else self._extrapolated(rows))
 
     def span(self, first: int, count: int) -> list[float]:
-        """Estimate `count` sizes from `first` on. With nothing timed, all are free."""
-        if not self._sizes:
-            return [0.0] * count
-        rows = np.arange(first, first + count)
-        costs = np.interp(rows, self._sizes, self._costs)
-        if first + count - 1 > self.largest:
-            costs = np.where(rows > self.largest, self._extrapolated(rows), costs)
-        seconds: list[float] = (self._level * costs).tolist()
-        return seconds
+        """Estimate `count` sizes from `first` on."""
+        return [self.seconds(rows) for rows in range(first, first + count)]
 
     def record_prefill(self, rows: int, seconds: float) -> None:
         if rows >= LARGE_PASS:
@@ -131,15 +126,22 @@ class CostCurve:
         timings = (self._shape[size] for size in self._sizes)
         self._costs = ascending((t.seconds, min(t.samples, SHORT_MEMORY)) for t in timings)
 
-    def _extrapolated(self, rows: np.ndarray) -> np.ndarray:
+    def _interpolated(self, rows: float) -> float:
+        sizes, costs = self._sizes, self._costs
+        above = bisect.bisect_left(sizes, rows)
+        if above == 0 or sizes[above] == rows:
+            return costs[above]
+        share = (rows - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
+        return costs[above - 1] + share * (costs[above] - costs[above - 1])
+
+    def _extrapolated(self, rows: int) -> float:
         """Go on as the upper half of the curve does. Sizes look cheap until they are timed."""
-        largest, cost = self.largest, self._costs[-1]
+        largest, cost = self._sizes[-1], self._costs[-1]
         half = max(largest / 2, self._sizes[0])
-        rise = (cost - float(np.interp(half, self._sizes, self._costs))) / max(largest - half, 1)
+        rise = (cost - self._interpolated(half)) / max(largest - half, 1)
         hoped = cost + max(rise, cost / largest / 4) * (rows - largest)
         least_row = self._prefill_row.seconds if self._prefill_row.trusted else 0.0
-        costs: np.ndarray = np.maximum(hoped, np.minimum(least_row, cost / largest) * rows)
-        return costs
+        return max(hoped, min(least_row, cost / largest) * rows)
 
 
 class CostsByContext:
