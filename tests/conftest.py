@@ -6,11 +6,13 @@ import pytest
 import torch
 from huggingface_hub import constants, hf_api
 
-from outrider import Engine
+from outrider import Engine, _core
 from tests import scripted, tiny
 from tests.hub import Hub, running
 
 torch.set_num_threads(1)  # two workers share the cores
+# Otherwise each of the many new caches would hold a trial of the kernel sets.
+os.environ.setdefault("OUTRIDER_ISA", _core.kernel_sets()[0])
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

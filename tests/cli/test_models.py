@@ -126,7 +126,7 @@ def test_other_programs_models_are_listed_only_if_we_can_run_them(hub, folder, t
 @pytest.mark.parametrize(
     ("share", "advice"),
     [
-        (0.99, "With weights=q4 it would fit"),
+        (0.99, "With weights=q5 it would fit"),
         (0.5, "type Q3_K_M would fit"),
         (0.1, "smaller model"),
     ],

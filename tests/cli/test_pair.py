@@ -29,7 +29,7 @@ def tuned(folder, tables):
 
 def test_a_fine_tune_is_known_by_its_base_model_and_auto_says_so(tuned, draft, caplog):
     with caplog.at_level(logging.INFO, "outrider"):
-        assert list(Engine(tuned).drafters) == ["lookup", f"model:{draft}(weights=q4)"]
+        assert list(Engine(tuned).drafters) == ["lookup", f"model:{draft}(weights=q5)"]
     assert "paired with its base model, us/base" in caplog.text
 
 
@@ -41,7 +41,7 @@ def test_a_card_that_says_nothing_is_passed_over(tuned, card):
 
 def test_a_folder_is_known_by_its_config_if_the_tokenizers_agree(folder, draft, tables):
     tables["families.tsv"].append(["llama", "320", "64", "unused", str(draft)])
-    assert "same family" in Engine(folder).drafters[f"model:{draft}(weights=q4)"]
+    assert "same family" in Engine(folder).drafters[f"model:{draft}(weights=q5)"]
     tiny.sentencepiece_tokenizer().save(str(folder / "tokenizer.json"))
     assert list(Engine(folder).drafters) == ["lookup"]
 
@@ -105,7 +105,7 @@ def test_a_model_with_no_sibling_gets_the_general_draft_until_that_has_not_paid(
     sampling = Sampling(max_tokens=60, min_tokens=60)
     for _ in range(2):  # the record adds up over runs
         engine = Engine(folder)
-        assert "a general draft" in engine.drafters[f"model:{general_draft}(weights=q4,via=text)"]
+        assert "a general draft" in engine.drafters[f"model:{general_draft}(weights=q5,via=text)"]
         assert engine.generate("Hi", sampling).tokens == plain.generate("Hi", sampling).tokens
     assert Engine(folder).drafters == {"lookup": "the general draft model did not pay for model"}
     assert "a general draft" in invoke("pair", folder).stdout

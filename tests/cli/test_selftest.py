@@ -51,6 +51,11 @@ def test_a_kernel_set_that_differs_or_crashes_is_named(monkeypatch):
     assert lines[1:] == ["- FAILED: odd differs in Q4_K", "- FAILED: illegal crashed"]
 
 
+def test_a_pass_is_judged_by_the_longer_of_its_two_limits():
+    seconds = {passes.READ: 20, passes.ARITHMETIC: 8, 1: 25, 4: 64}
+    assert [passes.share_of_roofline(seconds, rows) for rows in (1, 4)] == [0.8, 0.5]
+
+
 def test_few_thread_counts_cover_a_large_machine():
     assert passes.thread_counts(64, 64, 64) == [1, 8, 16, 32, 64]
     assert passes.thread_counts(6, 14, 6) == [1, 3, 6, 7, 14]

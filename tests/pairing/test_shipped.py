@@ -172,7 +172,7 @@ def test_a_choice_of_version_1_holds_and_says_nothing_against_a_listed_drafter(
     path.parent.mkdir(parents=True)
     path.write_text(json.dumps({"version": 1, "draft": str(draft), "speedup": 1.5}))
     chosen = Engine(named).drafters
-    assert "1.50x" in chosen[f"model:{draft}(weights=q4)"] and "dflash:us/dflash" in chosen
+    assert "1.50x" in chosen[f"model:{draft}(weights=q5)"] and "dflash:us/dflash" in chosen
 
 
 def test_export_gives_each_engines_flags_for_the_models_own_layer(qwens):

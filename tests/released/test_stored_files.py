@@ -153,7 +153,7 @@ def test_a_measured_pair_is_still_followed(release, target, draft):
     flags = ["--candidate", draft, "--measure", "--count", 1, "--max-tokens", 8]
     any_gain = "from outrider.cli import pair; pair._CLEAR_GAIN = 0"
     release.outrider(["pair", target, *flags], after=any_gain)
-    assert "measured at" in Engine(target).drafters[f"model:{draft}(weights=q4)"]
+    assert "measured at" in Engine(target).drafters[f"model:{draft}(weights=q5)"]
 
 
 def test_its_prompt_cache_is_not_read_and_goes_at_the_first_load(second, store, tmp_path, target):

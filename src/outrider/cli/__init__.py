@@ -14,7 +14,7 @@ from outrider.cli.flags import with_flag_groups
 from outrider.cli.models import cache, commands
 from outrider.cli.terminal import note, show_progress
 from outrider.errors import OutriderError, first_line
-from outrider.runners.machine import kernel_set
+from outrider.runners.kernel_choice import kernel_set
 from outrider.runners.threads import default_threads
 
 app = typer.Typer(

@@ -67,7 +67,7 @@ class SourceFlags:
 @dataclass(frozen=True)
 class EngineFlags(SourceFlags):
     weights: Annotated[
-        str | None, Option(help="q8 (the default), q4 or bf16; on torch, bf16, f16 or f32.")
+        str | None, Option(help="q8 (the default), q5, q4 or bf16; on torch, bf16, f16 or f32.")
     ] = None
     date: Annotated[
         str | None, Option(metavar="YYYY-MM-DD", help="The day that the template takes for today.")

@@ -16,6 +16,7 @@ from outrider.cli import flags
 from outrider.errors import OutriderError, first_line, needs_extra
 from outrider.models.model import Model, cache_folder
 from outrider.runners import machine
+from outrider.runners.kernel_choice import kernel_set
 from outrider.runners.threads import default_threads
 from outrider.selftest.report import Report
 
@@ -72,7 +73,7 @@ def _test_native(report: Report, folder: Path, timings: bool) -> None:
     from outrider.selftest.passes import time_passes
 
     threads, models = default_threads(), small_models(folder)
-    report.show(f"- Kernels {machine.kernel_set()}, of {', '.join(_core.kernel_sets())}")
+    report.show(f"- Kernels {kernel_set()}, of {', '.join(_core.kernel_sets())}")
     report.show(f"- {threads} threads, on {machine.usable_cores()} usable cores")
     with report.section("Kernel sets, against the portable one"):
         check_kernels(report, models)

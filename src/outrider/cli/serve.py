@@ -21,7 +21,7 @@ from outrider.runners.machine import usable_memory
 if TYPE_CHECKING:
     from outrider.server.models import Models
 
-_SHARE_OF_16_BITS = {None: 0.54, "q8": 0.54, "q4": 0.32, "f32": 2.0}
+_SHARE_OF_16_BITS = {None: 0.54, "q8": 0.54, "q5": 0.35, "q4": 0.32, "f32": 2.0}
 
 
 def serve(

@@ -39,7 +39,7 @@ from outrider.sampling.logits import FloatArray
 
 log = logging.getLogger("outrider")
 
-TYPES = {"q8": "Q8_0", "q4": "Q4_0", "bf16": "BF16", "f16": "F16", "f32": "F32"}
+TYPES = {"q8": "Q8_0", "q5": "Q5_0", "q4": "Q4_0", "bf16": "BF16", "f16": "F16", "f32": "F32"}
 _ROWS_AT_ONCE = 32  # few enough to stay in cache while scales are tried
 _WEIGHTS_AT_ONCE = 1 << 23  # that are held as floats; one table may have billions
 
@@ -158,7 +158,7 @@ def plan_tensors(
             )
         for name in names:
             planned[name].format = chosen
-    odd = [n for n, t in planned.items() if t.format in ("q8", "q4") and t.shape[-1] % 32]
+    odd = [n for n, t in planned.items() if t.format in ("q8", "q5", "q4") and t.shape[-1] % 32]
     for name in odd:
         planned[name].format = "bf16"
     if odd:

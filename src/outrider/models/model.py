@@ -22,7 +22,7 @@ class Loaded(Protocol):
 
 Source = PathName | Loaded
 
-_CHOICES = {"weights": ("q8", "q4", "bf16", "f16", "f32"), "backend": ("native", "torch")}
+_CHOICES = {"weights": ("q8", "q5", "q4", "bf16", "f16", "f32"), "backend": ("native", "torch")}
 _DEVICE = re.compile(r"cpu|(cuda|mps|xpu)(:\d{1,2})?")
 
 
@@ -34,7 +34,7 @@ class Model:
         source: A short name such as "smollm3", a hub name, a folder, a GGUF file or `repo:Q4_K_M`.
             What exists on the disk comes first. Or a model that `transformers` has loaded.
         revision: A branch, tag or commit on the hub.
-        weights: "q8" (the default), "q4" or "bf16" on the native backend, and "bf16", "f16" or
+        weights: "q8" (the default), "q5", "q4" or "bf16" natively, and "bf16", "f16" or
             "f32" on torch. Unset, torch and a GGUF file keep their own values.
         kv_bits: 16 (the default), or 8 to halve the keys and values on the native backend.
         backend: "native" or "torch". By default native, wherever it can run the model.

@@ -19,7 +19,8 @@ log = logging.getLogger("outrider")
 
 Confirm = Callable[[str], bool]
 
-_DRAFT_WEIGHTS = "q4"  # guesses a little worse than q8, and is as much faster, in less memory
+# It guesses nearly as well as q8. And it is no larger than q4, whose head needs 8 bits.
+_DRAFT_WEIGHTS = "q5"
 LARGEST_UNASKED = 3e9  # bytes
 
 

@@ -69,7 +69,7 @@ class Loader:
             raise OutriderError(f"{obstacle} Use backend=torch.")
         if model.kv_bits == 8:
             raise OutriderError(f"{obstacle or ''} Only the native backend has kv_bits=8.".strip())
-        if model.backend is None and model.weights in ("q8", "q4"):
+        if model.backend is None and model.weights in ("q8", "q5", "q4"):
             raise OutriderError(f"{obstacle} Leave weights unset to run it on torch.")
 
         why = f"{obstacle} " if model.backend is None else ""

@@ -1,4 +1,4 @@
-"""What this process may really use: cores, memory and instruction sets."""
+"""What this process may really use: cores and memory."""
 
 import contextlib
 import functools
@@ -12,24 +12,11 @@ from pathlib import Path
 
 import psutil
 
-from outrider import _core
-from outrider.errors import OutriderError
-
 _CPUS = "sys/devices/system/cpu"
 _FAST = 0.75  # of the best core's capacity; cores of one design differ by less
 _PROCESSOR_FACT = re.compile(
     r"(?m)^(?:model name|cpu family|model|CPU implementer|CPU part)\s*: (.*)"
 )
-
-
-def kernel_set() -> str:
-    usable = _core.kernel_sets()
-    chosen = os.environ.get("OUTRIDER_ISA", "").strip().lower() or usable[0]
-    if chosen not in usable:
-        raise OutriderError(
-            f"OUTRIDER_ISA is {chosen!r}, but this processor runs only {', '.join(usable)}."
-        )
-    return chosen
 
 
 def description(root: Path = Path("/")) -> str:

@@ -12,6 +12,7 @@ from outrider.cache.prefix_tree import PrefixTree
 from outrider.errors import OutriderError, size_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.runners import machine
+from outrider.runners.kernel_choice import kernel_set
 from outrider.runners.threads import default_threads
 from outrider.sampling.logits import FloatArray
 
@@ -20,7 +21,7 @@ log = logging.getLogger("outrider.progress")
 
 class Runtime:
     def __init__(self, threads: int | None = None, kv_memory: int | None = None) -> None:
-        self.kernels = machine.kernel_set()
+        self.kernels = kernel_set()
         self.chosen_threads = threads is not None
         self.threads = threads or default_threads()
         try:

@@ -13,6 +13,7 @@ import numpy as np
 from outrider import _core
 from outrider.models.model import cache_folder
 from outrider.runners import machine
+from outrider.runners.kernel_choice import kernel_set
 from outrider.runners.remembered import remembered
 
 _WIDTH, _MATRICES = 4096, 32  # 300 MB, which no laptop's cache holds
@@ -29,13 +30,13 @@ def default_threads() -> int:
         seconds = _pass_seconds([fast, cores])
         return cores if seconds[fast] > _CLEAR_GAIN * seconds[cores] else fast
 
-    chosen = remembered(cache_folder(None), "threads", (fast, cores, machine.kernel_set()), trial)
+    chosen = remembered(cache_folder(None), "threads", (fast, cores, kernel_set()), trial)
     return cores if chosen == cores else fast
 
 
 def _pass_seconds(counts: list[int]) -> dict[int, float]:
     """Time the products of a pass with each number of threads, in turn."""
-    q4, kernels = _core.Format.q4, machine.kernel_set()
+    q4, kernels = _core.Format.q4, kernel_set()
     size, x = _core.packed_bytes(q4, _WIDTH, _WIDTH), np.ones((_ROWS, _WIDTH), np.float32)
     packed = np.full((_MATRICES, size), 0x11, np.uint8)
     matrices = [_core.Matrix(q4, _WIDTH, _WIDTH, each) for each in packed]

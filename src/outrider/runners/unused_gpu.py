@@ -30,7 +30,7 @@ def unused_gpu(model: Model, checkpoint: Checkpoint, root: Path = Path("/")) -> 
     is_apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")
     if not (device := "cuda" if cards else "mps" if is_apple else None):
         return None
-    flags = f"--device {device}" + " without --weights" * (model.weights in ("q8", "q4"))
+    flags = f"--device {device}" + " without --weights" * (model.weights in ("q8", "q5", "q4"))
     if not ((torch := importlib.util.find_spec("torch")) and torch.origin):
         return f"This machine has a GPU. To use it, install outrider[torch] and give {flags}."
     install = torch.origin, Path(torch.origin).stat().st_mtime_ns

@@ -1,9 +1,13 @@
-"""The cost of a pass by its rows and threads, beside the time to merely read what it reads."""
+"""The cost of a pass by its rows and threads, against this machine's roofline.
+
+A pass cannot be faster than merely reading its weights and keys, nor than multiplying as many
+pairs of bytes in vector registers. The larger of those two times is its limit.
+"""
 
 import re
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +18,14 @@ from outrider.errors import size_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.runners import machine
 from outrider.runners.cpu.runner import CpuRunner
+from outrider.runners.cpu.weights import Placement
+from outrider.runners.kernel_choice import kernel_set
 from outrider.runners.protocol import ModelState
 from outrider.runners.runtime import Runtime
 from outrider.selftest.report import Report
 from outrider.speculation.runner import Feed
 
-READ = 0  # in place of a number of rows
+READ, ARITHMETIC = 0, -1  # in place of a number of rows: the two limits, for one row
 _ROWS = (1, 2, 4, 8, 16)
 _CONTEXT, _ROUNDS = 32, 7
 _LAYER_BYTES, _MOST_LAYERS = 135e6, 8  # a gigabyte, which is more than a processor's caches hold
@@ -31,17 +37,22 @@ class PassTimer:
         self._runner, self._readers = runner, _core.Pool(threads)
         self._state = prefilled(runner, context)
         pages = (kind.block_bytes * kind.most_pages(context, 1) for kind in runner.attention_kinds)
-        self._data = (
-            runner.weights.bytes[: _weight_bytes_in_a_pass(runner)],
-            np.ones(sum(pages), "B"),
-        )
+        used = list(_weights_in_a_pass(runner))
+        weight_bytes = int(sum(share * place.size for share, place in used))
+        self._data = runner.weights.bytes[:weight_bytes], np.ones(sum(pages), "B")
         self.bytes = sum(map(len, self._data))
+        self.products = sum(
+            share * place.weight.outputs * (place.weight.inputs or 0) for share, place in used
+        )
 
     def seconds(self, rows: int) -> float:
-        """Time one pass with logits for every row, or one `READ` of its weights and keys."""
-        tokens = np.random.default_rng(0).integers(0, self._runner.vocab_size, rows).tolist()
-        time.sleep(0.005)  # until any other pool's threads have stopped spinning
+        """Time one pass with logits for every row, or one of the two limits."""
+        tokens = np.random.default_rng(0).integers(0, self._runner.vocab_size, abs(rows)).tolist()
+        time.sleep(0.008)  # until any other pool's threads have stopped spinning
         start = time.perf_counter()
+        if rows == ARITHMETIC:
+            pairs = _core.multiply_in_registers(kernel_set(), self._readers)
+            return (time.perf_counter() - start) * self.products / pairs
         if rows == READ:
             for data in self._data:
                 _core.read_through(self._readers, data)
@@ -49,6 +60,11 @@ class PassTimer:
             self._runner.forward([Feed.chain(self._state, tokens, outputs=rows)])
             self._state.commit([])
         return time.perf_counter() - start
+
+
+def share_of_roofline(seconds: Mapping[int, float], rows: int) -> float:
+    """Given the times by rows and those of both limits, return 1 for a pass at its limit."""
+    return max(seconds[READ], rows * seconds[ARITHMETIC]) / seconds[rows]
 
 
 def prefilled(runner: CpuRunner, length: int) -> ModelState:
@@ -61,26 +77,29 @@ def prefilled(runner: CpuRunner, length: int) -> ModelState:
     return state
 
 
-def _weight_bytes_in_a_pass(runner: CpuRunner) -> int:
-    """One row reads only its chosen experts, and next to nothing of a table of embeddings."""
-    architecture, total = runner.architecture, 0.0
+def _weights_in_a_pass(runner: CpuRunner) -> Iterator[tuple[float, Placement]]:
+    """Yield each weight with the share of it that one row reads.
+
+    A row reads only its chosen experts, and next to nothing of a table of embeddings.
+    """
+    architecture = runner.architecture
     experts = getattr(architecture, "experts", None)
     for name, places in runner.weights.placements.items():
         share = experts.chosen / experts.count if experts and re.match(r"\d+\.\d+\.", name) else 1
         if not name.endswith("embedding") or name == getattr(architecture, "head", None):
-            total += share * sum(place.size for place in places)
-    return int(total)
+            yield from ((share, place) for place in places)
 
 
 def time_passes(report: Report, folder: Path, default: int) -> None:
     layers = max(1, min(_MOST_LAYERS, int(machine.usable_memory() / 4 / _LAYER_BYTES)))
-    layers = 1 if machine.kernel_set() == "portable" else layers  # which is many times slower
+    layers = 1 if kernel_set() == "portable" else layers  # which is many times slower
     shape = LLAMA_8B | {"num_hidden_layers": layers, "vocab_size": 4096}
     model, timers = random_model(folder / "large", shape), dict[int, PassTimer]()
     for threads in thread_counts(default, machine.usable_cores(), machine.fast_cores()):
         runner = CpuRunner(Checkpoint.find(model, offline=True), model, Runtime(threads))
         timers[threads] = PassTimer(runner, threads, _CONTEXT)
-    times = {(threads, rows): list[float]() for threads in timers for rows in (READ, *_ROWS)}
+    sizes = (READ, ARITHMETIC, *_ROWS)
+    times = {(threads, rows): list[float]() for threads in timers for rows in sizes}
     for _ in range(_ROUNDS):
         for (threads, rows), seconds in times.items():
             seconds.append(timers[threads].seconds(rows))
@@ -89,15 +108,17 @@ def time_passes(report: Report, folder: Path, default: int) -> None:
     size, rounds = timers[default].bytes, len(times[default, READ])
     report.show(
         f"{layers} of Llama-3.1-8B's layers at Q4_K_M ({size_text(size)}). Each figure is the "
-        f"median of {rounds} rounds. Further rows are given against one.\n"
+        f"median of {rounds} rounds. A pass is given in milliseconds, and as a share of the "
+        "roofline: the time to read its bytes or to multiply them, whichever is longer.\n"
     )
-    table = [["threads", "memory, GB/s", "1 row, ms", "against reading"]]
+    table = [["threads", "memory, GB/s", "8-bit products, billions/s", "1 row"]]
     table[0] += [f"{rows} rows" for rows in _ROWS[1:]]
-    for threads in timers:
-        read, one, *more = (statistics.median(times[threads, rows]) for rows in (READ, *_ROWS))
+    for threads, timer in timers.items():
+        seconds = {rows: statistics.median(times[threads, rows]) for rows in sizes}
         name = f"{threads}{' (default)' * (threads == default)}"
-        ratios = [f"{ratio:.2f}x" for ratio in (one / read, *(each / one for each in more))]
-        table.append([name, f"{size / read / 1e9:.1f}", f"{1000 * one:.1f}", *ratios])
+        rates = [timer.bytes / seconds[READ], timer.products / seconds[ARITHMETIC]]
+        passes = [f"{1000 * seconds[n]:.1f} ({share_of_roofline(seconds, n):.0%})" for n in _ROWS]
+        table.append([name, *(f"{rate / 1e9:.1f}" for rate in rates), *passes])
     report.table(table)
 
 

@@ -11,7 +11,7 @@ _GGUF_BITS = {"Q4_K_M": 4.9, "Q3_K_M": 4.0, "Q2_K": 3.2}  # a weight, roughly, o
 
 def format_that_fits(weights: Mapping[str, Weight], room: int, is_gguf: bool) -> str:
     """Return a sentence that names the most exact format that fits in `room` bytes."""
-    own = {name: Layout(weights, uniform(name)).size for name in ("q8", "q4")}
+    own = {name: Layout(weights, uniform(name)).size for name in ("q8", "q5", "q4")}
     count = sum(weight.outputs * (weight.inputs or 1) for weight in weights.values())
     for name, size in own.items():
         if size <= room and not is_gguf:  # a GGUF file would be rounded a second time

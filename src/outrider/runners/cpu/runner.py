@@ -32,7 +32,7 @@ from outrider.sampling.logits import FloatArray
 from outrider.speculation.runner import Feed
 from outrider.speculation.undo import Compatibility, Undo
 
-FORMATS = ("q8", "q4", "bf16")
+FORMATS = ("q8", "q5", "q4", "bf16")
 
 Work = Sequence[tuple[PagedState, Sequence[Slot]]]
 

@@ -55,8 +55,11 @@ def cached_weights(
 
 def _remove_stale_formats(checkpoint: Checkpoint, wanted: Mapping[str, Weight], path: Path) -> None:
     """The model's files in other formats may be of earlier weights too, and never be asked for."""
-    for suffix, format in {".q8": "q8", ".q4": "q4", ".bf16": "bf16", ".gguf": None}.items():
-        if (other := path.with_suffix(suffix)) == path:
+    if path.suffix == ".q5":  # `auto` had its draft models at q4 in release 0.1
+        with contextlib.suppress(OSError):
+            path.with_suffix(".q4").unlink()
+    for format in ("q8", "q5", "q4", "bf16", None):
+        if (other := path.with_suffix(f".{format or 'gguf'}")) == path:
             continue
         with contextlib.suppress(OSError, OutriderError), other.open("rb") as file:
             stamp = _layout(checkpoint, wanted, format, quiet=True).stamp(checkpoint.version())

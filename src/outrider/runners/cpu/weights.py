@@ -36,7 +36,7 @@ def uniform(format: str) -> FormatOf:
     def format_of(weight: Weight, part: str) -> str:
         if weight.exact:
             return "bf16"
-        if weight.own_format and format in ("q8", "q4"):  # which would be larger, or less exact
+        if weight.own_format and format in ("q8", "q5", "q4"):  # larger, or less exact
             return weight.own_format
         return "q8" if weight.sensitive and format == "q4" else format
 

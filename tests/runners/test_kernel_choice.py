@@ -1,0 +1,72 @@
+import pytest
+
+from outrider import _core
+from outrider.runners import kernel_choice
+
+# The real trial, on made-up sets that are the widest real one with a fault each.
+FAULTY_SETS = """
+import os, signal, sys, time
+from outrider import _core
+from outrider.runners import kernel_trial
+
+real, multiply, Program = _core.kernel_sets()[0], _core.multiply, _core.Program
+clock = [0.0]
+
+def faulty(name, *others):
+    if name == "illegal":
+        os.kill(os.getpid(), signal.SIGILL)
+    clock[0] += {"slow": 2, "hardly-faster": 0.99, "wrong": 0.1}.get(name, 1)
+    return multiply(name if name == "portable" else real, *others) + (name == "wrong")
+
+_core.multiply, time.perf_counter = faulty, lambda: clock[0]
+_core.Program = lambda name, *others: Program(name if name == "portable" else real, *others)
+kernel_trial._ROUNDS, kernel_trial._TIMED_WIDTH = 1, 256
+kernel_trial.main(sys.argv[1:])
+"""
+
+
+@pytest.fixture
+def choose(monkeypatch, tmp_path):
+    """Return the choice of a new process, on a processor with these sets."""
+    monkeypatch.delenv("OUTRIDER_ISA", raising=False)
+    monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path))
+
+    def choose(*sets, trial=FAULTY_SETS):
+        monkeypatch.setattr(_core, "kernel_sets", lambda: [*sets, "portable"])
+        if trial:
+            monkeypatch.setattr(kernel_choice, "_TRIAL", ["-c", trial])
+        kernel_choice._chosen.cache_clear()
+        return kernel_choice.kernel_set()
+
+    return choose
+
+
+def test_the_fastest_right_set_is_chosen_once_and_each_faulty_one_gets_a_line(choose, caplog):
+    sets = ["slow", "wrong", "illegal", "good", "hardly-faster"]
+    assert choose(*sets) == "good"
+    assert caplog.messages == [
+        "The illegal kernels crashed in their trial, and are left out.",
+        "The wrong kernels gave wrong results in their trial, and are left out.",
+    ]
+    assert choose(*sets, trial="print('fastest slow')") == "good"
+    assert len(caplog.messages) == 2
+
+
+def test_where_every_set_fails_the_portable_one_runs(choose):
+    assert choose("wrong", "illegal") == "portable"
+
+
+def test_another_processor_that_shares_the_cache_holds_its_own_trial(choose):
+    assert choose("a", "b", trial="print('fastest b')") == "b"
+    assert choose("c", "a", "b", trial="print('fastest c')") == "c"
+
+
+def test_a_trial_that_cannot_start_leaves_the_widest_set(choose, caplog):
+    assert choose("wide", "narrow", trial="raise SystemExit(1)") == "wide"
+    assert not caplog.messages
+
+
+def test_this_processors_sets_pass_their_trial(choose, caplog):
+    real = _core.kernel_sets()
+    kernels = kernel_choice._winner(real[:-1])
+    assert kernels in (real[:-1] or real) and not caplog.messages
