@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.simulator.replay import CURVES, clairvoyant, fixed_settings, replay
+from benchmarks.simulator.replay import CURVES, WORKLOADS, clairvoyant, fixed_settings, replay
 from benchmarks.simulator.texts import TEXTS, made_up, recorded
 from outrider.bench.comparison import markdown
 
@@ -32,6 +32,14 @@ def main() -> None:
         print(
             f"Against {rival}: at worst {min(column):.3f}x, mean {sum(column) / len(column):.3f}x"
         )
+    for name, workload in list(WORKLOADS.items())[1:]:
+        speedups = {
+            f"{text}, {shape}": replay(trace, curve, seed=args.seed, workload=workload).speedup(curve)
+            for text, trace in traces.items()
+            for shape, curve in CURVES.items()
+        }
+        worst, mean = min(speedups, key=speedups.get), sum(speedups.values()) / len(speedups)
+        print(f"With {name}: at worst {speedups[worst]:.3f}x ({worst}), mean {mean:.3f}x")
 
 
 if __name__ == "__main__":

@@ -55,5 +55,5 @@ if __name__ == "__main__":
     flags = parser(__doc__, prompts=True)
     flags.add_argument("output", type=Path)
     args = flags.parse_args()
-    heard = listen(args, {"lookup": "lookup", "model": f"model:{DRAFT}(weights=q4)"})
+    heard = listen(args, {"lookup": "lookup", "model": f"model:{DRAFT}(weights=q5)"})
     args.output.write_text(json.dumps({name: heard.outcomes(name) for name in heard.drafters}))

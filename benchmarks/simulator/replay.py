@@ -30,6 +30,7 @@ CURVES: dict[str, Curve] = {
     "knee at 8": lambda rows: max(1 + 0.017 * (rows - 1), 0.125 * rows),
     "knee at 3": lambda rows: max(1 + 0.08 * (rows - 1), 0.3 * rows + 0.2),
     "stairs": lambda rows: 1 if rows == 1 else 0.4 + 1.1 * -(-rows // 8),
+    "half": lambda rows: 0.5 + 0.5 * rows,
     "steep": lambda rows: 0.4 + 0.6 * rows,
     "linear": lambda rows: rows,
     "2 of 8 experts": with_experts(2, 8, 0.85),
@@ -40,7 +41,24 @@ CALLS: dict[str, Curve] = {  # the cost of a drafter's call, by its asks
     "model": lambda asks: 0.06 + 0.01 * asks,
 }
 FIXED_COUNTS = (1, 2, 3, 4, 7, 11, 15, 31)
-ANSWER = 200  # tokens; a trace is cut into requests of this length
+
+
+class Workload(NamedTuple):
+    """Costs are in plain passes."""
+
+    answer: int = 200  # tokens; a trace is cut into requests of this length
+    unread: int = 0  # tokens of each prompt that the draft model must read before it guesses
+    planning: float = 0.0  # the planner's own time, in each step that it plans
+    drafters: tuple[str, ...] | None = None  # by default, all of the trace's
+
+
+WORKLOADS = {
+    "long answers": Workload(),
+    "short answers": Workload(answer=25),
+    "short answers, and a prompt to read": Workload(answer=25, unread=64),
+    "a very small model": Workload(planning=0.06, drafters=("lookup",)),
+}
+READING = 0.03  # the cost of each token that the draft model catches up with
 
 _NOISE, _SPIKES, _SPIKE = (
     0.05,
@@ -52,16 +70,23 @@ _NOISE, _SPIKES, _SPIKE = (
 class Replayed(Drafter):
     """With a `block`, one call answers for so many tokens."""
 
-    def __init__(
-        self, name: str, trace: Trace, rig: Rig, charge: Callable[[str, int], None], block: int
-    ):
-        self.name, self.outcomes, self.rig, self.charge = name, trace[name], rig, charge
+    def __init__(self, name: str, trace: Trace, rig: Rig, cost: Curve, spend: Callable, block: int):
+        self.name, self.outcomes, self.rig = name, trace[name], rig
+        self.cost, self.spend = cost, spend
         self.offset = 1 + 8 * list(trace).index(name)  # so that wrong guesses do not agree
         self.start = 0  # where the running request is in the trace
         self.block, self.drafts_blocks = block, block > 1
+        self.unread = 0
+
+    def backlog(self, text):
+        return self.unread
+
+    def catch_up(self, text):
+        self.spend(READING * self.unread)
+        self.unread = 0
 
     def guess_many(self, asks):
-        self.charge(self.name, len(asks))
+        self.spend(self.cost(len(asks)))
         return [self._subtrees(len(text.tokens) + len(path), self.block) for text, path in asks]
 
     def _subtrees(self, position: int, depth: int) -> Iterator[Guess]:
@@ -97,6 +122,7 @@ def replay(
     seed: int = 0,
     call_costs: dict[str, Curve] = CALLS,
     block: int = 1,
+    workload: Workload = WORKLOADS["long answers"],
 ) -> Work:
     """One engine answers all the requests, starting with nothing learned."""
     random, calls = np.random.default_rng(seed), []
@@ -104,15 +130,18 @@ def replay(
     def noisy(cost: float) -> float:
         return cost * random.lognormal(0, _NOISE) * (_SPIKE if random.random() < _SPIKES else 1)
 
-    def charge(name: str, asks: int) -> None:
-        calls.append(call_costs[name](asks))
-        rig.now += noisy(calls[-1])
+    def spend(cost: float) -> None:
+        calls.append(cost)
+        rig.now += noisy(cost)
 
-    rig = Rig(prose(1 + ANSWER), lambda rows: noisy(curve(rows)), draft_tokens)
-    drafters, tokens = [Replayed(name, trace, rig, charge, block) for name in names or trace], 0
-    for start in range(0, len(trace["model"]) - ANSWER + 1, ANSWER):
+    rig = Rig(prose(1 + workload.answer), lambda rows: noisy(curve(rows)), draft_tokens)
+    if workload.planning:
+        rig.before_each_plan(lambda: spend(workload.planning))
+    names, tokens = names or workload.drafters or trace, 0
+    drafters = [Replayed(name, trace, rig, call_costs[name], spend, block) for name in names]
+    for start in range(0, len(trace["model"]) - workload.answer + 1, workload.answer):
         for drafter in drafters:
-            drafter.start = start
+            drafter.start, drafter.unread = start, workload.unread * (drafter.name == "model")
         tokens += len(rig.run(drafters).tokens)
     return Work(tokens, Counter(rig.passes), sum(calls))
 

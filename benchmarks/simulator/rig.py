@@ -56,6 +56,11 @@ class Rig:
     def clock(self):
         return self.now
 
+    def before_each_plan(self, work):
+        """Let the planner take time, in each step in which it weighs guesses."""
+        selection = self.planner._selection
+        self.planner._selection = lambda batch: (work(), selection(batch))[1]
+
     def is_special(self, token):
         return False
 

@@ -32,8 +32,10 @@ class Caller:
     ) -> None:
         self._vocab_size, self._clock = vocab_size, clock
         self._calibration, self._branching = calibration, branching
+        self.seconds = 0.0  # of all calls so far
 
     def call(self, call: Call, selection: Selection) -> None:
+        began = self._clock()
         rows = len(call.leaves) + self._catch_up(call)
         known = {plan: len(plan.tree.guesses) for plan, _ in call.leaves}
         start = self._clock()
@@ -48,6 +50,7 @@ class Caller:
             call.statistics.subtree_node.record((self._clock() - answered) / nodes)
         for plan, count in known.items() if call.drafter.drafts_blocks else ():
             _note_block(call, plan, plan.tree.guesses[count:], selection)
+        self.seconds += self._clock() - began
 
     def _catch_up(self, call: Call) -> int:
         """Do what is paid only once outside the call's timing, and return the backlog left."""

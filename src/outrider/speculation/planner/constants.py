@@ -10,6 +10,10 @@ MOST_STORED_DRAFTERS = 32  # whose statistics are kept on disk, for one model
 EXPLORATION_SHARE = 0.004  # of all time; well within the 1% that we allow ourselves to lose
 FIRST_TRIAL_PRICE = 0.125  # steps: a cap on a trial's charge, which doubles with each trial
 
+# Pauses.
+PLANNING_SHARE = 0.005  # of all time, which planning may take without gaining anything
+LONGEST_PAUSE = 12  # steps, so that a passage that is being copied is soon noticed
+
 # Costs.
 OUTLIER = 1.5  # a timing counts as at most this factor away from its estimate
 LEVEL_PACE = 0.15  # a change in the machine's load is followed within about ten passes

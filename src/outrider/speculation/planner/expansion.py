@@ -28,6 +28,10 @@ class Expansion:
         self._trials: dict[str, Node] = {}  # by drafter: the root where a right guess would pay
         self._turn = 0  # rotates trials among the sequences
 
+    @property
+    def seconds_in_calls(self) -> float:
+        return self._caller.seconds
+
     def expand(self, plans: list[Plan], selection: Selection) -> None:
         self._trials.clear()
         drafters, on_trial = self._one_of_each_family(plans, selection.rate)

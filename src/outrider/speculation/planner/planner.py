@@ -3,7 +3,7 @@
 Time has a price. If the engine is achieving `rate` tokens per second, then a second spent on
 anything costs `rate` tokens. A drafter is called, and a guess gets a row, only when the tokens that
 it is expected to add exceed that price. Three estimates go into this: `costs`, `calibration` and
-`gain`. `exploration` keeps them true.
+`gain`. `exploration` keeps them true, and `pauses` charges for the planner's own time.
 """
 
 import functools
@@ -20,6 +20,7 @@ from outrider.speculation.planner.costs import Clock, CostCurve
 from outrider.speculation.planner.estimates import Estimates
 from outrider.speculation.planner.expansion import Expansion
 from outrider.speculation.planner.extra_rows import ExtraRowAdmission
+from outrider.speculation.planner.pauses import Pauses
 from outrider.speculation.planner.selection import ByCost, FixedCount, Selection
 from outrider.speculation.sequence import Sequence
 from outrider.speculation.tree import Node
@@ -44,10 +45,14 @@ class Planner:
         self._calibration, self._exploration = known.calibration, known.exploration
         self._expansion = Expansion(vocab_size, clock, known, trees)
         self._extra_rows = ExtraRowAdmission(vocab_size, self._exploration)
+        self._pauses = Pauses()
 
     def draft(self, batch: Batch) -> None:
         plans = [plan for plan in batch.plans if plan.room > 1 and plan.sequence.drafters]
-        if not plans or (selection := self._selection(batch)) is None:
+        if not plans or self._pauses.skips_step():
+            return
+        start, calls_before = self.clock(), self._expansion.seconds_in_calls
+        if (selection := self._selection(batch)) is None:
             return
         for plan in plans:
             for correction in plan.sequence.corrections.values():
@@ -62,6 +67,10 @@ class Planner:
             self._extra_rows.add(
                 plan, selection.rate, functools.partial(self._added_seconds, batch)
             )
+        if selection.rate:
+            calls = self._expansion.seconds_in_calls - calls_before
+            planning = self.clock() - start - calls
+            self._pauses.note_plan(selection.surplus / selection.rate, planning, calls)
 
     def learn(self, sequence: Sequence, node: Node, token: int) -> None:
         """Take note that `token` followed `node`."""
@@ -75,6 +84,7 @@ class Planner:
         """Learn from a step's timings."""
         costs, rows, undo = self._costs.at(batch.context), batch.rows, batch.undo
         verifying = batch.ended - batch.drafted - undo.seconds
+        self._pauses.note_step(batch.ended - batch.started)
         if not batch.rows_known:
             return
         if batch.prefill_rows:

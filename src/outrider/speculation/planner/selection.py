@@ -16,6 +16,7 @@ SizeTrial = Callable[[list[float]], int | None]
 class Selection(Protocol):
     rate: float  # the tokens that one second is worth
     most: int  # guesses that one tree could get
+    surplus: float  # the tokens that the last choice should gain, less the price of its rows
 
     def row_price(self, number: int) -> float:
         """Return the least reach that repays the row of a pass's guess with this number, from 0."""
@@ -34,7 +35,7 @@ class ByCost:
     ) -> None:
         """`seconds` is the pass's time with 0, 1, 2 and more guesses."""
         self.rate, self.most = rate, len(seconds) - 1
-        self._branching, self._trial = branching, trial
+        self._branching, self._trial, self.surplus = branching, trial, 0.0
         self._prices = [rate * (cost - seconds[0]) for cost in seconds]
         self._row_prices = marginal_costs(self._prices)
 
@@ -57,7 +58,7 @@ class ByCost:
         nodes = _likeliest(trees, self.most, self._branching)
         gains = itertools.accumulate((node.reach for node in nodes), initial=0.0)
         surplus = [gain - price for gain, price in zip(gains, self._prices, strict=False)]
-        best = max(surplus)
+        best = self.surplus = max(surplus)
         tried = self._trial([best - each for each in surplus]) if self._trial and nodes else None
         return set(nodes[: surplus.index(best) if tried is None else tried])
 
@@ -66,7 +67,7 @@ class FixedCount:
     """Each tree gets up to `most` guesses, whatever they cost."""
 
     def __init__(self, most: int, branching: bool) -> None:
-        self.rate, self.most = 0.0, most
+        self.rate, self.most, self.surplus = 0.0, most, 0.0
         self._branching = branching
 
     def row_price(self, number: int) -> float:
