@@ -16,8 +16,13 @@
 
 namespace outrider {
 
-constexpr int kGroupRows = 6;        // whose sums stay in registers
-constexpr int kWorthUnpacking = 40;  // rows; with so many, no group has fewer than kGroupRows - 1
+constexpr int kGroupRows = 6;  // whose sums stay in registers
+
+// Rows. It pays sooner where each value is joined from two sets of bits. From 20 rows on, no group
+// has fewer than kGroupRows - 1.
+template <class Block>
+constexpr int kWorthUnpacking =
+    Block::kBits == 3 || Block::kBits == 5 || Block::kBits == 6 ? 20 : 40;
 
 // The work of the innermost loops: S columns times R rows, over one superblock.
 struct Sweep {
@@ -278,7 +283,7 @@ void multiply(const Product& p) {
     using Step = PanelStep<Isa, Block>;
     for_each_superblock<Isa, Block>(p, [&](Step& step, PanelSums* sums) {
       if constexpr (!Block::kFloats && Isa::template kUnpacks<Block>) {
-        if (p.rows >= kWorthUnpacking) {
+        if (p.rows >= kWorthUnpacking<Block>) {
           UnpackedColumn<Isa, Block> unpacked[Step::kMostColumns];
           const int even_count = (step.column_count + 1) / 2 * 2;
           for (int c = 0; c < even_count; ++c) unpacked[c].fill(step.columns[c], step.parts);

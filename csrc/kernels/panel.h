@@ -130,7 +130,8 @@ OUTRIDER_INLINE void for_each_superblock(const Product& p, Add add) {
     const int tile = c < step.column_count ? c * Step::kLanes / kTile : 0;
     step.columns[c] = {reinterpret_cast<const Block*>(p.tile(tile)), c * Step::kLanes % kTile};
   }
-  aim_prefetcher(p, RowsAtOnce == 1 && p.rows <= kMemoryBoundRows, step);
+  const bool is_one_sweep = RowsAtOnce == 1 && p.rows <= Isa::template kMostRows<Block>;
+  aim_prefetcher(p, is_one_sweep && p.rows <= kMemoryBoundRows, step);
 
   for (int done = 0; done * kParts < p.blocks; ++done) {
     const int left = p.blocks - done * kParts;

@@ -121,13 +121,17 @@ std::vector<TreeAttention::Piece> TreeAttention::pieces_of(const Batch& batch,
 // Where tasks are too few, dividing the spans comes first, as it reads no key twice.
 TreeAttention::Division TreeAttention::divide(const Batch& batch, const AttentionRule& rule) const {
   Division division{pieces_of(batch, rule, kMostQueries, false), false};
+  const auto tasks = [&] { return int64_t(division.pieces.size()) * shape_.kv_heads; };
   const auto too_few = [&] {
-    const size_t tasks = division.pieces.size() * shape_.kv_heads;
-    return pool_.size() > 1 && tasks < size_t(pool_.size()) * kPiecesPerThread;
+    return pool_.size() > 1 && tasks() < pool_.size() * kPiecesPerThread;
   };
   const size_t unmerged = result_of(shape_.kv_heads, 0, 0) * shape_.head_size * sizeof(float);
   division.by_span = too_few() && spans_ > 1 && unmerged <= kMostUnmergedBytes;
   for (int size = kMostQueries; too_few() && size >= kQueriesAtOnce; size /= 2) {
+    division.pieces = pieces_of(batch, rule, size, division.by_span);
+  }
+  // Queries that share their keys are parted only for threads that would have nothing to do.
+  for (int size = 2; size > 0 && tasks() < pool_.size(); --size) {
     division.pieces = pieces_of(batch, rule, size, division.by_span);
   }
   return division;

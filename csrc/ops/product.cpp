@@ -16,12 +16,11 @@ int divided_up(int count, int size) { return (count + size - 1) / size; }
 Multiplier::TaskShape Multiplier::task_shape(int tiles, int rows) const {
   const int threads = pool_.size();
   TaskShape shape{kPanelTiles, divided_up(rows, divided_up(rows, kPanelRows))};
-  const auto too_few = [&] {
-    const int tasks = divided_up(tiles, shape.tiles) * divided_up(rows, shape.rows);
-    return threads > 1 && tasks < threads * kTasksPerThread;
-  };
-  if (too_few()) shape.tiles /= 2;  // the kernels take at least two tiles at once
+  const auto tasks = [&] { return divided_up(tiles, shape.tiles) * divided_up(rows, shape.rows); };
+  const auto too_few = [&] { return threads > 1 && tasks() < threads * kTasksPerThread; };
+  if (too_few()) shape.tiles = 2;
   while (too_few() && shape.rows >= 2 * kFewestTaskRows) shape.rows = divided_up(shape.rows, 2);
+  if (tasks() < threads) shape.tiles = 1;  // only then, as wide kernels take two tiles at once
   return shape;
 }
 
