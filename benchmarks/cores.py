@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.large import large_model
 from benchmarks.passes import measure
 from benchmarks.setting import load_backend
 from outrider import Drafter, Engine, Guess, Model, Sampling
+from outrider.convert.random_model import LLAMA_8B, random_model
 from outrider.selftest.passes import prefilled
 
 CONTEXT, PREFILL = 256, 256
@@ -113,7 +113,11 @@ def main() -> None:
     flags.add_argument("--folder", type=Path, help="where to keep the model's 10 GB between runs")
     args = flags.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        model = large_model(args.folder or Path(folder))
+        model = random_model(
+            args.folder or Path(folder),
+            LLAMA_8B,
+            lambda name, inputs, sensitive: "Q8_0" if sensitive else "Q4_0",
+        )
         if args.measure:
             return measure_threads(model, args.threads)
         print("| Threads | Step | Serial | Barriers | Uneven tasks | Lost |\n" + "|---" * 6 + "|")

@@ -14,7 +14,7 @@ from benchmarks.setting import load_backend
 from outrider import Engine, Model, Sampling
 from outrider.bench.comparison import Answer, engine_mode
 from outrider.convert.random_model import LLAMA_8B, random_model
-from outrider.selftest.passes import prefilled
+from outrider.selftest.passes import ARITHMETIC, READ, prefilled
 from outrider.speculation.runner import Feed
 
 _GEMMA = {"model_type": "gemma4_text", "final_logit_softcapping": 30.0}
@@ -38,7 +38,8 @@ PROMPT, ANSWER, LONG_PROMPT, LONG_CONTEXT = 96, 12, 2000, 16_000
 
 
 def passes(model: Model, args) -> None:
-    print_curves({"Q4_K_M": measure(model, args.threads, 32, [0, 1, 8], 2 * args.rounds + 1)})
+    sizes = [READ, ARITHMETIC, 1, 8]
+    print_curves({"Q4_K_M": measure(model, args.threads, 32, sizes, 2 * args.rounds + 1)})
 
 
 def tree(model: Model, args) -> None:

@@ -36,6 +36,6 @@ def gguf_file(name: str, weights: str) -> Path:
 
 
 def our_model(name: str, weights: str) -> Model:
-    """We make q8 and q4 ourselves, and read any other format from the peer's file."""
-    from_file = weights not in ("q8", "q4", "bf16")
+    """We make q8, q5 and q4 ourselves, and read any other format from the peer's file."""
+    from_file = weights not in ("q8", "q5", "q4", "bf16")
     return Model(gguf_file(name, weights)) if from_file else Model(name, weights=weights)

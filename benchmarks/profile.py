@@ -1,47 +1,61 @@
-"""Where decoding's time goes, with a timer around each call of the core."""
+"""Where a decoding step's time goes, with a timer around each call of the core."""
 
+import itertools
 import time
 from collections import Counter
+from unittest import mock
 
 from benchmarks.gguf_files import our_model
 from benchmarks.setting import encoded_prompts, parser
-from outrider import Engine, Metrics, Sampling
+from outrider import Engine, Metrics, Sampling, _core
+from outrider.bench.comparison import markdown
 from outrider.runners.cpu.runner import CpuRunner
 
+PARTS = ["The target's pass", "The draft's passes", "The draft reading the prompt"]
 
-def profile(args, weights: str) -> None:
-    engine, run = Engine(our_model(args.model, weights), threads=args.threads), CpuRunner._run
-    seconds, calls, rows, total = Counter(), Counter(), Counter(), Metrics()
 
-    def timed(backend, work, *others):
-        start, results = time.perf_counter(), run(backend, work, *others)
-        count = sum(len(slots) for _, slots in work)
-        part = "draft passes" if len(results[-1]) else "the draft reading the prompt"
-        part = "target passes" if backend is engine._parts.runner else part
-        if part != "target passes" or len(work[0][0].tokens) >= len(prompt):
-            seconds[part] += time.perf_counter() - start
-            calls[part], rows[part] = calls[part] + 1, rows[part] + count
+def profile(engine: Engine, prompts: list[list[int]], sampling: Sampling, drafters: str) -> list:
+    seconds, in_core, total = Counter(), [], Metrics()
+    run_program, run_pass = _core.Program.run, CpuRunner._run
+
+    def timed_program(*arguments):
+        start, results = time.perf_counter(), run_program(*arguments)
+        in_core.append(time.perf_counter() - start)
         return results
 
-    for _, prompt in encoded_prompts(engine, args):
-        CpuRunner._run = timed
-        engine.forget()
-        total += engine.generate(
-            prompt, Sampling(temperature=0, max_tokens=args.max_tokens)
-        ).metrics
-        CpuRunner._run = run
-    print(f"{weights}: {total.tokens_per_step:.2f} tokens per step, {total.estimated_speedup:.2f}x")
-    for part, spent in seconds.items():
-        print(
-            f"  {part}: {spent / total.decode_seconds:.1%}; "
-            f"{calls[part] / total.steps:.2f} a step, "
-            f"of {rows[part] / calls[part]:.1f} rows and {1000 * spent / calls[part]:.1f} ms"
-        )
-    print(f"  planning and sampling: {1 - seconds.total() / total.decode_seconds:.1%}", flush=True)
+    def counted_pass(runner, work, *others):
+        results = run_pass(runner, work, *others)
+        if runner is not engine._parts.runner:
+            seconds[PARTS[1] if len(results[-1]) else PARTS[2]] += in_core[-1]
+        elif len(work[0][0].tokens) >= len(prompt):
+            seconds[PARTS[0]] += in_core[-1]
+        return results
+
+    with (
+        mock.patch.object(_core.Program, "run", timed_program),
+        mock.patch.object(CpuRunner, "_run", counted_pass),
+    ):
+        for prompt in prompts:
+            engine.forget(prefixes=False)
+            total += engine.generate(prompt, sampling, drafters=drafters).metrics
+    times = [*(seconds[part] for part in PARTS), total.decode_seconds - seconds.total()]
+    counts = [total.tokens_per_step, 1 + total.drafted / total.steps]
+    return [f"{cell:.2f}" for cell in [*counts, *(1000 * each / total.steps for each in times)]]
+
+
+def main() -> None:
+    flags = parser(__doc__, prompts=True)
+    flags.add_argument("--weights", default="Q4_K_M")
+    args = flags.parse_args()
+    table = [["Milliseconds a step", "Tokens", "Rows", *PARTS, "Outside the core"]]
+    with Engine(our_model(args.model, args.weights), threads=args.threads) as engine:
+        prompts = [tokens for _, tokens in encoded_prompts(engine, args)]
+        options = {"greedy": {"temperature": 0}, "sampled": {"temperature": 0.7, "top_p": 0.9}}
+        for name, drafters in itertools.product(options, ["none", "auto"]):
+            sampling = Sampling(max_tokens=args.max_tokens, seed=0, **options[name])
+            table.append([f"`{drafters}`, {name}", *profile(engine, prompts, sampling, drafters)])
+    print(markdown(table))
 
 
 if __name__ == "__main__":
-    flags = parser(__doc__, prompts=True)
-    flags.add_argument("--weights", nargs="+", default=["q8", "q4"])
-    for each in (arguments := flags.parse_args()).weights:
-        profile(arguments, each)
+    main()

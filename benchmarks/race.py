@@ -7,7 +7,8 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks.gguf_files import gguf_file, our_model
+from benchmarks.gguf_files import PEER_FORMAT, gguf_file, our_model
+from benchmarks.ollama_peer import ollama_mode
 from benchmarks.other_commit import OtherCommit
 from benchmarks.peer_server import PeerServer
 from benchmarks.peers import llama_cpp_modes, transformers_modes
@@ -48,6 +49,17 @@ def race(args, weights: str, running: contextlib.ExitStack) -> Comparison:
         modes[f"{args.commit} auto"] = other.mode("auto", args.max_tokens)
     if args.peer_server:
         modes |= running.enter_context(server_modes(args, weights, engine, prompts))
+    # Ollama reads the same file, and also the type that it downloads by default.
+    for kind in dict.fromkeys([PEER_FORMAT[weights], "Q4_K_M"]) if args.ollama else ():
+        context = max(len(tokens) for _, tokens in prompts) + args.max_tokens + 256
+        given = (
+            args.ollama,
+            gguf_file(args.model, kind),
+            engine._parts.target.known_tokenizer,
+            args.threads,
+        )
+        peer = ollama_mode(*given, context, args.max_tokens)
+        modes[f"Ollama-{kind} plain"] = running.enter_context(peer)
     if "llama-cpp-python" in args.peers:
         adapter = LlamaDraft(Speculator(args.model, threads=args.threads)) if args.adapter else None
         modes |= llama_cpp_modes(args.model, DRAFT, weights, args.threads, args.max_tokens, adapter)
@@ -96,7 +108,7 @@ def plain_of(mode: str) -> str:
     engine = mode.split()[0]
     return (
         f"{engine} plain"
-        if engine in (*PEERS, "server")
+        if engine in (*PEERS, "server") or engine.startswith("Ollama")
         else NONE
         if engine == "Outrider"
         else mode
@@ -135,6 +147,7 @@ def main() -> None:
     flags.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     flags.add_argument("--peer-server", type=Path, help="also this built llama.cpp-style server")
     flags.add_argument("--server-modes", nargs="+", help="of plain, n-gram, draft and both")
+    flags.add_argument("--ollama", type=Path, help="also this Ollama program")
     flags.add_argument("--commit", help="also this commit of Outrider, on the native backend")
     flags.add_argument("--adapter", action="store_true", help="also llama-cpp-python with ours")
     flags.add_argument("--plain", action="store_true", help="of transformers, only its plain mode")

@@ -34,7 +34,9 @@ def main() -> None:
         )
     for name, workload in list(WORKLOADS.items())[1:]:
         speedups = {
-            f"{text}, {shape}": replay(trace, curve, seed=args.seed, workload=workload).speedup(curve)
+            f"{text}, {shape}": replay(trace, curve, seed=args.seed, workload=workload).speedup(
+                curve
+            )
             for text, trace in traces.items()
             for shape, curve in CURVES.items()
         }

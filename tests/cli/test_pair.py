@@ -39,6 +39,20 @@ def test_a_card_that_says_nothing_is_passed_over(tuned, card):
     assert "no draft model is known" in Engine(tuned).drafters["lookup"]
 
 
+def test_the_draft_that_an_earlier_release_converted_is_replaced_once(
+    tuned, draft, tmp_path, monkeypatch
+):
+    def formats():
+        return {path.suffix for path in tmp_path.glob(f"cache/weights-v2/{draft.name}*.q?")}
+
+    monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path / "cache"))
+    for left in ({".q5"}, {".q4", ".q5"}):
+        Engine(draft, weights="q4", drafters="none").close()
+        assert ".q4" in formats()
+        Engine(tuned).generate("Hello", Sampling(max_tokens=3))
+        assert formats() == left
+
+
 def test_a_folder_is_known_by_its_config_if_the_tokenizers_agree(folder, draft, tables):
     tables["families.tsv"].append(["llama", "320", "64", "unused", str(draft)])
     assert "same family" in Engine(folder).drafters[f"model:{draft}(weights=q5)"]

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from outrider import _core
@@ -66,7 +68,18 @@ def test_a_trial_that_cannot_start_leaves_the_widest_set(choose, caplog):
     assert not caplog.messages
 
 
-def test_this_processors_sets_pass_their_trial(choose, caplog):
+def test_a_trial_that_is_killed_blames_no_set(choose, caplog):
+    killed = "import os; print('trying wide', flush=True); os.kill(os.getpid(), 9)"
+    assert choose("wide", "narrow", trial=killed) == "wide"
+    assert not caplog.messages
+
+
+def test_a_wrong_set_stays_out_though_the_trial_does_not_end(choose):
+    assert choose("wide", "narrow", trial="print('differs wide'); 1 / 0") == "narrow"
+
+
+def test_this_processors_sets_pass_their_trial(caplog, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])  # scripts do add a Path
     real = _core.kernel_sets()
     kernels = kernel_choice._winner(real[:-1])
     assert kernels in (real[:-1] or real) and not caplog.messages

@@ -5,9 +5,9 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from benchmarks.simulator.replay import CURVES, replay
+from benchmarks.simulator.replay import CURVES, WORKLOADS, replay
 from benchmarks.simulator.rig import Rig, knee, prose
-from benchmarks.simulator.texts import with_acceptance
+from benchmarks.simulator.texts import made_up, with_acceptance
 from outrider import Drafter, Guess
 from outrider.drafters import Subtree
 from outrider.speculation.planner.calibration import Calibration, Correction
@@ -77,6 +77,12 @@ def test_a_drafter_that_is_right_but_slower_than_the_target_is_left_alone():
     rig = Rig(prose(600))
     result = rig.run([Costly(rig, 0.2)])
     assert speedup(rig, result) > 0.97
+
+
+@pytest.mark.parametrize(("text", "least"), [("random", 0.98), ("changing", 1.1), ("copied", 1.9)])
+def test_a_planner_that_is_slow_beside_its_model_pauses_unless_it_pays(text, least):
+    curve, workload = CURVES["knee at 3"], WORKLOADS["a very small model"]
+    assert replay(made_up(text, 1600, 0), curve, workload=workload).speedup(curve) > least
 
 
 def test_a_step_in_the_curve_is_crossed_when_the_rows_beyond_repay_it():

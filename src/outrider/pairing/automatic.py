@@ -1,5 +1,6 @@
 """The draft model that `auto` uses, and why."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable
@@ -13,13 +14,14 @@ from outrider.pairing import general
 from outrider.pairing.candidates import candidates
 from outrider.pairing.choices import stored_choice
 from outrider.pairing.general import Trial, is_large_enough
+from outrider.runners.cpu.weight_cache import weights_path
 from outrider.runners.loading import obstacle_to_native
 
 log = logging.getLogger("outrider")
 
 Confirm = Callable[[str], bool]
 
-# It guesses nearly as well as q8. And it is no larger than q4, whose head needs 8 bits.
+# It guesses nearly as well as q8. A small model is about as large at q4, where the head has 8 bits.
 _DRAFT_WEIGHTS = "q5"
 LARGEST_UNASKED = 3e9  # bytes
 
@@ -43,6 +45,7 @@ def automatic_draft(
     def prepared(source: str) -> Model:
         draft, files = draft_settings(source, target, offline)
         check_download(files, confirm)
+        _remove_earlier_format(draft, files)
         return draft
 
     name, measured = checkpoint.short_name, stored_choice(checkpoint, target)
@@ -64,6 +67,13 @@ def automatic_draft(
     return Draft(
         prepared(general.GENERAL_DRAFT), f"a general draft, as {name} has no sibling at hand", trial
     )
+
+
+def _remove_earlier_format(draft: Model, files: Checkpoint) -> None:
+    """Release 0.1 drafted at q4. That file goes once, when the one that replaces it is made."""
+    if draft.weights and not weights_path(files, draft.weights, draft.cache).exists():
+        with contextlib.suppress(OSError):
+            weights_path(files, "q4", draft.cache).unlink()
 
 
 def chosen_source(

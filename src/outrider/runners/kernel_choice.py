@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ log = logging.getLogger("outrider")
 
 _TRIAL = ["-m", "outrider.runners.kernel_trial"]
 _MOST_SECONDS = 60  # it usually takes two
+_CRASHES = (signal.SIGILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE)  # and not a user's kill
 
 
 def kernel_set() -> str:
@@ -41,26 +43,36 @@ def _chosen(usable: tuple[str, ...], cache: Path) -> str:
 
 
 def _winner(candidates: list[str]) -> str | None:
-    """Return None if the trial cannot be held at all."""
-    command = [sys.executable, "-P", *_TRIAL, *candidates]
-    same_modules = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    """Return None if the trial could not be held, and so has shown nothing."""
+    said, status = _trial(candidates)
+    last = dict(said)
+    if -status in _CRASHES and (crashed := last.get("trying")):
+        log.warning("The %s kernels crashed in their trial, and are left out.", crashed)
+        others = [name for name in candidates if name != crashed]
+        return _winner(others) or [*others, "portable"][0]
+    wrong = [name for word, name in said if word == "differs"]
+    for name in wrong:
+        log.warning("The %s kernels gave wrong results in their trial, and are left out.", name)
+    if wrong and "fastest" not in last:
+        return next(name for name in [*candidates, "portable"] if name not in wrong)
+    return last.get("fastest")
+
+
+def _trial(candidates: list[str]) -> tuple[list[tuple[str, str]], int]:
+    """Return the lines of kernel_trial.py, each as a word and a set's name, and its exit status."""
+    if not sys.executable or getattr(sys, "frozen", False):  # it would start the user's program
+        return [], 1
+    same_modules = os.pathsep.join(str(folder) for folder in sys.path if folder)
     try:
         trial = subprocess.run(
-            command,
+            [sys.executable, "-P", *_TRIAL, *candidates],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            env=same_modules,
+            env=os.environ | {"PYTHONPATH": same_modules},
             timeout=_MOST_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired):
-        return None
+        return [], 1
     said = [line.partition(" ")[::2] for line in trial.stdout.splitlines()]
-    said = [(word, name) for word, name in said if name in (*candidates, "portable")]
-    last = dict(said)
-    if trial.returncode < 0 and "trying" in last:  # a signal ended it
-        log.warning("The %s kernels crashed in their trial, and are left out.", last["trying"])
-        return _winner([name for name in candidates if name != last["trying"]])
-    for name in (name for word, name in said if word == "differs"):
-        log.warning("The %s kernels gave wrong results in their trial, and are left out.", name)
-    return last.get("fastest")
+    return [line for line in said if line[1] in (*candidates, "portable")], trial.returncode

@@ -2,7 +2,7 @@
 
 It is run as a program, with the sets' names for arguments, so that an instruction which the
 processor refuses ends only this process. It prints lines of a word and a set's name: `trying`
-before each set, `differs` after one that is wrong, and at the end `fastest`.
+before a set runs, `differs` after one that is wrong, and at the end `fastest`.
 """
 
 import math
@@ -15,7 +15,8 @@ import numpy as np
 
 from outrider import _core
 
-_OUTPUTS, _INPUTS = 77, 512
+_OUTPUTS, _INPUTS = 109, 512
+_THREADS = (1, 2, 8)  # which cut those outputs into panels of every width
 _ROWS = (1, 3, 8, 17, 70)  # kernels have ways of their own for few rows and for many
 _TIMED_WIDTH, _ROUNDS = 2048, 5
 _TIMED_ROWS = {4: 8, 64: 1}  # a tree and a piece of a prompt, each with its number of matrices
@@ -24,11 +25,15 @@ _CLEAR_GAIN = 1.03  # over a set that is named earlier; less may be noise
 
 def product_bits(kernels: str) -> dict[str, bytes]:
     """Return the results of products in each weight format."""
-    random, pool, found = np.random.default_rng(0), _core.Pool(2), dict[str, bytes]()
+    random, found = np.random.default_rng(0), dict[str, bytes]()
+    pools = [_core.Pool(threads) for threads in _THREADS]
+    for pool in pools:
+        pool.stop()  # so one thread does the work, divided as for many
     for name in _core.GGUF_FORMATS:
         matrix = _random_matrix(name, random)
         inputs = (random.standard_normal((rows, _INPUTS), np.float32) for rows in _ROWS)
-        found[name] = b"".join(_core.multiply(kernels, pool, x, [matrix]).tobytes() for x in inputs)
+        results = (_core.multiply(kernels, pool, x, [matrix]) for x in inputs for pool in pools)
+        found[name] = b"".join(result.tobytes() for result in results)
     return found
 
 
@@ -73,6 +78,7 @@ def _typical_seconds(sets: Sequence[str]) -> dict[str, float]:
             matrices = [_core.Matrix(format, width, width, each) for each in packed]
             x, least = np.ones((rows, width), np.float32), dict.fromkeys(sets, math.inf)
             for name in list(sets) * _ROUNDS:
+                print("trying", name, flush=True)
                 start = time.perf_counter()
                 _core.multiply(name, pool, x, matrices)
                 least[name] = min(least[name], time.perf_counter() - start)

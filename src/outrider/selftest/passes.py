@@ -114,10 +114,10 @@ def time_passes(report: Report, folder: Path, default: int) -> None:
     table = [["threads", "memory, GB/s", "8-bit products, billions/s", "1 row"]]
     table[0] += [f"{rows} rows" for rows in _ROWS[1:]]
     for threads, timer in timers.items():
-        seconds = {rows: statistics.median(times[threads, rows]) for rows in sizes}
+        typical = {rows: statistics.median(times[threads, rows]) for rows in sizes}
         name = f"{threads}{' (default)' * (threads == default)}"
-        rates = [timer.bytes / seconds[READ], timer.products / seconds[ARITHMETIC]]
-        passes = [f"{1000 * seconds[n]:.1f} ({share_of_roofline(seconds, n):.0%})" for n in _ROWS]
+        rates = [timer.bytes / typical[READ], timer.products / typical[ARITHMETIC]]
+        passes = [f"{1000 * typical[n]:.1f} ({share_of_roofline(typical, n):.0%})" for n in _ROWS]
         table.append([name, *(f"{rate / 1e9:.1f}" for rate in rates), *passes])
     report.table(table)
 

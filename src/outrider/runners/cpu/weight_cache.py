@@ -24,6 +24,10 @@ def format_name(checkpoint: Checkpoint, format: str | None) -> str:
     return format or ("gguf" if checkpoint.gguf else "q8")
 
 
+def weights_path(checkpoint: Checkpoint, format: str, cache: Path) -> Path:
+    return cache / FOLDER / f"{checkpoint.label}.{checkpoint.prefix}{format}"
+
+
 def cached_weights(
     checkpoint: Checkpoint,
     wanted: Mapping[str, Weight],
@@ -37,7 +41,7 @@ def cached_weights(
     runtime.check_room(checkpoint, layout.size, format, advice)
     tidy(cache)
     note_use(cache, checkpoint)
-    path = cache / FOLDER / f"{checkpoint.label}.{checkpoint.prefix}{format}"
+    path = weights_path(checkpoint, format, cache)
     weights = MappedWeights.open(path, layout, checkpoint.version(), runtime.threads)
     if weights is None:
         from outrider.runners.cpu.conversion import convert  # slow to import, and seldom needed
@@ -55,9 +59,6 @@ def cached_weights(
 
 def _remove_stale_formats(checkpoint: Checkpoint, wanted: Mapping[str, Weight], path: Path) -> None:
     """The model's files in other formats may be of earlier weights too, and never be asked for."""
-    if path.suffix == ".q5":  # `auto` had its draft models at q4 in release 0.1
-        with contextlib.suppress(OSError):
-            path.with_suffix(".q4").unlink()
     for format in ("q8", "q5", "q4", "bf16", None):
         if (other := path.with_suffix(f".{format or 'gguf'}")) == path:
             continue
