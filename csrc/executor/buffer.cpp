@@ -18,7 +18,7 @@ Rows Buffer::rows(int count) {
   for (auto& lent : lent_) {
     if (!values_ && lent.use_count() == 1) values_ = std::move(lent);
   }
-  const size_t stride = padded_width(width_);
+  const size_t stride = row_stride(width_);
   if (!values_ || values_->size() < count * stride) {
     values_ = std::make_shared<ZeroedFloats>(count * stride);
   }

@@ -22,6 +22,18 @@ namespace {
   return set;
 }
 
+bool is_zen_5_or_later() {
+#if defined(OUTRIDER_X86)
+  unsigned signature, other;
+  __builtin_cpu_init();  // as this runs while the library is loaded
+  if (!__builtin_cpu_is("amd") || !__get_cpuid(1, &signature, &other, &other, &other)) return false;
+  const unsigned family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+  return family >= 0x1a;
+#else
+  return false;
+#endif
+}
+
 #if defined(OUTRIDER_X86)
 
 bool has_avx_vnni() {
@@ -86,6 +98,8 @@ std::vector<Kernels> tuned_kernels() { return {}; }
 #endif
 
 }  // namespace
+
+const bool kDeepFirstLevel = is_zen_5_or_later();
 
 const std::vector<Kernels>& usable_kernels() {
   static const std::vector<Kernels> sets = [] {

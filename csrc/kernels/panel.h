@@ -97,15 +97,15 @@ struct PanelStep {
 template <class Step>
 OUTRIDER_INLINE void aim_prefetcher(const Product& p, bool is_memory_bound, Step& step) {
   constexpr int kTilesAtOnce = 2 * Step::kLanes / kTile;
-  constexpr size_t kLatencyBytes = 192 * kTilesAtOnce;
+  const size_t latency_bytes = kDeepFirstLevel ? 2048 : 192 * kTilesAtOnce;
   const size_t per_tile = p.tiles > 2 ? Step::kBytes / kPanelTiles : Step::kBytes / 2;
   Prefetcher& ahead = step.ahead;
   ahead.count = p.tiles;
-  ahead.nearest = p.rows > kMemoryBoundRows;
+  ahead.nearest = kDeepFirstLevel || p.rows > kMemoryBoundRows;
   for (int stream = 0; stream < kPanelTiles; ++stream) {
     const int tile = stream < p.tiles ? stream : 0;  // a narrow panel repeats its first stream
     const int later = p.tiles - (tile / kTilesAtOnce + 1) * kTilesAtOnce;
-    const size_t lead = (later > 0 ? later * per_tile : 0) + kLatencyBytes;
+    const size_t lead = (later > 0 ? later * per_tile : 0) + latency_bytes;
     ahead.streams[stream] = uintptr_t(p.tile(tile)) + (is_memory_bound ? lead : Step::kBytes);
   }
 }

@@ -5,15 +5,17 @@
 
 namespace outrider {
 
+// Most cores can have more lines on their way to the second-level cache than to the first. Those
+// with a deep first level read memory faster through it, and from further ahead.
+extern const bool kDeepFirstLevel;
+
 // A core fetches much faster along several streams than along one, so they advance side by side.
 struct Prefetcher {
   static constexpr int kMostStreams = 8;
 
   uintptr_t streams[kMostStreams];  // addresses, which need not be valid
   int count = 0;
-  // More lines can be on their way to the second-level cache than to the first. So that is the
-  // place to fetch to, unless arithmetic is the limit.
-  bool nearest = false;
+  bool nearest = false;         // whether to fetch to the first-level cache, or else the second
   ptrdiff_t due = 0, done = 0;  // bytes of each stream
 
   // In an innermost loop, name `Count` in place of `count`: that saves a branch for each line.

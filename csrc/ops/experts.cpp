@@ -12,7 +12,7 @@ constexpr int kMostExperts = 1024;
 
 // What an earlier use has left may be anything, so whoever fills a row also clears its padding.
 Rows rows_in(std::vector<float>& values, int count, int width) {
-  const size_t stride = padded_width(width);
+  const size_t stride = row_stride(width);
   if (values.size() < count * stride) values.resize(count * stride);
   return {values.data(), stride};
 }

@@ -18,6 +18,13 @@ struct Rows {
 
 inline size_t padded_width(size_t width) { return (width + kBlock - 1) / kBlock * kBlock; }
 
+// A product writes the same few outputs of every row. At a stride that is a multiple of 1 KiB they
+// would all compete for a few sets of the cache.
+inline size_t row_stride(size_t width) {
+  const size_t padded = padded_width(width);
+  return padded % 256 ? padded : padded + kBlock;
+}
+
 struct RowWork {
   int width;
   bool divisible;  // whether it can be done in pieces of whole superblocks, in any order
