@@ -243,3 +243,15 @@ def test_a_memory_made_with_another_tokenizer_is_refused(engine, tmp_path):
     Engine(other).save_memory(tmp_path / "memory")
     with pytest.raises(OutriderError, match="another tokenizer"):
         engine.load_memory(tmp_path / "memory")
+
+
+def test_a_memory_that_outgrows_its_first_index_keeps_each_owners_texts():
+    lookup = Lookup(memory=40_000)
+    lookup.observe_privately([1, 2, 3, 4], "ann")
+    lookup.observe_privately([1, 2, 3, 5], "bob")
+    lookup.observe(range(100, 20_100))
+    found = [guesses([1, 2, 3], lookup, salt=salt) for salt in ("ann", "bob", None)]
+    assert [[guess.token for guess in each] for each in found] == [[4], [5], []]
+    assert guesses([100, 101, 102], lookup)[0].token == 103
+    lookup.observe(range(30_000, 55_000))
+    assert guesses([1, 2, 3], lookup, salt="ann") == []

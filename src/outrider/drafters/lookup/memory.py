@@ -12,6 +12,9 @@ from outrider.drafters.lookup.ngrams import BOUNDARY, Match, NgramIndex
 
 UNSALTED = 0  # the owner of answers to requests without a salt
 EVERYONE = 1  # the owner of observed text, which serves all requests
+# Tokens. Writing to a large new hash table makes the system clear all its pages. That takes as
+# long as ten steps of a small model, which a first answer should not wait for.
+_FIRST_CAPACITY = 8192
 
 
 @functools.lru_cache(1024)
@@ -54,11 +57,10 @@ class Memory:
     def add(self, texts: Iterable[Remembered], vocab_size: int | None = None) -> None:
         """Tokens beyond `vocab_size` are never guessed. Models pad one vocabulary differently."""
         for text in newest(texts, self.capacity):
-            self._index = self._index or NgramIndex(self.capacity, orders=(8, 4, 2))
             tokens = text.tokens[-self.capacity :]
             if vocab_size is not None:
                 tokens = [token if 0 <= token < vocab_size else BOUNDARY for token in tokens]
-            self._index.extend([*tokens, BOUNDARY], text.owner)
+            self._index_with_room(len(tokens) + 1).extend([*tokens, BOUNDARY], text.owner)
             self._has_observed |= text.owner == EVERYONE
             self.texts.append(text)
             self._size += text.size
@@ -74,6 +76,12 @@ class Memory:
     def clear(self) -> None:
         self.texts.clear()
         self._size, self._index, self._has_observed = 0, None, False
+
+    def _index_with_room(self, tokens: int) -> NgramIndex:
+        index = self._index or NgramIndex(min(self.capacity, _FIRST_CAPACITY), orders=(8, 4, 2))
+        is_outgrown = index.capacity < min(self.capacity, index.total + tokens)
+        self._index = index.enlarged(self.capacity) if is_outgrown else index
+        return self._index
 
 
 def newest(texts: Iterable[Remembered], capacity: int) -> list[Remembered]:

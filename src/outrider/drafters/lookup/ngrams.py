@@ -1,5 +1,7 @@
 """Where has the end of a text occurred before? Hash chains over a ring of tokens, as in LZ77."""
 
+import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -23,7 +25,7 @@ class NgramIndex:
 
     def __init__(self, capacity: int, orders: Sequence[int]) -> None:
         self.total = 0  # tokens ever added; a token's place is the total before it
-        self._capacity = capacity
+        self.capacity = capacity
         self._orders = sorted(orders, reverse=True)
         self._tokens = _zeros(capacity, np.int32)
         self._owners = _zeros(capacity, np.int64)
@@ -34,7 +36,7 @@ class NgramIndex:
         self._earlier = [_zeros(capacity, np.int64) for _ in orders]
 
     def extend(self, tokens: Iterable[int], owner: int = 0) -> None:
-        capacity, recent, longest = self._capacity, self._recent, self._orders[0]
+        capacity, recent, longest = self.capacity, self._recent, self._orders[0]
         chains = list(zip(self._orders, self._latest, self._earlier, strict=True))
         for token in tokens:
             slot = self.total % capacity
@@ -46,9 +48,18 @@ class NgramIndex:
             self.total += 1
         self._recent = recent
 
+    def enlarged(self, capacity: int) -> "NgramIndex":
+        """Return a copy with more room. No token may have been overwritten yet."""
+        assert self.total <= self.capacity <= capacity
+        larger = NgramIndex(capacity, self._orders)
+        held = zip(self._owners[: self.total], self._tokens[: self.total], strict=True)
+        for owner, run in itertools.groupby(held, key=operator.itemgetter(0)):
+            larger.extend((token for _, token in run), owner)
+        return larger
+
     def matches(self, tail: tuple[int, ...], owner: int = 0) -> list[Match]:
         """Find the latest occurrences of the longest indexed n-gram that ends `tail`."""
-        capacity, tokens = self._capacity, self._tokens
+        capacity, tokens = self.capacity, self._tokens
         oldest = max(0, self.total - capacity)
         for order, latest, earlier in zip(self._orders, self._latest, self._earlier, strict=True):
             found, place = [], latest[(hash(tail[-order:]) ^ owner) % capacity]
