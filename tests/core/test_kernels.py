@@ -175,7 +175,7 @@ def test_noise_follows_its_definition_so_that_a_seed_keeps_its_text():
         assert score == pytest.approx(-np.log(-np.log(uniform)), abs=1e-9)
 
 
-@pytest.mark.parametrize("format", ["q8", "q4", "bf16"])
+@pytest.mark.parametrize("format", ["q8", "q5", "q4", "bf16"])
 def test_rows_of_a_matrix_can_be_shared_or_copied(format):
     weights, values = matrix(np.random.default_rng(0).normal(size=(70, 72)), format)
     np.testing.assert_array_equal(weights.rows(32, 67).row(34), values[66])

@@ -114,8 +114,8 @@ def test_what_gguf_cannot_express_is_not_written(family, tmp_path):
     assert not list(tmp_path.glob("m.gguf*"))
 
 
-@pytest.mark.parametrize("weights", ["q8", "q4"])
-def test_q8_and_q4_load_without_loss_with_their_tokenizer_and_template(target, tmp_path, weights):
+@pytest.mark.parametrize("weights", ["q8", "q5", "q4"])
+def test_our_formats_load_without_loss_with_their_tokenizer_and_template(target, tmp_path, weights):
     write_gguf(Model(target, weights=weights), tmp_path / "m.gguf")
     chat = [{"role": "user", "content": "the type of naïve 12"}]
     found = Engine(tmp_path / "m.gguf").generate(chat, SAMPLING)
