@@ -110,7 +110,7 @@ def test_a_bad_call_is_refused_by_name(plain, call, message):
         ({"drafters": "lookup(memory=lots)"}, "whole number"),
         ({"drafters": "lookup,lookup(memory=0)"}, "Two drafters are named lookup"),
         ({"drafters": 3}, "Drafter object"),
-        ({"weights": "q3"}, "q8 or q4"),
+        ({"weights": "q3"}, "q8 or q5 or q4"),
         ({"backend": "abacus"}, "backend must be"),
         ({"threads": 0}, "threads"),
         ({"draft_tokens": -1}, "draft_tokens"),
