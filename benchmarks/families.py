@@ -12,7 +12,7 @@ from benchmarks.passes import measure, print_curves
 from benchmarks.peer_server import PeerServer
 from benchmarks.setting import load_backend
 from outrider import Engine, Model, Sampling
-from outrider.bench.comparison import Answer, engine_mode
+from outrider.bench.comparison import engine_mode
 from outrider.convert.random_model import LLAMA_8B, random_model
 from outrider.selftest.passes import ARITHMETIC, READ, prefilled
 from outrider.speculation.runner import Feed
@@ -58,36 +58,12 @@ def tree(model: Model, args) -> None:
     print(f"A tree and its commit, against a Llama's: {statistics.median(np.divide(*times)):.2f}x")
 
 
-def llama_cpp_mode(model: Model, threads: int):
-    import llama_cpp
-
-    peer = llama_cpp.Llama(
-        model.name,
-        n_ctx=256,
-        n_threads=threads,
-        n_threads_batch=threads,
-        flash_attn=True,
-        verbose=False,
-    )
-
-    def answer(prompt: list[int]) -> Answer:
-        peer.reset()
-        tokens, times = [], [time.perf_counter()]
-        for _, token in zip(range(ANSWER), peer.generate(prompt, temp=0), strict=False):
-            tokens.append(token)
-            times.append(time.perf_counter())
-        return Answer(tokens, times[1] - times[0], times[-1] - times[1])
-
-    return answer
-
-
 def peers(model: Model, args) -> None:
     with contextlib.ExitStack() as running:
         engine = running.enter_context(Engine(model, threads=args.threads, drafters="none"))
         modes = {
             "Outrider": engine_mode(engine, "none", Sampling(temperature=0, max_tokens=ANSWER))
         }
-        modes["llama-cpp-python"] = llama_cpp_mode(model, args.threads)
         if args.peer_server:
             letter = [[40, 100]]  # or it picks random bytes, and fails as they are not UTF-8
             server = PeerServer(
