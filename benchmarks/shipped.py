@@ -33,11 +33,12 @@ class Pair(NamedTuple):
     published: dict[str, tuple[float, int]]  # by text: tokens a step, with so many guesses
 
 
-# docs/performance.md names the sources.
+# docs/performance.md names the sources that are not given here.
 PAIRS = [
     Pair("qwen3.5-9b", "mtp", {"mixed": (1.647, 1), "code": (1.908, 1)}),
     Pair("qwen3.5-9b", "dflash", {"chat": (4.24, 15), "code": (6.50, 15)}),
     Pair("gemma4-e4b", "assistant", {"chat": (2.28, 2), "code": (2.68, 2)}),
+    # From eugr/spark-vllm-docker issue 343.
     Pair("gemma4-26b-cut", "assistant", {"one prompt": (2.31, 2)}),
 ]
 

@@ -48,6 +48,7 @@ class PassTimer:
     def seconds(self, rows: int) -> float:
         """Time one pass with logits for every row, or one of the two limits."""
         tokens = np.random.default_rng(0).integers(0, self._runner.vocab_size, abs(rows)).tolist()
+        self._state.reserve(len(tokens))
         time.sleep(0.008)  # until any other pool's threads have stopped spinning
         start = time.perf_counter()
         if rows == ARITHMETIC:
