@@ -70,7 +70,7 @@ def share_of_roofline(seconds: Mapping[int, float], rows: int) -> float:
 
 def prefilled(runner: CpuRunner, length: int) -> ModelState:
     state = runner.open([])
-    state.reserve(length + 64)
+    state.reserve(length)
     for start in range(0, length, runner.lone_chunk):
         chunk = range(start, min(start + runner.lone_chunk, length))
         runner.forward([Feed.chain(state, chunk)])

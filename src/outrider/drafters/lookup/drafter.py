@@ -21,12 +21,13 @@ class _TextIndex:
 
     def __init__(self, text: Text) -> None:
         self.prediction = Prediction(text.prediction) if text.prediction else None
-        self.ngrams = NgramIndex(1, orders=(8, 4, 2, 1))
+        self._capacity = 0
         self.follow(text)
 
     def follow(self, text: Text) -> None:
-        if len(text.tokens) > self.ngrams.capacity:
-            self.ngrams = self.ngrams.enlarged(2 * len(text.tokens) + 1024)
+        if len(text.tokens) > self._capacity:
+            self._capacity = 2 * len(text.tokens) + 1024
+            self.ngrams = NgramIndex(self._capacity, orders=(8, 4, 2, 1))
         if len(text.tokens) > self.ngrams.total:
             self.ngrams.extend(text.tokens[self.ngrams.total :])
 

@@ -13,7 +13,7 @@ from outrider.drafters.lookup.ngrams import BOUNDARY, Match, NgramIndex
 UNSALTED = 0  # the owner of answers to requests without a salt
 EVERYONE = 1  # the owner of observed text, which serves all requests
 # Tokens. Writing to a large new hash table makes the system clear all its pages. That takes as
-# long as ten steps of a small model, which a first answer should not wait for.
+# long as several steps of a small model, which a first answer should not wait for.
 _FIRST_CAPACITY = 8192
 
 
