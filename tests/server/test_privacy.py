@@ -175,7 +175,8 @@ def test_a_right_guess_at_a_prompt_looks_like_a_wrong_one(start, template):
 
     def seen(form, probe, secret):
         callers.engine.forget()
-        callers.post(messages=[opening, user(secret)])
+        # An answer that happened to end at once would leave less in the cache.
+        callers.post(messages=[opening, user(secret)], min_tokens=2).raise_for_status()
         tries = [callers.post(**form(probe + end), max_tokens=1) for end in ("", " ", "!")]
         return list(map(cached, tries)), callers.engine.status().kv_bytes
 
