@@ -17,6 +17,7 @@ LONGEST_PAUSE = 12  # steps, so that a passage that is being copied is soon noti
 # Costs.
 OUTLIER = 1.5  # a timing counts as at most this factor away from its estimate
 LEVEL_PACE = 0.15  # a change in the machine's load is followed within about ten passes
+SMOOTHING_PERIOD = 8  # passes; one more timing of a well-known size hardly moves the curve
 SIZE_BITS = 3  # so sizes above 8 are timed in groups, as one row more is less than the noise
 MARGIN = 0.04  # by which a pass with guesses must beat a plain one: timings are no more exact
 LARGE_PASS = 32  # rows, from which a pass's time is taken to be proportional to them

@@ -15,6 +15,7 @@ from outrider.speculation.planner.constants import (
     SHORT_CONTEXT,
     SHORT_MEMORY,
     SIZE_BITS,
+    SMOOTHING_PERIOD,
 )
 
 Clock = Callable[[], float]
@@ -57,7 +58,8 @@ class CostCurve:
         self._passes = 0
         self._last_timed: dict[int, int] = {}  # by size: in which pass
         self._sizes: list[int] = []  # those that are trusted, ascending
-        self._costs: list[float] = []
+        self._costs: list[float] = []  # theirs, as last smoothed
+        self._estimates: dict[int, float] = {}  # by rows, from those costs; a plan reads dozens
 
     @property
     def largest(self) -> int:
@@ -78,8 +80,10 @@ class CostCurve:
         """Estimate a size from the timed ones around it. With nothing timed, all are free."""
         if not self._sizes:
             return 0.0
-        is_timed = rows <= self._sizes[-1]
-        return self._level * (self._interpolated(rows) if is_timed else self._extrapolated(rows))
+        if rows not in self._estimates:
+            estimate = self._interpolated if rows <= self._sizes[-1] else self._extrapolated
+            self._estimates[rows] = estimate(rows)
+        return self._level * self._estimates[rows]
 
     def span(self, first: int, count: int) -> list[float]:
         """Estimate `count` sizes from `first` on."""
@@ -88,6 +92,7 @@ class CostCurve:
     def record_prefill(self, rows: int, seconds: float) -> None:
         if rows >= LARGE_PASS:
             self._prefill_row.record(seconds / rows / self._level)
+            self._estimates.clear()
 
     def record(self, rows: int, seconds: float) -> None:
         size, seconds = _rounded(rows), max(seconds, 1e-9)
@@ -105,7 +110,8 @@ class CostCurve:
         # A first timing that is no slower than expected cannot have been disturbed much.
         if size not in self._sizes and (timing.trusted or seconds <= expected):
             bisect.insort(self._sizes, size)
-        self._smooth()
+        if timing.samples < SHORT_MEMORY or self._passes % SMOOTHING_PERIOD == 0:
+            self._smooth()
 
     def dump(self) -> list[Any]:
         shape = [
@@ -125,6 +131,7 @@ class CostCurve:
         # More rows never cost less, so neighbours that say otherwise are averaged.
         timings = (self._shape[size] for size in self._sizes)
         self._costs = ascending((t.seconds, min(t.samples, SHORT_MEMORY)) for t in timings)
+        self._estimates.clear()
 
     def _interpolated(self, rows: float) -> float:
         sizes, costs = self._sizes, self._costs
