@@ -12,7 +12,7 @@ from benchmarks.gguf_files import gguf_file
 from benchmarks.peer_server import PeerServer
 from benchmarks.setting import parser, real_text
 from outrider import Engine
-from outrider.bench.comparison import markdown
+from outrider.tables import markdown
 from tests.serving import serving
 
 SYSTEM_TOKENS, CONTEXT, LONGEST_ANSWER = 2000, 8192, 320

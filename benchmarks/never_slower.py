@@ -11,7 +11,7 @@ import time
 from benchmarks.gguf_files import our_model
 from benchmarks.setting import encoded_prompts, parser
 from outrider import Engine, Sampling
-from outrider.bench.comparison import markdown
+from outrider.tables import markdown
 
 Times = list[tuple[float, float]]  # the seconds of `none` and of `auto`, for each run
 

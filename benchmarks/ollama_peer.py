@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from outrider.bench.comparison import Answer, Mode
-from outrider.models.tokenizer import Tokenizer
+from outrider.models.text.tokenizer import Tokenizer
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -5,8 +5,8 @@ import statistics
 from benchmarks.gguf_files import our_model
 from benchmarks.setting import load_backend, parser
 from outrider import Model
-from outrider.bench.comparison import markdown
 from outrider.selftest.passes import ARITHMETIC, READ, PassTimer, share_of_roofline
+from outrider.tables import markdown
 
 
 def measure(model: Model, threads: int, context: int, sizes: list[int], rounds: int):

@@ -8,8 +8,8 @@ from unittest import mock
 from benchmarks.gguf_files import our_model
 from benchmarks.setting import encoded_prompts, parser
 from outrider import Engine, Metrics, Sampling, _core
-from outrider.bench.comparison import markdown
 from outrider.runners.cpu.runner import CpuRunner
+from outrider.tables import markdown
 
 PARTS = ["The target's pass", "The draft's passes", "The draft reading the prompt"]
 

@@ -15,8 +15,9 @@ from benchmarks.peers import llama_cpp_modes, transformers_modes
 from benchmarks.setting import DRAFT, encoded_prompts, parser
 from outrider import Engine, Sampling, Speculator
 from outrider.adapters.llama_cpp import LlamaDraft
-from outrider.bench.comparison import Comparison, engine_mode, interleave, markdown
+from outrider.bench.comparison import Comparison, engine_mode, interleave
 from outrider.bench.plot import save_plot
+from outrider.tables import markdown
 
 AUTO, NONE = "Outrider auto", "Outrider none"
 PEERS = ["llama-cpp-python", "transformers"]

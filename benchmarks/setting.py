@@ -8,9 +8,9 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from outrider import Engine, Model
-from outrider.bench.prompt_files import read_prompts
 from outrider.chat.template import pinned
 from outrider.models.checkpoint import Checkpoint
+from outrider.prompt_files import read_prompts
 from outrider.runners.cpu.runner import CpuRunner
 from outrider.runners.runtime import Runtime
 from outrider.tokens import shared_length

@@ -19,9 +19,9 @@ from benchmarks.passes import measure
 from benchmarks.simulator.replay import replay
 from benchmarks.simulator.texts import with_acceptance
 from outrider import Drafter, Engine, Model, Sampling
-from outrider.bench.comparison import markdown
 from outrider.convert.random_model import random_model
 from outrider.drafters import Ask, parse_drafter
+from outrider.tables import markdown
 
 ROWS = [1, 2, 3, 4, 6, 8, 12, 16]
 WIDE = 4  # nodes that a wide call expands

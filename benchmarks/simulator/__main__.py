@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.simulator.replay import CURVES, WORKLOADS, clairvoyant, fixed_settings, replay
 from benchmarks.simulator.texts import TEXTS, made_up, recorded
-from outrider.bench.comparison import markdown
+from outrider.tables import markdown
 
 
 def main() -> None:

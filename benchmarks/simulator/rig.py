@@ -3,8 +3,8 @@
 import numpy as np
 
 from outrider import Sampling
-from outrider.engine.request import Request
-from outrider.engine.scheduler import Scheduler
+from outrider.engine.scheduling.scheduler import Scheduler
+from outrider.engine.scheduling.sequence import Request
 from outrider.speculation.drafter import Text
 from outrider.speculation.planner.planner import Planner
 

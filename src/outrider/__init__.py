@@ -2,12 +2,12 @@
 
 from outrider.chat.replies.parts import ToolCall
 from outrider.drafters import Drafter, Guess
-from outrider.engine.async_stream import AsyncStream
+from outrider.engine.answer.async_stream import AsyncStream
+from outrider.engine.answer.results import Chunk, Result, Score
+from outrider.engine.answer.stream import Stream
 from outrider.engine.context import Context
 from outrider.engine.engine import Engine
-from outrider.engine.results import Chunk, Result, Score
 from outrider.engine.speculator import Speculator
-from outrider.engine.stream import Stream
 from outrider.errors import OutriderError
 from outrider.models.model import Model
 from outrider.pairing.table import pick_draft_model

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from outrider.chat.replies.parts import Part
 from outrider.cli.chat import rendering
-from outrider.engine.results import Chunk
+from outrider.engine.answer.results import Chunk
 from tests.terminal import PASTE, Terminal, terminal
 
 # The command itself, with each pass slowed down, and scripted answers in its last argument.

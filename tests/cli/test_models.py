@@ -10,8 +10,8 @@ from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from outrider import Engine, Model, OutriderError, pick_draft_model
 from outrider.convert.job import write_gguf
-from outrider.models import short_names
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.hub import short_names
 from outrider.runners import machine
 from tests import tiny
 from tests.cli.test_commands import OUTRIDER, invoke

@@ -14,7 +14,7 @@ from outrider import Engine, OutriderError, Sampling
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters import Ask, DraftModel, Text
 from outrider.drafters.model.retokenising import RetokenisedText, SameTokens
-from outrider.models.vocabulary import Relation, Vocabulary, VocabularyMap
+from outrider.models.text.vocabulary import Relation, Vocabulary, VocabularyMap
 from outrider.speculation.runner import Feed
 from tests import tiny
 from tests.guessers import Oracle

@@ -2,7 +2,7 @@ import pytest
 
 from outrider import OutriderError
 from outrider.bench.comparison import Answer, Comparison, Run
-from outrider.bench.prompt_files import read_prompts
+from outrider.prompt_files import read_prompts
 
 LINES = ['{"task": "a", "prompt": "Grüße\u2028"}', "", '  {"Prompt": "two", "extra": 1}', ""]
 

@@ -7,7 +7,7 @@ from tokenizers import processors
 from outrider import OutriderError
 from outrider.chat import markers
 from outrider.chat.tokenizer import ChatTokenizer
-from outrider.models import long_texts
+from outrider.models.text import long_texts
 from tests import tiny
 
 PROSE = Path(random.__file__).read_text()

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 from outrider import Engine, OutriderError, Sampling
-from outrider.models.vocabulary import Vocabulary
+from outrider.models.text.vocabulary import Vocabulary
 from tests import tiny
 from tests.guessers import Dice
 

@@ -9,7 +9,7 @@ from outrider.architectures.caches import Recurrence
 from outrider.architectures.listing import Listing
 from outrider.errors import NotNative
 from outrider.models.config import Config
-from outrider.models.weight import Slice, Weight, parameter
+from outrider.models.weights.weight import Slice, Weight, parameter
 
 _QKV, _Z = "linear_attn.in_proj_qkv", "linear_attn.in_proj_z"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from outrider import _core
 from outrider.architectures.listing import Listing
 from outrider.errors import NotNative
-from outrider.models.weight import Slice, Weight
+from outrider.models.weights.weight import Slice, Weight
 
 MOST_EXPERTS = 1024
 

@@ -11,7 +11,7 @@ from outrider.architectures.rope import FULL, SLIDING
 from outrider.errors import NotNative
 from outrider.models.config import Config
 from outrider.models.gguf.settings import GgufFamily
-from outrider.models.weight import Weight
+from outrider.models.weights.weight import Weight
 
 
 def gemma_in_gguf(name: str, layers_of_largest: int) -> GgufFamily:

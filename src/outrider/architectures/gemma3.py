@@ -9,7 +9,7 @@ from outrider.architectures.qwen3 import head_norms, normalise_heads
 from outrider.architectures.rope import FULL, SLIDING, rope_settings
 from outrider.errors import NotNative
 from outrider.models.config import Config
-from outrider.models.weight import Weight
+from outrider.models.weights.weight import Weight
 
 
 class Gemma3(Gemma2):

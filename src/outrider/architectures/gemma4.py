@@ -15,7 +15,7 @@ from outrider.architectures.qwen3 import head_norms, normalise_heads
 from outrider.architectures.rope import FULL, SLIDING, rope_of_layer_type
 from outrider.errors import NotNative
 from outrider.models.config import Config
-from outrider.models.weight import Weight, parameter
+from outrider.models.weights.weight import Weight, parameter
 
 _ROPE = {
     SLIDING: {"rope_theta": 1e4},

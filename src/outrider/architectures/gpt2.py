@@ -15,7 +15,7 @@ from outrider.architectures.protocol import (
 from outrider.errors import NotNative
 from outrider.models.config import Config
 from outrider.models.gguf.settings import GgufFamily
-from outrider.models.weight import Weight
+from outrider.models.weights.weight import Weight
 
 _ARITHMETIC = {  # the values that we implement, the default first
     "activation_function": ("gelu_new", "gelu_pytorch_tanh"),

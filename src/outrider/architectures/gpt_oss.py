@@ -11,7 +11,7 @@ from outrider.architectures.rope import rope_settings
 from outrider.errors import NotNative
 from outrider.models.config import Config
 from outrider.models.gguf.settings import GgufFamily, weight_names
-from outrider.models.weight import Slice, Weight, parameter
+from outrider.models.weights.weight import Slice, Weight, parameter
 
 _ROPE = {
     "rope_type": "yarn",

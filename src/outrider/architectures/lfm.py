@@ -14,7 +14,7 @@ from outrider.architectures.rope import FULL, SLIDING, rope_of_layer_type, secti
 from outrider.errors import NotNative
 from outrider.models.config import Config
 from outrider.models.gguf.settings import KEYS, GgufFamily, weight_names
-from outrider.models.weight import Slice, Weight, parameter
+from outrider.models.weights.weight import Slice, Weight, parameter
 
 _CONV = "conv"
 _SIGMOID = 2  # GGUF's number for that kind of routing

@@ -19,7 +19,7 @@ from outrider.architectures.rope import FULL, SLIDING, original_context, rope_of
 from outrider.errors import NotNative
 from outrider.models.config import Config
 from outrider.models.gguf.settings import GgufFamily
-from outrider.models.weight import Slice, Weight
+from outrider.models.weights.weight import Slice, Weight
 
 
 def defaults(**values: Any) -> Mapping[str, Any]:

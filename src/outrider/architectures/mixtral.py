@@ -5,7 +5,7 @@ from outrider.architectures.listing import Listing
 from outrider.architectures.llama import defaults
 from outrider.architectures.mistral import Mistral
 from outrider.models.config import Config
-from outrider.models.weight import Weight
+from outrider.models.weights.weight import Weight
 
 
 class Mixtral(Mistral):

@@ -3,7 +3,7 @@
 from outrider.architectures.llama import defaults
 from outrider.architectures.mistral import Mistral
 from outrider.models.gguf.settings import GgufFamily
-from outrider.models.weight import Weight
+from outrider.models.weights.weight import Weight
 
 
 class Phi3(Mistral):

@@ -8,7 +8,7 @@ from outrider import _core
 from outrider.architectures.caches import Caches
 from outrider.models.config import Config
 from outrider.models.gguf.settings import GgufFamily
-from outrider.models.weight import Weight
+from outrider.models.weights.weight import Weight
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from outrider.architectures.llama import Llama, defaults
 from outrider.architectures.protocol import AttentionShape
 from outrider.architectures.qwen2 import Qwen2
 from outrider.models.gguf.settings import GgufFamily
-from outrider.models.weight import Weight
+from outrider.models.weights.weight import Weight
 
 
 class Qwen3(Qwen2):

@@ -15,7 +15,7 @@ from outrider.architectures.rope import FULL
 from outrider.errors import NotNative
 from outrider.models.config import Config
 from outrider.models.gguf.settings import KEYS, GgufFamily, weight_names
-from outrider.models.weight import Weight
+from outrider.models.weights.weight import Weight
 
 _LINEAR = "linear_attention"
 _GGUF_KEYS = KEYS | {

@@ -6,7 +6,7 @@ from outrider.architectures.qwen2 import Qwen2
 from outrider.architectures.qwen3 import Qwen3
 from outrider.models.config import Config
 from outrider.models.gguf.settings import GgufFamily
-from outrider.models.weight import Weight
+from outrider.models.weights.weight import Weight
 
 
 def qwen_experts(config: Config, count: int = 128, chosen: int = 8, inner: int = 768) -> Experts:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from outrider.batch.rows import TOOL_FIELDS, InputRow
-from outrider.bench.prompt_files import as_asked
 from outrider.chat.template import pinned
+from outrider.engine.answer.results import Result
+from outrider.engine.answer.stream import Stream
 from outrider.engine.engine import Engine
-from outrider.engine.results import Result
-from outrider.engine.stream import Stream
 from outrider.errors import OutriderError
 from outrider.files.cells import encodable
+from outrider.prompt_files import as_asked
 from outrider.sampling.options import Sampling, derived_seed
 
 Answer = dict[str, Any]  # by the output's columns

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from outrider.bench.prompt_files import BadRow
 from outrider.errors import OutriderError
 from outrider.files.cells import as_text
 from outrider.files.text import read_text
 from outrider.files.wanted import key_of
+from outrider.prompt_files import BadRow
 
 # The braces of `str.format`. That would give ".", ":" and "[" in a column's name a meaning.
 _BRACES = re.compile(r"\{\{|\}\}|\{(?P<name>[^{}]*)\}|[{}]")

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from outrider.batch.prompt_template import PromptTemplate
-from outrider.bench.prompt_files import BadRow, no_prompts, prompt_columns, prompt_in
 from outrider.errors import OutriderError
 from outrider.files.cells import encodable
 from outrider.files.record import Record
 from outrider.files.records import read_records
 from outrider.files.wanted import Wanted, key_of
+from outrider.prompt_files import BadRow, no_prompts, prompt_columns, prompt_in
 from outrider.sampling.options import Sampling
 
 EVERY_COLUMN = "*"

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from outrider.errors import OutriderError
-from outrider.models.tokenizer import Tokenizer
+from outrider.models.text.tokenizer import Tokenizer
 
 _BAR, _LOW = "\uff5c", "\u2581"
 _MARKS = (  # before the prefix, before the suffix and before the middle

@@ -19,7 +19,7 @@ import tokenizers
 
 from outrider.chat.template import Message, Variables
 from outrider.errors import OutriderError
-from outrider.models.long_texts import compact, spans
+from outrider.models.text.long_texts import compact, spans
 
 Render = Callable[[Sequence[Message], Variables], str]
 

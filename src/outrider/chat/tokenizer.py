@@ -15,7 +15,7 @@ from outrider.chat.template import GREETING, ChatTemplate, Message, Variables, t
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.models.tokenizer import Tokenizer, encoding_errors, find_tokenizer
+from outrider.models.text.tokenizer import Tokenizer, encoding_errors, find_tokenizer
 
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
 _SAMPLE_CHATS: list[list[Message]] = [

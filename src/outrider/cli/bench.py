@@ -8,13 +8,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from outrider.bench.comparison import Comparison, engine_mode, interleave, markdown
-from outrider.bench.prompt_files import read_prompts
+from outrider.bench.comparison import Comparison, engine_mode, interleave
 from outrider.cli import flags
 from outrider.cli.terminal import Display, harmless, note
 from outrider.engine.active_drafters import listed
 from outrider.errors import OutriderError, whole_number
 from outrider.files.writing import write_whole
+from outrider.prompt_files import read_prompts
+from outrider.tables import markdown
 
 
 def bench(

@@ -10,13 +10,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from outrider.bench.prompt_files import as_asked
 from outrider.cli import flags
 from outrider.cli.terminal import Display, gain_line, note
 from outrider.engine.active_drafters import listed
-from outrider.engine.results import Result
+from outrider.engine.answer.results import Result
 from outrider.errors import OutriderError
 from outrider.files.text import read_stream, read_text
+from outrider.prompt_files import as_asked
 
 
 def generate(

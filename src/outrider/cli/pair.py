@@ -5,17 +5,16 @@ from typing import Annotated
 
 from typer import Option
 
-from outrider.bench.comparison import Comparison, engine_mode, interleave, markdown
-from outrider.bench.prompt_files import PromptLine, read_prompts
+from outrider.bench.comparison import Comparison, engine_mode, interleave
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.cli import flags
 from outrider.cli.terminal import harmless, note
 from outrider.drafters import Drafter, DraftModel
 from outrider.drafters.learned.trained import trained_heads
 from outrider.errors import OutriderError, size_text, whole_number
-from outrider.models import mtp_files
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
+from outrider.models.weights import mtp_files
 from outrider.pairing import general
 from outrider.pairing.automatic import check_download, draft_settings
 from outrider.pairing.candidates import OWN_MTP, Candidate, candidates, published, relation
@@ -23,9 +22,11 @@ from outrider.pairing.choices import Choice, store_choice
 from outrider.pairing.export import Peer, exported
 from outrider.pairing.shipped import Shipped
 from outrider.pairing.table import drafts_for, why_unpaired
+from outrider.prompt_files import PromptLine, read_prompts
 from outrider.runners.cpu.runner import CpuRunner
 from outrider.runners.loading import obstacle_to_native
 from outrider.sampling.options import Sampling
+from outrider.tables import markdown
 
 _CLEAR_GAIN = 1.05  # over lookup alone; less than that is within the noise
 

@@ -15,7 +15,7 @@ from outrider.engine.active_drafters import listed
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, needs_extra, optional_number, whole_number
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.short_names import shortened
+from outrider.models.hub.short_names import shortened
 from outrider.runners.machine import usable_memory
 
 if TYPE_CHECKING:

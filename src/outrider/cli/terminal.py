@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 import typer
 
+from outrider.engine.answer.results import Chunk
 from outrider.engine.engine import Engine
-from outrider.engine.results import Chunk
 from outrider.speculation.metrics import Metrics
 
 _COLOURS = (32, 36, 35, 33, 34, 31)  # ANSI green, cyan, magenta, yellow, blue and red

@@ -7,10 +7,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from outrider.bench.prompt_files import read_prompts
 from outrider.cli import flags
 from outrider.cli.terminal import harmless, note
 from outrider.errors import needs_extra, real_number
+from outrider.prompt_files import read_prompts
 
 
 class Kind(enum.StrEnum):

@@ -25,12 +25,12 @@ from outrider.convert.metadata import Factors, model_metadata, sampling_metadata
 from outrider.convert.vocabulary import tokenizer_metadata
 from outrider.errors import OutriderError, size_text
 from outrider.files.writing import write_whole
-from outrider.models import mtp_files
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf.names import Naming
 from outrider.models.model import Model
-from outrider.models.tensors import Tensors, finite
-from outrider.models.weight import Weight
+from outrider.models.weights import mtp_files
+from outrider.models.weights.tensors import Tensors, finite
+from outrider.models.weights.weight import Weight
 from outrider.progress import progress_bar
 from outrider.runners.cpu.runner import CpuRunner
 from outrider.runners.cpu.weights import check_shapes, uniform

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from outrider.engine.active_drafters import Drafters
-from outrider.engine.admission import Asked
-from outrider.engine.mailbox import Mailbox
-from outrider.engine.prompts import Encoder, Prompt
-from outrider.engine.results import Chunk, Result
-from outrider.engine.stream import Stream
+from outrider.engine.answer.mailbox import Mailbox
+from outrider.engine.answer.results import Chunk, Result
+from outrider.engine.answer.stream import Stream
+from outrider.engine.prompt.admission import Asked
+from outrider.engine.prompt.encoder import Encoder, Prompt
 from outrider.errors import OutriderError, whole_number
 from outrider.sampling.options import Sampling
 

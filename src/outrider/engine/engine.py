@@ -16,15 +16,15 @@ from outrider.drafters.forms import split_list
 from outrider.drafters.lookup.merging import MemoryFiles
 from outrider.drafters.protocol import Drafter
 from outrider.engine.active_drafters import Drafters, listed
-from outrider.engine.admission import Asked
-from outrider.engine.async_stream import AsyncStream
+from outrider.engine.answer.async_stream import AsyncStream
+from outrider.engine.answer.mailbox import Mailbox
+from outrider.engine.answer.results import Result, Score, Status
+from outrider.engine.answer.stream import Stream
 from outrider.engine.context import Context
-from outrider.engine.mailbox import Mailbox
 from outrider.engine.parts import Parts, Settings
-from outrider.engine.privacy import Client
-from outrider.engine.prompts import Prompt, is_chat
-from outrider.engine.results import Result, Score, Status
-from outrider.engine.stream import Stream
+from outrider.engine.prompt.admission import Asked
+from outrider.engine.prompt.encoder import Prompt, is_chat
+from outrider.engine.prompt.privacy import Client
 from outrider.errors import OutriderError, optional_number, real_number, whole_number
 from outrider.models.model import Model, PathName, Source
 from outrider.pairing.automatic import Confirm

@@ -17,13 +17,13 @@ from outrider.engine.active_drafters import (
     listed,
     warn_of_unused_methods,
 )
-from outrider.engine.admission import Admission
-from outrider.engine.batching import PREFILL_CHUNK
-from outrider.engine.model_defaults import end_tokens, model_defaults
-from outrider.engine.prompts import Encoder
-from outrider.engine.scheduler import Scheduler
+from outrider.engine.prompt.admission import Admission
+from outrider.engine.prompt.encoder import Encoder
+from outrider.engine.prompt.model_defaults import end_tokens, model_defaults
+from outrider.engine.scheduling.chunked_prefill import PREFILL_CHUNK
+from outrider.engine.scheduling.scheduler import Scheduler
+from outrider.engine.scheduling.worker import Worker
 from outrider.engine.stored_estimates import StoredEstimates
-from outrider.engine.worker import Worker
 from outrider.errors import OutriderError
 from outrider.models.cache_upkeep import prompts_folder
 from outrider.models.checkpoint import Checkpoint

@@ -14,7 +14,7 @@ from outrider.engine.active_drafters import (
     remember_answer,
     warn_of_unused_methods,
 )
-from outrider.engine.prompts import token_ids
+from outrider.engine.prompt.encoder import token_ids
 from outrider.errors import OutriderError, optional_number, whole_number
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, Source

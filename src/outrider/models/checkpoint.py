@@ -14,12 +14,12 @@ from outrider.files.text import read_text
 from outrider.models import file_names, versions
 from outrider.models.config import Config, damaged
 from outrider.models.file_names import WEIGHT_FILES
-from outrider.models.hub_cache import HubCommit, HubName, find_commit
+from outrider.models.hub.short_names import suggestion
+from outrider.models.hub.snapshot import HubCommit, HubName, find_commit
 from outrider.models.loaded import saved
 from outrider.models.model import Model, PathName
-from outrider.models.short_names import suggestion
-from outrider.models.tensors import PickledShards, Shards, Tensors
 from outrider.models.versions import Version, short_digest
+from outrider.models.weights.tensors import PickledShards, Shards, Tensors
 
 if TYPE_CHECKING:
     from outrider.models.gguf.file import GgufFile

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from outrider.errors import OutriderError
+from outrider.models.hub.short_names import expanded
 from outrider.models.loaded import is_loaded, name_of
-from outrider.models.short_names import expanded
 
 PathName = str | os.PathLike[str]
 

@@ -7,7 +7,7 @@ from outrider.chat.tokenizer import ChatTokenizer
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.file_names import plain_name
 from outrider.models.model import Model
-from outrider.models.vocabulary import Relation, Vocabulary, VocabularyMap
+from outrider.models.text.vocabulary import Relation, Vocabulary, VocabularyMap
 from outrider.pairing.table import drafts_for, rows
 
 LEARNED_KINDS = ("mtp", "assistant", "eagle", "dflash")

@@ -9,9 +9,9 @@ from outrider.architectures import architecture_of
 from outrider.architectures.drafters.protocol import flattened
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError
-from outrider.models import mtp_files
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
+from outrider.models.weights import mtp_files
 from outrider.pairing.automatic import chosen_source
 from outrider.pairing.candidates import Candidate
 from outrider.pairing.choices import stored_choice

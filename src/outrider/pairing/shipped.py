@@ -4,9 +4,9 @@ import dataclasses
 import logging
 
 from outrider.drafters.learned.trained import trained_heads
-from outrider.models import mtp_files
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
+from outrider.models.weights import mtp_files
 from outrider.pairing.automatic import Confirm, check_download, gpu_of
 from outrider.pairing.candidates import OWN_MTP, Candidate, published
 from outrider.pairing.choices import stored_choice

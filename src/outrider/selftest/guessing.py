@@ -5,8 +5,8 @@ from pathlib import Path
 
 from outrider.convert.random_model import random_model
 from outrider.drafters.protocol import Drafter
+from outrider.engine.answer.results import Result
 from outrider.engine.engine import Engine
-from outrider.engine.results import Result
 from outrider.models.model import Model
 from outrider.sampling.options import Sampling
 from outrider.selftest.report import Report

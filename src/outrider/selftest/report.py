@@ -4,8 +4,8 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from outrider.bench.comparison import markdown
 from outrider.errors import first_line
+from outrider.tables import markdown
 
 
 class Report:

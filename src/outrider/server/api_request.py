@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from outrider.chat.replies.tools import Tool, ToolChoice
+from outrider.engine.answer.stream import Stream
 from outrider.engine.engine import Engine
-from outrider.engine.privacy import Client
-from outrider.engine.prompts import Prompt
-from outrider.engine.stream import Stream
+from outrider.engine.prompt.encoder import Prompt
+from outrider.engine.prompt.privacy import Client
 from outrider.errors import AnswerTooLong
 from outrider.sampling.options import Sampling, derived_seed
 from outrider.server.errors import blamed

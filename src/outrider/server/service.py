@@ -10,7 +10,7 @@ from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from outrider.engine.stream import Stream
+from outrider.engine.answer.stream import Stream
 from outrider.server.access import Caller
 from outrider.server.apis.fields import Body, Generating, Served
 from outrider.server.apis.reply import Reply

@@ -9,8 +9,8 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from outrider.engine.results import Chunk
-from outrider.engine.stream import Stream
+from outrider.engine.answer.results import Chunk
+from outrider.engine.answer.stream import Stream
 from outrider.errors import OutriderError, first_line
 from outrider.server.apis.reply import KEEP_ALIVE_COMMENT, Events, Reply
 from outrider.server.bodies import CLIENT_TIMEOUT

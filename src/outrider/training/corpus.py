@@ -15,8 +15,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from outrider.engine.answer.results import Result
 from outrider.engine.engine import Engine
-from outrider.engine.results import Result
 from outrider.files.writing import write_whole
 from outrider.sampling.options import Sampling
 from outrider.training.prompts import follow_up, made_up_prompt

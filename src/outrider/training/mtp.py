@@ -16,7 +16,7 @@ from outrider.architectures.protocol import Weights
 from outrider.drafters.protocol import RunningTarget
 from outrider.errors import OutriderError
 from outrider.models.config import Config
-from outrider.models.weight import Weight
+from outrider.models.weights.weight import Weight
 from outrider.runners.device.program import TorchProgram, TorchWeights
 from outrider.training.student import (
     Lesson,

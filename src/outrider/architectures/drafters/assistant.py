@@ -11,7 +11,7 @@ from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Rule, Weights
 from outrider.errors import OutriderError
 from outrider.models.config import Config
-from outrider.models.weight import Slice, Weight
+from outrider.models.weights.weight import Slice, Weight
 
 ORDERING = "masked_embedding.token_ordering"
 

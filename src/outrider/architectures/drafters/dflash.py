@@ -20,7 +20,7 @@ from outrider.architectures.protocol import Rule, Weights
 from outrider.architectures.qwen3 import Qwen3
 from outrider.errors import OutriderError
 from outrider.models.config import Config
-from outrider.models.weight import Slice, Weight
+from outrider.models.weights.weight import Slice, Weight
 
 CONTEXT, BLOCK = 0, 1  # the stages of its program
 _CONVOLUTIONS = ("attention_conv", "mlp_conv")

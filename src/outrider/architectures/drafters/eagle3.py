@@ -17,7 +17,7 @@ from outrider.architectures.protocol import Weights
 from outrider.architectures.qwen3 import head_norms, normalise_heads
 from outrider.errors import OutriderError
 from outrider.models.config import Config
-from outrider.models.weight import Weight
+from outrider.models.weights.weight import Weight
 
 FUSE, STEP = 0, 1  # the stages of its program
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"

@@ -11,8 +11,8 @@ from outrider.architectures.listing import Listing
 from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Architecture, Weights
 from outrider.errors import OutriderError
-from outrider.models.mtp_files import PREFIX
-from outrider.models.weight import Weight
+from outrider.models.weights.mtp_files import PREFIX
+from outrider.models.weights.weight import Weight
 
 
 def has_own_kind(target: Architecture) -> TypeGuard[Llama]:

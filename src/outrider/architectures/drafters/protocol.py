@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from outrider.models.config import Config
-from outrider.models.weight import Weight
+from outrider.models.weights.weight import Weight
 
 HasTensor = Callable[[str], bool]
 

@@ -13,8 +13,8 @@ from outrider.cli.chat import settings
 from outrider.cli.chat.conversation import Conversation
 from outrider.cli.chat.session import COMMANDS, EXITS, Session, Show
 from outrider.cli.terminal import Display, note
-from outrider.engine.results import Chunk
-from outrider.engine.stream import Stream
+from outrider.engine.answer.results import Chunk
+from outrider.engine.answer.stream import Stream
 from outrider.errors import OutriderError
 from outrider.files.text import stream_lines
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from outrider.chat.replies.parts import text_of
 from outrider.chat.template import THINK, THOUGHT, Message
+from outrider.engine.answer.results import Chunk
+from outrider.engine.answer.stream import Stream
 from outrider.engine.engine import Engine
-from outrider.engine.results import Chunk
-from outrider.engine.stream import Stream
 from outrider.errors import PromptTooLong
 from outrider.sampling.options import Sampling, drawn_seed
 

@@ -23,8 +23,8 @@ from rich.theme import Theme
 
 from outrider.chat.replies.parts import Kind, Part
 from outrider.cli.terminal import harmless
-from outrider.engine.results import Chunk
-from outrider.engine.stream import Stream
+from outrider.engine.answer.results import Chunk
+from outrider.engine.answer.stream import Stream
 
 _LONG_WAIT = 0.7  # seconds, after which the progress through the prompt is shown
 _FRAME = 0.05  # the fewest seconds between two drawings

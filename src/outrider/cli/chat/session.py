@@ -12,11 +12,11 @@ from outrider.chat.template import THOUGHT
 from outrider.cli.chat import saved, settings
 from outrider.cli.chat.conversation import Conversation, Turn, remembered
 from outrider.cli.terminal import agrees, aside, gain_line, note
+from outrider.engine.answer.results import Chunk
+from outrider.engine.answer.stream import Stream
 from outrider.engine.engine import Engine
-from outrider.engine.results import Chunk
-from outrider.engine.stream import Stream
 from outrider.errors import OutriderError
-from outrider.models.short_names import suggestion
+from outrider.models.hub.short_names import suggestion
 
 COMMANDS = {
     "/set NAME VALUE": "Change temperature, system, think and so on. Alone, it shows them.",

@@ -9,7 +9,7 @@ from typing import Any
 
 from outrider.cli.chat.conversation import Conversation
 from outrider.errors import OutriderError
-from outrider.models.short_names import suggestion
+from outrider.models.hub.short_names import suggestion
 from outrider.sampling.options import Sampling
 
 _OPTIONS = [f.name for f in dataclasses.fields(Sampling) if not f.name.endswith("logprobs")]

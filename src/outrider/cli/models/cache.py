@@ -7,7 +7,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from outrider.bench.comparison import markdown
 from outrider.cli import flags
 from outrider.cli.chat.command import HISTORY_FOLDER
 from outrider.cli.models.inventory import delete, size_on_disk
@@ -17,10 +16,11 @@ from outrider.engine import stored_estimates
 from outrider.errors import OutriderError, size_text
 from outrider.models import last_use, versions
 from outrider.models.cache_upkeep import PROMPTS, tidy
-from outrider.models.hub_cache import POINTERS
+from outrider.models.hub.snapshot import POINTERS
 from outrider.models.model import cache_folder
 from outrider.runners import remembered
 from outrider.runners.cpu.weights import FOLDER, RETIRED_FOLDERS
+from outrider.tables import markdown
 from outrider.training import folders as training
 
 _KINDS = {

@@ -6,16 +6,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from outrider.bench.comparison import markdown
 from outrider.cli import flags
 from outrider.cli.models.inventory import StoredModel, delete, named, size_on_disk, stored_models
 from outrider.cli.terminal import Display, agrees, harmless, note
 from outrider.drafters.forms import Form
 from outrider.errors import size_text
 from outrider.models import last_use
-from outrider.models.hub_cache import drop_dead_pointers
+from outrider.models.hub.short_names import short_names, shortened
+from outrider.models.hub.snapshot import drop_dead_pointers
 from outrider.models.model import cache_folder
-from outrider.models.short_names import short_names, shortened
+from outrider.tables import markdown
 
 _UNITS = {"day": 86_400, "hour": 3600, "minute": 60}
 

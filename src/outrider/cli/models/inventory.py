@@ -21,10 +21,10 @@ from outrider.models import file_names, last_use
 from outrider.models.cache_upkeep import tidy
 from outrider.models.checkpoint import gguf_label, hub_label
 from outrider.models.config import Config
-from outrider.models.hub import snapshot_folder
-from outrider.models.hub_cache import HubName
+from outrider.models.hub.client import snapshot_folder
+from outrider.models.hub.short_names import shortened, suggestion
+from outrider.models.hub.snapshot import HubName
 from outrider.models.model import Model
-from outrider.models.short_names import shortened, suggestion
 from outrider.runners.cpu import weights
 from outrider.training import folders as training
 

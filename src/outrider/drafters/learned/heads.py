@@ -11,8 +11,8 @@ from outrider.drafters.protocol import Drafter, Target
 from outrider.errors import OutriderError, whole_number
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, PathName
-from outrider.models.tensors import Shards
-from outrider.models.weight import Weight
+from outrider.models.weights.tensors import Shards
+from outrider.models.weights.weight import Weight
 from outrider.runners.cpu.weight_cache import cached_weights
 from outrider.runners.cpu.weights import MappedWeights
 from outrider.sampling.logits import FloatArray

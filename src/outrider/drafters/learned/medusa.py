@@ -15,7 +15,7 @@ from outrider import _core
 from outrider.architectures.drafters.protocol import MadeFor
 from outrider.drafters.learned.heads import Heads
 from outrider.drafters.top_k import top_guesses
-from outrider.models.head_files import HeadFiles
+from outrider.models.weights.head_files import HeadFiles
 from outrider.sampling.logits import FloatArray
 from outrider.speculation.drafter import Ask, Guess, Text
 

@@ -15,9 +15,9 @@ from outrider.drafters.learned.draft_cache import DraftCache, states_of
 from outrider.drafters.learned.subset import SubsetHead
 from outrider.drafters.learned.trained import trained_heads
 from outrider.errors import OutriderError
-from outrider.models import mtp_files
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, PathName
+from outrider.models.weights import mtp_files
 from outrider.runners.cpu.runner import CpuRunner
 from outrider.runners.cpu.weight_cache import cached_weights
 

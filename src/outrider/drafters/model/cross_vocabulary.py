@@ -10,7 +10,7 @@ import numpy as np
 
 from outrider.drafters.model.state import DraftState, Tail, run_draft
 from outrider.drafters.top_k import ranked, top_guesses
-from outrider.models.vocabulary import VocabularyMap
+from outrider.models.text.vocabulary import VocabularyMap
 from outrider.runners.protocol import ModelRunner
 from outrider.speculation.drafter import Ask, Guess
 

@@ -12,7 +12,7 @@ from outrider.drafters.model.state import DraftState
 from outrider.drafters.protocol import Drafter, Target
 from outrider.errors import OutriderError
 from outrider.models.model import Model, Source
-from outrider.models.vocabulary import Relation, Vocabulary, VocabularyMap
+from outrider.models.text.vocabulary import Relation, Vocabulary, VocabularyMap
 from outrider.runners.protocol import ModelRunner
 from outrider.speculation.drafter import Ask, Guess, Text
 

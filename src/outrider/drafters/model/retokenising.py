@@ -4,7 +4,7 @@ from typing import Protocol
 
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError
-from outrider.models.vocabulary import VocabularyMap
+from outrider.models.text.vocabulary import VocabularyMap
 from outrider.speculation.drafter import Text
 from outrider.tokens import shared_length
 

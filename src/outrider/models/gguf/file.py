@@ -20,8 +20,8 @@ from outrider.models.gguf.header import Stored, read_header
 from outrider.models.gguf.names import Naming
 from outrider.models.gguf.tensor_types import TensorType
 from outrider.models.gguf.widening import widened, wider_formats
-from outrider.models.hub_cache import HubCommit
-from outrider.models.weight import Weight, same_shape
+from outrider.models.hub.snapshot import HubCommit
+from outrider.models.weights.weight import Weight, same_shape
 
 _TOKENIZER_VERSION = 3  # changes whenever the same file would give another tokenizer
 _MTP = "mtp."  # tensors that a file has under this prefix keep the checkpoint's names and values

@@ -19,7 +19,7 @@ from outrider import _core
 from outrider.errors import OutriderError, first_line, size_text
 from outrider.files.writing import remove_abandoned, write_whole
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.tensors import Tensors, finite
+from outrider.models.weights.tensors import Tensors, finite
 from outrider.progress import progress_bar
 from outrider.runners.cpu.weights import (
     RETIRED_FOLDERS,

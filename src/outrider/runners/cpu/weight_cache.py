@@ -11,7 +11,7 @@ from outrider.errors import OutriderError
 from outrider.models.cache_upkeep import tidy
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.last_use import note_use
-from outrider.models.weight import Weight
+from outrider.models.weights.weight import Weight
 from outrider.runners.cpu.fit import format_that_fits
 from outrider.runners.cpu.weights import FOLDER, Layout, MappedWeights, check_shapes, uniform
 from outrider.runners.runtime import Runtime

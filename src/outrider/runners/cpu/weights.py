@@ -20,8 +20,8 @@ import xxhash
 
 from outrider import _core
 from outrider.errors import OutriderError, first_line
-from outrider.models.tensors import Tensors
-from outrider.models.weight import Weight
+from outrider.models.weights.tensors import Tensors
+from outrider.models.weights.weight import Weight
 
 # A new layout takes a new folder. Every kernel set reads this one, so machines can share it.
 FOLDER = "weights-v2"

@@ -7,8 +7,8 @@ from pydantic import AliasChoices, Field, model_validator
 
 from outrider.chat.replies.parts import text_of
 from outrider.chat.template import CONTINUE
-from outrider.engine.results import Chunk
-from outrider.engine.stream import Stream
+from outrider.engine.answer.results import Chunk
+from outrider.engine.answer.stream import Stream
 from outrider.server.api_request import ApiRequest
 from outrider.server.apis import fields as f
 from outrider.server.apis.choices import NO_LIMIT, ChoicesReply, StreamOptions, WithChoices

@@ -10,8 +10,8 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from outrider.chat.replies.parts import merged
 from outrider.drafters.lookup.drafter import PREDICTION
-from outrider.engine.results import Chunk
-from outrider.engine.stream import Stream
+from outrider.engine.answer.results import Chunk
+from outrider.engine.answer.stream import Stream
 from outrider.server.api_request import ApiRequest
 from outrider.server.apis import fields as f
 from outrider.server.apis.reply import Events, Reply, new_id

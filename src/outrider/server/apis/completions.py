@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from outrider.chat.infill import infill
-from outrider.engine.results import Chunk
-from outrider.engine.stream import Stream
+from outrider.engine.answer.results import Chunk
+from outrider.engine.answer.stream import Stream
 from outrider.server.api_request import ApiRequest
 from outrider.server.apis import fields as f
 from outrider.server.apis.choices import NO_LIMIT, ChoicesReply, WithChoices

@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias, Typ
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from outrider.drafters.forms import split_list
+from outrider.engine.answer.stream import Stream
 from outrider.engine.engine import Engine
-from outrider.engine.privacy import Client
-from outrider.engine.prompts import Prompt
-from outrider.engine.stream import Stream
+from outrider.engine.prompt.encoder import Prompt
+from outrider.engine.prompt.privacy import Client
 from outrider.sampling.options import Sampling, drawn_seed
 from outrider.server.access import Caller
 from outrider.server.api_request import ApiRequest

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from outrider.chat.replies.parts import Kind
 from outrider.chat.template import CONTINUE
-from outrider.engine.stream import Stream
+from outrider.engine.answer.stream import Stream
 from outrider.server.api_request import ApiRequest
 from outrider.server.apis import fields as f
 from outrider.server.apis.reply import BlockReply, Events, Reply, new_id

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 
 from outrider.chat.replies.parts import Kind
-from outrider.engine.results import Chunk
+from outrider.engine.answer.results import Chunk
 from outrider.server.errors import ApiError, Json
 
 Events = Iterator[Json]

@@ -4,7 +4,7 @@ import itertools
 import time
 
 from outrider.chat.replies.parts import Kind
-from outrider.engine.stream import Stream
+from outrider.engine.answer.stream import Stream
 from outrider.server.apis.fields import Served
 from outrider.server.apis.reply import BlockReply, Events, new_id
 from outrider.server.errors import ApiError, Json

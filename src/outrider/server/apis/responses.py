@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from outrider.engine.stream import Stream
+from outrider.engine.answer.stream import Stream
 from outrider.server.api_request import ApiRequest
 from outrider.server.apis import fields as f
 from outrider.server.apis.reply import Reply

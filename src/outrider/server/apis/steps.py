@@ -1,7 +1,7 @@
 """A step's tree, as the playground shows it."""
 
+from outrider.engine.answer.results import Chunk
 from outrider.engine.engine import Engine
-from outrider.engine.results import Chunk
 from outrider.server.errors import Json
 
 

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 from outrider.errors import OutriderError, first_line
 from outrider.models.checkpoint import Checkpoint, required
 from outrider.models.config import Config, damaged
-from outrider.models.tensors import load_pickle
+from outrider.models.weights.tensors import load_pickle
 
 _FILES = (
     "model.safetensors",

@@ -21,7 +21,7 @@ from outrider.cache.kinds import PAGE_SLOTS
 from outrider.chat.replies.parts import calls_in, text_of
 from outrider.chat.template import Message, normalised
 from outrider.drafters.salted import PromptSalt
-from outrider.engine.request import Request
+from outrider.engine.scheduling.sequence import Request
 from outrider.tokens import shared_length
 
 _MOST_ANSWERS = 1024  # the next turn of an older one reads up to a page of it again

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from outrider.models.tokenizer import Tokenizer
+from outrider.models.text.tokenizer import Tokenizer
 
 _NEARLY = 0.97  # the share of each side's ordinary tokens that both must have
 _RAW_BYTES = re.compile("([\udc80-\udcff]+)")  # what `surrogateescape` makes of invalid UTF-8

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from outrider.chat.replies.parts import Part, text_of
 from outrider.chat.template import THINK, THOUGHT
-from outrider.models.tokenizer import Tokenizer
+from outrider.models.text.tokenizer import Tokenizer
 from outrider.sampling.options import Sampling
 from outrider.sampling.stops import TextStream
 

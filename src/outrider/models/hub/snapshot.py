@@ -17,7 +17,7 @@ from outrider.errors import OutriderError, size_text
 from outrider.files.writing import write_whole
 from outrider.models import file_names
 from outrider.models.file_names import SMALL_FILES, WEIGHT_FILES, is_gguf, parts_of
-from outrider.models.hub import Repository, not_readable, snapshot_folder
+from outrider.models.hub.client import Repository, not_readable, snapshot_folder
 
 log = logging.getLogger("outrider.progress")
 

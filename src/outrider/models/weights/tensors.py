@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from outrider.errors import OutriderError, first_line, needs_extra
 from outrider.models.config import damaged
-from outrider.models.weight import Slice, Weight, same_shape
+from outrider.models.weights.weight import Slice, Weight, same_shape
 
 _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _FP8, _BYTES = "F8_E4M3", "U8"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from outrider.chat.replies.parts import Phase
 from outrider.chat.replies.tools import Tools
 from outrider.chat.tokenizer import ChatTokenizer
-from outrider.engine.answer_text import Splitting
+from outrider.engine.answer.text import Splitting
 from outrider.errors import OutriderError
 
 _END = 12  # tokens of a prompt that show whether it has opened or closed a thought

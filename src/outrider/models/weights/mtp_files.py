@@ -10,7 +10,7 @@ from outrider.errors import OutriderError
 from outrider.files.writing import write_whole
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.file_names import mtp_files, plain_name
-from outrider.models.hub_cache import POINTERS
+from outrider.models.hub.snapshot import POINTERS
 from outrider.models.model import Model
 
 PREFIX = "mtp."

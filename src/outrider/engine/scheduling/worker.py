@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from outrider.engine.scheduler import Scheduler
+from outrider.engine.scheduling.scheduler import Scheduler
 from outrider.errors import OutriderError
 
 T = TypeVar("T")

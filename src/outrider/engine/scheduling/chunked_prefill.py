@@ -1,6 +1,6 @@
 """Chunked prefill: which of the running requests' tokens go into the next pass."""
 
-from outrider.engine.request import Request
+from outrider.engine.scheduling.sequence import Request
 from outrider.speculation.batch import Plan
 
 PREFILL_CHUNK = 48  # by default: a pass with so many rows holds other answers up only briefly

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Self
 
-from outrider.engine.mailbox import Mailbox
-from outrider.engine.results import Chunk, Result
+from outrider.engine.answer.mailbox import Mailbox
+from outrider.engine.answer.results import Chunk, Result
 from outrider.errors import OutriderError
 
 

@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from outrider.engine.results import Chunk, Result
-from outrider.engine.stream import Stream
+from outrider.engine.answer.results import Chunk, Result
+from outrider.engine.answer.stream import Stream
 from outrider.errors import OutriderError
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Prompts from a file."""
+"""Prompts from a file, as `bench`, `pair`, `train` and `batch` read them."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -8,13 +8,13 @@ from typing import Any
 
 from outrider.chat.template import Message, Variables
 from outrider.engine.engine import Engine
-from outrider.engine.prompts import Prompt
+from outrider.engine.prompt.encoder import Prompt
 from outrider.errors import OutriderError
 from outrider.files.cells import encodable
 from outrider.files.records import read_records
 from outrider.files.wanted import Wanted, key_of
 
-OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
+OWN_PROMPTS = Path(__file__).with_name("sample_prompts.jsonl")
 _JSON_FORMS = 'Write one {"prompt": "..."} per line, or an array of them'
 
 

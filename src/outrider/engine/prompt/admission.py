@@ -12,12 +12,12 @@ from outrider.chat.template import CONTINUE, Message, Variables
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.forced import Forced
 from outrider.drafters.protocol import Drafter
-from outrider.engine.privacy import Client, RecentAnswers
-from outrider.engine.prompts import Encoder, Prompt, is_chat
-from outrider.engine.reply_rules import ReplyRules, reply_rules
-from outrider.engine.request import Request
+from outrider.engine.prompt.encoder import Encoder, Prompt, is_chat
+from outrider.engine.prompt.privacy import Client, RecentAnswers
+from outrider.engine.prompt.reply_rules import ReplyRules, reply_rules
+from outrider.engine.scheduling.sequence import Request
 from outrider.errors import AnswerTooLong, OutriderError, PromptTooLong
-from outrider.models.vocabulary import Vocabulary
+from outrider.models.text.vocabulary import Vocabulary
 from outrider.runners.protocol import ModelRunner
 from outrider.sampling.options import Sampling, drawn_seed, with_defaults
 from outrider.speculation.drafter import Text

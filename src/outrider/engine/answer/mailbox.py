@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from outrider.engine.results import Chunk, Result
+from outrider.engine.answer.results import Chunk, Result
 from outrider.errors import OutriderError
 
 

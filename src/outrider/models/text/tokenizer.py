@@ -18,8 +18,8 @@ from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint, locate, required
 from outrider.models.config import Config, damaged
 from outrider.models.loaded import converted_tokenizer, name_of, saved
-from outrider.models.long_texts import token_list
 from outrider.models.model import Model
+from outrider.models.text.long_texts import token_list
 
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 and up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

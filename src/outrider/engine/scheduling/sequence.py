@@ -8,10 +8,10 @@ from outrider import _core
 from outrider.cache.ends import ANYWHERE
 from outrider.chat.replies.parts import Part, calls_in, merged, text_of
 from outrider.drafters.protocol import Drafter
-from outrider.engine.answer_text import AnswerText, Splitting
-from outrider.engine.mailbox import Mailbox
-from outrider.engine.results import Checked, Chunk, FinishReason, Piece, Result
-from outrider.models.tokenizer import Tokenizer
+from outrider.engine.answer.mailbox import Mailbox
+from outrider.engine.answer.results import Checked, Chunk, FinishReason, Piece, Result
+from outrider.engine.answer.text import AnswerText, Splitting
+from outrider.models.text.tokenizer import Tokenizer
 from outrider.runners.protocol import ModelState
 from outrider.sampling.options import Sampling
 from outrider.sampling.sampler import Logprob, Sampler, logprob_of

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from outrider.cache.ends import ANYWHERE
 from outrider.drafters.protocol import Drafter
 from outrider.engine.active_drafters import release_text, remember_answer
-from outrider.engine.batching import plans_for
-from outrider.engine.mailbox import Mailbox
-from outrider.engine.pass_limits import PassLimits
-from outrider.engine.privacy import RecentAnswers
-from outrider.engine.request import Request
-from outrider.engine.results import Chunk
+from outrider.engine.answer.mailbox import Mailbox
+from outrider.engine.answer.results import Chunk
+from outrider.engine.prompt.privacy import RecentAnswers
+from outrider.engine.scheduling.chunked_prefill import plans_for
+from outrider.engine.scheduling.pass_limits import PassLimits
+from outrider.engine.scheduling.sequence import Request
 from outrider.errors import OutOfDeviceMemory, OutriderError, first_line
 from outrider.runners.protocol import ModelRunner, ModelState
 from outrider.speculation.batch import Batch, Plan

@@ -1,0 +1,1 @@
+"""Who is in the next pass, and the thread that runs the passes."""

@@ -1,0 +1,1 @@
+"""Reading tensors from the files that they are published in."""
