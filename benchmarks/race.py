@@ -56,7 +56,7 @@ def race(args, weights: str, running: contextlib.ExitStack) -> Comparison:
         given = (
             args.ollama,
             gguf_file(args.model, kind),
-            engine._parts.target.known_tokenizer,
+            engine.tokenizer,
             args.threads,
         )
         peer = ollama_mode(*given, context, args.max_tokens)
@@ -88,8 +88,8 @@ def server_modes(args, weights: str, engine: Engine, prompts: list[tuple[str, li
     known = json.loads(stored.read_text()) if stored.exists() else {}
     if (key := f"{args.peer_server} {files[0].name} {args.threads}") not in known:
         sample = [
-            engine._parts.encoder.encode(
-                [{"role": "user", "content": text}], variables={"enable_thinking": False}
+            engine.encode(
+                [{"role": "user", "content": text}], chat_template_kwargs={"enable_thinking": False}
             )
             for text in SEARCH_PROMPTS
         ]
@@ -100,9 +100,7 @@ def server_modes(args, weights: str, engine: Engine, prompts: list[tuple[str, li
     }
     for name, each in flags.items():
         print(f"server {name}: {' '.join(Path(flag).name for flag in each) or 'no flags'}")
-    return peer.modes(
-        flags, args.max_tokens, lambda text: engine._parts.encoder.loose_tokens("text", text)
-    )
+    return peer.modes(flags, args.max_tokens, engine.tokenizer.encode)
 
 
 def plain_of(mode: str) -> str:

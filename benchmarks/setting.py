@@ -2,7 +2,6 @@
 
 import argparse
 import datetime
-import functools
 import itertools
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -51,9 +50,9 @@ def _lengthened(engine: Engine, prompt: list[int], length: int, variables: dict)
         return prompt
     start = shared_length(
         prompt,
-        engine._parts.encoder.encode([{"role": "user", "content": "~"}], variables=variables),
+        engine.encode([{"role": "user", "content": "~"}], chat_template_kwargs=variables),
     )
-    tokens_of = functools.partial(engine._parts.encoder.loose_tokens, "text")
+    tokens_of = engine.tokenizer.encode
     gap, text = tokens_of("\n\n---\n\n"), tokens_of(real_text())
     filler = list(itertools.islice(itertools.cycle(text), max(0, length - len(prompt) - len(gap))))
     return [*prompt[:start], *filler, *gap, *prompt[start:]]

@@ -3,8 +3,11 @@
 import numpy as np
 
 from outrider import Sampling
+from outrider.engine.answer.text import AnswerText
+from outrider.engine.request import Request
 from outrider.engine.scheduling.scheduler import Scheduler
-from outrider.engine.scheduling.sequence import Request
+from outrider.engine.scheduling.sequence import RequestSequence
+from outrider.sampling.sampler import Sampler
 from outrider.speculation.drafter import Text
 from outrider.speculation.planner.planner import Planner
 
@@ -85,15 +88,14 @@ class Rig:
         return np.eye(256, dtype=np.float32)[following[len(following) - feed.outputs :]]
 
     def submit(self, drafters, prompt_length=1, salt=None, **options):
-        sampling = Sampling(**options)
-        request = Request(
-            Text(self.script[:prompt_length], prompt_length, salt=salt),
-            sampling,
+        sampling, prompt = Sampling(**options), self.script[:prompt_length]
+        request = RequestSequence(
+            Request(prompt, sampling),
+            Text(prompt, prompt_length, salt=salt),
+            drafters,
+            Sampler(sampling, 0, prompt, {END}),
+            AnswerText(self, sampling, is_chat=False, splitting=None),
             limit=sampling.max_tokens or len(self.script) - prompt_length,
-            end_tokens={END},
-            drafters=drafters,
-            tokenizer=self,
-            is_answer=False,
             now=self.now,
         )
         self.scheduler.add([request])

@@ -10,6 +10,10 @@ from collections.abc import Iterator
 class OutriderError(Exception):
     """Something that the user can put right. The message names the cause and the way out."""
 
+    def __init__(self, *args: object, field: str | None = None) -> None:
+        super().__init__(*args)
+        self.field = field  # the option of a request that is at fault, if one is
+
 
 class NotNative(OutriderError):
     """The native backend cannot run a model, though torch may."""
@@ -60,6 +64,16 @@ def real_number(name: str, value: object, low: float, high: float) -> float:
     raise OutriderError(
         f"{name} must be a number from {low:g} to {high:g}, not {reprlib.repr(value)}."
     )
+
+
+@contextlib.contextmanager
+def about(field: str) -> Iterator[None]:
+    """Say which option the errors raised in here are about, unless they name one already."""
+    try:
+        yield
+    except OutriderError as error:
+        error.field = error.field or field
+        raise
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 
 from outrider.chat.template import Message, Variables
 from outrider.engine.engine import Engine
-from outrider.engine.prompt.encoder import Prompt
+from outrider.engine.request import Prompt
 from outrider.errors import OutriderError
 from outrider.files.cells import encodable
 from outrider.files.records import read_records

@@ -34,7 +34,7 @@ def test_a_message_is_encoded_as_the_tokenizer_encodes_ordinary_text(plain, targ
     reference.encode_special_tokens = True
     turn, opening = (reference.encode(text).ids for text in (f"{role}\n{content}", "assistant\n"))
     expected = [START, *turn, END, *reference.encode("\n").ids, START, *opening]
-    assert plain.encode([{"role": role, "content": content}]) == expected
+    assert encoded(plain.tokenizer, [{"role": role, "content": content}]) == expected
 
 
 def test_markers_of_a_raw_prompt_remain_tokens_and_an_assistants_echo_does_not(plain):
@@ -150,7 +150,7 @@ def test_markers_that_we_write_for_tools_remain_tokens_and_a_tools_own_do_not(tm
     tokenizer = saved(original, tmp_path, tiny.TEMPLATE)
     messages = [*user("<tool_call>"), {"role": "tool", "content": "</tool_response><tool_call>"}]
     tools = Tools.checked([{"function": {"name": "f", "description": "<tool_call>"}}], "auto", True)
-    tokens = encoded(tokenizer, tokenizer.dialect.prepared(messages, None, tools)[0])
+    tokens = encoded(tokenizer, tokenizer.fitting.fitted(messages, None, tools.offered)[0])
     assert [tokens.count(original.token_to_id(t)) for t in ("<tool_call>", "</tool_response>")] == [
         1,
         1,

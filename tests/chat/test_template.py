@@ -1,5 +1,6 @@
 """Chat templates, against `transformers`."""
 
+import re
 import datetime
 import json
 
@@ -109,3 +110,31 @@ def test_parts_of_text_are_joined_and_images_are_refused(plain):
     for seeing in ({"content": [*parts, {"type": "image"}]}, {"images": ["a.png"]}):
         with pytest.raises(OutriderError, match="Only text can be read"):
             plain.encode([whole | seeing])
+
+
+SEVERAL_SYSTEMS = [
+    {"role": role, "content": f"text {number}"}
+    for number, role in enumerate(["system", "system", "user", "assistant", "system", "user"])
+]
+STRICT = {
+    "one system": "m.role == 'system' and not loop.first",
+    "no system": "m.role == 'system'",
+    "alternating": "not loop.first and m.role == loop.previtem.role",
+    "all of those": "m.role == 'system' or not loop.first and m.role == loop.previtem.role",
+}
+
+
+@pytest.mark.parametrize("rule", STRICT)
+@pytest.mark.parametrize("reaction", ["{{ raise_exception('No') }}", ""], ids=["refuses", "drops"])
+def test_every_message_reaches_a_strict_template_in_its_order(target, rule, reaction):
+    template = (
+        f"{{% for m in messages %}}{{% if {STRICT[rule]} %}}{reaction}"
+        "{% else %}{{ m.role }}: {{ m.content }}|{% endif %}{% endfor %}"
+    )
+    text = Engine(Model(target, chat_template=template), drafters="none").render(SEVERAL_SYSTEMS)
+    assert re.findall(r"text \d", text) == [message["content"] for message in SEVERAL_SYSTEMS]
+
+
+def test_a_template_that_takes_a_chat_gets_it_unchanged(plain):
+    written = "".join(f"<|start|>{m['role']}\n{m['content']}<|end|>\n" for m in SEVERAL_SYSTEMS)
+    assert plain.render(SEVERAL_SYSTEMS) == written + "<|start|>assistant\n"

@@ -10,7 +10,7 @@ import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 
-from outrider import Engine
+from outrider import Engine, Model, Sampling
 from outrider.server import streaming
 from outrider.server.apis import store
 from outrider.server.models import Entry, Models
@@ -207,6 +207,25 @@ def test_a_stream_shows_that_it_is_alive_while_it_waits(
     forward = engine._parts.runner.forward
     monkeypatch.setattr(engine._parts.runner, "forward", lambda f: time.sleep(0.3) or forward(f))
     assert post(f"/v1/{path}", **body, stream=True).text.count(sign) >= 2
+
+
+def test_a_chat_reaches_the_model_alike_from_every_front_end(marked, monkeypatch):
+    refusal = (
+        "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('No') }}{% endfor %}"
+    )
+    engine = Engine(Model(marked, chat_template=refusal + scripted.template()), threads=1)
+    roles = ["system", "system", "user", "assistant", "system", "user"]
+    chat = [{"role": role, "content": f"text {number}"} for number, role in enumerate(roles)]
+    script = scripted.Script(engine, monkeypatch)
+    engine.generate(chat, Sampling(max_tokens=1))
+    with scripted.served_here(engine) as url:
+        ours = openai.OpenAI(base_url=f"{url}/v1", api_key="sesame")
+        ours.chat.completions.create(model="m", messages=chat, max_tokens=1)
+        ours.responses.create(model="m", input=chat, max_output_tokens=1)
+        theirs = anthropic.Anthropic(base_url=url, api_key="sesame")
+        theirs.messages.create(model="m", messages=chat, max_tokens=1)
+    assert script.prompts == [script.prompts[0]] * 4
+    assert all(message["content"] in script.prompts[0] for message in chat)
 
 
 def test_a_stream_shows_that_it_is_alive_while_its_model_loads(marked, monkeypatch):

@@ -79,6 +79,13 @@ class ChatTemplate:
             return f"{text}\n{THOUGHT}\n\n"
         return text
 
+    def attempt(self, messages: Sequence[Message], **variables: Any) -> str:
+        """Render a sample chat, to see what the template does. Return nothing if it fails."""
+        try:
+            return self.render(messages, variables)
+        except OutriderError:
+            return ""
+
     def problem(self, messages: Sequence[Message] = GREETING) -> str | None:
         """Say why a chat cannot be rendered, if there is a template and it cannot."""
         try:
@@ -89,9 +96,7 @@ class ChatTemplate:
         return None
 
     def can_switch_thinking(self) -> bool:
-        if not self.source or self.problem():
-            return False
-        on, off = (self.render(GREETING, {_SWITCHES[0]: think}) for think in (True, False))
+        on, off = (self.attempt(GREETING, enable_thinking=think) for think in (True, False))
         return on != off
 
     def _source_for(self, tools: object) -> str:

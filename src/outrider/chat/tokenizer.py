@@ -1,6 +1,5 @@
 """A tokenizer with its chat template: from a conversation to tokens."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from outrider.chat.boundaries import Boundaries
+from outrider.chat.fitting import Fitting
 from outrider.chat.markers import Markers, unguarded
 from outrider.chat.replies.dialect import Dialect
 from outrider.chat.replies.forms import KEY, NAME
@@ -51,6 +51,10 @@ class ChatTokenizer(Tokenizer):
         return Dialect(self.template, lambda text: self.token_spelt(text) is not None, described)
 
     @functools.cached_property
+    def fitting(self) -> Fitting:
+        return Fitting(self.template, self.dialect)
+
+    @functools.cached_property
     def boundaries(self) -> Boundaries:
         return Boundaries(self.template, self.encode, self._markers.__contains__)
 
@@ -83,9 +87,7 @@ class ChatTokenizer(Tokenizer):
     def _markers(self) -> Markers:
         """The special tokens, and any others that part a chat's turns, as DeepSeek's do."""
         chat = "<tool_call></tool_call><tool_response></tool_response>"
-        for messages in _SAMPLE_CHATS:
-            with contextlib.suppress(OutriderError):
-                chat += self.template.render(messages)
+        chat += "".join(map(self.template.attempt, _SAMPLE_CHATS))
 
         def parts_turns(spelling: str) -> bool:
             return spelling in chat and spelling[0] in "<[" and "think" not in spelling.lower()
@@ -100,10 +102,8 @@ class ChatTokenizer(Tokenizer):
         Some hold a marker that also parts turns, as gpt-oss's `<|end|><|start|>assistant` does.
         Such a one counts only in that whole text, so it can never open another role's turn.
         """
-        turns = ""
-        for messages in ([{"role": "system", "content": "."}, *GREETING], GREETING):
-            with contextlib.suppress(OutriderError):
-                turns += self.template.render(messages, {"add_generation_prompt": False})
+        chats = [{"role": "system", "content": "."}, *GREETING], GREETING
+        turns = "".join(self.template.attempt(chat, add_generation_prompt=False) for chat in chats)
         marks = set(filter(None, self.dialect.thinking or ()))
         for form in _texts_in((self.dialect.thinking, self.dialect.calls)):
             for text in re.split(f"{NAME}|{KEY}", form):

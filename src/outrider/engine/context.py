@@ -11,12 +11,12 @@ from outrider.engine.active_drafters import Drafters
 from outrider.engine.answer.mailbox import Mailbox
 from outrider.engine.answer.results import Chunk, Result
 from outrider.engine.answer.stream import Stream
-from outrider.engine.prompt.admission import Asked
-from outrider.engine.prompt.encoder import Encoder, Prompt
+from outrider.engine.prompt.encoder import Encoder
+from outrider.engine.request import Prompt, Request
 from outrider.errors import OutriderError, whole_number
 from outrider.sampling.options import Sampling
 
-Start = Callable[[Asked, Drafters | None], Mailbox]
+Start = Callable[[Request], Mailbox]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Context:
 
     def append(self, prompt: Prompt) -> None:
         """Add text, token ids, or chat messages with the opening of the assistant's turn."""
-        tokens = self._tokens + self._encoder.encode(prompt, after=self._tokens)
+        tokens = self._tokens + self._encoder.encode_after(self._tokens, prompt)
         if tokens:
             self._encoder.check_fits(tokens)
         self._set(tokens)
@@ -59,7 +59,8 @@ class Context:
         Changing the context closes the stream.
         """
         self._set(self._tokens)
-        self._answering = self._start(Asked(self._tokens, sampling, prediction), drafters)
+        request = Request(self._tokens, sampling, prediction=prediction, drafters=drafters)
+        self._answering = self._start(request)
         return Stream(self._answering, self._take)
 
     def generate(

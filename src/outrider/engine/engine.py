@@ -7,9 +7,9 @@ import logging
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack, cast
+from typing import Any, Self, cast
 
-from outrider.chat.replies.tools import AnyTool, ToolChoice, Tools
+from outrider.chat.replies.tools import AnyTool
 from outrider.chat.template import Message, Variables
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.forms import split_list
@@ -22,9 +22,7 @@ from outrider.engine.answer.results import Result, Score, Status
 from outrider.engine.answer.stream import Stream
 from outrider.engine.context import Context
 from outrider.engine.parts import Parts, Settings
-from outrider.engine.prompt.admission import Asked
-from outrider.engine.prompt.encoder import Prompt, is_chat
-from outrider.engine.prompt.privacy import Client
+from outrider.engine.request import Prompt, Request, is_chat, takes_fields_of
 from outrider.errors import OutriderError, optional_number, real_number, whole_number
 from outrider.models.model import Model, PathName, Source
 from outrider.pairing.automatic import Confirm
@@ -36,19 +34,6 @@ from outrider.speculation.undo import Compatibility
 log = logging.getLogger("outrider")
 
 _CLOSED = "The engine is closed."
-
-
-class _Options(TypedDict, total=False):
-    """The keyword arguments of `Engine.generate`."""
-
-    prediction: str | Sequence[int] | None
-    drafters: Drafters | None
-    cache_salt: str | None
-    cache_prompt: bool
-    chat_template_kwargs: Variables | None
-    tools: Sequence[AnyTool] | None
-    tool_choice: ToolChoice
-    parallel_tool_calls: bool
 
 
 class Engine:
@@ -218,11 +203,9 @@ class Engine:
         tools: Sequence[AnyTool] | None = None,
     ) -> list[int]:
         """Return the tokens that the target would read. `check` refuses them if they cannot fit."""
-        asked = Asked(prompt, variables=chat_template_kwargs, tools=_checked(tools))
-        (prompt, variables), encoder = asked.for_template(self.tokenizer), self._parts.encoder
-        if check:
-            return encoder.encode_to_answer(prompt, variables)
-        return encoder.encode(prompt, variables=variables)
+        request = Request(prompt, chat_template_kwargs=chat_template_kwargs, tools=tools)
+        encoder = self._parts.encoder
+        return (encoder.encode_to_answer if check else encoder.encode)(*encoder.fitted(request))
 
     def render(
         self,
@@ -232,66 +215,33 @@ class Engine:
         tools: Sequence[AnyTool] | None = None,
     ) -> str:
         """Return a conversation as the chat template writes it, up to the assistant's answer."""
-        asked = Asked(messages, variables=chat_template_kwargs, tools=_checked(tools))
-        prepared, variables = asked.for_template(self.tokenizer)
-        return self.tokenizer.render(cast(Sequence[Message], prepared), variables)
+        request = Request(messages, chat_template_kwargs=chat_template_kwargs, tools=tools)
+        fitted, variables = self._parts.encoder.fitted(request)
+        return self.tokenizer.render(cast(Sequence[Message], fitted), variables)
 
-    def generate(
-        self,
-        prompt: Prompt,
-        sampling: Sampling | None = None,
-        *,
-        prediction: str | Sequence[int] | None = None,
-        drafters: Drafters | None = None,
-        cache_salt: str | None = None,
-        cache_prompt: bool = True,
-        chat_template_kwargs: Variables | None = None,
-        tools: Sequence[AnyTool] | None = None,
-        tool_choice: ToolChoice = "auto",
-        parallel_tool_calls: bool = True,
-    ) -> Result:
-        """Answer a prompt: a string (taken as it is), chat messages or token ids.
+    def submit(self, request: Request) -> Stream:
+        """Start a request. Outrider's own front ends call this."""
+        return Stream(self._start(request))
 
-        `prediction` is text that the answer is expected to resemble, such as a file being edited.
-        Like `drafters`, which replaces the engine's for this request, it changes only the speed.
-        Requests with different `cache_salt`s share no cached prefix and no drafter's memory, and
-        without `cache_prompt` the whole prompt is read anew. The last three are as in OpenAI's API,
-        and a tool may also be a plain function.
-        """
-        offered = _checked(tools, tool_choice, parallel_tool_calls)
-        given = (prediction, cache_salt, chat_template_kwargs, offered, cache_prompt)
-        return Stream(self._start(Asked(prompt, sampling, *given), drafters)).result()
+    @takes_fields_of(Request)
+    def generate(self, request: Request) -> Result:
+        """Answer a prompt. `outrider.engine.request.Request` describes the arguments."""
+        return self.submit(request).result()
 
-    def stream(
-        self,
-        prompt: Prompt,
-        sampling: Sampling | None = None,
-        *,
-        prediction: str | Sequence[int] | None = None,
-        drafters: Drafters | None = None,
-        cache_salt: str | Client | None = None,
-        cache_prompt: bool = True,
-        chat_template_kwargs: Variables | None = None,
-        tools: Sequence[AnyTool] | None = None,
-        tool_choice: ToolChoice = "auto",
-        parallel_tool_calls: bool = True,
-    ) -> Stream:
+    @takes_fields_of(Request)
+    def stream(self, request: Request) -> Stream:
         """Start an answer as `generate` does, and return its chunks as they come."""
-        offered = _checked(tools, tool_choice, parallel_tool_calls)
-        given = (prediction, cache_salt, chat_template_kwargs, offered, cache_prompt)
-        return Stream(self._start(Asked(prompt, sampling, *given), drafters))
+        return self.submit(request)
 
-    async def agenerate(
-        self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[_Options]
-    ) -> Result:
+    @takes_fields_of(Request)
+    async def agenerate(self, request: Request) -> Result:
         """As `generate`, for a coroutine. Cancelling its task ends the request."""
-        return await self.astream(prompt, sampling, **options).result()
+        return await AsyncStream(functools.partial(self.submit, request)).result()
 
-    def astream(
-        self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[_Options]
-    ) -> AsyncStream:
+    @takes_fields_of(Request)
+    def astream(self, request: Request) -> AsyncStream:
         """As `stream`, for a coroutine."""
-        return AsyncStream(functools.partial(self.stream, prompt, sampling, **options))
+        return AsyncStream(functools.partial(self.submit, request))
 
     def score(
         self, text: str | Sequence[int], *, after: Prompt | None = None, top: int = 0
@@ -304,11 +254,11 @@ class Engine:
         if is_chat(text):
             raise OutriderError("score takes text or token ids. Give a chat as `after`.")
         before = [] if after is None else self.encode(after, check=True)
-        tokens, first = before + self._parts.encoder.encode(text, before), max(1, len(before))
+        tokens, first = before + self._parts.encoder.encode_after(before, text), max(1, len(before))
         if len(tokens) <= first:
             raise OutriderError("The text has no token to score: none that follows another.")
         sampling = Sampling(max_tokens=1, prompt_logprobs=whole_number("top", top, 0, 100))
-        result = Stream(self._start(Asked(tokens, sampling, first_scored=first), "none")).result()
+        result = self.generate(tokens, sampling, drafters="none", unscored_tokens=first)
         return Score(result.prompt_logprobs or [])
 
     def generate_many(
@@ -325,18 +275,18 @@ class Engine:
         options = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
         if len(options) != len(prompts):
             raise OutriderError(f"There are {len(prompts)} prompts, but {len(options)} samplings.")
-        chosen, requests = self._drafters(drafters), []
+        chosen, sequences = self._drafters(drafters), []
         for number, (prompt, each) in enumerate(zip(prompts, options, strict=True), 1):
             try:
-                requests.append(self._parts.admission.request(Asked(prompt, each), chosen))
+                sequences.append(self._parts.admission.admit(Request(prompt, each), chosen))
             except OutriderError as error:
                 raise OutriderError(f"Prompt {number}: {error}") from error
-        self._parts.worker.submit(functools.partial(self._parts.scheduler.add, requests))
+        self._parts.worker.submit(functools.partial(self._parts.scheduler.add, sequences))
         try:
-            return [Stream(request.mailbox).result() for request in requests]
+            return [Stream(sequence.mailbox).result() for sequence in sequences]
         finally:
-            for request in requests:
-                request.mailbox.cancel()
+            for sequence in sequences:
+                sequence.mailbox.cancel()
 
     def context(self, prompt: Prompt | None = None) -> Context:
         """Start a sequence that can be appended to, continued, rewound and forked."""
@@ -369,10 +319,10 @@ class Engine:
         """Add what `save_memory` wrote to lookup's memory."""
         self._memory_files().load(Path(path))
 
-    def _start(self, asked: Asked, drafters: Drafters | None) -> Mailbox:
-        request = self._parts.admission.request(asked, self._drafters(drafters))
-        self._parts.worker.submit(functools.partial(self._parts.scheduler.add, [request]))
-        return request.mailbox
+    def _start(self, request: Request) -> Mailbox:
+        sequence = self._parts.admission.admit(request, self._drafters(request.drafters))
+        self._parts.worker.submit(functools.partial(self._parts.scheduler.add, [sequence]))
+        return sequence.mailbox
 
     def _drafters(self, drafters: Drafters | None) -> list[Drafter]:
         if isinstance(drafters, str):  # an active drafter's name stands for it, not for a new one
@@ -391,14 +341,6 @@ class Engine:
         if self._parts.memory_files is None:
             raise OutriderError("This engine has no lookup memory. Add lookup to its drafters.")
         return self._parts.memory_files
-
-
-def _checked(
-    tools: Sequence[AnyTool] | None, choice: ToolChoice = "auto", parallel: bool = True
-) -> Tools | None:
-    if tools is None and choice in ("auto", "none"):
-        return None
-    return Tools.checked([] if tools is None else tools, choice, parallel)
 
 
 def _target_model(target: Model | Source, **options: Any) -> Model:

@@ -19,7 +19,7 @@ from outrider.engine.active_drafters import (
 )
 from outrider.engine.prompt.admission import Admission
 from outrider.engine.prompt.encoder import Encoder
-from outrider.engine.prompt.model_defaults import end_tokens, model_defaults
+from outrider.engine.prompt.model_defaults import model_options
 from outrider.engine.scheduling.chunked_prefill import PREFILL_CHUNK
 from outrider.engine.scheduling.scheduler import Scheduler
 from outrider.engine.scheduling.worker import Worker
@@ -68,7 +68,7 @@ class Parts:
         checkpoint = self._checkpoint = Checkpoint.find(model, offline)
         name, loader = checkpoint.short_name, Loader(self.runtime, offline, settings.max_context)
         tokenizer = loader.tokenizer(model, checkpoint)
-        defaults, ends = model_defaults(checkpoint.generation), end_tokens(checkpoint, tokenizer)
+        options = model_options(checkpoint, tokenizer)
         _note_template(model, checkpoint, tokenizer.template)
         stated = checkpoint.config.text_model().get("max_position_embeddings")
         _check_context(settings.max_context, name, stated if isinstance(stated, int) else 0)
@@ -83,7 +83,7 @@ class Parts:
         if runner.compatibility.undo is Undo.NONE:
             log.warning("%s cannot take guesses back. %s.", name, runner.compatibility)
 
-        clock, chunk = time.perf_counter, settings.prefill_chunk or PREFILL_CHUNK
+        chunk = settings.prefill_chunk or PREFILL_CHUNK
         lone_chunk = settings.prefill_chunk or runner.lone_chunk
         # A model that the user has loaded has no name by which to know it again.
         planned = settings.draft_tokens is None and model.loaded is None
@@ -91,7 +91,7 @@ class Parts:
         self._stored = StoredEstimates(model.cache, checkpoint.label, setting) if planned else None
         planner = Planner(
             runner.vocab_size,
-            clock,
+            time.perf_counter,
             settings.draft_tokens,
             runner.compatibility.trees,
             self._stored.estimates if self._stored else None,
@@ -100,20 +100,8 @@ class Parts:
         self.scheduler.on_answer = self._stored.note_answer if self._stored else None
         self.worker = Worker(self.scheduler)
         self.encoder = Encoder(name, tokenizer, runner.vocab_size, runner.max_context)
-        # Beside torch, our threads would spin after each token while its own want the cores.
-        pool = self.runtime.pool if isinstance(runner, CpuRunner) else None
-        suppressed = checkpoint.generation.token_ids("suppress_tokens")
-        self.admission = Admission(
-            defaults,
-            ends,
-            suppressed,
-            self.encoder,
-            runner,
-            clock,
-            chunk,
-            pool,
-            self.scheduler.recent_answers,
-        )
+        answers = self.scheduler.recent_answers
+        self.admission = Admission(options, self.encoder, runner, chunk, answers)
 
         load_draft = Loader(self.runtime, offline, runner.max_context + MOST_GUESSES).load
         inside = RunningTarget(

@@ -58,6 +58,7 @@ class ModelRunner(Protocol):
     max_context: int
     setting: str  # what its speed depends on, besides the model, the processor and the threads
     lone_chunk: int  # the prompt tokens to read in one pass, when no other request waits for it
+    pool: _core.Pool | None  # threads that may share the sampling too
     compatibility: Compatibility
     resumes_anywhere: bool  # False if a prefix is reusable only at its resume points
 

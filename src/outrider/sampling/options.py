@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from outrider.errors import OutriderError, first_line, real_number, whole_number
+from outrider.errors import OutriderError, about, first_line, real_number, whole_number
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -66,10 +66,12 @@ class Sampling:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if (value := getattr(self, field.name)) is not None:
-                object.__setattr__(self, field.name, _checked(field.name, value))
+                with about(field.name):
+                    object.__setattr__(self, field.name, _checked(field.name, value))
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise OutriderError(
-                f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})."
+                f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens}).",
+                field="min_tokens",
             )
 
     @property

@@ -55,7 +55,7 @@ class Sampler:
         pool: _core.Pool | None = None,
     ) -> None:
         self._pool = pool
-        self._options = options
+        self.options, self.end_tokens = options, end_tokens
         self._seed = seed
         self._start = len(prompt)
         self._grammar = grammar
@@ -65,7 +65,7 @@ class Sampler:
 
     def pick(self, logits: FloatArray | Row) -> int:
         position = self._start + self._adjustments.length
-        noise = (self._options.temperature or 0.0, self._seed, position)
+        noise = (self.options.temperature or 0.0, self._seed, position)
         best = self.process(as_row(logits, self._pool)).best(1, noise)
         if not best:
             raise OutriderError("No token can follow: all are forbidden, or the logits are NaN.")
@@ -77,7 +77,7 @@ class Sampler:
 
     def process(self, row: Row) -> Row:
         """Apply every option but the temperature. A token that is ruled out gets -inf."""
-        options = self._options
+        options = self.options
         if self._grammar and (substitutes := self._grammar.substitutes()):
             row = row.passed_on(*substitutes)
         if self._adjustments.change_anything:
@@ -92,7 +92,7 @@ class Sampler:
     def _allowed(self, grammar: Grammar) -> NDArray[np.bool_]:
         """A complete answer ends, however few tokens it has, if its format allows nothing more."""
         allowed = grammar.allowed(())
-        if self._adjustments.length >= (self._options.min_tokens or 0):
+        if self._adjustments.length >= (self.options.min_tokens or 0):
             return allowed
         going_on = allowed.copy()
         going_on[self._adjustments.end_tokens] = False

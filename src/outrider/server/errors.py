@@ -12,10 +12,6 @@ from outrider.errors import OutriderError, PromptTooLong
 
 Json = dict[str, Any]
 
-_NAMED_FIRST = [
-    *("response_format", "logit_bias", "stop_tokens", "stop", "min_tokens", "max_tokens"),
-    *("tool_choice", "tools"),
-]
 _RETRY = {"Retry-After": "1"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 _ANTHROPICS_TYPES = {
@@ -90,7 +86,7 @@ def json_response(body: object, status: int = 200) -> Response:
 
 @contextlib.contextmanager
 def blamed(param: str | None) -> Iterator[None]:
-    """Give the engine's errors a field: the one that their message begins with, or else `param`."""
+    """Turn the engine's errors into the API's. One that names no field is about `param`."""
     try:
         yield
     except ApiError:
@@ -98,8 +94,5 @@ def blamed(param: str | None) -> Iterator[None]:
     except PromptTooLong as error:
         raise ContextOverflow(error, param) from error
     except OutriderError as error:
-        message = str(error)
-        named = next((name for name in _NAMED_FIRST if message.startswith(name)), None)
-        named = "response_format" if message.startswith("The schema") else named
-        named = "stop_token_ids" if named == "stop_tokens" else named
-        raise ApiError(message, named or param) from error
+        field = "stop_token_ids" if error.field == "stop_tokens" else error.field
+        raise ApiError(str(error), field or param) from error

@@ -2,25 +2,32 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from fastapi import Request, Response
+from fastapi import Request as HttpRequest
+from fastapi import Response
 from fastapi.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
 from outrider.engine.answer.stream import Stream
+from outrider.engine.engine import Engine
+from outrider.engine.request import Request
+from outrider.errors import AnswerTooLong
+from outrider.sampling.options import Sampling
+from outrider.server import streaming
 from outrider.server.access import Caller
 from outrider.server.apis.fields import Body, Generating, Served
 from outrider.server.apis.reply import Reply
 from outrider.server.apis.store import ItemStore
 from outrider.server.apis.tokens import Question
 from outrider.server.bodies import parse, read_body
-from outrider.server.errors import STOPPING, ApiError, json_response
+from outrider.server.errors import STOPPING, ApiError, blamed, json_response
 from outrider.server.models import Models
 from outrider.server.monitoring import Monitor
-from outrider.server.streaming import HUNG_UP, AnswerResponse, kept_alive
+from outrider.server.streaming import HUNG_UP, EventResponse, whole_response
 
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
@@ -42,13 +49,13 @@ class Service:
         for stream in self._streams:
             stream.cancel()
 
-    async def ask(self, request: Request, kind: type[Question]) -> Response:
+    async def ask(self, request: HttpRequest, kind: type[Question]) -> Response:
         with contextlib.ExitStack() as held:
             fields = await self._read(request, kind, held)
             served = await self._served(fields, request.state.caller, held)
             return await self._in_thread(lambda: json_response(fields.answer(served)))
 
-    async def answer(self, request: Request, kind: type[Generating]) -> Response:
+    async def answer(self, request: HttpRequest, kind: type[Generating]) -> Response:
         arrived, held, streams = time.perf_counter(), contextlib.ExitStack(), list[Stream]()
 
         def done(status: int) -> None:
@@ -58,29 +65,37 @@ class Service:
             held.close()
             self.monitor.note(status, time.perf_counter() - arrived, answers)
 
-        async def start() -> Response:
-            with _on_failure(done):
-                reply = await self._start(fields, request.state.caller, streams, held)
-            return AnswerResponse(reply, streams, fields.stream, self._in_thread, done)
-
         with _on_failure(done):
             fields = await self._read(request, kind, held)
             must_load = self.models.find(fields.model).engine is None
-        return await (kept_alive(start()) if fields.stream and must_load else start())
+            caller = request.state.caller
+            starting = asyncio.ensure_future(self._start(fields, caller, streams, held))
+            if fields.stream and must_load:  # a stream shows signs of life if that takes long
+                await asyncio.wait([starting], timeout=streaming.KEEP_ALIVE)
+            if starting.done() or not (fields.stream and must_load):
+                await starting  # so a refusal has its own status
+            if fields.stream:
+                return EventResponse(starting, request.scope["path"], self._in_thread, done)
+            response = await whole_response(starting.result(), request.receive, self._in_thread)
+        done(200)
+        return response
 
     async def _start(
         self, fields: Generating, caller: Caller, streams: list[Stream], held: contextlib.ExitStack
     ) -> Reply:
         served = await self._served(fields, caller, held)
-        translated = await self._in_thread(lambda: fields.translated(served))
-        if translated.size > self._most:
+        requests = await self._in_thread(lambda: fields.translated(served))
+        if len(requests) > self._most:
             raise ApiError(f"This server holds at most {self._most} sequences. Lower n.", "n")
-        self._queue(translated.size - 1, held)
-        streams += await self._in_thread(lambda: translated.start(served.engine))
+        self._queue(len(requests) - 1, held)
+        with blamed(fields.PROMPT_FIELD):
+            await self._in_thread(
+                lambda: streams.extend(_submit(served.engine, each) for each in requests)
+            )
         self._watch(streams, held)
-        return await self._in_thread(lambda: fields.reply(served, translated, streams))
+        return await self._in_thread(lambda: fields.reply(served, requests, streams))
 
-    async def _read(self, request: Request, kind: type[B], held: contextlib.ExitStack) -> B:
+    async def _read(self, request: HttpRequest, kind: type[B], held: contextlib.ExitStack) -> B:
         if request.method == "GET":
             return kind(model=request.query_params.get("model"))
         body = await read_body(request)
@@ -113,6 +128,14 @@ class Service:
     async def _in_thread(self, work: Callable[[], T]) -> T:
         async with self._threads:
             return await run_in_threadpool(work)
+
+
+def _submit(engine: Engine, request: Request) -> Stream:
+    try:
+        return engine.submit(request)
+    except AnswerTooLong as error:  # agents always ask for far more than they will get
+        shorter = dataclasses.replace(request.sampling or Sampling(), max_tokens=error.most)
+        return engine.submit(dataclasses.replace(request, sampling=shorter))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from outrider.chat.replies.functions import tool_of
-from outrider.errors import OutriderError
+from outrider.errors import OutriderError, about
 from outrider.sampling.schemas.parts import Schema
 
 MOST_TOOLS = 256
@@ -32,6 +32,7 @@ class Tools:
     forbidden: bool  # there are tools, but none may be called
 
     @classmethod
+    @about("tools")
     def checked(cls, given: Sequence[AnyTool], choice: ToolChoice, parallel: bool) -> Self:
         if not isinstance(given, list | tuple) or len(given) > MOST_TOOLS:
             raise OutriderError(f"tools must be a list of at most {MOST_TOOLS}.")
@@ -49,7 +50,8 @@ class Tools:
             case {"function": {"name": str(name)}} if name in functions:
                 return cls(tools, {name: functions[name]}, True, False, False)
         raise OutriderError(
-            "tool_choice must be auto or none, or else ask for a function that is in tools."
+            "tool_choice must be auto or none, or else ask for a function that is in tools.",
+            field="tool_choice",
         )
 
 

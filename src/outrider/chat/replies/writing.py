@@ -22,10 +22,8 @@ If no function is needed, answer in words."""
 _EXAMPLE = {"name": "a function's name", "arguments": {"a parameter": "its value"}}
 
 
-def with_tools(
-    messages: Sequence[Message], tools: Sequence[Tool], form: CallForm, has_system: bool
-) -> list[Message]:
-    """Describe the tools in the system message, or else at the start of the user's."""
+def with_tools(messages: Sequence[Message], tools: Sequence[Tool], form: CallForm) -> list[Message]:
+    """Describe the tools in the system message."""
     example = written(form, [_EXAMPLE])
     for marker in filter(None, (form.trigger, (form.closing or form.tail).lstrip("]}\n"))):
         example = example.replace(marker, as_marker(marker))
@@ -33,11 +31,7 @@ def with_tools(
     text, rest = _INSTRUCTIONS % (listed, "a list" if form.lead else "a call", example), [*messages]
     if rest[0]["role"] == "system":
         text = f"{rest.pop(0)['content']}\n\n{text}"
-    if has_system:
-        return [{"role": "system", "content": text}, *rest]
-    if rest and rest[0]["role"] == "user":
-        text = f"{text}\n\n{rest.pop(0)['content']}"
-    return [{"role": "user", "content": text}, *rest]
+    return [{"role": "system", "content": text}, *rest]
 
 
 def with_calls_as_text(messages: Sequence[Message], form: CallForm) -> list[Message]:
@@ -59,17 +53,6 @@ def with_results_as_text(messages: Sequence[Message], explained: bool) -> list[M
         text = "\n".join(each % message.get("content") for message in run) if is_result else ""
         plain += [{"role": "user", "content": text + after}] if is_result else run
     return plain
-
-
-def with_alternating_roles(messages: Sequence[Message]) -> list[Message]:
-    """Add a user's message to the one before it, if that is the user's too or a tool's result."""
-    joined: list[Message] = []
-    for message in messages:
-        if message["role"] == "user" and joined and joined[-1]["role"] in ("user", "tool"):
-            before = joined.pop()
-            message = {**before, "content": f"{before['content']}\n\n{message['content']}"}
-        joined.append(message)
-    return joined
 
 
 def written(form: CallForm, calls: Sequence[Mapping[str, Any]]) -> str:

@@ -1,27 +1,28 @@
-"""From a prompt and options to a request, refusing what is wrong before any work starts."""
+"""From a request to the sequence that answers it, refusing what is wrong before any work starts."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from outrider import _core
-from outrider.chat.replies.tools import Tools
 from outrider.chat.template import CONTINUE, Message, Variables
-from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.forced import Forced
 from outrider.drafters.protocol import Drafter
-from outrider.engine.prompt.encoder import Encoder, Prompt, is_chat
-from outrider.engine.prompt.privacy import Client, RecentAnswers
+from outrider.engine.answer.text import AnswerText
+from outrider.engine.prompt.encoder import Encoder
+from outrider.engine.prompt.model_defaults import ModelOptions
+from outrider.engine.prompt.privacy import RecentAnswers, drafters_salt
 from outrider.engine.prompt.reply_rules import ReplyRules, reply_rules
-from outrider.engine.scheduling.sequence import Request
-from outrider.errors import AnswerTooLong, OutriderError, PromptTooLong
+from outrider.engine.request import Client, Request, is_chat
+from outrider.engine.scheduling.sequence import RequestSequence
+from outrider.errors import AnswerTooLong, OutriderError, PromptTooLong, about
 from outrider.models.text.vocabulary import Vocabulary
 from outrider.runners.protocol import ModelRunner
 from outrider.sampling.options import Sampling, drawn_seed, with_defaults
+from outrider.sampling.sampler import Grammar, Sampler
 from outrider.speculation.drafter import Text
-from outrider.speculation.planner.costs import Clock
 from outrider.tokens import shared_length
 
 if TYPE_CHECKING:
@@ -31,102 +32,73 @@ if TYPE_CHECKING:
 _USUAL_TOKEN = 8  # characters, at most
 
 
-class Asked(NamedTuple):
-    """The arguments of `Engine.generate`."""
-
-    prompt: Prompt
-    sampling: Sampling | None = None
-    prediction: str | Sequence[int] | None = None
-    salt: str | Client | None = None
-    variables: Variables | None = None
-    tools: Tools | None = None
-    cache_prompt: bool = True
-    first_scored: int = 1  # of the prompt's tokens, with `prompt_logprobs`
-
-    def for_template(self, tokenizer: ChatTokenizer) -> tuple[Prompt, Variables | None]:
-        if self.tools is None:
-            return self.prompt, self.variables
-        if not is_chat(self.prompt):
-            raise OutriderError("tools need a prompt that is a list of messages.")
-        messages = cast(Sequence[Message], self.prompt)
-        return tokenizer.dialect.prepared(messages, self.variables, self.tools)
-
-
 class Admission:
     def __init__(
         self,
-        defaults: Sampling,
-        end_tokens: Collection[int],
-        suppressed: Collection[int],
+        model: ModelOptions,
         encoder: Encoder,
         target: ModelRunner,
-        clock: Clock,
         prefill_chunk: int,
-        pool: _core.Pool | None,
         recent_answers: RecentAnswers,
     ) -> None:
-        self.defaults = defaults
-        self.end_tokens = {token for token in end_tokens if token < target.vocab_size}
-        self._suppressed = {token: -100.0 for token in suppressed if token < target.vocab_size}
-        self._encoder = encoder
-        self._target, self._pool = target, pool
-        self._clock, self._prefill_chunk = clock, prefill_chunk
+        self.defaults, size = model.sampling, target.vocab_size
+        self.end_tokens = {token for token in model.end_tokens if token < size}
+        self._suppressed = {token: -100.0 for token in model.suppressed if token < size}
+        self._encoder, self._target, self._prefill_chunk = encoder, target, prefill_chunk
         self._forced, self._recent_answers = Forced(), recent_answers
 
-    def request(self, asked: Asked, drafters: list[Drafter]) -> Request:
-        encoder, now, options = self._encoder, self._clock(), self._options(asked.sampling)
-        prompt, variables = asked.for_template(encoder.tokenizer)
-        tokens = encoder.encode_to_answer(prompt, variables)
-        seed = drawn_seed() if options.seed is None else options.seed
-        if not isinstance(asked.salt, str | Client | None):
-            raise OutriderError(f"cache_salt must be text, not a {type(asked.salt).__name__}.")
-        expected = self._predicted(asked.prediction)
-        salt = asked.salt.salt if isinstance(asked.salt, Client) else asked.salt
-        text = Text(tokens, len(tokens), options.temperature or 0.0, seed, expected, salt=salt)
+    def admit(self, request: Request, drafters: list[Drafter]) -> RequestSequence:
+        arrived, tokenizer = time.perf_counter(), self._encoder.tokenizer
+        options = self._options(request.sampling)
+        prompt, variables = self._encoder.fitted(request)
+        text = self._text(request, self._encoder.encode_to_answer(prompt, variables), options)
         rules = ReplyRules(format := options.format)
         if is_chat(prompt):
-            text.messages = [dict(message) for message in cast(Sequence[Message], prompt)]
-            continues = (variables or {}).get(CONTINUE)
-            begun = str(text.messages[-1].get("content")) if continues else None
-            rules = reply_rules(encoder.tokenizer, tokens, begun, rules.format, asked.tools)
+            text.messages = prompt
+            begun = str(prompt[-1].get("content")) if variables.get(CONTINUE) else None
+            rules = reply_rules(tokenizer, text.tokens, begun, format, request.checked_tools)
         if rules.format:
             options = self._keeping_markers(options, (format or {}).get("grammar"))
-            spelt = [
-                *(options.keep_special or ()),
-                *(rules.splitting.marks if rules.splitting else ()),
-            ]
-            kept = {
-                token for token in map(encoder.tokenizer.special_token, spelt) if token is not None
-            }
-            text.grammar = self._grammars.compile(rules.format, kept - self.end_tokens)
+            text.grammar = self._grammar(rules, options)
             drafters = drafters and [self._forced, *drafters]
-        request = Request(
-            text,
-            options,
-            limit=self._limit(len(tokens), options.max_tokens),
-            end_tokens=self.end_tokens.union(options.stop_tokens or ()),
-            drafters=drafters,
-            tokenizer=encoder.tokenizer,
-            is_answer=is_chat(prompt),
-            now=now,
-            pool=self._pool,
-            splitting=rules.splitting,
-            cache_prompt=asked.cache_prompt,
-            first_scored=asked.first_scored,
-        )
-        if text.messages and not self._target.resumes_anywhere:
-            request.likely_branches = self._likely_branches(text, variables)
-        if isinstance(asked.salt, Client) and not asked.salt.is_one_person:
-            self._limit_reuse(request, asked.salt, asked.prompt)
-        return request
 
-    def _limit_reuse(self, request: Request, client: Client, prompt: Prompt) -> None:
+        ends = self.end_tokens.union(options.stop_tokens or ())
+        sampler = Sampler(options, text.seed, text.tokens, ends, text.grammar, self._target.pool)
+        answer = AnswerText(tokenizer, options, is_chat(prompt), rules.splitting)
+        limit = self._limit(len(text.tokens), options.max_tokens)
+        sequence = RequestSequence(request, text, drafters, sampler, answer, limit, arrived)
+        if text.messages and not self._target.resumes_anywhere:
+            sequence.likely_branches = self._likely_branches(text, variables)
+        if isinstance(client := request.cache_salt, Client) and not client.is_one_person:
+            self._limit_reuse(sequence, client, request.prompt if is_chat(request.prompt) else ())
+        return sequence
+
+    def _text(self, request: Request, tokens: list[int], options: Sampling) -> Text:
+        salt = request.cache_salt
+        if isinstance(salt, Client):
+            salt = salt.salt
+        elif not isinstance(salt, str | None):
+            raise OutriderError(f"cache_salt must be text, not a {type(salt).__name__}.")
+        seed = drawn_seed() if options.seed is None else options.seed
+        predicted = self._predicted(request.prediction)
+        return Text(tokens, len(tokens), options.temperature or 0.0, seed, predicted, salt=salt)
+
+    @about("response_format")
+    def _grammar(self, rules: ReplyRules, options: Sampling) -> Grammar:
+        assert rules.format is not None
+        spelt = [*(options.keep_special or ()), *(rules.splitting.marks if rules.splitting else ())]
+        tokens = map(self._encoder.tokenizer.special_token, spelt)
+        kept = {token for token in tokens if token is not None}
+        return self._grammars.compile(rules.format, kept - self.end_tokens)
+
+    def _limit_reuse(
+        self, sequence: RequestSequence, client: Client, messages: Sequence[Message]
+    ) -> None:
         """Keep a request from finding out what strangers who look like its client have written."""
-        text, tokenizer = request.text, self._encoder.tokenizer
-        messages = cast(Sequence[Message], prompt) if is_chat(prompt) else ()
-        listed = tokenizer.boundaries.message_ends(text.tokens)
-        request.ends = self._recent_answers.ends(client.salt, text.tokens, messages, listed)
-        text.shared_salt, text.salt = client.salt, client.drafters_salt(text.tokens)
+        text = sequence.text
+        listed = self._encoder.tokenizer.boundaries.message_ends(text.tokens)
+        sequence.ends = self._recent_answers.ends(client.salt, text.tokens, messages, listed)
+        text.shared_salt, text.salt = client.salt, drafters_salt(client, text.tokens)
 
     def _options(self, sampling: Sampling | None) -> Sampling:
         if not isinstance(sampling, Sampling | None):
@@ -136,7 +108,8 @@ class Admission:
             if (token := max(getattr(options, name) or [0])) >= encoder.vocab_size:
                 raise OutriderError(
                     f"{name} names token {token:,}, but {encoder.model_name} has only the tokens "
-                    f"0 to {encoder.vocab_size - 1:,}."
+                    f"0 to {encoder.vocab_size - 1:,}.",
+                    field=name,
                 )
         if not self._suppressed:
             return options
@@ -151,7 +124,7 @@ class Admission:
             prediction = prediction[: _USUAL_TOKEN * self._encoder.max_context]
         return self._encoder.loose_tokens("prediction", prediction)[: self._encoder.max_context]
 
-    def _likely_branches(self, text: Text, variables: Variables | None) -> list[int]:
+    def _likely_branches(self, text: Text, variables: Variables) -> list[int]:
         """Find where two kinds of later prompt would part from this one.
 
         One asks another question after the same history. The other is the next turn, for which a
@@ -162,7 +135,7 @@ class Admission:
         branches = []
         for chat in ([*earlier, {**last, "content": "."}], [*text.messages, *next_turn]):
             with contextlib.suppress(OutriderError):
-                other = self._encoder.encode(chat, variables=variables)
+                other = self._encoder.encode(chat, variables)
                 branches.append(shared_length(text.tokens, other))
         return branches
 

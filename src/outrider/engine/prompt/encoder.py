@@ -1,26 +1,21 @@
 """Turning what the user gave into tokens that the target can read."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from outrider.chat.markers import unguarded
-from outrider.chat.template import Message, Variables
+from outrider.chat.template import Variables
 from outrider.chat.tokenizer import ChatTokenizer
+from outrider.engine.request import Prompt, Request, is_chat
 from outrider.errors import OutriderError, PromptTooLong, whole_number
-
-Prompt = str | Sequence[Message] | Sequence[int]
 
 _LONGEST_TOKEN = 100  # characters; text that is longer per token is refused without encoding it
 _SLICE = 50_000  # characters that are counted at once, to find out early that a text is too long
 _MARK = "\x00end of the answer\x00"
-
-
-def is_chat(prompt: object) -> bool:
-    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
 def token_ids(name: str, tokens: Iterable[int], model_name: str, vocab_size: int) -> list[int]:
@@ -42,33 +37,46 @@ class Encoder:
     vocab_size: int
     max_context: int
 
-    def encode(
-        self, prompt: Prompt, after: Sequence[int] = (), variables: Variables | None = None
-    ) -> list[int]:
-        """Encode a prompt, or a part that continues the tokens `after`."""
-        given: Any = prompt
-        if not is_chat(prompt) and not isinstance(prompt, str):
-            return self.token_ids("A prompt", given)
-        if isinstance(given, str):
-            self.check_characters("The prompt", given)
-            tokens = self.tokenizer.encode(given, opening=bool(given) and not after)
-            return self.token_ids("A prompt", tokens)
-        text = self._render(given, bool(after), variables)
-        self.check_characters("The prompt", unguarded(text))
-        tokens = self.token_ids("A prompt", self.tokenizer.encode_guarded(text, opening=not after))
-        turn_has_ended = after and tokens[:1] == [after[-1]]
-        return tokens[1:] if turn_has_ended else tokens
+    def fitted(self, request: Request) -> tuple[Prompt, Variables]:
+        """Return a request's prompt and variables. A chat's are as its template needs them."""
+        tools = request.checked_tools
+        if is_chat(request.prompt):
+            offered, variables = tools.offered if tools else (), request.chat_template_kwargs
+            return self.tokenizer.fitting.fitted(request.prompt, variables, offered)
+        if tools:
+            raise OutriderError("tools need a prompt that is a list of messages.", field="tools")
+        return request.prompt, {}
 
-    def encode_to_answer(self, prompt: Prompt, variables: Variables | None = None) -> list[int]:
-        """Encode a prompt that must fit. Of one that is far too long, only a part is encoded."""
-        given: Any = prompt
+    def encode(self, prompt: Prompt, variables: Variables) -> list[int]:
+        """Encode what `fitted` has returned."""
         if is_chat(prompt):
-            self._check_length(unguarded(self.tokenizer.template.render(given, variables)))
-        elif isinstance(given, str):
-            self._check_length(given)
-        tokens = self.encode(prompt, variables=variables)
+            return self._rendered_tokens(self.tokenizer.render_guarded(prompt, variables), True)
+        return self._plain_tokens(prompt, opening=True)
+
+    def encode_to_answer(self, prompt: Prompt, variables: Variables) -> list[int]:
+        """Encode a prompt that must fit. Of one that is far too long, only a part is encoded."""
+        if is_chat(prompt):
+            self._check_length(unguarded(self.tokenizer.template.render(prompt, variables)))
+        elif isinstance(prompt, str):
+            self._check_length(prompt)
+        tokens = self.encode(prompt, variables)
         self.check_fits(tokens)
         return tokens
+
+    def encode_after(self, earlier: Sequence[int], prompt: Prompt) -> list[int]:
+        """Encode a part that continues the earlier tokens, if there are any."""
+        if not earlier:
+            return self.encode(*self.fitted(Request(prompt)))
+        if not is_chat(prompt):
+            return self._plain_tokens(prompt, opening=False)
+        # A template only writes whole conversations. So write one, and keep what follows a mark.
+        before = [{"role": "user", "content": "."}, {"role": "assistant", "content": _MARK}]
+        whole = self.tokenizer.render_guarded(
+            *self.tokenizer.fitting.fitted([*before, *prompt], {})
+        )
+        tokens = self._rendered_tokens(whole.partition(_MARK)[2], opening=False)
+        turn_has_ended = tokens[:1] == [earlier[-1]]
+        return tokens[1:] if turn_has_ended else tokens
 
     def loose_tokens(self, name: str, text: str | Sequence[int]) -> list[int]:
         """Encode text that only drafters read."""
@@ -112,11 +120,12 @@ class Encoder:
                     self.max_context - 1,
                 )
 
-    def _render(
-        self, messages: Sequence[Message], continuing: bool, variables: Variables | None
-    ) -> str:
-        if not continuing:
-            return self.tokenizer.render_guarded(messages, variables)
-        # A template only writes whole conversations. So write one, and keep what follows a mark.
-        before = [{"role": "user", "content": "."}, {"role": "assistant", "content": _MARK}]
-        return self.tokenizer.render_guarded([*before, *messages]).partition(_MARK)[2]
+    def _plain_tokens(self, prompt: Any, opening: bool) -> list[int]:
+        if isinstance(prompt, str):
+            self.check_characters("The prompt", prompt)
+            prompt = self.tokenizer.encode(prompt, opening=opening and bool(prompt))
+        return self.token_ids("A prompt", prompt)
+
+    def _rendered_tokens(self, text: str, opening: bool) -> list[int]:
+        self.check_characters("The prompt", unguarded(text))
+        return self.token_ids("A prompt", self.tokenizer.encode_guarded(text, opening=opening))

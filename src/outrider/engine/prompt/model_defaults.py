@@ -1,7 +1,7 @@
 """What a model's own files say about sampling and stopping."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from outrider.chat.replies.forms import CALL_ENDS
 from outrider.chat.tokenizer import ChatTokenizer
@@ -18,6 +18,17 @@ _IN_TRANSFORMERS = {  # the options that it names differently
 _WHOLE = ("top_k", "max_tokens", "min_tokens", "seed")
 _CANNOT_BE_ZERO = ("repetition_penalty", "max_tokens")
 _MAY_BE_NEGATIVE = ("presence_penalty", "frequency_penalty")
+
+
+class ModelOptions(NamedTuple):
+    sampling: Sampling
+    end_tokens: set[int]
+    suppressed: list[int]  # tokens that are never picked
+
+
+def model_options(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> ModelOptions:
+    sampling, ends = model_defaults(checkpoint.generation), _end_tokens(checkpoint, tokenizer)
+    return ModelOptions(sampling, ends, list(checkpoint.generation.token_ids("suppress_tokens")))
 
 
 def model_defaults(generation: Config) -> Sampling:
@@ -64,7 +75,7 @@ def _bias_of_single_tokens(generation: Config) -> dict[int, float]:
     return found
 
 
-def end_tokens(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> set[int]:
+def _end_tokens(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> set[int]:
     """Return every token that any of the model's files names as the end of a text."""
     configs = (checkpoint.config, checkpoint.config.section("text_config"), checkpoint.generation)
     tokens = {token for config in configs for token in config.token_ids("eos_token_id")}

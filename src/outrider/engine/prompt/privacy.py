@@ -11,7 +11,6 @@ import secrets
 from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import xxhash
@@ -21,30 +20,23 @@ from outrider.cache.kinds import PAGE_SLOTS
 from outrider.chat.replies.parts import calls_in, text_of
 from outrider.chat.template import Message, normalised
 from outrider.drafters.salted import PromptSalt
-from outrider.engine.scheduling.sequence import Request
+from outrider.engine.request import Client
+from outrider.engine.scheduling.sequence import RequestSequence
 from outrider.tokens import shared_length
 
 _MOST_ANSWERS = 1024  # the next turn of an older one reads up to a page of it again
 
 
-@dataclass(frozen=True)
-class Client:
-    """Whose a request to the server is. It takes the place of a `cache_salt`."""
+def drafters_salt(client: Client, prompt: Sequence[int]) -> PromptSalt:
+    """Return the salt under which drafters learn, if this client may be several people.
 
-    salt: str
-    is_one_person: bool  # False if it gave no salt of its own, as then others may look the same
-    sees_guesses: bool = False  # whether its reply tells which guesses were made or were right
-
-    def drafters_salt(self, prompt: Sequence[int]) -> PromptSalt:
-        """Return the salt under which drafters learn, if this client may be several people.
-
-        A right guess shows in a stream, as two tokens that arrive together. So whoever is drafted
-        from a stranger's answer can steer the model through each next token, and read that answer.
-        """
-        if self.sees_guesses:
-            return PromptSalt(secrets.token_hex())
-        digest = hashlib.sha256(self.salt.encode() + array("i", prompt).tobytes())
-        return PromptSalt(digest.hexdigest())
+    A right guess shows in a stream, as two tokens that arrive together. So whoever is drafted
+    from a stranger's answer can steer the model through each next token, and read that answer.
+    """
+    if client.sees_guesses:
+        return PromptSalt(secrets.token_hex())
+    digest = hashlib.sha256(client.salt.encode() + array("i", prompt).tobytes())
+    return PromptSalt(digest.hexdigest())
 
 
 class _Said(NamedTuple):
@@ -68,7 +60,7 @@ class RecentAnswers:
     def __init__(self) -> None:
         self._answers: deque[_Answer] = deque(maxlen=_MOST_ANSWERS)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: RequestSequence) -> None:
         tokens, start = array("i", request.text.tokens[:-1]), request.text.prompt_length
         while start in request.ends.listed and start - 1 in request.ends.listed:
             start -= 1  # the next turn may open the answer in another way, without its thinking

@@ -7,7 +7,7 @@ from outrider.chat.replies.parts import Phase
 from outrider.chat.replies.tools import Tools
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.engine.answer.text import Splitting
-from outrider.errors import OutriderError
+from outrider.errors import OutriderError, about
 
 _END = 12  # tokens of a prompt that show whether it has opened or closed a thought
 _LONGEST_GRAMMAR = 1_000_000  # characters
@@ -20,6 +20,7 @@ class ReplyRules(NamedTuple):
     splitting: Splitting | None = None
 
 
+@about("response_format")
 def reply_rules(
     tokenizer: ChatTokenizer,
     prompt: Sequence[int],
@@ -46,9 +47,13 @@ def reply_rules(
         from outrider.chat.replies.grammar import reply_grammar
         from outrider.sampling.grammar import schema_of
 
-        lark = reply_grammar(thinking, phase, form, tools, schema_of(format) if format else None)
-        if len(lark) > _LONGEST_GRAMMAR:
-            raise OutriderError(f"tools: their grammar is over {_LONGEST_GRAMMAR:,} characters.")
+        schema = schema_of(format) if format else None
+        with about("tools"):
+            lark = reply_grammar(thinking, phase, form, tools, schema)
+            if len(lark) > _LONGEST_GRAMMAR:
+                raise OutriderError(
+                    f"tools: their grammar is over {_LONGEST_GRAMMAR:,} characters."
+                )
         format = {"type": "reply", "grammar": lark}
     reader = ReplyReader(thinking, phase, form, tools.callable if tools else None)
     marks = tokenizer.marks(with_calls=form is not None)

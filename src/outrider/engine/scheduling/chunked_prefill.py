@@ -1,13 +1,13 @@
 """Chunked prefill: which of the running requests' tokens go into the next pass."""
 
-from outrider.engine.scheduling.sequence import Request
+from outrider.engine.scheduling.sequence import RequestSequence
 from outrider.speculation.batch import Plan
 
 PREFILL_CHUNK = 48  # by default: a pass with so many rows holds other answers up only briefly
 _OLDEST_SHARE = 4  # the oldest prompt gets at least one in this many rows, so that it never starves
 
 
-def plans_for(requests: list[Request], prefill_rows: int) -> dict[Request, Plan]:
+def plans_for(requests: list[RequestSequence], prefill_rows: int) -> dict[RequestSequence, Plan]:
     """Give every decoding request its root, and share `prefill_rows` among the prompts."""
     granted = _share_rows([request for request in requests if request.unread], prefill_rows)
     plans = {}
@@ -26,7 +26,7 @@ def plans_for(requests: list[Request], prefill_rows: int) -> dict[Request, Plan]
     return plans
 
 
-def _share_rows(prompts: list[Request], rows: int) -> dict[Request, int]:
+def _share_rows(prompts: list[RequestSequence], rows: int) -> dict[RequestSequence, int]:
     """After the oldest prompt's share, the one that is nearest its end goes first."""
     if not prompts:
         return {}
@@ -40,7 +40,7 @@ def _share_rows(prompts: list[Request], rows: int) -> dict[Request, int]:
     return granted
 
 
-def _tokens_until(request: Request, lengths: set[int]) -> int:
+def _tokens_until(request: RequestSequence, lengths: set[int]) -> int:
     """Count the tokens to read before the next of these lengths, or else the prompt's end."""
     ahead = (length - request.read for length in lengths if length > request.read)
     return min([request.unread, *ahead])

@@ -13,7 +13,7 @@ from outrider.engine.answer.results import Chunk
 from outrider.engine.prompt.privacy import RecentAnswers
 from outrider.engine.scheduling.chunked_prefill import plans_for
 from outrider.engine.scheduling.pass_limits import PassLimits
-from outrider.engine.scheduling.sequence import Request
+from outrider.engine.scheduling.sequence import RequestSequence
 from outrider.errors import OutOfDeviceMemory, OutriderError, first_line
 from outrider.runners.protocol import ModelRunner, ModelState
 from outrider.speculation.batch import Batch, Plan
@@ -47,12 +47,12 @@ class Scheduler:
         self._target, self._planner = target, planner
         self._prefill_chunk, self._lone_chunk = prefill_chunk, lone_chunk
         self._limits = PassLimits(planner, max_sequences, max(prefill_chunk, lone_chunk))
-        self._requests: dict[Mailbox, Request] = {}  # all that have not ended
+        self._requests: dict[Mailbox, RequestSequence] = {}  # all that have not ended
         self._cancelled: deque[Mailbox] = deque()  # which readers add to, from any thread
-        self._waiting: OrderedDict[Request, None] = OrderedDict()
+        self._waiting: OrderedDict[RequestSequence, None] = OrderedDict()
         # Those that wait for a running request to read a prefix that they share, and its length.
-        self._following: dict[Request, tuple[Request, int]] = {}
-        self._running: list[Request] = []
+        self._following: dict[RequestSequence, tuple[RequestSequence, int]] = {}
+        self._running: list[RequestSequence] = []
 
     @property
     def busy(self) -> bool:
@@ -65,7 +65,7 @@ class Scheduler:
     def state_of(self, text: Text) -> ModelState:
         return next(r.state for r in self._running if r.text is text and r.state)
 
-    def add(self, requests: Iterable[Request]) -> None:
+    def add(self, requests: Iterable[RequestSequence]) -> None:
         for request in requests:
             self._requests[request.mailbox], self._waiting[request] = request, None
             request.mailbox.report_cancellation_to(self._cancelled)
@@ -98,7 +98,7 @@ class Scheduler:
         for request in list(self._requests.values()):
             self._end(request, error=error)
 
-    def _cancel(self, request: Request) -> None:
+    def _cancel(self, request: RequestSequence) -> None:
         """End it now or, if a retry could not resume where it stands, at the end of this page."""
         to_read = request.ends.round_up(request.read) - request.read
         if 0 < to_read <= request.unread and not self._target.resumes_anywhere:
@@ -117,7 +117,7 @@ class Scheduler:
                     return self._lone_chunk
         return self._prefill_chunk
 
-    def _deliver(self, request: Request, plan: Plan) -> None:
+    def _deliver(self, request: RequestSequence, plan: Plan) -> None:
         request.mailbox.tokens_read = request.read
         if request.error:
             return self._end(request, error=request.error)
@@ -132,7 +132,7 @@ class Scheduler:
         ):
             request.state.share()
 
-    def _keep_running(self, request: Request) -> None:
+    def _keep_running(self, request: RequestSequence) -> None:
         """Make room for a request's next rows. The oldest always goes on, so all end in time."""
         if request.state and len(request.text.tokens) > request.state.longest:
             self._release(request)
@@ -166,7 +166,7 @@ class Scheduler:
                 if not self._admit(request):
                     return
 
-    def _admit(self, request: Request) -> bool:
+    def _admit(self, request: RequestSequence) -> bool:
         """Take a request out of the queue, or return False if it has to wait for memory."""
         self._open(request)
         leader, shared = self._leader_of(request)
@@ -191,7 +191,7 @@ class Scheduler:
             raise OutriderError("The request no longer fits in kv_memory.")
         return False
 
-    def _leader_of(self, request: Request) -> tuple[Request | None, int]:
+    def _leader_of(self, request: RequestSequence) -> tuple[RequestSequence | None, int]:
         """Find the prompt being read that begins most like this one, and the tokens they share."""
         reading = (r for r in self._running if r.unread and r.salt == request.salt)
         wanted = request.text.tokens[: request.reusable]
@@ -199,7 +199,7 @@ class Scheduler:
         leader, length = max(shared, key=lambda pair: pair[1], default=(None, 0))
         return leader, request.ends.round_down(length)
 
-    def _open(self, request: Request) -> None:
+    def _open(self, request: RequestSequence) -> None:
         tokens = request.text.tokens
         request.state = self._target.open(tokens[:-1], request.salt, request.reusable, request.ends)
         request.resume_points = request.state.resume_points(
@@ -208,13 +208,13 @@ class Scheduler:
         if not request.written:
             request.metrics.cached_tokens = request.read
 
-    def _reserve(self, request: Request, chunk: int | None = None) -> bool:
+    def _reserve(self, request: RequestSequence, chunk: int | None = None) -> bool:
         assert request.state is not None
         at_once = min(chunk or self._prefill_chunk, request.most_rows) + 1
         without_logits = 0 if request.scores_prompt else request.unread
         return request.state.reserve(request.unread + 1, at_once, without_logits)
 
-    def _reserve_smaller_chunks(self, request: Request) -> bool:
+    def _reserve_smaller_chunks(self, request: RequestSequence) -> bool:
         """On a recurrent model, each row that is scored takes as much memory as a guess does."""
         while request.scores_prompt and not self._running and request.most_rows > 1:
             request.most_rows = max(1, min(request.most_rows, self._prefill_chunk) // 2)
@@ -222,11 +222,11 @@ class Scheduler:
                 return True
         return False
 
-    def _wait_first(self, request: Request) -> None:
+    def _wait_first(self, request: RequestSequence) -> None:
         self._waiting[request] = None
         self._waiting.move_to_end(request, last=False)
 
-    def _release(self, request: Request, share: bool = True) -> None:
+    def _release(self, request: RequestSequence, share: bool = True) -> None:
         state, request.state = request.state, None
         release_text(request.all_drafters, request.text)
         try:
@@ -236,7 +236,7 @@ class Scheduler:
             log.warning("A sequence could not be cached: %s.", first_line(error))
 
     @contextlib.contextmanager
-    def _failing(self, requests: list[Request]) -> Iterator[None]:
+    def _failing(self, requests: list[RequestSequence]) -> Iterator[None]:
         """Whatever is raised in here ends these requests, and no others."""
         try:
             yield
@@ -247,7 +247,10 @@ class Scheduler:
                 self._end(request, error=error)
 
     def _end(
-        self, request: Request, last: Chunk | None = None, error: BaseException | None = None
+        self,
+        request: RequestSequence,
+        last: Chunk | None = None,
+        error: BaseException | None = None,
     ) -> None:
         if self._requests.pop(request.mailbox, None) is None:
             return

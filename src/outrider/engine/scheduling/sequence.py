@@ -1,42 +1,34 @@
 """One request while it runs: its tokens, its text, its limits and its metrics."""
 
 import sys
-from collections.abc import Collection
 from typing import Any
 
-from outrider import _core
 from outrider.cache.ends import ANYWHERE
 from outrider.chat.replies.parts import Part, calls_in, merged, text_of
 from outrider.drafters.protocol import Drafter
 from outrider.engine.answer.mailbox import Mailbox
 from outrider.engine.answer.results import Checked, Chunk, FinishReason, Piece, Result
-from outrider.engine.answer.text import AnswerText, Splitting
-from outrider.models.text.tokenizer import Tokenizer
+from outrider.engine.answer.text import AnswerText
+from outrider.engine.request import Request
 from outrider.runners.protocol import ModelState
-from outrider.sampling.options import Sampling
 from outrider.sampling.sampler import Logprob, Sampler, logprob_of
 from outrider.speculation.drafter import Text
 from outrider.speculation.sequence import Sequence
 from outrider.speculation.tree import Node, Tree
 
 
-class Request(Sequence):
+class RequestSequence(Sequence):
     def __init__(
         self,
+        request: Request,
         text: Text,
-        options: Sampling,
-        *,
-        limit: int,
-        end_tokens: Collection[int],
         drafters: list[Drafter],
-        tokenizer: Tokenizer,
-        is_answer: bool,
+        sampler: Sampler,
+        answer: AnswerText,
+        limit: int,
         now: float,
-        pool: _core.Pool | None = None,
-        splitting: Splitting | None = None,
-        cache_prompt: bool = True,
-        first_scored: int = 1,
     ) -> None:
+        """`limit` is the most tokens that it may write."""
         super().__init__(text, drafters, now)
         self.all_drafters = drafters  # with those that have failed, which may still hold memory
         self.salt = text.salt  # of its prefixes; drafters may get another
@@ -49,14 +41,9 @@ class Request(Sequence):
         self.mailbox = Mailbox(text.prompt_length)
         self.finish_reason: FinishReason | None = None
         self.ran_alone = True  # whether no other request has shared a pass with it
-        self._options = options
-        self._limit = limit
-        self._end_tokens = end_tokens
-        self._cache_prompt = cache_prompt
-        self._sampler = Sampler(options, text.seed, text.tokens, end_tokens, text.grammar, pool)
-        self._answer = AnswerText(tokenizer, options, is_answer, splitting)
-        self._first_scored = first_scored
-        self._prompt_logprobs: list[Logprob] = []  # from that token on
+        self._request, self._sampler, self._answer, self._limit = request, sampler, answer, limit
+        self._options = sampler.options  # the request's, with the model's defaults
+        self._prompt_logprobs: list[Logprob] = []
         self._pieces: list[Piece] = []
         self._sent = self._sent_parts = 0
         self._accepted: list[Node] = []  # since the last chunk
@@ -87,8 +74,8 @@ class Request(Sequence):
     def reusable(self) -> int:
         """Count the first tokens that may come from the prefix cache."""
         if self.scores_prompt:
-            return self._first_scored + len(self._prompt_logprobs) - 1
-        return len(self.text.tokens) - 1 if self._cache_prompt or self.written else 0
+            return self._request.unscored_tokens + len(self._prompt_logprobs) - 1
+        return len(self.text.tokens) - 1 if self._request.cache_prompt or self.written else 0
 
     @property
     def scores_prompt(self) -> bool:
@@ -110,7 +97,7 @@ class Request(Sequence):
         self._accepted += [guess] if guess else []
         wanted = self._options.logprobs
         logprob = None if wanted is None else logprob_of(output, token, wanted)
-        ended, text = token in self._end_tokens, ""
+        ended, text = token in self._sampler.end_tokens, ""
         if not ended:
             may_stop = self.written >= (self._options.min_tokens or 0)
             text = self._answer.add(token, may_stop)

@@ -66,6 +66,7 @@ class CpuRunner:
         self.weights = cached_weights(checkpoint, wanted, model.weights, model.cache, runtime)
 
         self.architecture, self._runtime = architecture, runtime
+        self.pool: _core.Pool | None = runtime.pool
         self._short = architecture.for_short_texts()
         self._embedding = self.weights.matrix(architecture.embedding)
         self.attention_kinds = attention_kinds(

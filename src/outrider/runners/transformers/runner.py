@@ -25,6 +25,8 @@ _UNBOUNDED_CONTEXT = 1 << 20  # for models that state no limit, such as recurren
 
 
 class TransformersRunner:
+    pool: _core.Pool | None = None  # our threads would spin while torch's own want the cores
+
     def __init__(
         self, module: Any, name: str, runtime: Runtime, max_context: int | None = None
     ) -> None:

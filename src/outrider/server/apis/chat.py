@@ -9,9 +9,9 @@ from outrider.chat.replies.parts import text_of
 from outrider.chat.template import CONTINUE
 from outrider.engine.answer.results import Chunk
 from outrider.engine.answer.stream import Stream
-from outrider.server.api_request import ApiRequest
+from outrider.engine.request import Request
 from outrider.server.apis import fields as f
-from outrider.server.apis.choices import NO_LIMIT, ChoicesReply, StreamOptions, WithChoices
+from outrider.server.apis.choices import NO_LIMIT, ChoicesReply, WithChoices
 from outrider.server.apis.logprobs import Logprobs
 from outrider.server.apis.reply import Events, Reply, new_id
 from outrider.server.errors import ApiError, Json
@@ -95,7 +95,7 @@ class ChatBody(f.Chatting, WithChoices):
     add_generation_prompt: bool | None = None
     modalities: f.List[Literal["text"]] = []
 
-    def translated(self, served: f.Served) -> ApiRequest:
+    def translated(self, served: f.Served) -> list[Request]:
         limits = {self.max_tokens, self.max_completion_tokens} - {None, NO_LIMIT}
         if len(limits) > 1:
             raise ApiError("max_tokens and max_completion_tokens differ. Give one.", "max_tokens")
@@ -111,12 +111,13 @@ class ChatBody(f.Chatting, WithChoices):
             include={CONTINUE, "add_generation_prompt", "enable_thinking"}, exclude_unset=True
         )
         choice = self.tool_choice
-        return self._request(
+        return self._requests(
             [[message.for_template() for message in self.messages]],
-            "messages",
             sampling,
             served,
-            variables=self._variables(served.engine, self.reasoning_effort or self.reasoning.effort)
+            chat_template_kwargs=self._variables(
+                served.engine, self.reasoning_effort or self.reasoning.effort
+            )
             | switches,
             tools=[tool.model_dump(exclude_unset=True) for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else choice.model_dump(),
@@ -124,8 +125,10 @@ class ChatBody(f.Chatting, WithChoices):
             **self._shared_fields(),
         )
 
-    def reply(self, served: f.Served, request: ApiRequest, streams: Sequence[Stream]) -> Reply:
-        return ChatReply(served, self.stream_options, request, streams)
+    def reply(
+        self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
+    ) -> Reply:
+        return ChatReply(served, self, requests, streams)
 
 
 class ChatReply(ChoicesReply):
@@ -134,17 +137,17 @@ class ChatReply(ChoicesReply):
     def __init__(
         self,
         served: f.Served,
-        options: StreamOptions,
-        request: ApiRequest,
+        body: ChatBody,
+        requests: Sequence[Request],
         streams: Sequence[Stream],
     ) -> None:
-        super().__init__(served, options, request, streams)
+        super().__init__(served, body, requests, streams)
         self._calls = [0] * len(streams)  # so far, by choice
         tokenizer = served.engine.tokenizer
-        self._logprobs = Logprobs(served.engine, tokenizer.marks(with_calls=bool(request.tools)))
+        self._logprobs = Logprobs(served.engine, tokenizer.marks(with_calls=bool(body.tools)))
 
     def opening(self) -> Events:
-        for index in range(len(self._streams)):
+        for index in range(len(self.streams)):
             blank = {"index": index, "logprobs": None, "finish_reason": None}
             yield self._event([blank | {"delta": {"role": "assistant", "content": ""}}])
 
@@ -157,10 +160,10 @@ class ChatReply(ChoicesReply):
         }
         said = {name: value for name, value in said.items() if value}
         has_called = self._calls[index] and chunk.finish_reason == "stop"
-        has_called = has_called and self._streams[index].result().stop_string is None
+        has_called = has_called and self.streams[index].result().stop_string is None
         choice: Json = {"index": index, "logprobs": None}
         choice["finish_reason"] = "tool_calls" if has_called else chunk.finish_reason
-        if self._request.sampling.logprobs is not None:
+        if self._sampling.logprobs is not None:
             choice["logprobs"] = self._logprobs.for_chat(chunk.logprobs or ())
         if not whole:
             return choice | {"delta": said}

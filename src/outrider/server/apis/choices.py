@@ -1,7 +1,6 @@
 """What chat completions and completions share: their fields, and answers made of choices."""
 
 import abc
-import json
 import time
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
@@ -12,7 +11,8 @@ from outrider.chat.replies.parts import merged
 from outrider.drafters.lookup.drafter import PREDICTION
 from outrider.engine.answer.results import Chunk
 from outrider.engine.answer.stream import Stream
-from outrider.server.api_request import ApiRequest
+from outrider.engine.request import Request
+from outrider.sampling.options import Sampling
 from outrider.server.apis import fields as f
 from outrider.server.apis.reply import Events, Reply, new_id
 from outrider.server.apis.steps import step_of
@@ -86,18 +86,20 @@ class ChoicesReply(Reply):
     ID: ClassVar[str]
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
+    END = b"data: [DONE]\n\n"
 
     def __init__(
         self,
         served: f.Served,
-        options: StreamOptions,
-        request: ApiRequest,
+        body: WithChoices,
+        requests: Sequence[Request],
         streams: Sequence[Stream],
     ) -> None:
-        self._engine, self._options = served.engine, options
-        self._request, self._streams, self._began = request, streams, time.perf_counter()
+        super().__init__(streams)
+        self._engine, self._options, self._n = served.engine, body.stream_options, body.n
+        self._sampling, self._began = requests[0].sampling or Sampling(), time.perf_counter()
         self._head = {"id": new_id(self.ID), "created": int(time.time()), "model": served.name}
-        self._head["seed"] = request.sampling.seed
+        self._head["seed"] = self._sampling.seed
 
     @abc.abstractmethod
     def _choice(self, index: int, chunk: Chunk, whole: bool) -> Json: ...
@@ -122,20 +124,14 @@ class ChoicesReply(Reply):
     def failure(self, error: ApiError) -> Events:
         yield error.for_openai()
 
-    def written(self, event: Json) -> str:
-        return f"data: {json.dumps(event)}\n\n"
-
-    def end(self) -> str:
-        return "data: [DONE]\n\n"
-
     def _event(self, choices: list[Json]) -> Json:
         usage = {"usage": None} if self._options.include_usage else {}
         return self._head | {"object": self.CHUNK, "choices": choices} | usage
 
     def _usage(self) -> Json:
-        results = [stream.result() for stream in self._streams]
+        results = [stream.result() for stream in self.streams]
         each = [result.metrics for result in results]
-        total, once = sum(each, Metrics()), sum(each[:: self._request.n], Metrics())
+        total, once = sum(each, Metrics()), sum(each[:: self._n], Metrics())
         lookup = total.drafters.get("lookup", DrafterMetrics())
         predicted = lookup.sources.get(PREDICTION, SourceMetrics())
         return {

@@ -8,7 +8,7 @@ from pydantic import Field
 from outrider.chat.infill import infill
 from outrider.engine.answer.results import Chunk
 from outrider.engine.answer.stream import Stream
-from outrider.server.api_request import ApiRequest
+from outrider.engine.request import Request
 from outrider.server.apis import fields as f
 from outrider.server.apis.choices import NO_LIMIT, ChoicesReply, WithChoices
 from outrider.server.apis.logprobs import Logprobs
@@ -19,6 +19,8 @@ _USUAL_LIMIT = 16  # tokens, as in OpenAI's API
 
 
 class CompletionBody(WithChoices):
+    PROMPT_FIELD = "prompt"
+
     prompt: str | f.List[int] | f.List[str] | f.List[f.List[int]]
     max_tokens: Annotated[int, Field(ge=NO_LIMIT)] | None = None
     logprobs: f.Alternatives | None = None
@@ -32,7 +34,7 @@ class CompletionBody(WithChoices):
         )
         return list(self.prompt) if is_several else [self.prompt]
 
-    def translated(self, served: f.Served) -> ApiRequest:
+    def translated(self, served: f.Served) -> list[Request]:
         engine, prompts, ends = served.engine, self.prompts, list[int]()
         if len(prompts) * self.n > f.MOST_CHOICES:
             raise ApiError(f"Prompts times n must be at most {f.MOST_CHOICES}.", "prompt")
@@ -52,7 +54,7 @@ class CompletionBody(WithChoices):
         )
         with blamed("prompt"):
             tokens = [engine.encode(prompt, check=True) for prompt in prompts]
-        return self._request(tokens, "prompt", sampling, served, **self._shared_fields())
+        return self._requests(tokens, sampling, served, **self._shared_fields())
 
     def _limit(self, models_own: int | None) -> int | None:
         """An answer of no tokens is one token that is not shown."""
@@ -60,18 +62,25 @@ class CompletionBody(WithChoices):
             return models_own or max(_USUAL_LIMIT, self.min_tokens or 0)
         return None if self.max_tokens == NO_LIMIT else max(1, self.max_tokens)
 
-    def reply(self, served: f.Served, request: ApiRequest, streams: Sequence[Stream]) -> Reply:
-        return CompletionReply(served, self, request, streams)
+    def reply(
+        self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
+    ) -> Reply:
+        return CompletionReply(served, self, requests, streams)
 
 
 class CompletionReply(ChoicesReply):
     ID, WHOLE, CHUNK = "cmpl-", "text_completion", "text_completion"
 
     def __init__(
-        self, served: f.Served, body: CompletionBody, request: ApiRequest, streams: Sequence[Stream]
+        self,
+        served: f.Served,
+        body: CompletionBody,
+        requests: Sequence[Request],
+        streams: Sequence[Stream],
     ) -> None:
-        super().__init__(served, body.stream_options, request, streams)
+        super().__init__(served, body, requests, streams)
         self._given, self._is_empty = body.prompts, body.max_tokens == 0
+        self._prompts = [request.prompt for request in requests]  # as tokens
         self._to_echo = set(range(len(streams)) if body.echo else ())
         # Whoever scores a text finds its tokens by their places, so none may be left out.
         self._logprobs = [Logprobs(served.engine, None if body.echo else ()) for _ in streams]
@@ -82,20 +91,17 @@ class CompletionReply(ChoicesReply):
         text, first = chunk.text, None
         if index in self._to_echo:
             self._to_echo.remove(index)
-            tokens: Any = self._request.prompts[index // self._request.n]
-            text, first = (
-                self._echo(self._given[index // self._request.n], tokens) + text,
-                tokens[0],
-            )
+            tokens: Any = self._prompts[index]
+            text, first = self._echo(self._given[index // self._n], tokens) + text, tokens[0]
         choice = {"index": index, "text": text, "finish_reason": chunk.finish_reason}
-        if self._request.sampling.logprobs is None:
+        if self._sampling.logprobs is None:
             return choice | {"logprobs": None}
         scored = [*chunk.prompt_logprobs, *(chunk.logprobs or ())]
         return choice | {"logprobs": self._logprobs[index].for_completion(scored, first)}
 
     def _echo(self, given: Any, tokens: list[int]) -> str:
         """With logprobs, special tokens are spelt out, so that the offsets point into the text."""
-        is_scored, tokenizer = self._request.sampling.logprobs is not None, self._engine.tokenizer
+        is_scored, tokenizer = self._sampling.logprobs is not None, self._engine.tokenizer
         if isinstance(given, str) and not is_scored:
             return given
         pieces = map(tokenizer.spelt_bytes if is_scored else tokenizer.bytes_of, tokens)

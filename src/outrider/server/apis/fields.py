@@ -1,6 +1,7 @@
 """What the fields of all APIs share."""
 
 import abc
+import dataclasses
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -9,11 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from outrider.drafters.forms import split_list
 from outrider.engine.answer.stream import Stream
 from outrider.engine.engine import Engine
-from outrider.engine.prompt.encoder import Prompt
-from outrider.engine.prompt.privacy import Client
-from outrider.sampling.options import Sampling, drawn_seed
+from outrider.engine.request import Client, Prompt, Request
+from outrider.sampling.options import Sampling, derived_seed, drawn_seed
 from outrider.server.access import Caller
-from outrider.server.api_request import ApiRequest
 from outrider.server.apis.reply import Reply
 from outrider.server.apis.store import ItemStore
 from outrider.server.errors import ApiError, Json, blamed
@@ -107,6 +106,8 @@ class Body(Open):
 class Generating(Body, abc.ABC):
     """The body of a request for an answer. Every API takes all of these fields."""
 
+    PROMPT_FIELD: ClassVar[str] = "messages"  # for errors
+
     stream: bool = False
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -128,18 +129,24 @@ class Generating(Body, abc.ABC):
     safety_identifier: Any = None
 
     @abc.abstractmethod
-    def translated(self, served: Served) -> ApiRequest: ...
+    def translated(self, served: Served) -> list[Request]:
+        """Return a request for each choice of the answer."""
 
     @abc.abstractmethod
-    def reply(self, served: Served, request: ApiRequest, streams: Sequence[Stream]) -> Reply: ...
+    def reply(
+        self, served: Served, requests: Sequence[Request], streams: Sequence[Stream]
+    ) -> Reply: ...
 
-    def _request(
-        self, prompts: Sequence[Prompt], field: str, sampling: Sampling, served: Served, **more: Any
-    ) -> ApiRequest:
+    def _requests(
+        self, prompts: Sequence[Prompt], sampling: Sampling, served: Served, n: int = 1, **own: Any
+    ) -> list[Request]:
+        """Each prompt gets `n` choices. `own` has further fields of `Request`."""
         salt = served.caller.digest(self.user, self.safety_identifier, self.cache_salt)
-        client = Client(salt, self.cache_salt is not None, self._shows_guesses)
-        more |= {"drafters": self._drafters(served.engine), "cache_prompt": self.cache_prompt}
-        return ApiRequest(prompts, field, sampling, client, **more)
+        own["cache_salt"] = Client(salt, self.cache_salt is not None, self._shows_guesses)
+        own |= {"drafters": self._drafters(served.engine), "cache_prompt": self.cache_prompt}
+        seeds = [derived_seed(sampling.seed or 0, choice) for choice in range(1, n)]
+        samplings = [sampling, *(dataclasses.replace(sampling, seed=seed) for seed in seeds)]
+        return [Request(prompt, each, **own) for prompt in prompts for each in samplings]
 
     @property
     def _shows_guesses(self) -> bool:
@@ -195,11 +202,3 @@ def function_tool(name: str, description: str | None, schema: Json | None, stric
 
 def function_call(id: str, name: str, arguments: object) -> Json:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def with_one_system_message(messages: list[Json]) -> list[Json]:
-    """Many templates take only one, at the start. Later ones become the user's."""
-    opening = next((n for n, m in enumerate(messages) if m["role"] != "system"), len(messages))
-    system = "\n\n".join(message["content"] for message in messages[:opening])
-    rest = [m | {"role": "user"} if m["role"] == "system" else m for m in messages[opening:]]
-    return [{"role": "system", "content": system}] * bool(system) + rest

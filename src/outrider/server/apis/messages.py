@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
+from sse_starlette import ServerSentEvent
 
 from outrider.chat.replies.parts import Kind
 from outrider.chat.template import CONTINUE
 from outrider.engine.answer.stream import Stream
-from outrider.server.api_request import ApiRequest
+from outrider.engine.request import Request
 from outrider.server.apis import fields as f
-from outrider.server.apis.reply import BlockReply, Events, Reply, new_id
+from outrider.server.apis.reply import BlockReply, Events, Reply, as_event, new_id
 from outrider.server.apis.tokens import Question
 from outrider.server.errors import ApiError, Json, blamed
 
@@ -122,7 +123,7 @@ class MessagesBody(f.Chatting):
     container: f.Refused = None
     mcp_servers: Annotated[list[Any], Field(max_length=0)] = []
 
-    def translated(self, served: f.Served) -> ApiRequest:
+    def translated(self, served: f.Served) -> list[Request]:
         engine, choice, format = served.engine, self.tool_choice, None
         if asked := self.output_config.format or self.output_format:
             format = {"type": "json_schema", "json_schema": {"schema": asked.json_schema}}
@@ -132,15 +133,14 @@ class MessagesBody(f.Chatting):
         )
         system = [self.system] if isinstance(self.system, str) else [b.text for b in self.system]
         system = [text for text in system if not text.startswith(_BILLING) or "\n" in text.strip()]
-        chat = [{"role": "system", "content": "\n".join(system)}]
+        chat = [{"role": "system", "content": "\n".join(system)}] if any(system) else []
         chat += [each for message in self.messages for each in message.for_template()]
         continues = chat[-1]["role"] == "assistant" and "tool_calls" not in chat[-1]
-        return self._request(
-            [f.with_one_system_message(chat)],
-            "messages",
+        return self._requests(
+            [chat],
             sampling,
             served,
-            variables=self._variables(engine, self._effort) | {CONTINUE: continues},
+            chat_template_kwargs=self._variables(engine, self._effort) | {CONTINUE: continues},
             tools=[
                 f.function_tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools
             ],
@@ -148,8 +148,10 @@ class MessagesBody(f.Chatting):
             parallel_tool_calls=not choice.disable_parallel_tool_use,
         )
 
-    def reply(self, served: f.Served, request: ApiRequest, streams: Sequence[Stream]) -> Reply:
-        return MessageReply(served, streams[0])
+    def reply(
+        self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
+    ) -> Reply:
+        return MessageReply(served, streams)
 
     @property
     def _effort(self) -> str | None:
@@ -161,19 +163,19 @@ class MessagesBody(f.Chatting):
 
 class CountBody(MessagesBody, Question):
     def answer(self, served: f.Served) -> Json:
-        request = self.translated(served)
+        (request,) = self.translated(served)
         tools = [] if request.tool_choice == "none" else request.tools
         with blamed("messages"):
             tokens = served.engine.encode(
-                request.prompts[0], chat_template_kwargs=request.variables, tools=tools
+                request.prompt, chat_template_kwargs=request.chat_template_kwargs, tools=tools
             )
         return {"input_tokens": len(tokens)}
 
 
 class MessageReply(BlockReply):
-    def __init__(self, served: f.Served, stream: Stream) -> None:
-        super().__init__()
-        self._stream, self._blocks = stream, list[Json]()
+    def __init__(self, served: f.Served, streams: Sequence[Stream]) -> None:
+        super().__init__(streams)
+        self._blocks: list[Json] = []
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
         self._head["model"] = served.name
 
@@ -189,8 +191,8 @@ class MessageReply(BlockReply):
     def failure(self, error: ApiError) -> Events:
         yield error.for_anthropic()
 
-    def keep_alive(self) -> str:
-        return self.written({"type": "ping"})
+    def keep_alive(self) -> ServerSentEvent:
+        return as_event({"type": "ping"})
 
     def _open(self, kind: Kind, name: str) -> Events:
         block: Json = {"type": "text", "text": ""}

@@ -5,20 +5,37 @@ import json
 import uuid
 from collections.abc import Iterator, Sequence
 
+from sse_starlette import ServerSentEvent
+
 from outrider.chat.replies.parts import Kind
 from outrider.engine.answer.results import Chunk
+from outrider.engine.answer.stream import Stream
 from outrider.server.errors import ApiError, Json
 
 Events = Iterator[Json]
 
-KEEP_ALIVE_COMMENT = ": keep-alive\n\n"
+KEEP_ALIVE_COMMENT = ServerSentEvent(comment="keep-alive", sep="\n")
 
 
 def new_id(prefix: str) -> str:
     return f"{prefix}{uuid.uuid4().hex}"
 
 
+def as_event(event: Json) -> ServerSentEvent:
+    """In the APIs whose events have a `type`, that is also their name."""
+    return ServerSentEvent(json.dumps(event), event=event.get("type"), sep="\n")
+
+
+def written(events: Events) -> bytes:
+    return b"".join(as_event(event).encode() for event in events)
+
+
 class Reply(abc.ABC):
+    END = b""  # follows the last event
+
+    def __init__(self, streams: Sequence[Stream]) -> None:
+        self.streams = streams  # one for each choice
+
     @abc.abstractmethod
     def whole(self, answers: Sequence[Sequence[Chunk]]) -> Json: ...
 
@@ -34,20 +51,16 @@ class Reply(abc.ABC):
     @abc.abstractmethod
     def failure(self, error: ApiError) -> Events: ...
 
-    def written(self, event: Json) -> str:
-        return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
-
-    def keep_alive(self) -> str:
+    def keep_alive(self) -> ServerSentEvent:
         return KEEP_ALIVE_COMMENT
-
-    def end(self) -> str:
-        return ""
 
 
 class BlockReply(Reply):
     """An answer made of blocks of reasoning, content or a call, which open, grow and close."""
 
-    def __init__(self) -> None:
+    def __init__(self, streams: Sequence[Stream]) -> None:
+        super().__init__(streams)
+        self._stream = streams[0]
         self._kind: Kind | None = None  # of the open block
         self._pieces: list[str] = []
 

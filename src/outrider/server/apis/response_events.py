@@ -2,11 +2,14 @@
 
 import itertools
 import time
+from collections.abc import Sequence
+
+from sse_starlette import ServerSentEvent
 
 from outrider.chat.replies.parts import Kind
 from outrider.engine.answer.stream import Stream
 from outrider.server.apis.fields import Served
-from outrider.server.apis.reply import BlockReply, Events, new_id
+from outrider.server.apis.reply import BlockReply, Events, as_event, new_id
 from outrider.server.errors import ApiError, Json
 
 _TEXT_EVENTS = {
@@ -23,10 +26,10 @@ class ResponseReply(BlockReply):
     """
 
     def __init__(
-        self, served: Served, stream: Stream, echoed: Json, history: list[Json] | None
+        self, served: Served, streams: Sequence[Stream], echoed: Json, history: list[Json] | None
     ) -> None:
-        super().__init__()
-        self._served, self._stream, self._history = served, stream, history
+        super().__init__(streams)
+        self._served, self._history = served, history
         self._items: list[Json] = []
         self._numbers = itertools.count()
         self._response = echoed | {
@@ -41,11 +44,11 @@ class ResponseReply(BlockReply):
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
 
-    def keep_alive(self) -> str:
+    def keep_alive(self) -> ServerSentEvent:
         """Some clients count only events as signs of life, and no comments."""
         if self._items:
             return super().keep_alive()
-        return self.written(self._event("in_progress", response=self._response))
+        return as_event(self._event("in_progress", response=self._response))
 
     def closing(self) -> Events:
         result = self._stream.result()

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PrivateAttr, model_validator
 
 from outrider.engine.answer.stream import Stream
-from outrider.server.api_request import ApiRequest
+from outrider.engine.request import Request
 from outrider.server.apis import fields as f
 from outrider.server.apis.reply import Reply
 from outrider.server.apis.response_events import ResponseReply
@@ -93,6 +93,8 @@ class TextConfig(f.Open):
 
 
 class ResponsesBody(f.Chatting):
+    PROMPT_FIELD = "input"
+
     input: str | f.Items[Item] = []
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -111,20 +113,19 @@ class ResponsesBody(f.Chatting):
 
     _history: list[Item] = PrivateAttr(default=[])
 
-    def translated(self, served: f.Served) -> ApiRequest:
+    def translated(self, served: f.Served) -> list[Request]:
         engine, choice, self._history = served.engine, self.tool_choice, self._items(served)
         chat = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in self._history:
             item.add_to(chat)
-        if not (chat := f.with_one_system_message(chat)):
+        if not chat:
             raise ApiError("input is empty.", "input")
         format = self.text.format.for_engine()
-        return self._request(
+        return self._requests(
             [chat],
-            "input",
             self._sampling(engine, max_tokens=self.max_output_tokens, response_format=format),
             served,
-            variables=self._variables(engine, self.reasoning.effort),
+            chat_template_kwargs=self._variables(engine, self.reasoning.effort),
             tools=[
                 f.function_tool(t.name, t.description, t.parameters, t.strict) for t in self.tools
             ],
@@ -132,7 +133,9 @@ class ResponsesBody(f.Chatting):
             parallel_tool_calls=self.parallel_tool_calls,
         )
 
-    def reply(self, served: f.Served, request: ApiRequest, streams: Sequence[Stream]) -> Reply:
+    def reply(
+        self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
+    ) -> Reply:
         echoed = self.model_dump(
             include={
                 *("instructions", "previous_response_id", "store", "tools", "parallel_tool_calls"),
@@ -146,7 +149,7 @@ class ResponsesBody(f.Chatting):
         history = [item.model_dump(exclude_defaults=True) for item in self._history]
         return ResponseReply(
             served,
-            streams[0],
+            streams,
             echoed | {"tool_choice": named, "text": text},
             history if self.store else None,
         )
