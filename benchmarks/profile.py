@@ -8,7 +8,7 @@ from unittest import mock
 from benchmarks.gguf_files import our_model
 from benchmarks.setting import encoded_prompts, parser
 from outrider import Engine, Metrics, Sampling, _core
-from outrider.runners.cpu.runner import CpuRunner
+from outrider.runners.cpu.programs import Programs
 from outrider.tables import markdown
 
 PARTS = ["The target's pass", "The draft's passes", "The draft reading the prompt"]
@@ -16,16 +16,16 @@ PARTS = ["The target's pass", "The draft's passes", "The draft reading the promp
 
 def profile(engine: Engine, prompts: list[list[int]], sampling: Sampling, drafters: str) -> list:
     seconds, in_core, total = Counter(), [], Metrics()
-    run_program, run_pass = _core.Program.run, CpuRunner._run
+    run_program, run_pass = _core.Program.run, Programs.run
 
     def timed_program(*arguments):
         start, results = time.perf_counter(), run_program(*arguments)
         in_core.append(time.perf_counter() - start)
         return results
 
-    def counted_pass(runner, work, *others):
-        results = run_pass(runner, work, *others)
-        if runner is not engine._parts.runner:
+    def counted_pass(programs, work, *others):
+        results = run_pass(programs, work, *others)
+        if programs.model is not engine._parts.runner.architecture:
             seconds[PARTS[1] if len(results[-1]) else PARTS[2]] += in_core[-1]
         elif len(work[0][0].tokens) >= len(prompt):
             seconds[PARTS[0]] += in_core[-1]
@@ -33,7 +33,7 @@ def profile(engine: Engine, prompts: list[list[int]], sampling: Sampling, drafte
 
     with (
         mock.patch.object(_core.Program, "run", timed_program),
-        mock.patch.object(CpuRunner, "_run", counted_pass),
+        mock.patch.object(Programs, "run", counted_pass),
     ):
         for prompt in prompts:
             engine.forget(prefixes=False)

@@ -6,6 +6,7 @@ from pathlib import Path
 from benchmarks.setting import DRAFT, encoded_prompts, parser
 from outrider import Drafter, Engine, Sampling
 from outrider.drafters import parse_drafter
+from outrider.speculation.drafter import ReviewsLogits, can
 
 
 class Listener(Drafter):
@@ -26,7 +27,8 @@ class Listener(Drafter):
 
     def review(self, text, review):
         for each in self.drafters.values():
-            each.review(text, review)
+            if can(each, ReviewsLogits):
+                each.review(text, review)
 
     def release(self, text):
         for each in self.drafters.values():

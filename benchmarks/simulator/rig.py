@@ -7,6 +7,7 @@ from outrider.engine.answer.text import AnswerText
 from outrider.engine.request import Request
 from outrider.engine.scheduling.scheduler import Scheduler
 from outrider.engine.scheduling.sequence import RequestSequence
+from outrider.runners.limits import PassLimits
 from outrider.sampling.sampler import Sampler
 from outrider.speculation.drafter import Text
 from outrider.speculation.planner.planner import Planner
@@ -69,6 +70,9 @@ class Rig:
 
     def bytes_of(self, token):
         return bytes([token])
+
+    def pass_limits(self, sequences, prefill_rows):
+        return PassLimits(sequences, prefill_rows)
 
     def open(self, tokens, salt, most, ends):
         self.states.append(ScriptedState())

@@ -35,10 +35,8 @@ class AnswerTooLong(OutriderError):
         self.most = most
 
 
-class OutOfDeviceMemory(OutriderError):
-    """A pass on torch did not fit. It has been taken back, so a smaller one may be tried."""
-
-    has_freed_memory = False  # if so, even the same pass may fit now
+class MayFitNow(OutriderError):
+    """Work ran out of memory and was taken back. Some has been freed, so it may be retried."""
 
 
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from outrider import Engine, Model, OutriderError
+from outrider.runners.cpu.programs import Programs
 from outrider.speculation.runner import Feed
 from tests import tiny
 from tests.engine.test_scheduling import exactly
@@ -74,15 +75,15 @@ def test_each_guesss_record_counts_against_kv_memory(hybrid, monkeypatch, drafte
     if drafter == "oracle":
         drafter = Oracle([(PROMPT, expected.tokens)], lambda position: position % 7 == 0)
     engine = Engine(hybrid, drafters=drafter, draft_tokens=16, kv_memory=limit)
-    runner, budget, recorded = engine._parts.runner, engine._parts.runtime.budget, []
+    budget, recorded = engine._parts.runtime.budget, []
 
-    def run(work, *others, run=runner._run):
+    def run(programs, work, *others, run=Programs.run):
         for state, _ in work:
             recorded.append(len(state._parents) - state._recurrent.settled)
             assert recorded[-1] <= state._recurrent._record_count and budget.used <= limit
-        return run(work, *others)
+        return run(programs, work, *others)
 
-    monkeypatch.setattr(runner, "_run", run)
+    monkeypatch.setattr(Programs, "run", run)
     for result in engine.generate_many([PROMPT] * 3, SAMPLING):
         assert result.logprobs == expected.logprobs
     assert 0 < engine.metrics.accepted < engine.metrics.drafted and max(recorded) > 2

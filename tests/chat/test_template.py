@@ -1,8 +1,8 @@
 """Chat templates, against `transformers`."""
 
-import re
 import datetime
 import json
+import re
 
 import pytest
 import transformers

@@ -9,6 +9,7 @@ from outrider import Engine, OutriderError, Sampling
 from outrider.drafters import Lookahead, SelfDraft, drafter_class, parse_drafter
 from outrider.drafters.registry import DRAFTERS
 from outrider.engine import parts
+from outrider.runners.cpu.programs import Programs
 from tests import heads, shipped, tiny
 
 PROMPTS = ["the type of the object is the type of the object", "a", "types " * 20]
@@ -127,13 +128,13 @@ def test_observed_text_feeds_lookaheads_pool(deep):
 
 def test_an_early_exits_layers_are_not_run_again(deep, monkeypatch):
     engine, rows = Engine(deep, drafters="self(exits=4,confidence=0)", draft_tokens=1), []
-    run = engine._parts.runner._run
+    run = Programs.run
 
-    def counted(work, stages, *others):
+    def counted(programs, work, stages, *others):
         rows.extend(slot for _, slots in work for slot in slots if 1 in stages)
-        return run(work, stages, *others)
+        return run(programs, work, stages, *others)
 
-    monkeypatch.setattr(engine._parts.runner, "_run", counted)
+    monkeypatch.setattr(Programs, "run", counted)
     metrics = engine.generate([7], Sampling(max_tokens=40, min_tokens=40)).metrics
     assert len(rows) == 1 + metrics.steps + metrics.drafted
     assert metrics.drafters["self(exits=4,confidence=0.0)"].hit_rate_by_source == {"layer 4": 1}

@@ -24,12 +24,21 @@ def random_target(family):
 
 
 def logits_of(drafter, asks):
+    """Return, for each ask, the logits that the drafter would rank."""
     if isinstance(drafter, OnDevice):
-        return [row.take(np.arange(len(row))) for row in drafter.logits(asks)]
-    if not isinstance(drafter, DFlash):
-        return drafter.logits(asks)
+        return [row.take(np.arange(len(row))) for row in drafter._logits(asks).values()]
+    if isinstance(drafter, Medusa):
+        return drafter._logits(asks)
+    if isinstance(drafter, DFlash):
+        (depths,) = drafter._blocks([asks[0].text]).values()
+        scores = [drafter._after(ask, depths[len(ask.path)]) for ask in asks]
+    else:
+        normed = {ask: output.normed for ask, output in drafter._outputs(asks).items()}
+        scores = list(drafter._scores(normed).values())
+    if isinstance(drafter, Eagle):  # its reference has only the rows of its own vocabulary
+        return [logits for logits, _ in scores]
     rows = np.full((len(asks), tiny.VOCAB), -np.inf)
-    for row, (logits, ids) in zip(rows, drafter.scores(asks), strict=True):
+    for row, (logits, ids) in zip(rows, scores, strict=True):
         row[slice(None) if ids is None else ids] = logits
     return rows
 

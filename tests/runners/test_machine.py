@@ -7,7 +7,8 @@ import pytest
 
 from outrider import Model
 from outrider.models.checkpoint import Checkpoint
-from outrider.runners import machine, threads, unused_gpu
+from outrider.runners import machine, threads
+from outrider.runners.transformers import unused_gpu
 
 CPUS = "sys/devices/system/cpu"
 SIBLINGS = {f"{CPUS}/cpu{n}/topology/thread_siblings_list": f"{n & 6}-{n | 1}" for n in range(4)}

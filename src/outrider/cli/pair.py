@@ -24,7 +24,7 @@ from outrider.pairing.shipped import Shipped
 from outrider.pairing.table import drafts_for, why_unpaired
 from outrider.prompt_files import PromptLine, read_prompts
 from outrider.runners.cpu.runner import CpuRunner
-from outrider.runners.loading import obstacle_to_native
+from outrider.runners.loading import runs_natively
 from outrider.sampling.options import Sampling
 from outrider.tables import markdown
 
@@ -127,7 +127,7 @@ def pair(
 def _verdict(
     engine_flags: flags.EngineFlags, target: Model, checkpoint: Checkpoint, may_download: bool
 ) -> str:
-    if target.backend != "torch" and obstacle_to_native(target, checkpoint) is None:
+    if target.backend != "torch" and runs_natively(target, checkpoint):
         return f"{CpuRunner.compatibility}."
     try:
         if not may_download and not checkpoint.is_downloaded():

@@ -1,18 +1,21 @@
 """The base class of every drafter."""
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.forms import Form, parameters_of, typed
+from outrider.drafters.remembering import Remembering
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
+from outrider.runners.abilities import HasHiddenStates
 from outrider.runners.protocol import ModelRunner, ModelState
 from outrider.runners.runtime import Runtime
-from outrider.speculation.drafter import Ask, ExtraRows, Guess, Review, Text
+from outrider.speculation.drafter import Ask, Guess, Text
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,12 @@ class RunningTarget:
     checkpoint: Checkpoint
     cache: Path
     offline: bool
+
+    @property
+    def runner_with_states(self) -> HasHiddenStates:
+        if not isinstance(self.runner, HasHiddenStates):
+            raise OutriderError("A learned drafter needs hidden states, which this backend lacks.")
+        return self.runner
 
 
 @dataclass(frozen=True)
@@ -53,18 +62,20 @@ class Target:
         return self.host
 
 
-class Drafter:
+class Drafter(Remembering):
     """Subclass this and write `guess`. The other methods are there for drafters that need them.
 
     An object serves one engine, which calls it from one thread. The planner times
     it, calibrates its confidences, and asks it only while that pays.
+
+    It may also have the methods of `ReadsPrompt`, `ReviewsLogits` or `AddsRows`, which are in
+    `speculation/drafter.py`, and of `HasVariants`.
 
     The text form comes from `__init__`. A parameter without a default is the argument, and the
     others are options. Keep each in an attribute of the same name.
     """
 
     name = ""  # in metrics and messages; a subclass that sets none gets its own name
-    family: int | None = None  # the same for all the variants of one drafter
     # True if one costly call gives `Subtree`s of many tokens. It is then asked only at the root,
     # and the call is weighed against all that those bring.
     drafts_blocks = False
@@ -93,6 +104,11 @@ class Drafter:
         changed = {name: value for name, value in values.items() if value != options[name].default}
         return str(Form(type(self).name, getattr(self, argument or "", None), changed))
 
+    @functools.cached_property
+    def family(self) -> Hashable:
+        """A key of its own. The variants of one drafter share it, and so their states."""
+        return object()
+
     def prefetch_weights(self, target: Target) -> None:
         """Do slow work, such as a download, on the caller's thread, so that no request waits."""
 
@@ -105,14 +121,9 @@ class Drafter:
 
     def sequence_state(self, text: Text) -> Any:
         """Return the object that `open_sequence` made, which lasts until `release`."""
-        key = self.family or id(self)  # variants share one
-        if key not in text.drafter_states:
-            text.drafter_states[key] = self.open_sequence(text)
-        return text.drafter_states[key]
-
-    def variants(self) -> "list[Drafter]":
-        """Offer several ways to do one job. Each step, the planner uses the best paying."""
-        return [self]
+        if self.family not in text.drafter_states:
+            text.drafter_states[self.family] = self.open_sequence(text)
+        return text.drafter_states[self.family]
 
     def guess(self, text: Text, path: tuple[int, ...]) -> Iterable[Guess]:
         """Guess the one token that follows `text.tokens` and then `path`, with up to 8 tries.
@@ -127,39 +138,18 @@ class Drafter:
         """Answer several asks, of one text or of many. Override this to share a pass among them."""
         return [self.guess(text, path) for text, path in asks]
 
-    def backlog(self, text: Text) -> int:
-        """Count the tokens before the last that would have to be read before the next guess."""
-        return 0
-
-    def catch_up(self, text: Text) -> None:
-        """Read a long backlog. The planner times this apart, as it is paid only once."""
-
-    def extra_rows(self, text: Text) -> ExtraRows | None:
-        """Ask for rows that are no guesses. They are run while the guesses they lead to pay."""
-        return None
-
-    def review(self, text: Text, review: Review) -> None:
-        """See the logits of a pass, once its tokens have been added to the text."""
-
     def release(self, text: Text) -> None:
         """Free what is held for a text. It has ended, or memory is short and it may come back."""
-        state = text.drafter_states.pop(self.family or id(self), None)
+        state = text.drafter_states.pop(self.family, None)
         if hasattr(state, "close"):
             state.close()
 
-    def observe(self, tokens: Sequence[int]) -> None:
-        """Learn from text that may come again, such as an answer to a request without a salt."""
 
-    def observe_privately(self, tokens: Sequence[int], salt: str) -> None:
-        """Learn from an answer that only texts with the same salt may profit from."""
+@runtime_checkable
+class HasVariants(Protocol):
+    def variants(self) -> list[Drafter]:
+        """Offer several ways to do one job. Each step, the planner uses the best paying."""
 
-    def observe_for_all(self, tokens: Sequence[int]) -> None:
-        """Learn from text that the user has supplied, for requests with any salt or none."""
-        self.observe(tokens)
 
-    def is_from_memory(self, source: str) -> bool:
-        """Tell whether a guess from this source may give away another request's text."""
-        return type(self).observe is not Drafter.observe
-
-    def forget(self) -> None:
-        """Drop all that was learned from earlier text."""
+def variants_of(drafter: Drafter) -> list[Drafter]:
+    return drafter.variants() if isinstance(drafter, HasVariants) else [drafter]

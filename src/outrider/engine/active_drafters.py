@@ -4,14 +4,14 @@ import functools
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from outrider.drafters.forms import Form, split_list
 from outrider.drafters.learned.assistant import Assistant
 from outrider.drafters.learned.mtp import Mtp
 from outrider.drafters.learned.trained import trained_heads
 from outrider.drafters.model import DraftModel
-from outrider.drafters.protocol import Drafter, Target
+from outrider.drafters.protocol import Drafter, Target, variants_of
 from outrider.drafters.registry import drafter_class, known_drafters, parse_drafter
 from outrider.errors import OutriderError, first_line
 from outrider.pairing.automatic import Draft
@@ -64,10 +64,10 @@ def _tell(drafters: Sequence[Drafter], call: Callable[[Drafter], None]) -> None:
             log.warning("The drafter %s failed: %s.", drafter.name, first_line(error))
 
 
-def warn_of_unused_methods(drafters: Iterable[Drafter], methods: Sequence[str], why: str) -> None:
+def warn_of_unused(drafters: Iterable[Drafter], abilities: Sequence[type], why: str) -> None:
     """Say which drafters rely on something that the runner cannot give."""
     for drafter in drafters:
-        if any(getattr(type(drafter), name) is not getattr(Drafter, name) for name in methods):
+        if isinstance(drafter, tuple(abilities)):
             log.warning("The drafter %s will guess less than it could: %s.", drafter.name, why)
 
 
@@ -85,8 +85,8 @@ class ActiveDrafters:
         self._target = target
         self._find_draft = find_draft
         self._by_text: dict[str, Drafter] = {}
-        # By id, as a user's class may be unhashable. One that served a single request can go.
-        self._loaded: weakref.WeakValueDictionary[int, Drafter] = weakref.WeakValueDictionary()
+        # By family and name. The references are weak, so one that served a single request can go.
+        self._loaded = weakref.WeakValueDictionary[tuple[Hashable, str], Drafter]()
         self._auto: Chosen = []
         self._trial: tuple[Trial, set[str]] | None = None  # and the names of the draft's variants
         self._loading = threading.Lock()
@@ -107,7 +107,7 @@ class ActiveDrafters:
                             f"Two drafters are named {drafter.name}. Drop one, or rename it."
                         )
         return [
-            (variant, why) for drafter, why in by_name.values() for variant in drafter.variants()
+            (variant, why) for drafter, why in by_name.values() for variant in variants_of(drafter)
         ]
 
     def note_answer(self, metrics: Metrics, drafters: Sequence[Drafter]) -> None:
@@ -125,7 +125,7 @@ class ActiveDrafters:
                 chosen = [(lookup, "needs nothing" if draft or shipped else reason)]
                 chosen += [(self._load(DraftModel(draft)), reason)] if draft else []
                 if trial:
-                    self._trial = trial, {variant.name for variant in chosen[1][0].variants()}
+                    self._trial = trial, {variant.name for variant in variants_of(chosen[1][0])}
             except OutriderError as error:
                 log.warning("Going on without a draft model. %s", error)
                 chosen = [(lookup, "needs nothing")]
@@ -161,8 +161,10 @@ class ActiveDrafters:
             if item not in self._by_text:
                 self._by_text[item] = self._load(parse_drafter(item))
             return self._by_text[item]
-        if id(item) not in self._loaded:
+        if self._loaded.get((item.family, item.name)) is not item:
             item.prefetch_weights(self._target)
             self._on_drafters_thread(functools.partial(item.load, self._target))
-            self._loaded.update({id(each): each for each in (item, *item.variants())})
+            self._loaded.update(
+                {(each.family, each.name): each for each in (item, *variants_of(item))}
+            )
         return item

@@ -15,7 +15,7 @@ from outrider.engine.active_drafters import (
     Chosen,
     Drafters,
     listed,
-    warn_of_unused_methods,
+    warn_of_unused,
 )
 from outrider.engine.prompt.admission import Admission
 from outrider.engine.prompt.encoder import Encoder
@@ -32,11 +32,11 @@ from outrider.models.model import Model
 from outrider.pairing.automatic import Confirm, automatic_draft
 from outrider.pairing.shipped import Shipped
 from outrider.runners import machine
-from outrider.runners.cpu.runner import CpuRunner
-from outrider.runners.loading import Loader
+from outrider.runners.abilities import KeepsPromptsOnDisk
+from outrider.runners.loading import Loader, log_advice
 from outrider.runners.protocol import ModelRunner
 from outrider.runners.runtime import Runtime
-from outrider.runners.unused_gpu import unused_gpu
+from outrider.speculation.drafter import AddsRows
 from outrider.speculation.planner.constants import MOST_GUESSES
 from outrider.speculation.planner.planner import Planner
 from outrider.speculation.undo import Undo
@@ -77,9 +77,7 @@ class Parts:
         _check_context(settings.max_context, name, runner.max_context)
         if settings.prompt_cache:
             _keep_prompts(runner, checkpoint, model, settings.prompt_cache)
-        progress = logging.getLogger("outrider.progress")
-        if progress.isEnabledFor(logging.INFO) and (hint := unused_gpu(model, checkpoint)):
-            progress.info(hint)
+        log_advice(model, checkpoint)
         if runner.compatibility.undo is Undo.NONE:
             log.warning("%s cannot take guesses back. %s.", name, runner.compatibility)
 
@@ -133,7 +131,7 @@ class Parts:
             note_use(self._model.cache, self._checkpoint, [each.name for each, _ in self.chosen])
         if not self.runner.compatibility.trees:
             why = f"{self.target.name} verifies only chains, which have no place for extra rows"
-            warn_of_unused_methods((each for each, _ in self.chosen), ["extra_rows"], why)
+            warn_of_unused((each for each, _ in self.chosen), [AddsRows], why)
 
     def close(self, reason: str) -> None:
         self.worker.close(reason)
@@ -145,7 +143,7 @@ class Parts:
 
 
 def _keep_prompts(runner: ModelRunner, checkpoint: Checkpoint, model: Model, size: float) -> None:
-    if not isinstance(runner, CpuRunner):
+    if not isinstance(runner, KeepsPromptsOnDisk):
         return log.warning("Only the native backend can keep prompts on the disk.")
     # All that the keys and values depend on. Some models' RoPE depends on the context.
     identity = checkpoint.label, checkpoint.version(), runner.setting, runner.max_context

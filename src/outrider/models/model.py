@@ -22,7 +22,7 @@ class Loaded(Protocol):
 
 Source = PathName | Loaded
 
-_CHOICES = {"weights": ("q8", "q5", "q4", "bf16", "f16", "f32"), "backend": ("native", "torch")}
+_WEIGHTS = ("q8", "q5", "q4", "bf16", "f16", "f32")
 _DEVICE = re.compile(r"cpu|(cuda|mps|xpu)(:\d{1,2})?")
 
 
@@ -73,10 +73,8 @@ class Model:
                 raise OutriderError(f"A model's {name} must be a name or a path, not {value!r}.")
             if name in ("source", "tokenizer") and value is text and not os.path.exists(text):
                 object.__setattr__(self, name, expanded(text))
-        for name, choices in _CHOICES.items():
-            value = getattr(self, name)
-            if value is not None and value not in choices:
-                raise OutriderError(f"{name} must be {' or '.join(choices)}, not {value!r}.")
+        if self.weights not in (None, *_WEIGHTS):
+            raise OutriderError(f"weights must be {' or '.join(_WEIGHTS)}, not {self.weights!r}.")
         if self.kv_bits is not None and (
             type(self.kv_bits) is not int or self.kv_bits not in (8, 16)
         ):

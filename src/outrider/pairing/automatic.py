@@ -15,7 +15,7 @@ from outrider.pairing.candidates import candidates
 from outrider.pairing.choices import stored_choice
 from outrider.pairing.general import Trial, is_large_enough
 from outrider.runners.cpu.weight_cache import weights_path
-from outrider.runners.loading import obstacle_to_native
+from outrider.runners.loading import runs_natively
 
 log = logging.getLogger("outrider")
 
@@ -92,7 +92,7 @@ def draft_settings(source: str, target: Model, offline: bool) -> tuple[Model, Ch
     """Put a draft on its target's GPU, or else on the native backend if that can run it."""
     draft = Model(source, device=gpu_of(target), cache_dir=target.cache)
     files = Checkpoint.find(draft, offline)
-    if obstacle_to_native(draft, files) is None and not files.gguf:
+    if runs_natively(draft, files) and not files.gguf:
         draft = dataclasses.replace(draft, weights=_DRAFT_WEIGHTS)
     return draft, files
 

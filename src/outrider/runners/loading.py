@@ -1,22 +1,47 @@
 """Choosing a model's backend, and loading it there."""
 
 import logging
-import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Protocol
 
-from outrider.architectures import architecture_of
 from outrider.chat.tokenizer import ChatTokenizer
-from outrider.errors import NotNative, OutriderError, needs_extra
+from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.runners.cpu.runner import FORMATS, CpuRunner
+from outrider.runners.cpu import backend as cpu_backend
 from outrider.runners.protocol import ModelRunner
 from outrider.runners.runtime import Runtime
+from outrider.runners.transformers import backend as torch_backend
 
 log = logging.getLogger("outrider.progress")
 
-_FIRST_PROCESS = os.getpid()
+
+class Backend(Protocol):
+    """The file `backend.py` in a runner's folder."""
+
+    CONVERTS_TOKENIZERS: bool  # whether its libraries can make a missing tokenizer.json
+
+    def obstacle(self, model: Model, checkpoint: Checkpoint) -> str | None:
+        """Say why it cannot run a model, so that the next backend is tried."""
+
+    def check(self, model: Model, checkpoint: Checkpoint, why: str) -> None:
+        """Refuse what would fail after the download. `why` says why it was chosen, if unasked."""
+
+    def advice(self, model: Model, checkpoint: Checkpoint) -> str | None:
+        """Tell the user of an option with which it would run a model faster."""
+
+    def load(
+        self,
+        model: Model,
+        checkpoint: Checkpoint,
+        runtime: Runtime,
+        max_context: int | None,
+        offline: bool,
+    ) -> ModelRunner:
+        """Check the fit in memory, and only then download the weights."""
+
+
+BACKENDS: dict[str, Backend] = {"native": cpu_backend, "torch": torch_backend}  # the best first
 
 
 @dataclass(frozen=True)
@@ -31,65 +56,35 @@ class Loader:
         return self.runner(model, checkpoint), tokenizer
 
     def tokenizer(self, model: Model, checkpoint: Checkpoint) -> ChatTokenizer:
-        on_torch = self._reason_for_torch(model, checkpoint) is not None
-        return ChatTokenizer.load(model, checkpoint, self.offline, convert=on_torch)
+        convert = BACKENDS[_chosen(model, checkpoint)[0]].CONVERTS_TOKENIZERS
+        return ChatTokenizer.load(model, checkpoint, self.offline, convert)
 
     def runner(self, model: Model, checkpoint: Checkpoint) -> ModelRunner:
-        """Check the config and the fit in memory, and only then download the weights."""
-        if (why := self._reason_for_torch(model, checkpoint)) is None:
-            return CpuRunner(checkpoint, model, self.runtime, self.max_context)
-        import torch
-
-        from outrider.runners.transformers.loading import load_module
-        from outrider.runners.transformers.runner import TransformersRunner
-
+        name, why = _chosen(model, checkpoint)
         if why:
-            log.info("%sUsing the torch backend.", why)
-        if self.runtime.chosen_threads:
-            torch.set_num_threads(self.runtime.threads)
-
-        def load() -> ModelRunner:
-            module = load_module(checkpoint, model, self.runtime, self.offline)
-            return TransformersRunner(module, checkpoint.short_name, self.runtime, self.max_context)
-
-        if os.getpid() == _FIRST_PROCESS:
-            return load()
-        # After a fork, OpenMP waits forever for the helpers that this thread had in the parent.
-        with ThreadPoolExecutor(1) as fresh_thread:
-            return fresh_thread.submit(load).result()
-
-    def _reason_for_torch(self, model: Model, checkpoint: Checkpoint) -> str | None:
-        """Return None if the model runs natively, and an empty reason if torch was asked for."""
-        obstacle = obstacle_to_native(model, checkpoint)
-        if obstacle is None and model.backend != "torch":
-            return None
-        if checkpoint.gguf:
-            raise OutriderError(f"{obstacle or ''} GGUF runs only on the native backend.".strip())
-        if model.backend == "native":
-            raise OutriderError(f"{obstacle} Use backend=torch.")
-        if model.kv_bits == 8:
-            raise OutriderError(f"{obstacle or ''} Only the native backend has kv_bits=8.".strip())
-        if model.backend is None and model.weights in ("q8", "q5", "q4"):
-            raise OutriderError(f"{obstacle} Leave weights unset to run it on torch.")
-
-        why = f"{obstacle} " if model.backend is None else ""
-        with needs_extra("torch", f"{why}The torch backend"):
-            import torch  # noqa: F401  (if it is missing, name it and not our module)
-
-            from outrider.runners.transformers.loading import check_config
-        check_config(checkpoint, model)
-        return why
+            log.info("%sUsing the %s backend.", why, name)
+        return BACKENDS[name].load(model, checkpoint, self.runtime, self.max_context, self.offline)
 
 
-def obstacle_to_native(model: Model, checkpoint: Checkpoint) -> str | None:
-    if model.loaded is not None:
-        return f"{checkpoint.short_name} is already loaded in torch."
-    if model.device not in (None, "cpu"):
-        return f"The native backend does not run on {model.device}."
-    if model.weights not in (None, *FORMATS):
-        return f"The native backend has no weights={model.weights}."
-    try:
-        architecture_of(checkpoint)
-    except NotNative as error:
-        return str(error)
-    return None
+def log_advice(model: Model, checkpoint: Checkpoint) -> None:
+    for backend in BACKENDS.values() if log.isEnabledFor(logging.INFO) else ():
+        if advice := backend.advice(model, checkpoint):
+            log.info("%s", advice)
+
+
+def runs_natively(model: Model, checkpoint: Checkpoint) -> bool:
+    return BACKENDS["native"].obstacle(model, checkpoint) is None
+
+
+def _chosen(model: Model, checkpoint: Checkpoint) -> tuple[str, str]:
+    """Return the backend's name, and the obstacles to those that were tried before it."""
+    if model.backend not in (None, *BACKENDS):
+        raise OutriderError(f"backend must be {' or '.join(BACKENDS)}, not {model.backend!r}.")
+    why = ""
+    for name in [model.backend] if model.backend else BACKENDS:
+        if (obstacle := BACKENDS[name].obstacle(model, checkpoint)) is None:
+            BACKENDS[name].check(model, checkpoint, why)
+            return name, why
+        why += f"{obstacle} "
+    able = [name for name, each in BACKENDS.items() if not each.obstacle(model, checkpoint)]
+    raise OutriderError(f"{why}Use backend={able[0]}." if able else why.strip())

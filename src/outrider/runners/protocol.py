@@ -1,10 +1,11 @@
 """What the scheduler and the drafters need of a model that we run, beyond what a step needs."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol
 
 from outrider import _core
 from outrider.cache.ends import ANYWHERE, Ends
+from outrider.runners.limits import PassLimits
 from outrider.sampling.logits import FloatArray, Logits
 from outrider.speculation.runner import Feed, State
 from outrider.speculation.undo import Compatibility
@@ -29,7 +30,7 @@ class ModelState(State, Protocol):
         As in `transformers`, the number after the last layer's stands for the final state, which
         has been through the final norm.
 
-        Return None if the sequence began before `ModelRunner.keep_states` asked for them.
+        Return None if the sequence began before `keep_states` asked for them.
         """
 
     def reserve(self, nodes: int, at_once: int | None = None, prompt_rows: int = 0) -> bool:
@@ -51,20 +52,25 @@ class ModelState(State, Protocol):
     def close(self, share: bool = True) -> None: ...
 
 
-class ModelRunner(Protocol):
+class Passes(Protocol):
+    def forward(self, feeds: Sequence[Feed]) -> Sequence[Logits]:
+        """Run one pass, and return each feed's logits as (outputs, vocab)."""
+
+
+class ModelRunner(Passes, Protocol):
+    """Every runner has this. `abilities.py` has what only some can do."""
+
     vocab_size: int
-    hidden_size: int
-    layers: int
     max_context: int
+    format: str  # of its weights
     setting: str  # what its speed depends on, besides the model, the processor and the threads
     lone_chunk: int  # the prompt tokens to read in one pass, when no other request waits for it
     pool: _core.Pool | None  # threads that may share the sampling too
     compatibility: Compatibility
     resumes_anywhere: bool  # False if a prefix is reusable only at its resume points
 
-    @property
-    def on_device(self) -> Any:
-        """Its `transformers` model, if that is on a GPU. Otherwise None."""
+    def pass_limits(self, sequences: int, prefill_rows: int) -> PassLimits:
+        """Return limits that begin with these, which the user has set."""
 
     def capacity(self, at_once: int) -> int:
         """Return the most tokens of one sequence that fit the budget, read so many a pass."""
@@ -84,23 +90,5 @@ class ModelRunner(Protocol):
     def forget(self) -> None:
         """Empty the prefix cache."""
 
-    def forward(self, feeds: Sequence[Feed]) -> Sequence[Logits]:
-        """Run one pass, and return each feed's logits as (outputs, vocab)."""
-
-    def with_head(self, tokens: Sequence[int]) -> "ModelRunner":
-        """Return this model with logits for only these tokens. The two share their states."""
-
-    def keep_states(self, layers: Iterable[int]) -> None:
-        """Keep these layers' inputs too, for every token of the sequences opened from now on."""
-
-    def embedding(self, token: int) -> FloatArray: ...
-
-    def output_head(self) -> _core.Matrix: ...
-
-
-@runtime_checkable
-class CopiesKeys(Protocol):
-    """A state whose cache is not in our core's pages, but can be copied there."""
-
-    def keys_and_values(self, layers: Sequence[int], start: int, stop: int) -> FloatArray:
-        """Return a row for each committed token: by layer, its turned keys and then its values."""
+    def with_head(self, tokens: Sequence[int]) -> "Passes":
+        """Return passes with logits for only these tokens, which run on this model's states."""

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from outrider.errors import OutOfDeviceMemory, first_line
+from outrider.errors import MayFitNow, first_line
 from outrider.sampling.logits import Logits
-from outrider.speculation.drafter import ExtraRows, Guesser
+from outrider.speculation.drafter import Guesser
+from outrider.speculation.planner.constants import MOST_GUESSES
 from outrider.speculation.runner import State
 from outrider.speculation.sequence import Sequence
 from outrider.speculation.tree import Node, Tree
@@ -38,17 +39,10 @@ class Plan:
         self.room = room if state.to_replay < LONGEST_REPLAY else min(room, 1)
         self.is_first = not sequence.written
         self.tree = Tree(sequence.text.tokens[-1])
-        self.extra_rows: list[tuple[Guesser, ExtraRows]] = []
 
     @property
     def tree_rows(self) -> int:
-        """Count the root, the guesses and the extra rows."""
-        extra = sum(len(extra.tokens) for _, extra in self.extra_rows)
-        return len(self.tree.rows) + extra if self.decodes else 0
-
-    def keep_only_root(self) -> None:
-        self.tree.select(set())
-        self.extra_rows.clear()
+        return self.tree.size if self.decodes else 0
 
     def kept_rows(self, path: Path) -> list[int]:
         """Return the rows to commit: the prefill, and each node that a token has followed."""
@@ -61,6 +55,7 @@ class Batch:
     plans: list[Plan]
     draining: bool = False  # no request is waiting to take the place of one that ends
     rows_known: bool = True  # False if another engine reads a prompt in the same pass
+    most_guesses: int = MOST_GUESSES
     started: float = 0.0
     drafted: float = 0.0
     ended: float = 0.0
@@ -82,8 +77,8 @@ def dropped_if_it_fails(drafter: Guesser, plans: list[Plan]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        may_fit_now = isinstance(error, OutOfDeviceMemory) and error.has_freed_memory
-        if may_fit_now and not any(plan.sequence.has_retried_drafter for plan in plans):
+        has_retried = any(plan.sequence.has_retried_drafter for plan in plans)
+        if isinstance(error, MayFitNow) and not has_retried:  # it starts afresh at the next step
             for plan in plans:
                 plan.sequence.has_retried_drafter = True
                 with dropped_if_it_fails(drafter, [plan]):

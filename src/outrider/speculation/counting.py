@@ -16,9 +16,10 @@ def count_step(plan: Plan, path: Path) -> None:
     metrics.decoded_tokens += path.written
     metrics.steps += 1
     metrics.drafted += len(tree.rows) - 1
-    metrics.extra_rows += plan.tree_rows - len(tree.rows)
+    metrics.extra_rows += len(tree.extra)
     metrics.accepted += len(accepted)
-    # The likeliest chain lies in the first rows, so a node on it has its depth for a row.
+    # `Tree.select` gives the likeliest chain the rows 1, 2, 3 and so on. So a node is on that chain
+    # if its row is its depth.
     metrics.accepted_on_chain += sum(node.row == len(node.path) for node in accepted)
     _count_depths(metrics.drafted_by_depth, max(len(node.path) for node in tree.rows))
     _count_depths(metrics.accepted_by_depth, len(accepted))

@@ -1,11 +1,14 @@
 """The contract between the planner and a drafter."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeGuard, TypeVar, runtime_checkable
 
 from outrider.sampling.logits import Row
 from outrider.sampling.sampler import Grammar
+
+Ability = TypeVar("Ability")
 
 
 @dataclass(eq=False)
@@ -22,8 +25,8 @@ class Text:
     grammar: Grammar | None = None
     # Set where strangers may share a salt. Only whole pages of a prefix may be reused under it.
     shared_salt: str | None = None
-    # What `Drafter.sequence_state` has opened, by drafter.
-    drafter_states: dict[int, Any] = field(default_factory=dict, init=False, repr=False)
+    # What `Drafter.sequence_state` has opened, by family.
+    drafter_states: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
 
 class Guess(NamedTuple):
@@ -75,8 +78,10 @@ class Guesser(Protocol):
     """The planner's side of a drafter. `outrider.Drafter` documents each method."""
 
     name: str
-    family: int | None
     drafts_blocks: bool
+
+    @property
+    def family(self) -> Hashable: ...
 
     def guess_many(self, asks: Sequence[Ask]) -> Sequence[Iterable[Guess]]: ...
 
@@ -84,10 +89,39 @@ class Guesser(Protocol):
 
     def release(self, text: Text) -> None: ...
 
-    def backlog(self, text: Text) -> int: ...
 
-    def catch_up(self, text: Text) -> None: ...
+# A drafter has each of the following abilities by having its methods.
 
-    def extra_rows(self, text: Text) -> ExtraRows | None: ...
 
-    def review(self, text: Text, review: Review) -> None: ...
+@runtime_checkable
+class ReadsPrompt(Protocol):
+    """It must read the text before it can guess, as a model does."""
+
+    def backlog(self, text: Text) -> int:
+        """Count the tokens before the last that would have to be read before the next guess."""
+
+    def catch_up(self, text: Text) -> None:
+        """Read a long backlog. The planner times this apart, as it is paid only once."""
+
+
+@runtime_checkable
+class ReviewsLogits(Protocol):
+    def review(self, text: Text, review: Review) -> None:
+        """See the logits of a pass, once its tokens have been added to the text."""
+
+
+@runtime_checkable
+class AddsRows(Protocol):
+    def extra_rows(self, text: Text) -> ExtraRows | None:
+        """Ask for rows that are no guesses. They are run while the guesses they lead to pay."""
+
+
+_is_subclass = functools.cache(issubclass)  # `isinstance` with a protocol is too slow for a step
+
+
+def can(drafter: Guesser, ability: Callable[..., Ability]) -> TypeGuard[Ability]:
+    return _is_subclass(type(drafter), ability)
+
+
+def backlog_of(drafter: Guesser, text: Text) -> int:
+    return drafter.backlog(text) if can(drafter, ReadsPrompt) else 0

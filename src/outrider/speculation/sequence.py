@@ -21,7 +21,7 @@ class Sequence(abc.ABC):
         self.corrections: defaultdict[str, Correction] = defaultdict(Correction)  # by drafter
         self.metrics = Metrics(requests=1, prompt_tokens=text.prompt_length)
         self.error: OutriderError | None = None
-        self.has_retried_drafter = False  # after one ran out of a device's memory
+        self.has_retried_drafter = False  # after one ran out of memory
         self.last_time = now  # of its arrival, and then of its latest tokens
         self.compared_tokens = 0  # the decoded tokens that `metrics.plain_seconds` covers
 

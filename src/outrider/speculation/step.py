@@ -24,7 +24,7 @@ def draft(batch: Batch, planner: Planner) -> None:
     planner.draft(batch)
     for plan in batch.plans:
         if plan.tree_rows > 1 and not plan.state.reserve(plan.tree_rows):
-            plan.keep_only_root()  # no memory for guesses
+            plan.tree.select(set())  # no memory for guesses
     batch.drafted = planner.clock()
 
 

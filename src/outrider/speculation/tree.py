@@ -48,7 +48,14 @@ class Tree:
         self.root = Node(token)
         self.guesses: list[Node] = []  # all that were proposed, parents before children
         self.rows: list[Node] = []  # the root, and the guesses that the target verifies
+        # Nodes that a drafter only wants the logits of. No node has them as children.
+        self.extra: list[Node] = []
         self.select(set())
+
+    @property
+    def size(self) -> int:
+        """Count its rows in the target's pass."""
+        return len(self.rows) + len(self.extra)
 
     def child(self, parent: Node, token: int) -> Node:
         """Return the node for this guess. Drafters that agree share it."""
@@ -73,7 +80,7 @@ class Tree:
         """
         for node in self.rows:
             node.row = None
-        self.rows, stack = [], [self.root]
+        self.rows, self.extra, stack = [], [], [self.root]
         while stack:
             node = stack.pop()
             node.row = len(self.rows)

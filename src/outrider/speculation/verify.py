@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from outrider.sampling.logits import Logits, as_row
 from outrider.speculation.batch import Batch, Plan, dropped_if_it_fails
-from outrider.speculation.drafter import Review
+from outrider.speculation.drafter import Review, ReviewsLogits, can
 from outrider.speculation.runner import Feed, Outputs, Runner
 
 
@@ -20,29 +20,23 @@ def verify(batch: Batch, runner: Runner) -> Sequence[Outputs]:
 
 
 def _feed(plan: Plan) -> Feed:
-    """Lay out a plan's rows: its part of the prompt, then its tree, then any extra rows."""
+    """Lay out a plan's rows: its part of the prompt, and then its tree."""
     tokens, parents = list(plan.prefill), list(range(-1, len(plan.prefill) - 1))
     root = len(tokens)
-    for node in plan.tree.rows if plan.decodes else ():
+    for node in (*plan.tree.rows, *plan.tree.extra) if plan.decodes else ():
         tokens.append(node.token)
         parents.append(root + (node.parent.row or 0) if node.parent else root - 1)
-    for _, extra in plan.extra_rows:
-        parents += [root if parent < 0 else len(tokens) + parent for parent in extra.parents]
-        tokens += extra.tokens
     outputs = len(tokens) - (0 if plan.sequence.scores_prompt else root)
     return Feed(plan.state, tokens, parents, outputs)
 
 
 def show_logits(plan: Plan, logits: Logits) -> None:
-    """Let each drafter review the pass."""
-    if not (drafters := list(plan.sequence.drafters)):
-        return
-    rows = [as_row(row) for row in logits]
-    verified = [(node.token, row) for node, row in zip(plan.tree.rows, rows, strict=False)]
-    own, start = {}, len(verified)
-    for drafter, extra in plan.extra_rows:
-        own[drafter.name] = rows[start : start + len(extra.tokens)]
-        start += len(extra.tokens)
-    for drafter in drafters:
-        with dropped_if_it_fails(drafter, [plan]):
-            drafter.review(plan.text, Review(verified, own.get(drafter.name, ())))
+    """Show the pass to the drafters that review logits."""
+    tree = plan.tree
+    for drafter in plan.sequence.drafters:
+        if can(reviewer := drafter, ReviewsLogits):
+            rows = [as_row(row) for row in logits]
+            verified = [(node.token, row) for node, row in zip(tree.rows, rows, strict=False)]
+            own = [rows[node.row or 0] for node in tree.extra if drafter.name in node.sources]
+            with dropped_if_it_fails(drafter, [plan]):
+                reviewer.review(plan.text, Review(verified, own))

@@ -19,9 +19,9 @@ from outrider.drafters.learned.clusters import ClusteredHead
 from outrider.drafters.learned.draft_cache import Chunk, DraftCache
 from outrider.drafters.learned.subset import SubsetHead
 from outrider.errors import OutriderError
-from outrider.runners.cpu.runner import CpuRunner
+from outrider.runners.abilities import CopiesKeys, SharesPages
 from outrider.runners.cpu.state import PagedState
-from outrider.runners.protocol import CopiesKeys, ModelState
+from outrider.runners.protocol import ModelState
 from outrider.sampling.logits import FloatArray
 from outrider.speculation.drafter import Ask, Text
 
@@ -35,7 +35,7 @@ class Assistant(Autoregressive):
         checkpoint, host = self._checkpoint(), self._host
         network = self._network = Gemma4Assistant(checkpoint.config)
         self._check_fits(network.made_for)
-        target = architecture_of(host.checkpoint, host.runner.max_context)
+        target = architecture_of(host.checkpoint, self._runner.max_context)
         if not isinstance(target, Gemma4):
             raise OutriderError(f"{self.source} was made for Gemma 4, not {self._target.name}.")
         self._target_caches, self._sources = target.caches, network.sources(target)
@@ -47,7 +47,7 @@ class Assistant(Autoregressive):
         self._weights = self._converted(checkpoint, wanted)
 
     def _build(self) -> None:
-        runtime, runner, network = self._host.runtime, self._host.runner, self._network
+        runtime, runner, network = self._host.runtime, self._runner, self._network
         scale = np.float32(math.sqrt(runner.hidden_size))
         self._embedding = lambda token: runner.embedding(token) * scale
         head = self._weights.matrix("head")
@@ -56,7 +56,7 @@ class Assistant(Autoregressive):
             self._head = ClusteredHead(head, centroids, self._ordering, top, runtime)
         else:
             self._head = SubsetHead([head], None, network.vocab_size, runtime)
-        if isinstance(runner, CpuRunner):
+        if isinstance(runner, SharesPages):
             network.read_from(self._target_caches, self._sources)
             tables = [kind.shape for kind in runner.attention_kinds]
             self._program = runtime.program(tables, network.attention.heads)

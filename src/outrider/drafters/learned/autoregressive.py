@@ -3,21 +3,21 @@
 For the root that state is the target's. For a guess there is none yet, so they feed on their own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from outrider import _core
-from outrider.architectures.drafters.protocol import DraftPorts, StepPorts
-from outrider.architectures.llama import Llama
-from outrider.architectures.protocol import Weights
+from outrider.architectures.drafters.protocol import StepPorts
 from outrider.drafters.learned.draft_cache import Chunk, DraftCache
 from outrider.drafters.learned.draft_head import DraftHead, Scores
 from outrider.drafters.learned.heads import Embedding, Heads
+from outrider.drafters.learned.on_device import OnDevice
 from outrider.drafters.protocol import Drafter
 from outrider.drafters.top_k import top_guesses
+from outrider.runners.abilities import DraftNetwork, RunsDraftLayers
 from outrider.runners.cpu.state import PagedState, Slot
 from outrider.sampling.logits import FloatArray
 from outrider.speculation.drafter import Ask, Guess, Review, Text
@@ -65,13 +65,6 @@ class Autoregressive(Heads):
             for ask in asks
         ]
 
-    def logits(self, asks: Sequence[Ask]) -> list[FloatArray | None]:
-        """Return the logits of all the head's rows. Guesses come from a subset of those."""
-        outputs = self._outputs(asks)
-        return [
-            self._head.all_logits(outputs[ask].normed) if ask in outputs else None for ask in asks
-        ]
-
     def open_sequence(self, text: Text) -> Draft:
         return Draft(self._cache.open(text) if self._cache else None)
 
@@ -89,21 +82,13 @@ class Autoregressive(Heads):
         if self._cache:
             self._cache.forget()
 
-    def _move_to_device(
-        self,
-        model: Llama,
-        layers: Sequence[int],
-        target_layers: Sequence[int],
-        list_operations: Callable[[_core.Program, Weights], DraftPorts],
-    ) -> None:
-        """Run these layers of `model` in torch, beside the target."""
-        from outrider.drafters.learned.on_device import OnDevice  # which needs torch
-        from outrider.runners.device.draft_layers import DraftLayers
-
-        target = self._host.runner.on_device
-        moved = DraftLayers(target, model, layers, self._weights, list_operations)
-        self._stand_in = OnDevice(self.name, self._host, moved, target_layers, self._ids)
-        self._head = DraftHead()
+    def _moves_to_device(self, network: DraftNetwork) -> bool:
+        """Let the target's runner run the network, if it offers to."""
+        runner = self._runner
+        if not isinstance(runner, RunsDraftLayers) or not (layers := runner.draft_layers(network)):
+            return False
+        self._stand_in, self._head = OnDevice(self.name, self._host, layers, self._ids), DraftHead()
+        return True
 
     def _outputs(self, asks: Sequence[Ask]) -> dict[Ask, Output]:
         drafts: dict[Text, Draft] = {text: self.sequence_state(text) for text, _ in asks}

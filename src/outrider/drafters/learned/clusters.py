@@ -1,7 +1,5 @@
 """The head of Gemma 4's small assistants: it scores clusters, then the best clusters' tokens."""
 
-import numpy as np
-
 from outrider import _core
 from outrider.drafters.learned.draft_head import DraftHead, Numbers, Scores
 from outrider.runners.runtime import Runtime
@@ -31,9 +29,3 @@ class ClusteredHead(DraftHead):
             logits = self._multiply(row[None], *(self._clusters[cluster] for cluster in best))
             scores.append(Scores(logits[0], self._tokens[best].ravel()))
         return scores
-
-    def all_logits(self, x: FloatArray) -> FloatArray:
-        ((own, ids),) = self.scores(None, x[None])
-        logits = np.full(self._tokens.size, -np.inf, np.float32)
-        logits[ids] = own
-        return logits

@@ -57,19 +57,11 @@ class DFlash(Heads):
         self._cache = DraftCache(host, network.caches, states_of(network.target_layers), shift=0)
         self._program = self._cache.program(network.attention.heads)
         self._ports = network.list_operations(self._program, self._weights)
-        host.runner.keep_states(network.target_layers)
+        self._runner.keep_states(network.target_layers)
 
     def guess_many(self, asks: Sequence[Ask]) -> list[list[Guess]]:
         blocks = self._blocks([text for text, _ in asks])
         return [list(self._subtrees(ask, blocks.get(ask.text, ()))) for ask in asks]
-
-    def scores(self, asks: Sequence[Ask]) -> list[Scores | None]:
-        """Return the logits that the guesses after each path come from, and their tokens."""
-        blocks = self._blocks([text for text, _ in asks])
-        depths = (blocks.get(text, ())[len(path) :] for text, path in asks)
-        return [
-            self._after(ask, own[0]) if own else None for ask, own in zip(asks, depths, strict=True)
-        ]
 
     def open_sequence(self, text: Text) -> PagedState:
         return self._cache.open(text)

@@ -58,7 +58,8 @@ class DraftCache:
         return self._host.runtime.program([kind.shape for kind in self._kinds], heads)
 
     def open(self, text: Text) -> PagedState:
-        # With a shift the first token is in no row, yet all rows depend on it.
+        # With a shift, the cached tokens leave out the text's first one. The keys still depend on
+        # it through the target's states, so it joins the salt, to tell such texts apart.
         salt = (text.shared_salt or text.salt, *text.tokens[: self._shift])
         tokens = text.tokens[self._shift : -1]
         ends = Ends(len(tokens)) if text.shared_salt else ANYWHERE

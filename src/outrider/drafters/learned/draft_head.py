@@ -22,10 +22,6 @@ class DraftHead:
         """Score the tokens that are worth it, for each row of `x`."""
         raise NotImplementedError
 
-    def all_logits(self, x: FloatArray) -> FloatArray:
-        """Return the logits for one row as the drafter's reference does."""
-        raise NotImplementedError
-
     def follow(self, texts: Sequence[Text]) -> None:
         """Get ready to score tokens that follow these texts."""
 

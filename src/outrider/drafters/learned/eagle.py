@@ -7,6 +7,7 @@ from outrider.architectures.drafters.eagle3 import FUSE, STEP, Eagle3
 from outrider.drafters.learned.autoregressive import Autoregressive
 from outrider.drafters.learned.draft_cache import Chunk, DraftCache, states_of
 from outrider.drafters.learned.subset import SubsetHead
+from outrider.runners.abilities import DraftNetwork
 from outrider.sampling.logits import FloatArray
 
 
@@ -18,17 +19,17 @@ class Eagle(Autoregressive):
 
     def _fetch(self) -> None:
         checkpoint = self._checkpoint()
-        self._network = Eagle3(checkpoint.config, self._host.runner.layers)
+        self._network = Eagle3(checkpoint.config, self._runner.layers)
         self._fetch_weights_of(self._network, checkpoint)
 
     def _build(self) -> None:
         host, network = self._host, self._network
-        host.runner.keep_states(network.target_layers)
-        if host.runner.on_device:
-            layers = range(network.attention.layers)
-            return self._move_to_device(
-                network, layers, network.target_layers, network.list_operations
-            )
+        self._runner.keep_states(network.target_layers)
+        layers, read = range(network.attention.layers), network.target_layers
+        if self._moves_to_device(
+            DraftNetwork(network, layers, read, self._weights, network.list_operations)
+        ):
+            return
         self._embedding, head = self._own_or_targets()
         self._head = SubsetHead([head], self._ids, network.vocab_size, host.runtime)
         self._cache = DraftCache(host, network.caches, states_of(network.target_layers), shift=1)

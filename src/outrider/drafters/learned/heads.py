@@ -44,6 +44,7 @@ class Heads(Drafter):
             raise OutriderError(f"This {self.name} serves another engine. Make a new one.")
         if self._fetched_for is not target:
             self._target, self._host = target, target.host_for(self)
+            self._runner = self._host.runner_with_states
             self._fetch()
             self._fetched_for = target
 
@@ -83,12 +84,12 @@ class Heads(Drafter):
 
     def _own_or_targets(self) -> tuple[Embedding, _core.Matrix]:
         """Return a `FusingNetwork`'s embedding and output head. It may borrow either."""
-        runner, weights, wanted = self._host.runner, self._weights, self._wanted
+        runner, weights, wanted = self._runner, self._weights, self._wanted
         embedding = weights.matrix("embedding").row if "embedding" in wanted else runner.embedding
         return embedding, weights.matrix("head") if "head" in wanted else runner.output_head()
 
     def _check_fits(self, made_for: MadeFor) -> None:
-        runner = self._host.runner
+        runner = self._runner
         ours = MadeFor(runner.hidden_size, runner.vocab_size, runner.layers)
         words = ("hidden size", "vocabulary", "layer count")
         for what, needed, found in zip(words, made_for, ours, strict=True):
@@ -101,7 +102,7 @@ class Heads(Drafter):
     def _check_layers(self, layers: Sequence[int]) -> None:
         for layer in layers:
             what = f"A layer of {self._target.name} that {self.source} reads"
-            whole_number(what, layer, 0, self._host.runner.layers)
+            whole_number(what, layer, 0, self._runner.layers)
 
     def _draft_vocabulary(self, shards: Shards, size: int) -> NDArray[np.int32] | None:
         """Return the target's token for each row of the head, or None if those are the same."""

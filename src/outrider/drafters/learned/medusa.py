@@ -43,7 +43,7 @@ class Medusa(Heads):
         self._files = HeadFiles.of(checkpoint)
 
     def _build(self) -> None:
-        files, host = self._files, self._host
+        files = self._files
         del self._files  # so that their memory is freed once they are quantised
         files.drop_prefixes("medusa_heads.", "medusa_head.")
         vllm = any(name.startswith("blocks.") for name in files.names)
@@ -61,7 +61,7 @@ class Medusa(Heads):
         if vllm and files.config.get("original_lm_head"):
             outputs = ["lm_head.weight" if "lm_head.weight" in files.names else outputs[0]] * heads
         if not vllm and not files.names & set(outputs):
-            self._ids, matrices = None, dict.fromkeys(outputs, host.runner.output_head())
+            self._ids, matrices = None, dict.fromkeys(outputs, self._runner.output_head())
         else:
             matrices = {name: self._output(files, name, hidden) for name in set(outputs)}
 
@@ -87,10 +87,10 @@ class Medusa(Heads):
     def guess_many(self, asks: Sequence[Ask]) -> list[list[Guess]]:
         return [
             top_guesses(logits, ask, self._ids, f"head {len(ask.path)}")
-            for ask, logits in zip(asks, self.logits(asks), strict=True)
+            for ask, logits in zip(asks, self._logits(asks), strict=True)
         ]
 
-    def logits(self, asks: Sequence[Ask]) -> list[FloatArray | None]:
+    def _logits(self, asks: Sequence[Ask]) -> list[FloatArray | None]:
         due: dict[_core.Matrix, dict[Text, FloatArray]] = {}
         for text, path in asks:
             state = self._host.state_of(text).final_state

@@ -18,7 +18,7 @@ from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, PathName
 from outrider.models.weights import mtp_files
-from outrider.runners.cpu.runner import CpuRunner
+from outrider.runners.abilities import DraftNetwork
 from outrider.runners.cpu.weight_cache import cached_weights
 
 
@@ -67,14 +67,13 @@ class Mtp(Autoregressive):
         return str(Form(type(self).name, self.source if self._is_named else None, given))
 
     def _fetch(self) -> None:
-        host, runner = self._host, self._host.runner
+        host, runner = self._host, self._runner
         files = self._checkpoint() if self._is_named else self._targets_own()
         self._layer = MtpLayer(architecture_of(files, runner.max_context))
         self._check_fits(self._layer.made_for)
         if not mtp_files.has_mtp(files):
             raise OutriderError(f"{self.source} has no MTP layer: it lacks the tensors mtp.*.")
-        at_q4 = isinstance(runner, CpuRunner) and runner.format == "q4"
-        format = self._format or ("q4" if at_q4 else None)
+        format = self._format or ("q4" if runner.format == "q4" else None)
         files = dataclasses.replace(files, prefix=mtp_files.PREFIX)
         self._weights = cached_weights(
             files, self._layer.weights(), format, host.cache, host.runtime
@@ -93,15 +92,17 @@ class Mtp(Autoregressive):
         )
 
     def _build(self) -> None:
-        host, runner, layer = self._host, self._host.runner, self._layer
+        host, runner, layer = self._host, self._runner, self._layer
         runner.keep_states([runner.layers])
-        if runner.on_device and not layer.has_experts:  # which torch's operations lack
-            return self._move_to_device(
-                layer.model,
-                [layer.number],
-                [runner.layers],
-                lambda program, weights: DraftPorts(layer.list_operations(program, weights)),
-            )
+        network = DraftNetwork(
+            layer.model,
+            [layer.number],
+            [runner.layers],
+            self._weights,
+            lambda program, weights: DraftPorts(layer.list_operations(program, weights)),
+        )
+        if not layer.has_experts and self._moves_to_device(network):  # only our core has experts
+            return
         self._embedding = runner.embedding
         self._head = SubsetHead([runner.output_head()], None, runner.vocab_size, host.runtime)
         self._cache = DraftCache(host, self._layer.caches, states_of([runner.layers]), shift=1)

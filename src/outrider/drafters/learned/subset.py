@@ -20,7 +20,9 @@ from outrider.sampling.logits import FloatArray, Row
 from outrider.speculation.drafter import Review, Text
 
 LEAST, MOST = 8192, 24576  # tokens in a subset; between those it is an eighth of the vocabulary
-_TOP_SHARE = 512  # after each token, the target's best 1 in this many join it
+# After each token, the target's likeliest next tokens join the subset. Their number is the size of
+# the vocabulary divided by this.
+_TOP_SHARE = 512
 
 
 class _Recent:
@@ -120,10 +122,6 @@ class SubsetHead(DraftHead):
                 parts.append(recent.copies[matrix].rows(0, len(recent.rows)))
             ids = np.concatenate([self._tokens[: self._fixed], self._tokens[recent.rows]])
         return [Scores(logits, ids) for logits in self._runtime.multiply(x, *parts)]
-
-    def all_logits(self, x: FloatArray) -> FloatArray:
-        logits: FloatArray = self._runtime.multiply(x[None], self._matrices[0])[0]
-        return logits
 
     def forget(self) -> None:
         self._recent.clear()

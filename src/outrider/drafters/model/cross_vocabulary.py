@@ -11,7 +11,7 @@ import numpy as np
 from outrider.drafters.model.state import DraftState, Tail, run_draft
 from outrider.drafters.top_k import ranked, top_guesses
 from outrider.models.text.vocabulary import VocabularyMap
-from outrider.runners.protocol import ModelRunner
+from outrider.runners.protocol import ModelRunner, Passes
 from outrider.speculation.drafter import Ask, Guess
 
 _LOOK_AHEAD = 4  # further draft tokens that may be needed to complete one of the target's
@@ -26,7 +26,7 @@ class ThroughSharedTokens:
     """The draft may only write tokens that the target has too, so its head shrinks to those."""
 
     def __init__(self, runner: ModelRunner, vocab_size: int, mapping: VocabularyMap | None) -> None:
-        self._runner = runner
+        self._runner: Passes = runner
         self._target_ids = np.arange(vocab_size, dtype=np.int32)  # by logit; padding has none
         if mapping:
             ids = np.flatnonzero(mapping.to_draft >= 0)

@@ -1,8 +1,7 @@
 """`model:ID`: a small model guesses for the large one, whatever its tokenizer."""
 
-import copy
 from collections.abc import Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.forms import Form, parameters_of, typed
@@ -15,6 +14,13 @@ from outrider.models.model import Model, Source
 from outrider.models.text.vocabulary import Relation, Vocabulary, VocabularyMap
 from outrider.runners.protocol import ModelRunner
 from outrider.speculation.drafter import Ask, Guess, Text
+
+
+class _Loaded(NamedTuple):
+    runner: ModelRunner
+    tokenizer: ChatTokenizer
+    vocab_size: int  # the tokens that both models have, if the vocabulary is the same
+    mapping: VocabularyMap | None  # if it is not
 
 
 class DraftModel(Drafter):
@@ -54,7 +60,7 @@ class DraftModel(Drafter):
         return self._written(options | {"via": self.via})
 
     def prefetch_weights(self, target: Target) -> None:
-        if self._translation:
+        if self._translation or self._variants:
             raise OutriderError(f"This {self.name} serves another engine. Make a new one.")
         if self._fetched is None or self._fetched[0] is not target:
             self._fetched = target, *target.load_model(self.model)
@@ -62,32 +68,32 @@ class DraftModel(Drafter):
     def load(self, target: Target) -> None:
         self.prefetch_weights(target)
         assert self._fetched is not None
-        (_, self._runner, tokenizer), self._fetched = self._fetched, None
-        self._tokenizer = tokenizer
-        self._vocab_size = min(tokenizer.size, self._runner.vocab_size, target.vocab_size)
-        self._map: VocabularyMap | None = None
-        self._as_text = self.via == "text"
-        if self._as_text or not tokenizer.has_vocabulary_of(target.known_tokenizer):
-            draft = Vocabulary(tokenizer, self._runner.vocab_size)
-            self._map = VocabularyMap(Vocabulary(target.known_tokenizer, target.vocab_size), draft)
-            if not self._map.in_common:
+        (_, runner, tokenizer), self._fetched = self._fetched, None
+        vocab_size, mapping = min(tokenizer.size, runner.vocab_size, target.vocab_size), None
+        if self.via == "text" or not tokenizer.has_vocabulary_of(target.known_tokenizer):
+            draft = Vocabulary(tokenizer, runner.vocab_size)
+            mapping = VocabularyMap(Vocabulary(target.known_tokenizer, target.vocab_size), draft)
+            if not mapping.in_common:
                 raise OutriderError(
                     f"{self.model.name} has no token in common with {target.name}, so it cannot "
                     "draft for it. Choose another draft model."
                 )
-            self._as_text |= self._map.relation is Relation.DIFFERENT
-        if self._map and self.via == "text":
+        self._use(_Loaded(runner, tokenizer, vocab_size, mapping))
+
+    def _use(self, loaded: _Loaded) -> None:
+        self._runner, self._tokenizer, self._vocab_size, self._map = loaded
+        differs = self._map is not None and self._map.relation is Relation.DIFFERENT
+        self._as_text = differs or self.via == "text"
+        if differs and self.via is None:
+            for via in ("shared", "text"):
+                variant = DraftModel(self.model, via=via)
+                variant.family = self.family  # so they share what the model has read
+                variant._use(loaded)
+                self._variants.append(variant)
+        elif self._map and self.via == "text":
             self._translation = ThroughText(self._runner, self._map)
         else:
             self._translation = ThroughSharedTokens(self._runner, self._vocab_size, self._map)
-        if self._map and self._as_text and self.via is None:
-            translations = {
-                "shared": self._translation,
-                "text": ThroughText(self._runner, self._map),
-            }
-            self._variants = [
-                self._variant(via, translation) for via, translation in translations.items()
-            ]
 
     def variants(self) -> list[Drafter]:
         return self._variants or [self]
@@ -114,12 +120,6 @@ class DraftModel(Drafter):
         state: DraftState = self.sequence_state(text)
         state.follow()
         return state
-
-    def _variant(self, via: str, translation: Translation) -> Drafter:
-        twin = copy.copy(self)  # shares the model and what it has read
-        twin.via, twin.name, twin._translation = via, self._named(via), translation
-        twin.family = id(self._map)
-        return twin
 
     def _named(self, via: str | None) -> str:
         return self._written({"weights": self.model.weights, "via": via})

@@ -8,7 +8,8 @@ from outrider.drafters.model.skip_search import layers_to_skip
 from outrider.drafters.protocol import Drafter, Target
 from outrider.drafters.top_k import top_guesses
 from outrider.errors import OutriderError, real_number, whole_number
-from outrider.runners.cpu.runner import CpuRunner, Work
+from outrider.runners.abilities import RunsSomeLayers
+from outrider.runners.cpu.programs import Work
 from outrider.runners.cpu.state import PagedState, Slot
 from outrider.sampling.logits import ArrayRow
 from outrider.speculation.drafter import Ask, Guess
@@ -47,7 +48,7 @@ class SelfDraft(Drafter):
     def prefetch_weights(self, target: Target) -> None:
         """The search for layers takes seconds. Its result is stored, so a second call is quick."""
         host = target.host_for(self)
-        if not isinstance(host.runner, CpuRunner):
+        if not isinstance(host.runner, RunsSomeLayers):
             raise OutriderError("self needs the native backend. Choose another drafter.")
         self._model, self._state_of = host.runner, host.state_of
         last = self._model.layers - 1
@@ -66,8 +67,8 @@ class SelfDraft(Drafter):
     def _skip_layers(self, lines: dict[Ask, _Line]) -> dict[Ask, list[Guess]]:
         if not lines:
             return {}
-        self._model.advance(_all_slots(lines), self._model.layers, self.skipped)
-        logits = self._model.exit_logits(_last_slots(lines))
+        self._model.partial.advance(_all_slots(lines), self._model.layers, self.skipped)
+        logits = self._model.partial.exit_logits(_last_slots(lines))
         return {ask: top_guesses(row, ask, None) for ask, row in zip(lines, logits, strict=True)}
 
     def _exit_early(self, lines: dict[Ask, _Line], exits: Sequence[int]) -> dict[Ask, list[Guess]]:
@@ -76,8 +77,8 @@ class SelfDraft(Drafter):
             if not lines:
                 break
             # Ancestors that left sooner come along, as their keys are needed in these layers.
-            self._model.advance(_all_slots(lines), layers)
-            logits = self._model.exit_logits(_last_slots(lines))
+            self._model.partial.advance(_all_slots(lines), layers)
+            logits = self._model.partial.exit_logits(_last_slots(lines))
             for ask, row in zip(list(lines), map(ArrayRow, logits), strict=True):
                 if math.exp(row.best(1)[0][1] - row.log_total()) >= self.confidence:
                     found[ask] = top_guesses(row, ask, None, f"layer {layers}")

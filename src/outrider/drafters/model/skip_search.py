@@ -13,7 +13,7 @@ import numpy as np
 from outrider.drafters.protocol import RunningTarget, Target
 from outrider.errors import OutriderError
 from outrider.files.writing import write_whole
-from outrider.runners.cpu.runner import CpuRunner
+from outrider.runners.abilities import RunsSomeLayers
 from outrider.runners.cpu.state import PagedState, Slot
 from outrider.sampling.logits import FloatArray
 
@@ -30,7 +30,7 @@ _SAMPLE = (
 )
 
 
-def layers_to_skip(model: CpuRunner, target: Target, host: RunningTarget) -> tuple[int, ...]:
+def layers_to_skip(model: RunsSomeLayers, target: Target, host: RunningTarget) -> tuple[int, ...]:
     path = host.cache / "skips" / f"{host.checkpoint.label}-{model.format}.json"
     known = {"version": _VERSION, "weights": host.checkpoint.version()}
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
@@ -47,13 +47,13 @@ def layers_to_skip(model: CpuRunner, target: Target, host: RunningTarget) -> tup
     return skip
 
 
-def _search(model: CpuRunner, tokens: list[int]) -> tuple[int, ...]:
+def _search(model: RunsSomeLayers, tokens: list[int]) -> tuple[int, ...]:
     state, chain = model.open_apart(), list[Slot]()
     state.reserve(len(tokens))
     for token in tokens:
         chain.append(state.draft_slot(token, chain[-1] if chain else None))
     ranking = _least_influence_first(model, state, chain)
-    truth = model.exit_logits([(state, chain[1:])]).argmax(axis=1)
+    truth = model.partial.exit_logits([(state, chain[1:])]).argmax(axis=1)
 
     def score(skip: tuple[int, ...]) -> float:
         """Tokens per unit of work with one guess a step, each drafted after the true text."""
@@ -61,8 +61,8 @@ def _search(model: CpuRunner, tokens: list[int]) -> tuple[int, ...]:
         slots = [
             state.draft_slot(t, parent, skip) for t, parent in zip(tokens[1:], chain, strict=False)
         ]
-        model.advance([(state, slots)], model.layers, skip)
-        agreement = (model.exit_logits([(state, slots)]).argmax(axis=1) == truth).mean()
+        model.partial.advance([(state, slots)], model.layers, skip)
+        agreement = (model.partial.exit_logits([(state, slots)]).argmax(axis=1) == truth).mean()
         state.drop_draft_slots(skip)  # on a recurrent model, each takes megabytes
         return float(1 + agreement) / (2 - len(skip) / model.layers)
 
@@ -76,10 +76,12 @@ def _search(model: CpuRunner, tokens: list[int]) -> tuple[int, ...]:
     return tuple(sorted(best))
 
 
-def _least_influence_first(model: CpuRunner, state: PagedState, chain: list[Slot]) -> list[int]:
+def _least_influence_first(
+    model: RunsSomeLayers, state: PagedState, chain: list[Slot]
+) -> list[int]:
     directions: list[FloatArray] = []  # (tokens, hidden) before each layer, and after the last
     for layers in range(model.layers + 1):
-        model.advance([(state, chain)], layers)
+        model.partial.advance([(state, chain)], layers)
         vectors = np.stack([np.asarray(slot.vector) for slot in chain])
         directions.append(vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-20))
     return sorted(range(model.layers), key=lambda n: -(directions[n] * directions[n + 1]).sum())

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from outrider.cache.ends import ANYWHERE, Ends
 from outrider.drafters.model.retokenising import DraftTokens
-from outrider.runners.protocol import ModelRunner, ModelState
+from outrider.runners.protocol import ModelRunner, ModelState, Passes
 from outrider.sampling.logits import FloatArray, Row
 from outrider.speculation.drafter import Text
 from outrider.speculation.runner import Feed
@@ -115,7 +115,7 @@ class DraftState:
         return tokens[start : gap.start] + tokens[max(gap.stop, start + len(gap)) : -1]
 
 
-def run_draft(runner: ModelRunner, wanted: Iterable[tuple[DraftState, Tail]]) -> None:
+def run_draft(runner: Passes, wanted: Iterable[tuple[DraftState, Tail]]) -> None:
     """Fill in the logits of these tails with one pass, as far as memory allows."""
     tails: dict[DraftState, list[Tail]] = {}
     for draft, tail in wanted:

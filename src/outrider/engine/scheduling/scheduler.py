@@ -12,9 +12,8 @@ from outrider.engine.answer.mailbox import Mailbox
 from outrider.engine.answer.results import Chunk
 from outrider.engine.prompt.privacy import RecentAnswers
 from outrider.engine.scheduling.chunked_prefill import plans_for
-from outrider.engine.scheduling.pass_limits import PassLimits
 from outrider.engine.scheduling.sequence import RequestSequence
-from outrider.errors import OutOfDeviceMemory, OutriderError, first_line
+from outrider.errors import OutriderError, first_line
 from outrider.runners.protocol import ModelRunner, ModelState
 from outrider.speculation.batch import Batch, Plan
 from outrider.speculation.drafter import Text
@@ -46,7 +45,7 @@ class Scheduler:
         self.recent_answers = RecentAnswers()
         self._target, self._planner = target, planner
         self._prefill_chunk, self._lone_chunk = prefill_chunk, lone_chunk
-        self._limits = PassLimits(planner, max_sequences, max(prefill_chunk, lone_chunk))
+        self._limits = target.pass_limits(max_sequences, max(prefill_chunk, lone_chunk))
         self._requests: dict[Mailbox, RequestSequence] = {}  # all that have not ended
         self._cancelled: deque[Mailbox] = deque()  # which readers add to, from any thread
         self._waiting: OrderedDict[RequestSequence, None] = OrderedDict()
@@ -82,11 +81,11 @@ class Scheduler:
         if plans := plans_for(self._running, prefill_rows):
             with self._failing(list(plans)):
                 draining = len(plans) == len(self._requests)
-                batch = Batch(list(plans.values()), draining)
+                batch = Batch(list(plans.values()), draining, most_guesses=self._limits.guesses)
                 try:
                     step(batch, self._planner, self._target)
-                except OutOfDeviceMemory as error:
-                    if not self._limits.lower(batch, len(self._running), error):
+                except Exception as error:
+                    if not self._limits.allow_retry(error, batch, len(self._running)):
                         raise
                     return self._give_way()
                 for request, plan in plans.items():

@@ -52,8 +52,8 @@ class PagedState:
         self._tables = [PageTable(kind, match.blocks[kind], prefixes) for kind in kinds]
         self._recurrent = recurrent and RunningState(recurrent, match.blocks[recurrent], prefixes)
         last = kinds[-1] if kinds else None
-        self._kept = last.layers if isinstance(last, HiddenStates) else ()
-        self._attention_tables = self._tables[:-1] if self._kept else self._tables
+        self.kept = last.layers if isinstance(last, HiddenStates) else ()
+        self._attention_tables = self._tables[:-1] if self.kept else self._tables
         self._parents: list[int] = []  # by slot
         self._nodes: list[Slot] = []  # those that have been fed, in order
         # By variant, parent and token.
@@ -83,8 +83,8 @@ class PagedState:
                 for table, slots in wanted:
                     table.grow(committed, slots, uncache_last)
                 return True
-        if at_once and self._kept:  # the text itself needs the room, so its drafters go without
-            self._tables, hidden, self._kept = self._attention_tables, self._tables[-1], ()
+        if at_once and self.kept:  # the text itself needs the room, so its drafters go without
+            self._tables, hidden, self.kept = self._attention_tables, self._tables[-1], ()
             hidden.truncate(0)
             return self.reserve(nodes, at_once, prompt_rows)
         return False
@@ -138,15 +138,15 @@ class PagedState:
 
     def keep(self, layer: int, inputs: Iterable[tuple[Slot, NDArray[np.uint16]]]) -> None:
         for slot, vector in inputs:
-            if layer in self._kept:
-                self._tables[-1].slot(len(self.tokens) + slot.index)[self._kept.index(layer)] = (
+            if layer in self.kept:
+                self._tables[-1].slot(len(self.tokens) + slot.index)[self.kept.index(layer)] = (
                     vector
                 )
 
     def hidden_states(self, layers: Sequence[int], start: int, stop: int) -> FloatArray | None:
-        if not set(layers) <= set(self._kept) or stop > len(self.tokens):
+        if not set(layers) <= set(self.kept) or stop > len(self.tokens):
             return None
-        columns = [self._kept.index(layer) for layer in layers]
+        columns = [self.kept.index(layer) for layer in layers]
         slots = (self._tables[-1].slot(place)[columns] for place in range(start, stop))
         return HiddenStates.floats(np.stack(list(slots)))
 

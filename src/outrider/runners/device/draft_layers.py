@@ -1,6 +1,7 @@
 """The layers of `mtp` or `eagle` on the target's device, where its hidden states already are."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -8,14 +9,19 @@ import torch
 from torch import Tensor
 
 from outrider import _core
-from outrider.architectures.drafters.protocol import DraftPorts
-from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Weights
+from outrider.errors import MayFitNow
+from outrider.runners.abilities import DraftNetwork, Path
 from outrider.runners.cpu.weights import MappedWeights
 from outrider.runners.device.logits import DeviceRow, Reader
 from outrider.runners.device.program import Context, TorchProgram, TorchWeights
 from outrider.runners.device.sampling import moved
-from outrider.runners.transformers.loading import memory_errors
+from outrider.runners.protocol import ModelState
+from outrider.runners.runtime import Runtime
+from outrider.runners.transformers.loading import OutOfDeviceMemory, memory_errors
+from outrider.runners.transformers.state import TorchState
+
+_CHUNK = 256  # rows in one pass of catching up
 
 
 class Keys(Context):
@@ -50,16 +56,11 @@ class Output(NamedTuple):
     slots: Sequence[int]  # of the guesses from the root down to this row
 
 
-class DraftLayers:
-    def __init__(
-        self,
-        target: Any,
-        model: Llama,
-        layers: Sequence[int],
-        weights: MappedWeights,
-        list_operations: Callable[[_core.Program, Weights], DraftPorts],
-    ) -> None:
-        """`target` is a `transformers` model, and `layers` are those of `model` that are run."""
+class DeviceLayers:
+    def __init__(self, target: Any, network: DraftNetwork, runtime: Runtime) -> None:
+        """`target` is a `transformers` model."""
+        model, layers, self.target_layers, weights, list_operations = network
+        self._runtime = runtime
         tensors = {name: _tensor(weights, name, target) for name in weights.placements}
         self._embedding = tensors.get("embedding", target.get_input_embeddings().weight).detach()
         self._head = tensors.get("head", target.get_output_embeddings().weight).detach()
@@ -69,6 +70,19 @@ class DraftLayers:
         self._ports = list_operations(
             cast(_core.Program, self._program), cast(Weights, TorchWeights(tensors))
         )
+
+    def open(self) -> "DeviceState":
+        return DeviceState(self)
+
+    @contextlib.contextmanager
+    def evicting_if_full(self) -> Iterator[None]:
+        try:
+            with memory_errors("a drafter"):
+                yield
+        except OutOfDeviceMemory as error:
+            if self._runtime.evict_prefixes():
+                raise MayFitNow(str(error)) from error
+            raise
 
     def read(self, keys: Keys, tokens: Sequence[int], states: Tensor) -> Output:
         """Commit rows that each pair the target's states with the token after them.
@@ -109,6 +123,49 @@ class DraftLayers:
     def _logits(self, normed: Tensor, paths: Sequence[Sequence[int]]) -> list[DeviceRow]:
         """A GPU reads the whole head quickly enough, so no subset of it is kept."""
         return Reader().rows((normed.to(self._head.dtype) @ self._head.T).float(), paths)
+
+
+class DeviceState:
+    def __init__(self, layers: DeviceLayers) -> None:
+        self._layers, self._keys = layers, Keys()
+        self._outputs: dict[Path, Output] = {}  # since the text last grew
+
+    @property
+    def rows_read(self) -> int:
+        return self._keys.committed
+
+    def catch_up(self, target: ModelState, tokens: Sequence[int]) -> None:
+        with self._layers.evicting_if_full():
+            if last := self._follow(target, tokens, leave=1):
+                last.logits.best(1)  # waits for the device, so that the planner times its work
+
+    def logits(
+        self, target: ModelState, tokens: Sequence[int], paths: Sequence[Path]
+    ) -> dict[Path, DeviceRow]:
+        with self._layers.evicting_if_full():
+            self._follow(target, tokens, leave=0)
+            self._deepen(paths)
+        return {path: self._outputs[path].logits for path in paths if path in self._outputs}
+
+    def _follow(self, target: ModelState, tokens: Sequence[int], leave: int) -> Output | None:
+        """Read what is new, but for the last `leave` rows. The last row is the root's."""
+        state, end, last = cast(TorchState, target), len(tokens) - 1, None
+        for start in range(self.rows_read, end - leave, _CHUNK):
+            stop, self._outputs = min(start + _CHUNK, end - leave), {}
+            if (states := state.states_on_device(self._layers.target_layers, start, stop)) is None:
+                break
+            last = self._layers.read(self._keys, tokens[start + 1 : stop + 1], states)
+            self._outputs = {(): last} if stop == end else {}
+        return last
+
+    def _deepen(self, paths: Sequence[Path]) -> None:
+        """Run one pass for each depth."""
+        known = self._outputs
+        for depth in sorted({len(path) for path in paths} - {0}):
+            new = (p for p in paths if len(p) == depth and p not in known and p[:-1] in known)
+            if due := list(dict.fromkeys(new)):
+                outputs = self._layers.deepen(self._keys, due, [known[path[:-1]] for path in due])
+                known.update(zip(due, outputs, strict=True))
 
 
 def _tensor(weights: MappedWeights, name: str, target: Any) -> Tensor:

@@ -18,10 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider.errors import OutOfDeviceMemory, first_line
+from outrider.errors import first_line
 from outrider.runners.transformers import fixed_model
 from outrider.runners.transformers.fixed_model import MOST_NODES, NODES, FixedModel
-from outrider.runners.transformers.loading import memory_errors
+from outrider.runners.transformers.loading import OutOfDeviceMemory, memory_errors
 from outrider.runners.transformers.network import Network
 from outrider.runners.transformers.trees import TreeState
 from outrider.speculation.runner import Feed

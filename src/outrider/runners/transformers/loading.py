@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.quantizers.auto import AutoHfQuantizer
 
-from outrider.errors import OutOfDeviceMemory, OutriderError, first_line
+from outrider.errors import OutriderError, first_line
 from outrider.models.cache_upkeep import tidy
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.last_use import note_use
@@ -18,6 +18,10 @@ from outrider.runners.runtime import Runtime
 
 _TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 _FLOAT_WEIGHTS = ("fp8", "compressed-tensors", "mxfp4")  # which a CPU expands to floats
+
+
+class OutOfDeviceMemory(OutriderError):
+    """Torch could not allocate a tensor."""
 
 
 def check_config(checkpoint: Checkpoint, model: Model) -> None:

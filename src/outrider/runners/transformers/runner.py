@@ -1,9 +1,8 @@
 """A `transformers` model as a `ModelRunner`."""
 
 import contextlib
-import copy
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,10 +10,13 @@ import torch
 from outrider import _core
 from outrider.cache.budget import Budget
 from outrider.cache.ends import ANYWHERE, Ends
-from outrider.errors import OutOfDeviceMemory
+from outrider.errors import MayFitNow
+from outrider.runners.abilities import DraftNetwork
+from outrider.runners.device.draft_layers import DeviceLayers
 from outrider.runners.device.logits import Reader
 from outrider.runners.runtime import Runtime
-from outrider.runners.transformers.loading import memory_errors, wait_for
+from outrider.runners.transformers.limits import ShrinkingLimits
+from outrider.runners.transformers.loading import OutOfDeviceMemory, memory_errors, wait_for
 from outrider.runners.transformers.network import Network
 from outrider.runners.transformers.probe import probe, probe_fixed_step
 from outrider.runners.transformers.state import TorchState
@@ -44,18 +46,19 @@ class TransformersRunner:
         # On a CPU, launching costs little and rows of padding cost much.
         on_cuda = self._network.device.type == "cuda"
         device = torch.cuda.get_device_name(module.device) if on_cuda else module.device.type
-        self.setting = f"{self._network.dtype} on {device}, torch {torch.__version__}"
+        self.format = str(self._network.dtype)
+        self.setting = f"{self.format} on {device}, torch {torch.__version__}"
         fixed = on_cuda and self.compatibility.trees and not self._network.original_context
         self.fixed_step = probe_fixed_step(self._network) if fixed else None
         self.reader = None if self._network.device.type == "cpu" else Reader()
         self.resumes_anywhere = self._kind.kind.resumes_mid_page
         self._prefixes = runtime.prefix_tree(self, _device_budget(self._network.device, runtime))
-        self._original: TransformersRunner | None = None  # its cache lasts as long as a twin lives
-        self._head_tokens: torch.Tensor | None = None
 
-    @property
-    def on_device(self) -> Any:
-        return self._network.module if self.reader else None
+    def pass_limits(self, sequences: int, prefill_rows: int) -> ShrinkingLimits:
+        return ShrinkingLimits(sequences, prefill_rows)
+
+    def draft_layers(self, network: DraftNetwork) -> DeviceLayers | None:
+        return DeviceLayers(self._network.module, network, self._runtime) if self.reader else None
 
     def capacity(self, at_once: int) -> int:
         return self.max_context
@@ -83,25 +86,24 @@ class TransformersRunner:
     def forget(self) -> None:
         self._prefixes.clear()
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+    def forward(self, feeds: Sequence[Feed], head: torch.Tensor | None = None) -> list[Logits]:
+        """`head` has the only tokens to return logits for."""
         try:
             with memory_errors(self._name):
-                return self._forward(feeds)
+                return self._forward(feeds, head)
         except OutOfDeviceMemory as error:
             message = str(error)
         # Out here the first error is gone, and so are the failed pass's tensors, which it held.
         for feed in feeds:
             cast(TorchState, feed.state).abandon_pass()
-        failure = OutOfDeviceMemory(message)
-        failure.has_freed_memory = self._free_memory()
-        raise failure
+        raise MayFitNow(message) if self._free_memory() else OutOfDeviceMemory(message)
 
     def _free_memory(self) -> bool:
         """Drop what is only kept in case it is needed, and say whether there was any."""
         had_caches = bool(self.fixed_step and self.fixed_step.drop_unused_caches())
         return self._runtime.evict_prefixes() or had_caches
 
-    def _forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+    def _forward(self, feeds: Sequence[Feed], head: torch.Tensor | None) -> list[Logits]:
         by_feed: dict[int, torch.Tensor] = {}
         limits = [cast(TorchState, feed.state).longest for feed in feeds]
         for longest in set(limits):  # a pass for each kind of RoPE
@@ -109,8 +111,8 @@ class TransformersRunner:
             self._network.long = longest != self._network.original_context
             by_feed |= zip(alike, self._pass([*alike.values()]), strict=True)
         scores = [by_feed[n] for n in range(len(feeds))]
-        if self._head_tokens is not None:
-            scores = [rows[:, self._head_tokens] if len(rows) else rows for rows in scores]
+        if head is not None:
+            scores = [rows[:, head] if len(rows) else rows for rows in scores]
         if self.reader is None:
             return [rows.contiguous().numpy() for rows in scores]
         if not any(feed.outputs for feed in feeds):  # or the next pass would be timed for this one
@@ -126,11 +128,8 @@ class TransformersRunner:
             return [self.fixed_step.forward(feeds[0])]
         return self._kind.forward(self._network, feeds)
 
-    def with_head(self, tokens: Sequence[int]) -> "TransformersRunner":
-        twin = copy.copy(self)
-        twin._original = self
-        twin._head_tokens = torch.tensor(tokens, device=self._network.device)
-        return twin
+    def with_head(self, tokens: Sequence[int]) -> "_CutHead":
+        return _CutHead(self, torch.tensor(tokens, device=self._network.device))
 
     def keep_states(self, layers: Iterable[int]) -> None:
         self._network.kept = tuple(sorted({*self._network.kept, *layers}))
@@ -142,6 +141,14 @@ class TransformersRunner:
         weight, q8 = self._network.module.get_output_embeddings().weight, _core.Format.q8
         packed = np.concatenate([_core.pack(q8, _array(rows)) for rows in weight.split(4096)])
         return _core.Matrix(q8, weight.shape[0], weight.shape[1], packed)
+
+
+class _CutHead(NamedTuple):
+    runner: TransformersRunner
+    tokens: torch.Tensor
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+        return self.runner.forward(feeds, self.tokens)
 
 
 def _device_budget(device: torch.device, runtime: Runtime) -> Budget | None:

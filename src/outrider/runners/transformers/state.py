@@ -12,8 +12,7 @@ from outrider.cache.budget import Block
 from outrider.cache.ends import ANYWHERE, Ends
 from outrider.cache.kinds import CacheKind
 from outrider.cache.prefix_tree import PrefixTree, release
-from outrider.errors import OutOfDeviceMemory
-from outrider.runners.transformers.loading import memory_errors
+from outrider.runners.transformers.loading import OutOfDeviceMemory, memory_errors
 from outrider.runners.transformers.network import Network
 from outrider.sampling.logits import FloatArray
 from outrider.speculation.runner import Feed

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from outrider.errors import real_number, whole_number
 from outrider.speculation.batch import Plan
-from outrider.speculation.drafter import Ask, Guess, Guesser, Subtree
+from outrider.speculation.drafter import Ask, Guess, Guesser, ReadsPrompt, Subtree, backlog_of, can
 from outrider.speculation.planner.calibration import Calibration
 from outrider.speculation.planner.constants import MOST_CHILDREN, SHORT_BACKLOG
 from outrider.speculation.planner.costs import Clock
@@ -57,9 +57,10 @@ class Caller:
         left = 0
         for text in dict.fromkeys(plan.text for plan, _ in call.leaves):
             call.drafter.sequence_state(text)
-            if (backlog := call.drafter.backlog(text)) > SHORT_BACKLOG:
+            backlog = backlog_of(call.drafter, text)
+            if backlog > SHORT_BACKLOG and can(reader := call.drafter, ReadsPrompt):
                 start = self._clock()
-                call.drafter.catch_up(text)
+                reader.catch_up(text)
                 call.statistics.backlog_token.record((self._clock() - start) / backlog)
             else:
                 left += backlog

@@ -4,9 +4,10 @@ import functools
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 
 from outrider.speculation.batch import Plan, dropped_if_it_fails
-from outrider.speculation.drafter import Guesser
+from outrider.speculation.drafter import Guesser, backlog_of
 from outrider.speculation.planner.calls import Call, Caller, Leaf
 from outrider.speculation.planner.constants import LEAST_CHANCE
 from outrider.speculation.planner.costs import Clock
@@ -14,6 +15,8 @@ from outrider.speculation.planner.estimates import Estimates
 from outrider.speculation.planner.gain import ExpectedGain
 from outrider.speculation.planner.selection import Selection
 from outrider.speculation.tree import Node
+
+_TOKENS_PER_STEP = 2  # roughly, where guessing pays
 
 
 class Expansion:
@@ -128,10 +131,10 @@ class Expansion:
         self, plans: list[Plan], rate: float
     ) -> tuple[list[Guesser], list[Guesser]]:
         """Return the drafters of this step, cheapest first, and those of them that are on trial."""
-        families: defaultdict[int, dict[int, Guesser]] = defaultdict(dict)
+        families: defaultdict[Hashable, dict[str, Guesser]] = defaultdict(dict)
         for plan in plans:
             for drafter in plan.sequence.drafters:
-                families[drafter.family or id(drafter)][id(drafter)] = drafter
+                families[drafter.family][drafter.name] = drafter
 
         def surplus(drafter: Guesser) -> float:
             plan = _served(drafter, plans)[0]
@@ -156,7 +159,7 @@ class Expansion:
             plan = served[self._turn % len(served)]
             with dropped_if_it_fails(drafter, [plan]):
                 per_token = self._statistics[drafter.name].backlog_token.seconds
-                loss += drafter.backlog(plan.text) * per_token
+                loss += backlog_of(drafter, plan.text) * per_token
                 return self._exploration.allows(drafter.name, loss)
         return False
 
@@ -188,12 +191,14 @@ class Expansion:
 
     def _backlog_seconds(self, drafter: Guesser, plan: Plan) -> float:
         """Return this step's share of the time that a drafter needs to catch up with the text."""
-        backlog = drafter.backlog(plan.text)
+        backlog = backlog_of(drafter, plan.text)
         if not backlog:
             return 0.0
         tokens_left = self._lengths.tokens_left(plan.sequence.written, plan.room)
-        steps_left = max(1.0, tokens_left / 2)  # at about 2 tokens a step
-        tokens = max(backlog / steps_left, min(backlog, 2))  # those 2 come again in every step
+        steps_left = max(1.0, tokens_left / _TOKENS_PER_STEP)
+        # The backlog is read once, so its time is spread over the steps that are left. But each
+        # step adds tokens that must be read in any case, and those count in full.
+        tokens = max(backlog / steps_left, min(backlog, _TOKENS_PER_STEP))
         return tokens * self._statistics[drafter.name].backlog_token.seconds
 
 

@@ -14,7 +14,6 @@ from outrider.speculation.planner.constants import (
     END_IN_SIGHT,
     LARGE_PASS,
     MARGIN,
-    MOST_GUESSES,
 )
 from outrider.speculation.planner.costs import Clock, CostCurve
 from outrider.speculation.planner.estimates import Estimates
@@ -38,7 +37,6 @@ class Planner:
         estimates: Estimates | None = None,
     ) -> None:
         self.clock = clock
-        self.most_guesses = MOST_GUESSES  # lowered while a device is short of memory
         known = self.estimates = estimates or Estimates()
         self._fixed, self._branching = draft_tokens, trees
         self._costs, self._rates, self._undo = known.costs, known.rates, known.undo
@@ -102,16 +100,16 @@ class Planner:
         return costs.seconds(batch.roots) if batch.roots and costs.knows(batch.roots) else 0.0
 
     def _selection(self, batch: Batch) -> Selection | None:
-        if self._fixed == 0 or not self.most_guesses:
+        if self._fixed == 0 or not batch.most_guesses:
             return None
         if self._fixed is not None:
-            return FixedCount(min(self._fixed, self.most_guesses), self._branching)
+            return FixedCount(min(self._fixed, batch.most_guesses), self._branching)
         costs, rows = self._costs.at(batch.context), batch.rows
         # Plain steps are timed first, so that there is something to compare with. Beside a prompt
         # they cannot be, and then any timed size will do.
         if not (costs.largest if batch.prefill_rows else costs.knows(rows)):
             return None
-        most = min(2 * max(costs.largest, batch.roots) + 1 - batch.roots, self.most_guesses)
+        most = min(2 * max(costs.largest, batch.roots) + 1 - batch.roots, batch.most_guesses)
         plain, *others = self._pass_seconds(batch, most + 1)
         decoding = costs.seconds(batch.roots)
         # The rows of a prompt are there in any case, so the margin leaves them out.

@@ -1,0 +1,99 @@
+"""What only some runners can do. A runner has an ability by having its methods."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from outrider import _core
+from outrider.architectures.drafters.protocol import DraftPorts
+from outrider.architectures.llama import Llama
+from outrider.architectures.protocol import Weights
+from outrider.cache.disk import PromptFiles
+from outrider.cache.kinds import FullAttention
+from outrider.runners.cpu.partial import PartialPasses
+from outrider.runners.cpu.state import PagedState
+from outrider.runners.cpu.weights import MappedWeights
+from outrider.runners.protocol import ModelRunner, ModelState
+from outrider.sampling.logits import FloatArray, Row
+
+Path = tuple[int, ...]  # guessed tokens after the committed ones
+
+
+@runtime_checkable
+class KeepsPromptsOnDisk(Protocol):
+    def keep_prompts_in(self, files: PromptFiles) -> None: ...
+
+
+@runtime_checkable
+class HasHiddenStates(ModelRunner, Protocol):
+    """Learned drafters need this. Its states then answer `hidden_states` and `final_state`."""
+
+    hidden_size: int
+    layers: int
+
+    def keep_states(self, layers: Iterable[int]) -> None:
+        """Keep these layers' inputs too, for every token of the sequences opened from now on."""
+
+    def embedding(self, token: int) -> FloatArray: ...
+
+    def output_head(self) -> _core.Matrix: ...
+
+
+@runtime_checkable
+class RunsSomeLayers(HasHiddenStates, Protocol):
+    """`self` needs this."""
+
+    partial: PartialPasses
+
+    def open_apart(self) -> PagedState:
+        """Start a sequence outside the cache and the budget, which any thread may use."""
+
+
+@runtime_checkable
+class SharesPages(Protocol):
+    """Its keys and values are in our core's pages, where a drafter can attend to them."""
+
+    @property
+    def attention_kinds(self) -> Sequence[FullAttention]: ...
+
+
+@runtime_checkable
+class CopiesKeys(Protocol):
+    """A state whose cache is not in our core's pages, but can be copied there."""
+
+    def keys_and_values(self, layers: Sequence[int], start: int, stop: int) -> FloatArray:
+        """Return a row for each committed token: by layer, its rotated keys and then its values."""
+
+
+class LayersState(Protocol):
+    """What a drafter's layers hold of a text. A row pairs a target's state with the next token."""
+
+    @property
+    def rows_read(self) -> int: ...
+
+    def catch_up(self, target: ModelState, tokens: Sequence[int]) -> None:
+        """Read all rows but the root's."""
+
+    def logits(
+        self, target: ModelState, tokens: Sequence[int], paths: Sequence[Path]
+    ) -> Mapping[Path, Row]:
+        """Return the logits after each path, as far as the target has kept the states for them."""
+
+
+class DraftLayers(Protocol):
+    def open(self) -> LayersState: ...
+
+
+class DraftNetwork(NamedTuple):
+    """The layers of `mtp` or `eagle`."""
+
+    model: Llama
+    layers: Sequence[int]  # those of `model` that are run
+    target_layers: Sequence[int]  # whose inputs it reads
+    weights: MappedWeights
+    list_operations: Callable[[_core.Program, Weights], DraftPorts]
+
+
+@runtime_checkable
+class RunsDraftLayers(Protocol):
+    def draft_layers(self, network: DraftNetwork) -> DraftLayers | None:
+        """Run a drafter's layers beside the target's states. Return None if our core is faster."""

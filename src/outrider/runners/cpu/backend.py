@@ -1,0 +1,39 @@
+"""The `native` backend: which models our core runs, and loading one."""
+
+from outrider.architectures import architecture_of
+from outrider.errors import NotNative
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.model import Model
+from outrider.runners.cpu.runner import CpuRunner
+from outrider.runners.runtime import Runtime
+
+CONVERTS_TOKENIZERS = False
+_FORMATS = ("q8", "q5", "q4", "bf16")
+
+
+def obstacle(model: Model, checkpoint: Checkpoint) -> str | None:
+    if model.loaded is not None:
+        return f"{checkpoint.short_name} is already loaded in torch."
+    if model.device not in (None, "cpu"):
+        return f"The native backend does not run on {model.device}."
+    if model.weights not in (None, *_FORMATS):
+        return f"The native backend has no weights={model.weights}."
+    try:
+        architecture_of(checkpoint)
+    except NotNative as error:
+        return str(error)
+    return None
+
+
+def check(model: Model, checkpoint: Checkpoint, why: str) -> None:
+    """`obstacle` has read the whole config already."""
+
+
+def advice(model: Model, checkpoint: Checkpoint) -> None:
+    """It is the first choice, so it is never passed over."""
+
+
+def load(
+    model: Model, checkpoint: Checkpoint, runtime: Runtime, max_context: int | None, offline: bool
+) -> CpuRunner:
+    return CpuRunner(checkpoint, model, runtime, max_context)
