@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from outrider import Engine, Model, Sampling
-from outrider.models.cache_upkeep import prompts_folder
+from outrider.stored import prompts_folder
 from tests import shipped, tiny
 from tests.cli.test_commands import invoke
 

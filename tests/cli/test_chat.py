@@ -114,7 +114,7 @@ def test_a_saved_chat_goes_on_as_if_it_had_never_stopped(target, tmp_path):
     ("text", "cause"),
     [
         ('{"version": 1, "messages": [{"role": "us', "Unterminated string"),
-        ('{"version": 2, "messages": []}', "upgrade Outrider"),
+        ('{"version": 2, "messages": []}', "Upgrade Outrider"),
         ("[]", "lacks version or messages"),
         ('{"version": 1, "messages": [{"role": "assistant", "content": ""}]}', "message 1 should"),
         ('{"version": 1, "messages": [{"role": "user", "content": ""}]}', "has no answer"),

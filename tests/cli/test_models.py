@@ -72,7 +72,7 @@ def test_what_is_pulled_is_listed_runs_offline_and_is_removed_whole(hub, draft, 
     invoke("rm", "us/tiny", "--yes")
     assert list(listed()) == ["us/fork"]
     Engine("us/fork", offline=True, weights="q4")
-    invoke("rm", "fork", "-y")
+    invoke("rm", "fork", "--yes")
     assert not files_in(constants.HF_HUB_CACHE) and not files_in(os.environ["OUTRIDER_CACHE"])
 
 
@@ -96,8 +96,8 @@ def test_one_gguf_file_goes_and_its_neighbour_stays(hub, target, tmp_path):
     invoke("pull", "us/a-GGUF:Q8_0", "us/a-GGUF:Q4_0")
     assert all(cells[0] and cells[1] for cells in listed().values())
     with pytest.raises(OutriderError, match=r"could mean .* or "):
-        invoke("rm", "us/a-GGUF", "-y")
-    invoke("rm", "us/a-GGUF:q8_0", "-y")
+        invoke("rm", "us/a-GGUF", "--yes")
+    invoke("rm", "us/a-GGUF:q8_0", "--yes")
     assert list(listed()) == ["us/a-GGUF:a-Q4_0.gguf"]
     Engine("us/a-GGUF:Q4_0", offline=True)
 
@@ -109,7 +109,7 @@ def test_a_folder_stays_and_so_do_trained_heads_unless_forced(hub, folder):
     with pytest.raises(OutriderError, match="There is no other"):
         invoke("rm", folder, "other")
     assert listed()[str(folder)][1]
-    assert "--force" in invoke("rm", folder, "-y").stderr and heads.exists()
+    assert "--force" in invoke("rm", folder, "--yes").stderr and heads.exists()
     invoke("rm", folder.name, "--force")
     assert not listed() and not heads.exists() and (folder / "model.safetensors").exists()
 

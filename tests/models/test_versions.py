@@ -95,7 +95,7 @@ def test_a_file_system_that_makes_up_times_and_inodes_is_not_trusted(folder, dra
 
 def test_a_file_is_hashed_once_and_a_damaged_record_costs_only_that(folder, store, monkeypatch):
     first = found(folder).version()
-    (record,) = (store / versions.FOLDER).iterdir()
+    (record,) = (store / "versions-v1").iterdir()
     record.write_text('{"version": 1, "hashes": 3}')
     assert found(folder).version() == first
     monkeypatch.delattr(versions, "_hash")

@@ -67,7 +67,7 @@ def answer_rows(
 ) -> Iterator[tuple[int, Answer]]:
     """Yield each row's number and answer, as they end."""
     engine.bound_prefix_cache()
-    # An option that this model cannot take is the job's fault, and not each row's.
+    # Try the options once, so that a bad one stops the job instead of failing every row.
     engine.stream([0], task.sampling, prediction=task.prediction).cancel()
     waiting, running = iter(rows), dict[Future[Result], tuple[int, InputRow, Stream]]()
     with ThreadPoolExecutor(at_once) as pool:

@@ -1,4 +1,4 @@
-"""One job, from wherever it was left to a whole output file."""
+"""Running a batch job: start it or go on with it, and write its output once that is whole."""
 
 import contextlib
 import dataclasses
@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import logging
+import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +21,8 @@ from outrider.batch.model_files import Fingerprints, changes
 from outrider.batch.outputs import writer_for
 from outrider.batch.rows import Input, InputRow
 from outrider.batch.table import Table
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutriderError
+from outrider.files.failures import trying_to
 from outrider.files.wanted import key_of
 from outrider.files.writing import write_whole
 from outrider.progress import progress_bar
@@ -45,9 +47,10 @@ class Job:
     limit: int | None = None  # how many rows to answer for now; a later run may go on from there
 
     def identity(self) -> dict[str, Any]:
-        """Drafters, threads and machines change no text, so a job may go on with others.
+        """Return all that must stay the same for a stopped job to go on.
 
-        An option that is not used is None, which equals its absence from an older job.
+        Drafters, threads and machines change no text, so they are not part of it. An option that
+        is not used is None, so that it matches a job from a release that lacked the option.
         """
         input = self.input
         facts = {
@@ -88,8 +91,9 @@ def run(job: Job, answerer: Answerer) -> dict[str, Any]:
         if _is_finished(job, journal):
             log.info("%s is already whole.", job.output)
         else:
-            journal.note({"model_files": job.model_files})  # an older job is held to them from now
-            with KeptCells.copy(job.input, job.output.parent, job.limit) as kept:
+            journal.note({"model_files": job.model_files})  # a job of version 1 had none yet
+            with tempfile.TemporaryFile(dir=job.output.parent) as scratch:
+                kept = KeptCells(job.input, scratch, job.limit)
                 _answer(job, journal, answerer)
                 _write(job, journal, kept)
         if journal.facts["rows"] >= journal.counts()[1]:
@@ -122,7 +126,7 @@ def _check_same_job(job: Job, identity: dict[str, Any], facts: dict[str, Any], p
 
 
 def _check_same_rows(job: Job, journal: Journal, path: Path) -> None:
-    """The input has the same bytes, but an earlier release may have read other rows in them."""
+    """Refuse a job whose unchanged input gave other rows to the release that began it."""
     difference = None
     if journal.counts()[1]:
         if place := journal.first_difference(job.input.rows()):
@@ -200,8 +204,5 @@ def _write(job: Job, journal: Journal, kept: KeptCells) -> None:
 
 
 def _digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
+    with trying_to("read", path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -8,13 +8,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from outrider import stored
 from outrider.batch.answering import Answer
 from outrider.batch.rows import InputRow
 from outrider.errors import OutriderError, first_line
 from outrider.files.writing import make_private
 
-# In version 1, every stored row has an id of its own. Before version 3, an output has all rows.
-VERSION = 3
+# Earlier versions have the same tables. In version 1 every stored row has an id of its own, and
+# before version 3 an output always has all rows.
+_VERSION = stored.BATCH_JOURNAL.version
 _ALL = 2**63 - 1  # SQLite's largest number
 _TABLES = """
     CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value TEXT);
@@ -31,7 +33,7 @@ class Journal:
     @classmethod
     @contextlib.contextmanager
     def open(cls, path: Path) -> Iterator["Journal"]:
-        """Hold the file alone. If no row has been answered, it is removed afterwards."""
+        """Lock other processes out of the file. If no row gets an answer, it is removed again."""
         begun = True
         with contextlib.suppress(OSError):  # SQLite will say what is wrong
             path.touch(0o600, exist_ok=False)
@@ -39,15 +41,14 @@ class Journal:
             with contextlib.closing(sqlite3.connect(path, timeout=0)) as database:
                 database.execute("PRAGMA locking_mode = EXCLUSIVE")
                 (version,) = database.execute("PRAGMA user_version").fetchone()
-                if version > VERSION:
-                    raise OutriderError(f"{path} has format version {version}. Upgrade Outrider.")
+                stored.BATCH_JOURNAL.check_version(path, version or _VERSION)  # a new file has 0
                 if not version and database.execute("SELECT 1 FROM sqlite_master").fetchone():
                     raise OutriderError(f"{path} is not a job's journal. Choose another output.")
                 for file in (path, Path(f"{path}-wal")):  # release 0.1 left them readable by all
                     make_private(file)
                 database.executescript(
                     "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
-                    f"BEGIN; PRAGMA user_version = {version or VERSION}; {_TABLES} COMMIT;"
+                    f"BEGIN; PRAGMA user_version = {version or _VERSION}; {_TABLES} COMMIT;"
                 )
                 journal = cls(database)
                 try:
@@ -88,7 +89,7 @@ class Journal:
                         f"{place}. Give each row its own."
                     ) from error
             self._choose_ids()
-            database.execute(f"PRAGMA user_version = {VERSION}")
+            database.execute(f"PRAGMA user_version = {_VERSION}")
             self.note(facts)
 
     def _choose_ids(self) -> None:
@@ -102,8 +103,8 @@ class Journal:
     def first_difference(self, rows: Iterable[tuple[str, InputRow]]) -> str | None:
         """Return the place of the first of `rows` that is not the stored one."""
         query = "SELECT number, place, row FROM rows ORDER BY number"
-        with contextlib.closing(self._database.execute(query)) as stored:
-            for then, now in itertools.zip_longest(stored, rows):
+        with contextlib.closing(self._database.execute(query)) as earlier:
+            for then, now in itertools.zip_longest(earlier, rows):
                 if not (then and now):
                     return str(then[1] if then else now[0])
                 if _gist(then[0], InputRow(*json.loads(then[2]))) != _gist(then[0], now[1]):
@@ -123,8 +124,8 @@ class Journal:
         )
         number = 0
         while found := self._database.execute(query, (number, limit or _ALL)).fetchall():
-            for number, id, stored in found:
-                row = InputRow(*json.loads(stored))
+            for number, id, text in found:
+                row = InputRow(*json.loads(text))
                 chosen = number if id == str(number) else id
                 yield number, row._replace(id=chosen) if row.id is None else row
 
@@ -144,7 +145,7 @@ class Journal:
 
 
 def _gist(number: int, row: InputRow) -> str:
-    """Write all that decides a row's answer, but not the wording of its error."""
+    """Return a text with all that decides a row's answer. The wording of its error is left out."""
     id = number if row.id is None else row.id
     asked = None if row.error else (row.prompt, row.raw, row.options or None)
     return json.dumps((id, asked), default=str, sort_keys=True)

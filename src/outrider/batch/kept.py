@@ -1,11 +1,8 @@
 """The input's cells that go to the output."""
 
-import contextlib
 import itertools
 import pickle
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any
 
 from outrider.batch.rows import EVERY_COLUMN, Input
@@ -34,12 +31,6 @@ class KeptCells:
             self._add(record)
         if EVERY_COLUMN not in self._asked:
             self.names = {key: self.names[key] for key in self._asked if key in self.names}
-
-    @classmethod
-    @contextlib.contextmanager
-    def copy(cls, input: Input, folder: Path, limit: int | None) -> Iterator["KeptCells"]:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            yield cls(input, file, limit)
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """Yield each row's cells by key."""

@@ -31,7 +31,7 @@ class InputRow(NamedTuple):
     id: str | int | None  # if the input gives none, the journal chooses one that is free
     prompt: str | list[Any] = ""
     raw: bool = False
-    options: dict[str, Any] | None = None  # TOOL_FIELDS; and of `Sampling`, in place of the job's
+    options: dict[str, Any] | None = None  # its own tools and sampling options
     error: str | None = None
 
 

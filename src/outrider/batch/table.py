@@ -25,7 +25,7 @@ class LongInt:
 class Column:
     name: str
     origin: Origin
-    key: str  # that its cells have where they come from
+    key: str  # its name in the input, in the answer or in the schema
     types: set[type] = field(default_factory=set)  # of its values
     stored_type: Any = None  # the Arrow type that it has in a Parquet input
 
@@ -42,12 +42,10 @@ class Table:
     ) -> None:
         self._answers, self._kept, self._fields = answers, kept, fields
         added = [
-            *(
-                Column(n, "input", k, set(), kept.stored_types.get(k))
-                for k, n in kept.names.items()
-            ),
-            *(Column(encodable(n), "answer", n, set(types)) for n, types in fields.items()),
+            Column(name, "input", key, stored_type=kept.stored_types.get(key))
+            for key, name in kept.names.items()
         ]
+        added += [Column(encodable(n), "answer", n, set(types)) for n, types in fields.items()]
         _rename_taken(added)
 
         self.counts = {"rows": 0, "failed": 0, "cut_off": 0, "without_fields": 0}

@@ -32,7 +32,10 @@ Mode = Callable[[list[int]], Answer]
 
 
 def engine_mode(engine: Engine, drafters: Drafters, sampling: Sampling, cold: bool = True) -> Mode:
-    """Unless it is `cold`, the target keeps the prompt from the mode before. Drafters never do."""
+    """Make a mode whose drafters start from nothing on every prompt.
+
+    If it is `cold`, the target reads the prompt anew too. Otherwise it may use the prefix cache.
+    """
 
     def answer(prompt: list[int]) -> Answer:
         engine.forget(prefixes=cold)  # or the last mode's answer would be there to look up

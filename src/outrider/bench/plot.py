@@ -23,10 +23,8 @@ def save_plot(
         grid = figure.subplots(len(panels), sharex=True, squeeze=False)
         for axes, (title, comparison) in zip(grid.flat, panels.items(), strict=True):
             for row, mode in enumerate(comparison.modes):
-                speed, colour = (
-                    comparison.speed(mode),
-                    "#f5a25d" if highlighted(mode) else "#c3cad3",
-                )
+                speed = comparison.speed(mode)
+                colour = "#f5a25d" if highlighted(mode) else "#c3cad3"
                 axes.barh(row, speed, color=colour, height=0.72)
                 tasks = [comparison.speed(mode, task) for task in comparison.tasks]
                 axes.plot(tasks, [row] * len(tasks), ".", color="#333333", markersize=3)

@@ -17,19 +17,22 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from outrider import stored
 from outrider.cache.budget import Block, Budget
 from outrider.cache.ends import ANYWHERE, Ends
 from outrider.cache.kinds import PAGE_SLOTS, CacheKind, Snapshot, StoredKind, pages_for
 from outrider.cache.prefix_tree import Blocks, Match, PrefixTree, release
 from outrider.errors import OutriderError, first_line
-from outrider.files.writing import write_whole
+from outrider.files.failures import trying_to
 
 log = logging.getLogger("outrider")
 
 MAGIC = b"outrider prompt cache 1\n"
 SHORTEST = 256  # tokens; a shorter text is quickly read again
 _HEADER = len(MAGIC) + 16
-_PAGE_AGE = 1000  # ns by which each later page counts as older, so that prefixes are kept longest
+# A page is of no use without those before it. So each is dated this many nanoseconds earlier than
+# the one before, and a text is removed from its end.
+_PAGE_AGE = 1000
 
 Bytes = NDArray[np.uint8]
 
@@ -40,11 +43,9 @@ class PromptFiles:
     def __init__(self, folder: Path, limit: int, model: str) -> None:
         self.model, self._folder, self._limit = model, folder, limit
         self._has_warned = False
-        try:
+        with trying_to("keep prompts in", folder):
             self._make_folder()
             self._make_room(0, time.time_ns())
-        except OSError as error:
-            raise OutriderError(f"Cannot keep prompts in {folder}: {first_line(error)}.") from error
 
     def names(self) -> set[str]:
         try:
@@ -65,7 +66,7 @@ class PromptFiles:
                 (self._folder / name).unlink()
 
     def keep(self, blocks: dict[str, tuple[int, Bytes]]) -> None:
-        """Mark these as used, and write those that are new. Each has its page's number."""
+        """Write the new blocks, and mark the others as used. A name maps to a page and its data."""
         now, new = time.time_ns(), {}
         for name, (page, data) in blocks.items():
             try:
@@ -89,7 +90,7 @@ class PromptFiles:
         for name, (page, data) in blocks.items():
             if (room := room - _HEADER - len(data)) < 0:
                 break
-            with write_whole(self._folder / name, sync=False, private=True) as file:
+            with stored.PROMPTS.writing(self._folder / name) as file:
                 file.write(_header(name, data))
                 file.write(data.data)
             os.utime(self._folder / name, ns=(now - page * _PAGE_AGE,) * 2)
@@ -141,7 +142,9 @@ class DiskBackedTree(PrefixTree):
     def __init__(self, budget: Budget, files: PromptFiles) -> None:
         super().__init__(budget)
         self._files = files
-        self._has_snapshots = False  # then a text resumes where one was taken, mostly within a page
+        # A recurrent layer's state is saved as a snapshot at one exact length. So with such layers
+        # a stored text may end in the middle of a page, while without them only full pages count.
+        self._has_snapshots = False
 
     def match(
         self,
@@ -150,18 +153,18 @@ class DiskBackedTree(PrefixTree):
         kinds: Iterable[CacheKind],
         ends: Ends = ANYWHERE,
     ) -> Match:
-        stored = [kind for kind in kinds if isinstance(kind, StoredKind)]
-        self._has_snapshots = any(isinstance(kind, Snapshot) for kind in stored)
-        found = super().match(tokens, salt, stored, ends)
+        storable = [kind for kind in kinds if isinstance(kind, StoredKind)]
+        self._has_snapshots = any(isinstance(kind, Snapshot) for kind in storable)
+        found = super().match(tokens, salt, storable, ends)
         if len(tokens) < SHORTEST or len(tokens) - found.length < PAGE_SLOTS:
             return found
         names, held = _Names(self._files.model, salt, tokens), list(found.blocks.values())
         try:
-            length = self._longest_stored(names, stored, found.length, len(tokens))
-            for kind in stored if length else ():
+            length = self._longest_stored(names, storable, found.length, len(tokens))
+            for kind in storable if length else ():
                 first, load = _pages(kind, length).start, self._loader(names, kind, length)
                 held.append(super().insert(tokens[:length], salt, kind, first, load))
-            return super().match(tokens, salt, stored, ends)
+            return super().match(tokens, salt, storable, ends)
         finally:
             for blocks in held:
                 release(blocks)
@@ -207,7 +210,7 @@ class DiskBackedTree(PrefixTree):
             value = kind.new_block()
             if self._files.read(names.of(kind, page, length), kind.bytes_of(value)):
                 return Block(value, kind.block_bytes, self.budget)
-            # The text is read again from here on, which writes all these anew.
+            # The file is damaged. The model computes the rest again, and it is then written anew.
             self._files.remove(names.of(kind, n, length) for n in range(page, pages_for(length)))
             return None
 

@@ -83,7 +83,7 @@ def batch(
     ) -> Generator[tuple[int, Answer], None, None]:
         engine = engine_flags.engine(model, drafters)
         memory_flags.load(engine)
-        Display(engine, show_guesses=False).introduce()
+        Display(engine).introduce()
         yield from answer_rows(engine, task, rows, engine_flags.max_sequences)
         memory_flags.save(engine)
 
@@ -95,11 +95,10 @@ def batch(
             answer_on_ray, ray, engine_flags.recipe(model, drafters), workers
         )
 
-    if not raw:
-        engine_flags.check_template(model, system)
+    engine_flags.check_template(model, system, raw)
     checkpoint = Checkpoint.find(target, engine_flags.offline)
     if checkpoint.gguf and not checkpoint.is_downloaded():
-        engine_flags.engine(model, "none")  # its version is known only once it is on the disk
+        engine_flags.engine(model, "none")  # downloads the file, whose hash is its version
     shaping = ("backend", "device", "max_context", "tokenizer", "chat_template", "think")
     facts = {name: getattr(engine_flags, name) for name in shaping}
     usual = engine_flags.weights == "q8" and not checkpoint.gguf

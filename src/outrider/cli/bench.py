@@ -12,7 +12,7 @@ from outrider.bench.comparison import Comparison, engine_mode, interleave
 from outrider.cli import flags
 from outrider.cli.terminal import Display, harmless, note
 from outrider.engine.active_drafters import listed
-from outrider.errors import OutriderError, whole_number
+from outrider.errors import OutriderError, optional_number
 from outrider.files.writing import write_whole
 from outrider.prompt_files import read_prompts
 from outrider.tables import markdown
@@ -39,20 +39,17 @@ def bench(
     sampling = sampling_flags.sampling()
     most = sampling.max_tokens or max(128, sampling.min_tokens or 0)
     sampling = dataclasses.replace(sampling, max_tokens=most, seed=sampling.seed or 0)
-    lines = read_prompts(prompts, column)[
-        : None if count is None else whole_number("count", count, 1)
-    ]
+    lines = read_prompts(prompts, column)[: optional_number("count", count, 1)]
     names = list(dict.fromkeys(["none", *(drafters or ["auto"])]))
     for name in names:
         listed(name)
     if not os.access(folder := Path(f"{output}.json").parent, os.W_OK):
         raise OutriderError(f"Cannot write to the folder {folder}. Choose another --output.")
 
-    if not raw:
-        engine_flags.check_template(model)
+    engine_flags.check_template(model, raw=raw)
     engine = engine_flags.engine(model, names[-1])
     encoded = [(line.task, line.tokens(engine, raw)) for line in lines]
-    Display(engine, show_guesses=False).introduce()
+    Display(engine).introduce()
     warm_up = dataclasses.replace(sampling, max_tokens=16, min_tokens=None)
     for name in names:  # this also loads the drafters
         engine.generate(encoded[0][1][:16], warm_up, drafters=name)

@@ -98,9 +98,9 @@ class EngineFlags(SourceFlags):
     def engine(self, source: str, drafters: str) -> Engine:
         return self.recipe(source, drafters)(confirm=self.ask)
 
-    def check_template(self, source: str, system: str | None = None) -> None:
+    def check_template(self, source: str, system: str | None = None, raw: bool = False) -> None:
         """Refuse to download a model for chats if its template cannot write one."""
-        if os.path.exists(source):
+        if raw or os.path.exists(source):
             return
         checkpoint = Checkpoint.find(model := self.model(source), self.offline)
         if not checkpoint.is_downloaded():
@@ -112,7 +112,8 @@ class EngineFlags(SourceFlags):
     def recipe(self, source: str, drafters: str) -> "functools.partial[Engine]":
         """Return what makes the engine, in this process or in any other."""
         values = {name: value for name, value in vars(self).items() if name not in _MODEL_OPTIONS}
-        values["confirm"] = bool if self.confirm else None  # a question is never empty
+        # `bool` answers yes to any question and, unlike a lambda, can be sent to another process.
+        values["confirm"] = bool if self.confirm else None
         return functools.partial(Engine, self.model(source), drafters=drafters, **values)
 
     def ask(self, question: str) -> bool:
@@ -163,7 +164,6 @@ class SamplingFlags:
     response_format: Annotated[
         str | None, Option(help="json_object, a JSON schema, or a file that holds one.")
     ] = None
-
     keep_special: Annotated[
         list[str] | None, Option(metavar="TOKEN", help="Show this special token. Repeatable.")
     ] = None
@@ -177,8 +177,8 @@ class SamplingFlags:
 
 
 def _format(text: str) -> object:
-    if text in ("text", "json_object") or (text == "json" and not os.path.exists(text)):
-        return {"type": "text" if text == "text" else "json_object"}
+    if text in ("text", "json_object"):
+        return {"type": text}
     try:
         return json.loads(text if text.lstrip().startswith("{") else read_text(Path(text)))
     except (ValueError, RecursionError) as error:

@@ -51,8 +51,7 @@ def generate(
     expected = read_text(prediction) if prediction else None
 
     listed(drafters)
-    if not raw:
-        engine_flags.check_template(model, system)
+    engine_flags.check_template(model, system, raw)
     engine = engine_flags.engine(model, drafters)
     memory_flags.load(engine)
     asked = as_asked(engine, text, raw, system)

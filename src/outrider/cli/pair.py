@@ -56,10 +56,8 @@ def pair(
     engine_flags: flags.EngineFlags,
 ) -> None:
     """List the drafters that suit a target, and find out which one pays."""
-    lines, sampling = (
-        read_prompts(prompts, column)[: whole_number("count", count, 1)],
-        Sampling(max_tokens=max_tokens, seed=0),
-    )
+    lines = read_prompts(prompts, column)[: whole_number("count", count, 1)]
+    sampling = Sampling(max_tokens=max_tokens, seed=0)
     target, offline = engine_flags.model(model), engine_flags.offline
     named = list(dict.fromkeys(map(Candidate.named, candidate or [])))
     if export:

@@ -11,7 +11,7 @@ from typing import Annotated
 
 from typer import Option
 
-from outrider import _core
+from outrider import _core, stored
 from outrider.cli import flags
 from outrider.errors import OutriderError, first_line, needs_extra
 from outrider.models.model import Model, cache_folder
@@ -19,8 +19,6 @@ from outrider.runners import machine
 from outrider.runners.kernel_choice import kernel_set
 from outrider.runners.threads import default_threads
 from outrider.selftest.report import Report
-
-SCRATCH_FOLDER = "selftest"  # empty, unless a run was killed
 
 
 def selftest(
@@ -88,7 +86,7 @@ def _test_native(report: Report, folder: Path, timings: bool) -> None:
 def _scratch(cache: Path) -> Iterator[str]:
     """It is in the cache, so that weights are mapped from the same disk as a real model's."""
     try:
-        (folder := cache / SCRATCH_FOLDER).mkdir(parents=True, exist_ok=True)
+        (folder := cache / stored.SELFTEST.folder).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             yield scratch
     except BrokenPipeError:  # of the report

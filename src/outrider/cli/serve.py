@@ -82,7 +82,7 @@ def serve(
                 return process.run(front, listener, drain_seconds, front.give_up)
         engine = engine_flags.engine(model, drafters)
         memory_flags.load(engine)
-        Display(engine, show_guesses=False).introduce()
+        Display(engine).introduce()
         try:
             app = make_app(Models.of(engine, names), settings)
             process.run(app, listener, drain_seconds, app.state.give_up)
@@ -113,7 +113,7 @@ def _on_demand(
 
     def load(source: str) -> Engine:
         note(f"Loading {source}.")
-        Display(engine := own.recipe(source, drafters)(), show_guesses=False).introduce()
+        Display(engine := own.recipe(source, drafters)()).introduce()
         return engine
 
     def estimate(source: str) -> int:

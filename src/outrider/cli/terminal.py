@@ -50,7 +50,7 @@ def show_progress() -> None:
 
 
 class Display:
-    def __init__(self, engine: Engine, show_guesses: bool) -> None:
+    def __init__(self, engine: Engine, show_guesses: bool = False) -> None:
         self._drafters = engine.drafters
         names = engine.drafters if show_guesses else {}
         self._colours = dict(zip(names, itertools.cycle(_COLOURS)))

@@ -41,12 +41,10 @@ def train(
     with needs_extra("torch", "Training"):
         from outrider.training import corpus, job
 
-    if not raw:
-        engine_flags.check_template(model)
+    engine_flags.check_template(model, raw=raw)
     batch = max(engine_flags.max_sequences, corpus.AT_ONCE)
-    engine = dataclasses.replace(engine_flags, max_sequences=batch, draft_tokens=0).engine(
-        model, "none"
-    )
+    engine_flags = dataclasses.replace(engine_flags, max_sequences=batch, draft_tokens=0)
+    engine = engine_flags.engine(model, "none")
     encoded = [line.tokens(engine, raw) for line in lines or []]
     folder, accuracy = job.train(
         engine, job.Job(kind.value, seconds, encoded or None, output, force, most_bytes, raw)

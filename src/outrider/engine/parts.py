@@ -25,7 +25,6 @@ from outrider.engine.scheduling.scheduler import Scheduler
 from outrider.engine.scheduling.worker import Worker
 from outrider.engine.stored_estimates import StoredEstimates
 from outrider.errors import OutriderError
-from outrider.models.cache_upkeep import prompts_folder
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.last_use import note_use
 from outrider.models.model import Model
@@ -40,6 +39,7 @@ from outrider.speculation.drafter import AddsRows
 from outrider.speculation.planner.constants import MOST_GUESSES
 from outrider.speculation.planner.planner import Planner
 from outrider.speculation.undo import Undo
+from outrider.stored import prompts_folder
 
 log = logging.getLogger("outrider")
 

@@ -1,10 +1,9 @@
 """The planner's estimates on disk, so that a process's first request is planned like a later one.
 
-The file is JSON, after a line with its XXH3-64 checksum. It is only ever an aid: one that cannot be
-read or written is passed over, and the planner learns anew.
+The file is JSON, after a line with its XXH3-64 checksum. If it is damaged, or its estimates
+have another shape than this release's, the planner learns anew and replaces it.
 """
 
-import contextlib
 import json
 import math
 import time
@@ -12,11 +11,9 @@ from pathlib import Path
 
 import xxhash
 
-from outrider.errors import OutriderError
-from outrider.files.writing import write_whole
+from outrider import stored
 from outrider.speculation.planner.estimates import Estimates
 
-FOLDER = "planner-v1"  # a file whose estimates have another shape is not used, and is replaced
 _SECONDS_BETWEEN_WRITES = 1  # so an engine that is never closed loses little
 
 
@@ -24,9 +21,10 @@ class StoredEstimates:
     def __init__(self, cache: Path, label: str, setting: str) -> None:
         """`setting` is all that a pass's time depends on, such as the processor and threads."""
         self._setting = ascii(setting)
-        self._path = cache / FOLDER / f"{label}-{xxhash.xxh3_64_hexdigest(self._setting.encode())}"
+        key = xxhash.xxh3_64_hexdigest(self._setting.encode())
+        self._path = stored.ESTIMATES.path(cache, f"{label}-{key}")
         self._written, self._changed = -math.inf, False
-        self.estimates = self._read() or Estimates()
+        self.estimates = stored.ESTIMATES.read_bytes(self._path, self._parse) or Estimates()
 
     def note_answer(self) -> None:
         self._changed = True
@@ -37,17 +35,12 @@ class StoredEstimates:
         if self._changed:
             self._written, self._changed = time.monotonic(), False
             body = json.dumps({"setting": self._setting} | self.estimates.dump()).encode()
-            with contextlib.suppress(OutriderError), write_whole(self._path, sync=False) as file:
-                file.write(_checksum(body) + b"\n" + body)
+            stored.ESTIMATES.try_write(self._path, _checksum(body) + b"\n" + body)
 
-    def _read(self) -> Estimates | None:
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            checksum, _, body = self._path.read_bytes().partition(b"\n")
-            if (
-                checksum == _checksum(body)
-                and (stored := json.loads(body))["setting"] == self._setting
-            ):
-                return Estimates.restored(stored)
+    def _parse(self, data: bytes) -> Estimates | None:
+        checksum, _, body = data.partition(b"\n")
+        if checksum == _checksum(body) and (record := json.loads(body))["setting"] == self._setting:
+            return Estimates.restored(record)
         return None
 
 

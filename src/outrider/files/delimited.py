@@ -14,7 +14,7 @@ from outrider.files.wanted import Wanted
 
 Lines = Callable[[], Iterator[str]]  # reads a file from its start
 
-_SELDOM_QUOTED = "\t|"  # many programs write cells between these just as they are
+_SELDOM_QUOTED = "\t|"  # with these delimiters, many programs never quote a cell
 _NAME = re.compile(r"[^\W\d][\w.-]*( [\w.-]+){0,2}")
 _ESCAPED = re.compile(r'"[^"]*(""[^"]*)+"')  # a quoted cell with doubled quotes in it
 _WAY_OUT = "Save the table as CSV, .xlsx or JSONL."
@@ -34,7 +34,7 @@ def read_table(path: Path, lines: Lines, wanted: Wanted) -> Iterator[Record]:
     is_literal = header.delimiter in _SELDOM_QUOTED and _quotes_are_text(path, lines, header)
     width = len(header.cells)
     for line, row in _rows(path, lines, header, is_literal):
-        if width == 1 and any(row[1:]):  # one column shows no separator, so this is text
+        if width == 1 and any(row[1:]):  # with one column, a delimiter is part of the text
             row = [header.delimiter.join(row)]
         record = Record.of_cells(f"{path}, line {line}", header.cells, row)
         if any(cell.strip() for cell in row[width:]):

@@ -91,7 +91,7 @@ def _rows_of_usual_width(lines: list[str], delimiter: str) -> list[Row]:
 
 
 def _header_of_one_column(lines: list[str]) -> Row:
-    """Only a blank line tells a title from such a header."""
+    """Take the first line, or the one after a blank line near the top, which ends a title."""
     top = [bool(line.strip()) for line in lines[:5]]
     after_blank = (n for n in range(1, len(top)) if top[n] and not top[n - 1])
     return _row_at(lines, next(after_blank, 0), ",")

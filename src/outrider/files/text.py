@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from outrider.errors import OutriderError, first_line, size_text
+from outrider.errors import OutriderError, size_text
+from outrider.files.failures import trying_to
 
 log = logging.getLogger("outrider")
 
@@ -16,7 +17,7 @@ LONGEST_LINE = 16_000_000  # characters
 
 _SAMPLE = 16_000_000  # bytes at the start of a file, by which its encoding is judged
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-# Those in which Excel and Notepad save. With all that chardet knows, it errs far more often.
+# The code pages in which Excel and Notepad save. chardet errs far more often if it may choose any.
 _CODE_PAGES = (
     *(f"cp{number}" for number in (874, 932, 949, *range(1250, 1259))),
     *("gb18030", "big5", "mac-roman"),
@@ -25,11 +26,8 @@ _SURE = 0.1  # below this confidence, chardet takes Italian or damaged UTF-8 for
 
 
 def read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return _within_limit(file, str(path))
-    except OSError as error:
-        raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
+    with trying_to("read", path), path.open("rb") as file:
+        return _within_limit(file, str(path))
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -43,11 +41,8 @@ def read_stream(file: BinaryIO, name: str) -> str:
 
 def read_lines(path: Path) -> Iterator[str]:
     """Read as `read_text` does, a line at a time, so that the file may have any size."""
-    try:
-        with path.open("rb", buffering=0) as file:
-            yield from stream_lines(file, str(path))
-    except OSError as error:
-        raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
+    with trying_to("read", path), path.open("rb", buffering=0) as file:
+        yield from stream_lines(file, str(path))
 
 
 def stream_lines(unbuffered: Any, name: str) -> Iterator[str]:
@@ -99,7 +94,7 @@ def _is_western(data: bytes, encoding: str) -> bool:
 
 @functools.cache
 def _say_once(message: str) -> None:
-    """A job reads its input several times."""
+    """Warn only once, although a job reads its input several times."""
     log.warning(message)
 
 

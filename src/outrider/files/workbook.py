@@ -15,6 +15,7 @@ from typing import Any
 import openpyxl
 
 from outrider.errors import OutriderError, first_line, size_text
+from outrider.files.failures import trying_to
 from outrider.files.headers import SAMPLE_LINES, Row, find_header, sample_of
 from outrider.files.record import Record
 from outrider.files.wanted import Wanted, key_of
@@ -70,12 +71,11 @@ def _opened(path: Path, data_only: bool) -> Iterator[Any]:
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of styles and charts that it leaves out
+        # openpyxl warns of the styles and charts that it leaves out.
+        with trying_to("read", path), warnings.catch_warnings(action="ignore"):
             yield
     except OutriderError:
         raise
-    except OSError as error:
-        raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
     except Exception as error:  # openpyxl passes on whatever its parsers raise
         raise OutriderError(
             f"Cannot read {path} as a workbook ({first_line(error)}). "
@@ -136,7 +136,7 @@ def _awaits_calculation(path: Path) -> bool:
 def _check_calculated(
     place: str, cells: tuple[Any, ...], written: tuple[Any, ...], no_results: tuple[Any, ...]
 ) -> None:
-    """A result that is really empty has the type of text."""
+    """Refuse a formula with no saved result. A result that is an empty text is a result."""
     for cell, source in zip(cells, written, strict=True):
         if source.data_type == "f" and cell.value in no_results and cell.data_type != "str":
             raise OutriderError(

@@ -17,7 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutriderError
+from outrider.files.failures import trying_to
 
 _OWNER_ONLY = 0o600
 _OPEN_FILES = "/proc/self/fd"  # where Linux has a path for each file that we hold open
@@ -34,7 +35,7 @@ def write_whole(path: Path, sync: bool = True, private: bool = False) -> Iterato
     Without `sync` it is quicker, for the cache's many small files: a power cut may damage the
     file, and the folder is not searched for what killed writers left.
     """
-    try:
+    with trying_to("write", path):
         path.parent.mkdir(parents=True, exist_ok=True)
         replaced = _replaced(path)
         target = Path(os.path.realpath(path))
@@ -47,8 +48,6 @@ def write_whole(path: Path, sync: bool = True, private: bool = False) -> Iterato
                 _copy_permissions(replaced, file.fileno())
             if sync:
                 os.fsync(file.fileno())
-    except OSError as error:
-        raise OutriderError(f"Cannot write {path}: {first_line(error)}.") from error
 
 
 def make_private(path: Path) -> None:

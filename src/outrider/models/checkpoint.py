@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from outrider import stored
 from outrider.errors import OutriderError, first_line, needs_extra
 from outrider.files.text import read_text
 from outrider.models import file_names, versions
@@ -128,7 +129,7 @@ class Checkpoint:
     def _version(self) -> Version:
         if self.hub and not self.gguf:
             return Version(self.folder.name)
-        record = self.cache / versions.FOLDER / f"{self.label}.json"
+        record = stored.FILE_HASHES.path(self.cache, f"{self.label}.json")
         return versions.version_of([self.config.path, *self.shards()], record, not self.prefix)
 
     def tensors(self) -> Tensors:

@@ -1,21 +1,15 @@
 """A small file for each model that has been loaded, from which `outrider list` knows it.
 
-It is JSON, with `version`, the model's `name`, and the `drafters` that `auto` chose last. Its time
-is that of the last use. It is only an aid, so one that cannot be read or written is passed over.
+It holds the model's name and the drafters that `auto` chose last. The file's time is that of the
+last use.
 """
 
-import contextlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from outrider.errors import OutriderError
-from outrider.files.writing import write_whole
+from outrider import stored
 from outrider.models.checkpoint import Checkpoint
-
-FOLDER = "models-v1"
-_VERSION = 1
 
 
 class Use(NamedTuple):
@@ -28,15 +22,12 @@ def note_use(cache: Path, checkpoint: Checkpoint, drafters: Sequence[str] | None
     if drafters is None:
         earlier = last_use(cache, checkpoint.label)
         drafters = earlier.drafters if earlier else []
-    record = {"version": _VERSION, "name": checkpoint.full_name, "drafters": drafters}
-    path = cache / FOLDER / f"{checkpoint.label}.json"
-    with contextlib.suppress(OutriderError), write_whole(path, sync=False) as file:
-        file.write(json.dumps(record).encode())
+    path = stored.LAST_USE.path(cache, f"{checkpoint.label}.json")
+    stored.LAST_USE.try_write(path, {"name": checkpoint.full_name, "drafters": drafters})
 
 
 def last_use(cache: Path, label: str) -> Use | None:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads((cache / FOLDER / f"{label}.json").read_bytes())
-        if record["version"] == _VERSION:
-            return Use(str(record["name"]), list(map(str, record["drafters"])))
-    return None
+    return stored.LAST_USE.read(
+        stored.LAST_USE.path(cache, f"{label}.json"),
+        lambda record: Use(str(record["name"]), list(map(str, record["drafters"]))),
+    )

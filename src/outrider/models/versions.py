@@ -8,9 +8,7 @@ A model's record is JSON, with `version`, the `hashes` by signature, and `first`
 version that its files had when the record was made. Without the record, a start only takes longer.
 """
 
-import contextlib
 import hashlib
-import json
 import logging
 import os
 import time
@@ -20,13 +18,12 @@ from pathlib import Path
 
 import xxhash
 
-from outrider.errors import OutriderError, first_line, size_text
-from outrider.files.writing import write_whole
+from outrider import stored
+from outrider.errors import size_text
+from outrider.files.failures import trying_to
 
 log = logging.getLogger("outrider.progress")
 
-FOLDER = "versions-v1"
-_VERSION = 1
 _MOST_HASHES = 1024  # in a record; machines that share a cache each have their own signatures
 _SAMPLES, _SAMPLE_BYTES = 128, 1024
 _CLOCK_STEP = 2  # seconds; the coarsest that a file system keeps times in
@@ -44,7 +41,7 @@ class Version:
 
 
 def version_of(paths: Sequence[Path], record: Path, is_whole_model: bool = True) -> Version:
-    hashes, first = stored = _read(record)
+    hashes, first = known = stored.FILE_HASHES.read(record, _parse) or ({}, {})
     signatures, contents, hashes = {}, [], dict(hashes)
     for path in dict.fromkeys(paths):
         signature = signatures[path] = _signature(path)
@@ -57,9 +54,11 @@ def version_of(paths: Sequence[Path], record: Path, is_whole_model: bool = True)
     name, stamp = short_digest(contents), short_digest(_sizes_and_times(paths))
     if is_whole_model and not first:
         first = {stamp: name}
-    if (hashes, first) != stored:
-        _write(record, hashes, first)
-    # A stamp stands for the weights that we first saw with it, and never for their replacement.
+    if (hashes, first) != known:
+        latest = dict(list(hashes.items())[-_MOST_HASHES:])
+        stored.FILE_HASHES.try_write(record, {"hashes": latest, "first": first})
+    # Other weights may have the same sizes and times. So a stamp counts as a former name only of
+    # the weights that we first saw with it.
     meanings = {stamp: name} | first
     return Version(name, tuple(each for each in meanings if meanings[each] == name), signatures)
 
@@ -75,41 +74,26 @@ def short_digest(value: object) -> str:
 
 
 def _signature(path: Path) -> str:
-    """No program can set the inode or its time of change (ctime), so any write shows in those.
+    """Return a digest that changes with any write, and is far quicker than hashing the file.
 
-    The sample is for file systems that make both up, such as SquashFS.
+    No program can set a file's inode or ctime. A sample of the bytes covers the file systems that
+    make both up, such as SquashFS.
     """
-    try:
-        with path.open("rb", buffering=0) as file:
-            stat = os.fstat(file.fileno())
-            facts = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
-            signature = xxhash.xxh3_128(ascii(facts).encode())
-            for start in range(0, stat.st_size, max(_SAMPLE_BYTES, stat.st_size // _SAMPLES)):
-                signature.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
-    except OSError as error:
-        raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
+    with trying_to("read", path), path.open("rb", buffering=0) as file:
+        stat = os.fstat(file.fileno())
+        facts = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
+        signature = xxhash.xxh3_128(ascii(facts).encode())
+        for start in range(0, stat.st_size, max(_SAMPLE_BYTES, stat.st_size // _SAMPLES)):
+            signature.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
     return signature.hexdigest()
 
 
 def _hash(path: Path) -> str:
-    try:
+    with trying_to("read", path), path.open("rb") as file:
         if (size := path.stat().st_size) > 1e9:
             log.info("Hashing %s, once (%s).", path.name, size_text(size))
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-    except OSError as error:
-        raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def _read(record: Path) -> tuple[dict[str, str], dict[str, str]]:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then there is none
-        stored = json.loads(record.read_bytes())
-        if stored["version"] == _VERSION:
-            return dict(stored["hashes"]), dict(stored["first"])
-    return {}, {}
-
-
-def _write(record: Path, hashes: dict[str, str], first: dict[str, str]) -> None:
-    latest = dict(list(hashes.items())[-_MOST_HASHES:])
-    with contextlib.suppress(OutriderError), write_whole(record, sync=False) as file:
-        file.write(json.dumps({"version": _VERSION, "hashes": latest, "first": first}).encode())
+def _parse(record: stored.Record) -> tuple[dict[str, str], dict[str, str]]:
+    return dict(record["hashes"]), dict(record["first"])

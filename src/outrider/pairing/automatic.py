@@ -21,7 +21,8 @@ log = logging.getLogger("outrider")
 
 Confirm = Callable[[str], bool]
 
-# It guesses nearly as well as q8. A small model is about as large at q4, where the head has 8 bits.
+# At q5 a draft guesses nearly as well as at q8. At q4 a small model would hardly be smaller, as its
+# head then has 8 bits.
 _DRAFT_WEIGHTS = "q5"
 LARGEST_UNASKED = 3e9  # bytes
 
@@ -70,7 +71,7 @@ def automatic_draft(
 
 
 def _remove_earlier_format(draft: Model, files: Checkpoint) -> None:
-    """Release 0.1 drafted at q4. That file goes once, when the one that replaces it is made."""
+    """Release 0.1 converted drafts to q4. Remove that file when its replacement is first made."""
     if draft.weights and not weights_path(files, draft.weights, draft.cache).exists():
         with contextlib.suppress(OSError):
             weights_path(files, "q4", draft.cache).unlink()

@@ -68,11 +68,9 @@ def candidates(
         if drafts := drafts_for(base):
             return [Candidate(draft, f"paired with its base model, {base}") for draft in drafts]
     config = checkpoint.config.text_model()
+    kind = config.get("model_type"), config.get("vocab_size")
     for family, vocab_size, least_hidden, base_draft, chat_draft in rows("families.tsv"):
-        of_family = (config.get("model_type"), config.get("vocab_size")) == (
-            family,
-            int(vocab_size),
-        )
+        of_family = kind == (family, int(vocab_size))
         if of_family and config.count("hidden_size") >= int(least_hidden):
             source = chat_draft if tokenizer.template.source else base_draft
             draft = Checkpoint.find(Model(source, cache_dir=target.cache), offline)

@@ -1,16 +1,12 @@
 """The winner of `outrider pair --measure`, kept for `auto`."""
 
-import contextlib
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from outrider.files.writing import write_whole
+from outrider import stored
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.pairing.candidates import LEARNED_KINDS
-
-_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -26,25 +22,24 @@ class Choice:
 
 
 def store_choice(checkpoint: Checkpoint, target: Model, choice: Choice) -> None:
-    record = {"version": _VERSION} | asdict(choice)
-    if not checkpoint.hub:  # whose commit is in the file's name
+    record = asdict(choice)
+    if not checkpoint.hub:  # a hub model's commit is already in the file's name
         record["weights"] = checkpoint.version()
-    with write_whole(choice_path(checkpoint, target)) as file:
-        file.write(json.dumps(record).encode())
+    stored.PAIR_CHOICE.write(choice_path(checkpoint, target), record)
 
 
 def stored_choice(checkpoint: Checkpoint, target: Model) -> Choice | None:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then there is none
-        stored = json.loads(choice_path(checkpoint, target).read_bytes())
-        if stored["version"] == 1:
-            stored |= {"version": _VERSION, "kind": "model", "models_only": True}
-        is_known = stored["version"] == _VERSION and stored["kind"] in ("model", *LEARNED_KINDS)
-        if "weights" in stored and stored["weights"] != checkpoint.version():
+    def parse(record: stored.Record) -> Choice | None:
+        if "weights" in record and record["weights"] != checkpoint.version():
             return None
-        if is_known and isinstance(draft := stored["draft"], str | None):
-            return Choice(draft, float(stored["speedup"]), stored["kind"], stored["models_only"])
-    return None
+        draft, kind = record["draft"], record["kind"]
+        if isinstance(draft, str | None) and kind in ("model", *LEARNED_KINDS):
+            return Choice(draft, float(record["speedup"]), kind, record["models_only"])
+        return None
+
+    return stored.PAIR_CHOICE.read(choice_path(checkpoint, target), parse)
 
 
 def choice_path(checkpoint: Checkpoint, target: Model) -> Path:
-    return target.cache / "pairs" / f"{checkpoint.label}-{target.weights or 'q8'}.json"
+    name = f"{checkpoint.label}-{target.weights or 'q8'}.json"
+    return stored.PAIR_CHOICE.path(target.cache, name)

@@ -1,4 +1,4 @@
-"""The chosen pair, as another engine is told of it."""
+"""The command or code that runs the chosen pair in another engine."""
 
 import enum
 import json
@@ -28,7 +28,7 @@ class Peer(enum.StrEnum):
 
 
 class _Method(NamedTuple):
-    """What each engine calls a kind of learned drafter."""
+    """What each engine calls a kind of drafter."""
 
     llama_cpp: str
     vllm: str
@@ -36,6 +36,7 @@ class _Method(NamedTuple):
 
 
 _METHODS = {
+    "model": _Method("draft-simple", "draft_model", "STANDALONE"),
     "mtp": _Method("draft-mtp", "mtp", "NEXTN"),
     "assistant": _Method("draft-mtp", "mtp", "NEXTN"),
     "eagle": _Method("draft-eagle3", "eagle3", "EAGLE3"),
@@ -50,13 +51,15 @@ def exported(peer: Peer, model: Model, pair: Candidate | None, offline: bool) ->
     refusals = []
     for each in [pair] if pair else _automatic(target, tokenizer, model, offline):
         try:
-            return _exported(peer, target, tokenizer, each, model, offline)
+            if each.kind == "model":
+                return _draft_model(peer, target, tokenizer, each, model, offline)
+            return _learned(peer, target, each, model, offline)
         except OutriderError as error:
             refusals.append(error)
     raise refusals[0]
 
 
-def _exported(
+def _draft_model(
     peer: Peer,
     target: Checkpoint,
     tokenizer: ChatTokenizer,
@@ -64,23 +67,14 @@ def _exported(
     model: Model,
     offline: bool,
 ) -> str:
-    if pair.kind != "model":
-        return _learned(peer, target, pair, model, offline)
-    source = pair.source
-    draft_model = Model(source, cache_dir=model.cache)
+    draft_model = Model(pair.source, cache_dir=model.cache)
     draft = Checkpoint.find(draft_model, offline)
     draft_tokenizer = ChatTokenizer.load(draft_model, draft, offline)
     same = _same_ids(tokenizer, draft_tokenizer)
     padding = abs(_rows(target, tokenizer) - _rows(draft, draft_tokenizer))
     if obstacle := _obstacle(peer, same, padding, bool(target.gguf or draft.gguf)):
         raise OutriderError(f"{peer} cannot use {draft.name} for {target.name}: {obstacle}.")
-    if peer is Peer.LLAMA_CPP:
-        return _llama_cpp(target, draft, "draft-simple", _GUESSES)
-    if peer is Peer.TRANSFORMERS:
-        return _transformers(target.name, draft.name, not padding)
-    if peer is Peer.VLLM:
-        return _vllm(target, {"method": "draft_model", "model": draft.name}, _GUESSES)
-    return _sglang(target, "STANDALONE", draft, _chain(_GUESSES))
+    return _command(peer, target, draft, _METHODS["model"], _GUESSES, same_size=not padding)
 
 
 def _automatic(
@@ -115,17 +109,25 @@ def _learned(peer: Peer, target: Checkpoint, pair: Candidate, model: Model, offl
         config = flattened(draft.config)
         guesses = config.count("block_size") - 1
         method = _METHODS["dspark"] if config.get("markov_rank") else method
+    return _command(peer, target, draft, method, guesses)
+
+
+def _command(
+    peer: Peer,
+    target: Checkpoint,
+    draft: Checkpoint | None,
+    method: _Method,
+    guesses: int,
+    same_size: bool = True,
+) -> str:
     if peer is Peer.LLAMA_CPP:
         return _llama_cpp(target, draft, method.llama_cpp, guesses)
     if peer is Peer.VLLM:
-        named = {"model": draft.name} if draft else {}
-        return _vllm(target, {"method": method.vllm} | named, guesses)
+        return _vllm(target, draft, method.vllm, guesses)
     if peer is Peer.SGLANG:
-        block = ["--speculative-num-draft-tokens", str(guesses + 1)]
-        flags = {"DFLASH": block, "DSPARK": []}.get(method.sglang, _chain(guesses))
-        return _sglang(target, method.sglang, draft, flags)
+        return _sglang(target, draft, method.sglang, guesses)
     assert draft is not None
-    return _transformers(target.name, draft.name, same=True)
+    return _transformers(target.name, draft.name, same_size)
 
 
 def _obstacle_to_learned(
@@ -138,20 +140,19 @@ def _obstacle_to_learned(
     return _obstacle(peer, True, 0, bool(target.gguf))
 
 
-def _vllm(target: Checkpoint, method: dict[str, str], guesses: int) -> str:
-    config = json.dumps({**method, "num_speculative_tokens": guesses})
+def _vllm(target: Checkpoint, draft: Checkpoint | None, method: str, guesses: int) -> str:
+    named = {"model": draft.name} if draft else {}
+    config = json.dumps({"method": method, **named, "num_speculative_tokens": guesses})
     return shlex.join(["vllm", "serve", target.name, "--speculative-config", config])
 
 
-def _sglang(target: Checkpoint, algorithm: str, draft: Checkpoint | None, flags: list[str]) -> str:
+def _sglang(target: Checkpoint, draft: Checkpoint | None, method: str, guesses: int) -> str:
     server = ["python", "-m", "sglang.launch_server", "--model-path", target.name]
     named = ["--speculative-draft-model-path", draft.name] if draft else []
-    return shlex.join([*server, "--speculative-algorithm", algorithm, *named, *flags])
-
-
-def _chain(guesses: int) -> list[str]:
-    steps = ["--speculative-num-steps", str(guesses), "--speculative-eagle-topk", "1"]
-    return [*steps, "--speculative-num-draft-tokens", str(guesses + 1)]
+    block = ["--speculative-num-draft-tokens", str(guesses + 1)]
+    chain = ["--speculative-num-steps", str(guesses), "--speculative-eagle-topk", "1", *block]
+    flags = {"DFLASH": block, "DSPARK": []}.get(method, chain)
+    return shlex.join([*server, "--speculative-algorithm", method, *named, *flags])
 
 
 def _rows(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> int:

@@ -5,13 +5,12 @@ time that it saves is added up over all runs, and `auto` stops loading it if tha
 """
 
 import contextlib
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from outrider import stored
 from outrider.architectures import architecture_of
 from outrider.errors import OutriderError
-from outrider.files.writing import write_whole
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.pairing.choices import choice_path
@@ -20,7 +19,6 @@ from outrider.speculation.metrics import Metrics
 GENERAL_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALLEST_TARGET = 1e9  # parameters; for a smaller target, the draft's passes cost too much
 
-_VERSION = 1
 _TRIAL_TOKENS = 2000  # decoded, before it is judged
 _LEAST_SAVING = 0.02  # of the decoding time, to be worth its memory and its start-up
 
@@ -63,15 +61,13 @@ class Trial:
         totals.tokens += answer.decoded_tokens
         totals.seconds += answer.decode_seconds
         totals.saved_seconds += _saved_seconds(answer, drafters)
-        with contextlib.suppress(OutriderError), write_whole(self._path) as file:  # if we may write
-            file.write(json.dumps({"version": _VERSION} | asdict(totals)).encode())
+        stored.PAIR_TRIAL.try_write(self._path, asdict(totals))
 
     def _read(self) -> _Totals:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then it starts over
-            stored = json.loads(self._path.read_bytes())
-            if stored["version"] == _VERSION:
-                return _Totals(*(float(stored[name]) for name in vars(_Totals())))
-        return _Totals()
+        def parse(record: stored.Record) -> _Totals:
+            return _Totals(*(float(record[name]) for name in vars(_Totals())))
+
+        return stored.PAIR_TRIAL.read(self._path, parse) or _Totals()
 
 
 def _saved_seconds(answer: Metrics, drafters: set[str]) -> float:

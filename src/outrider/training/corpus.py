@@ -4,6 +4,8 @@ A shard is a safetensors file. Example n has the tensors `n.tokens`, `n.top` and
 whose states are kept, `n.LAYER`. The metadata has the `seconds` that went into the shard.
 """
 
+import contextlib
+import hashlib
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,9 +17,10 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from outrider import stored
 from outrider.engine.answer.results import Result
 from outrider.engine.engine import Engine
-from outrider.files.writing import write_whole
+from outrider.models.checkpoint import Checkpoint
 from outrider.sampling.options import Sampling
 from outrider.training.prompts import follow_up, made_up_prompt
 from outrider.training.recorder import Example, Recorder
@@ -26,6 +29,20 @@ AT_ONCE = 32  # answers in a batch
 LONGEST_ANSWER = 160  # tokens; many short answers teach more than a few long ones
 _SHARD = 24  # examples
 _TEMPERATURE = 0.7  # for varied text; what is learned is the whole distribution anyway
+
+
+def answers_folder(cache: Path, target: Checkpoint, prompts: Sequence[list[int]] | None) -> Path:
+    """Name the folder for these weights and prompts, and take over an earlier release's."""
+
+    def name(version: str) -> str:
+        key = hashlib.sha256(ascii((version, prompts)).encode()).hexdigest()
+        return f"{target.label}-{key[:12]}"
+
+    folder = stored.TRAINING.path(cache, name(target.version()))
+    for former in target.former_versions():
+        with contextlib.suppress(OSError):  # mostly, there is none
+            folder.with_name(name(former)).rename(folder)
+    return folder
 
 
 class Corpus:
@@ -106,8 +123,7 @@ class Corpus:
             for part, values in [("tokens", tokens), ("top", top), *states.items()]
         }
         shard = self._folder / f"{min(examples):08}.safetensors"
-        with write_whole(shard, private=True) as file:
-            file.write(save(tensors, {"seconds": str(seconds)}))
+        stored.TRAINING.write(shard, save(tensors, {"seconds": str(seconds)}))
         self._index(shard)
 
     def _index(self, shard: Path) -> None:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
+from outrider import stored
 from outrider.drafters.protocol import RunningTarget
 from outrider.errors import OutriderError
-from outrider.files.writing import write_whole
 from outrider.tokens import shared_length
 from outrider.training.corpus import Corpus
 from outrider.training.recorder import UNANSWERED
@@ -21,7 +21,6 @@ from outrider.training.student import Lesson, Student, Teacher
 
 log = logging.getLogger("outrider.progress")
 
-_VERSION = 2
 _MOST_EPOCHS = 8  # beyond that, heads only learn the answers by heart
 _TOKENS_PER_STEP = 384
 _FIRST_TOKENS = 64_000  # that a student finds its start from
@@ -125,20 +124,20 @@ class Fitting:
 
     def _save(self) -> None:
         state = {
-            "version": _VERSION,
+            "version": stored.TRAINING.version,
             "taught": self._taught,
             "progress": asdict(self._progress),
             "student": self.student.state_dict(),
             "optimiser": self._optimiser.state_dict(),
         }
         torch.save(state, data := io.BytesIO())  # torch's own writer hides a full disk's error
-        with write_whole(self._resume_file, private=True) as file:
+        with stored.TRAINING.writing(self._resume_file) as file:
             file.write(data.getbuffer())
 
     def _resume(self) -> None:
         try:
             state = torch.load(self._resume_file, map_location=self._device, weights_only=True)
-            if (state["version"], state["taught"]) != (_VERSION, self._taught):
+            if (state["version"], state["taught"]) != (stored.TRAINING.version, self._taught):
                 return
         except Exception:  # there is none, or it is damaged: start over
             return

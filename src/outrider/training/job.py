@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,16 +11,17 @@ import filelock
 import torch
 from safetensors.torch import save
 
+from outrider import stored
 from outrider.drafters.learned.trained import default_folder, note_heads
 from outrider.drafters.protocol import RunningTarget
 from outrider.engine.engine import Engine
-from outrider.errors import OutriderError, first_line, size_text
+from outrider.errors import OutriderError
+from outrider.files.failures import MOVE_THE_CACHE, check_disk_space, trying_to
 from outrider.files.writing import remove_abandoned, write_whole
 from outrider.progress import progress_bar
-from outrider.training.corpus import AT_ONCE, LONGEST_ANSWER, Corpus
+from outrider.training.corpus import AT_ONCE, LONGEST_ANSWER, Corpus, answers_folder
 from outrider.training.eagle import EagleStudent
 from outrider.training.fitting import Fitting
-from outrider.training.folders import answers_folder
 from outrider.training.medusa import MedusaStudent
 from outrider.training.mtp import MtpStudent
 from outrider.training.recorder import Recorder
@@ -34,7 +34,6 @@ STUDENTS: dict[str, type[Student]] = {
     "medusa": MedusaStudent,
     "eagle": EagleStudent,
 }
-_VERSION = 1
 _GATHERING = {"cpu": 0.6, "gpu": 0.9}  # the share of the time that goes on answers
 
 
@@ -52,7 +51,7 @@ class Job:
 def train(engine: Engine, job: Job) -> tuple[Path, float]:
     """Return the heads' folder, and their held-out accuracy."""
     recorder = Recorder()
-    engine.generate_many([], drafters=[recorder])  # loads it
+    engine.generate_many([], drafters=[recorder])  # loads the recorder
     engine.bound_prefix_cache()
     host, device = recorder.host, _best_device()
     output = job.output or default_folder(host.cache, host.checkpoint, job.kind)
@@ -67,7 +66,7 @@ def train(engine: Engine, job: Job) -> tuple[Path, float]:
         log.info("Training on %s tokens, on %s.", f"{corpus.tokens:,}", device.type)
         fitting = Fitting(STUDENTS[job.kind], host, device, corpus, resume_file)
         with progress_bar("Training") as show:
-            # Answers from the cache count against the time too, but leave some of it.
+            # The time that cached answers once took counts too, but some is always left to train.
             fitting.run(
                 max(0.98 * job.seconds - corpus.seconds, (1 - share) / 2 * job.seconds), show
             )
@@ -95,17 +94,21 @@ def _gather(engine: Engine, recorder: Recorder, corpus: Corpus, job: Job, second
 def _write(student: Student, output: Path, target: str, accuracy: float, private: bool) -> None:
     with torch.no_grad():
         config, tensors = student.export()
-    stored = {
+    rounded = {
         name: (tensor.bfloat16() if tensor.is_floating_point() else tensor)
         .cpu()
         .contiguous()
         .clone()
         for name, tensor in tensors.items()
     }
-    config["outrider"] = {"version": _VERSION, "target": target, "held_out_accuracy": accuracy}
+    config["outrider"] = {
+        "version": stored.HEADS.version,
+        "target": target,
+        "held_out_accuracy": accuracy,
+    }
     # Both files are whole before either takes its place, and the tensors come last.
     with write_whole(output / "model.safetensors", private=private) as file:
-        file.write(save(stored, {"format": "pt"}))
+        file.write(save(rounded, {"format": "pt"}))
         file.flush()
         with write_whole(output / "config.json") as config_file:
             config_file.write(json.dumps(config, indent=2).encode())
@@ -129,22 +132,15 @@ def _check_output(output: Path, force: bool) -> None:
 def _check_disk(host: RunningTarget, job: Job, corpus: Corpus, folder: Path, output: Path) -> None:
     hidden = host.runner.hidden_size
     heads = 2 * hidden * (16 * hidden + host.runner.vocab_size)  # more than any kind takes
-    per_token = 10 * hidden  # five states
+    per_token = 10 * hidden  # five hidden states of two bytes a value
     states = job.most_bytes + AT_ONCE * per_token * 4 * LONGEST_ANSWER
     if job.prompts:
         states = min(states, per_token * sum(len(p) + 3 * LONGEST_ANSWER for p in job.prompts))
     resuming = 2 * 12 * 16 * hidden**2  # two files for a moment, with the optimiser's moments
     for place, size in ((folder, max(0, states - corpus.size) + resuming + heads), (output, heads)):
-        try:
+        with trying_to("write to", place):
             place.mkdir(parents=True, exist_ok=True)
-            free = shutil.disk_usage(place).free
-        except OSError as error:
-            raise OutriderError(f"Cannot write to {place}: {first_line(error)}.") from error
-        if size > free:
-            raise OutriderError(
-                f"Training needs {size_text(size)} of disk space in {place}, but "
-                f"{size_text(free)} is free. Free some, or lower --gigabytes."
-            )
+            check_disk_space("Training", size, place, "lower --gigabytes")
 
 
 def _best_device() -> torch.device:
@@ -153,15 +149,13 @@ def _best_device() -> torch.device:
 
 @contextlib.contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
-    try:
+    with trying_to("use", folder, MOVE_THE_CACHE):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / "lock").acquire(timeout=0)
-    except filelock.Timeout as error:
-        raise OutriderError("Another process is training on these answers. Wait for it.") from error
-    except OSError as error:
-        raise OutriderError(
-            f"Cannot use {folder}: {first_line(error)}. Set OUTRIDER_CACHE."
-        ) from error
+        try:
+            lock = filelock.FileLock(folder / "lock").acquire(timeout=0)
+        except filelock.Timeout as error:
+            message = "Another process is training on these answers. Wait for it."
+            raise OutriderError(message) from error
     with lock:
         remove_abandoned(folder)
         yield

@@ -13,7 +13,10 @@ _DECAY = 0.6  # of a head's weight in the loss, against the head before
 
 
 class _Head(nn.Module):
-    """Its output matrix is the target's times a square one: there is too little text for more."""
+    """Its output matrix is the target's head times a learned square matrix, `turn`.
+
+    There is too little training text to learn a whole output matrix.
+    """
 
     def __init__(self, hidden: int) -> None:
         super().__init__()

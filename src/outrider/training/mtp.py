@@ -39,7 +39,7 @@ class MtpStudent(Student):
         host, device = teacher.host, teacher.head.device
         if copied := _copy_of_last_layer(host):
             self._layer, tensors = copied
-            # `fc` learns to make what that layer reads in the target, one token later.
+            # `fc` learns to predict this layer's input in the target, at the next token.
             wanted = [lesson.states[host.runner.layers - 1] for lesson in first_lessons]
         else:
             self._layer, tensors = _new_llama_layer(host)

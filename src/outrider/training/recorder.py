@@ -32,7 +32,7 @@ class _Notes:
 
 
 class Recorder(Drafter):
-    """Guesses nothing, and so sees every token in a step of its own.
+    """A drafter that never guesses, so each step has one token, whose states it records.
 
     Requests with one seed are the turns of one conversation: each goes on from the one before.
     """

@@ -64,7 +64,7 @@ class Distillation(NamedTuple):
         return nn.functional.cross_entropy(normed @ self.head.T, wanted, reduction="sum")
 
     def loss(self, normed: Tensor, skipped: int = 0) -> Tensor:
-        """The state itself says much more than the tokens do, which counts when text is scarce."""
+        """Add the distance from the target's state, which teaches more than its tokens alone."""
         spread = self.final.std()
         distance = nn.functional.smooth_l1_loss(normed / spread, self.final[skipped:] / spread)
         return self.cross_entropy(normed, skipped) + _STATE_WEIGHT * len(normed) * distance
@@ -84,7 +84,10 @@ class Teacher:
     def of(
         cls, host: RunningTarget, examples: Iterable[Example], device: torch.device
     ) -> "Teacher":
-        """Tokenizers number common pieces first, which ranks those that the examples lack."""
+        """Choose the draft vocabulary: the tokens that are most frequent in the examples.
+
+        Among the others low ids come first, as tokenizers give those to common pieces.
+        """
         vocab_size = host.runner.vocab_size
         counts = np.bincount(np.concatenate([e.tokens for e in examples]), minlength=vocab_size)
         size = min(vocab_size, max(_DRAFT_VOCABULARY, vocab_size // 6))
@@ -95,7 +98,7 @@ class Teacher:
         return cls(host, output_head, frequent, ids, _rows(output_head.row, ids))
 
     def distillation(self, lesson: Lesson) -> Distillation:
-        """Scoring the whole vocabulary would take several times as long as the layer does."""
+        """Score a sample of the vocabulary, as all of it would take far longer than the layer."""
         drawn = self.ids[torch.randint(len(self.ids), (_RANDOM,))]
         tokens = torch.unique(torch.cat([self.frequent, drawn, lesson.tokens, lesson.top.clamp(0)]))
         head, final = _rows(self.output_head.row, tokens), lesson.final[lesson.first + 1 :]

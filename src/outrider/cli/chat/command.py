@@ -2,12 +2,13 @@
 
 import io
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from outrider import stored
 from outrider.cli import flags
 from outrider.cli.chat import settings
 from outrider.cli.chat.conversation import Conversation
@@ -17,8 +18,6 @@ from outrider.engine.answer.results import Chunk
 from outrider.engine.answer.stream import Stream
 from outrider.errors import OutriderError
 from outrider.files.text import stream_lines
-
-HISTORY_FOLDER = "history-v1"
 
 
 def chat(
@@ -36,10 +35,8 @@ def chat(
     engine_flags: flags.EngineFlags,
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer, and Ctrl-D ends the chat."""
-    conversation, target = (
-        Conversation(sampling_flags.sampling(), system),
-        engine_flags.model(model),
-    )
+    conversation = Conversation(sampling_flags.sampling(), system)
+    target = engine_flags.model(model)
     engine_flags.check_template(model, system)
     engine = engine_flags.engine(model, drafters)
     if not engine.chat_template:
@@ -49,7 +46,7 @@ def chat(
     display.introduce()
     note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D ends the chat.")
     if sys.stdin and sys.stdin.isatty() and sys.stdout.isatty():
-        typed = target.cache / HISTORY_FOLDER / "chat" if history else None
+        typed = stored.HISTORY.path(target.cache, "chat") if history else None
         lines, show = _on_terminal(display if plain or show_guesses else None, typed)
     else:
         lines, show = _on_pipe(display)
@@ -66,7 +63,7 @@ def chat(
 def _on_pipe(display: Display) -> tuple[Iterable[str], Show]:
     buffer = sys.stdin.buffer if sys.stdin else io.BytesIO()
     lines = map(str.rstrip, stream_lines(getattr(buffer, "raw", buffer), "Standard input"))
-    return lines, lambda stream, recorded: display.write(recorded(stream))
+    return lines, lambda _, chunks: display.write(chunks)
 
 
 def _on_terminal(plain: Display | None, history: Path | None) -> tuple[Iterable[str], Show]:
@@ -76,8 +73,8 @@ def _on_terminal(plain: Display | None, history: Path | None) -> tuple[Iterable[
     names = {usage.split()[0]: None for usage in COMMANDS}
     editor = Editor(names | {"/set": set(settings.NAMES)}, history)
 
-    def show(stream: Stream, recorded: Callable[[Iterator[Chunk]], Iterator[Chunk]]) -> None:
+    def show(stream: Stream, chunks: Iterator[Chunk]) -> None:
         with editor.holding_keys():
-            (plain.write if plain else write_markdown)(recorded(with_progress(stream)))
+            (plain.write if plain else write_markdown)(with_progress(stream, chunks))
 
     return editor.turns(), show

@@ -1,4 +1,4 @@
-"""A chat's turns, of which the prefix cache leaves only the newest to be read."""
+"""A chat's turns. Each question sends them all, and the prefix cache spares reading them again."""
 
 import bisect
 import dataclasses
@@ -79,6 +79,6 @@ class Conversation:
 
 
 def remembered(engine: Engine, chunk: Chunk) -> str:
-    """Return what later turns see. A template knows thinking only by its own marks."""
+    """Return what later turns see: thinking stays only if the template can recognise its tags."""
     is_own = engine.tokenizer.dialect.writes_think_tags
     return chunk.text if is_own else text_of(chunk.parts, "content")

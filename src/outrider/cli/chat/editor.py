@@ -71,11 +71,8 @@ class Editor:
                 if not self._session.default_buffer.text:
                     note("To end the chat, press Ctrl-D.")
                 continue
-            if (
-                (found := _QUOTED.match(text))
-                and text.endswith(_QUOTES)
-                and text.count(_QUOTES) == 2
-            ):
+            found = _QUOTED.match(text)
+            if found and text.endswith(_QUOTES) and text.count(_QUOTES) == 2:
                 text = (found["command"] or "") + found["rest"].removesuffix(_QUOTES)
             yield text.rstrip().lstrip("\n")  # a first line keeps its indentation
 

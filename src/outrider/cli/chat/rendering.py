@@ -136,7 +136,7 @@ def write_markdown(chunks: Iterable[Chunk]) -> None:
             page.finish()
 
 
-def with_progress(stream: Stream) -> Iterator[Chunk]:
+def with_progress(stream: Stream, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
     """Wait for the first chunk, with a bar if the prompt takes long to read. Return all chunks."""
     began = time.monotonic()
 
@@ -150,5 +150,5 @@ def with_progress(stream: Stream) -> Iterator[Chunk]:
         return row
 
     with Live(get_renderable=bar, transient=True):
-        first = next(stream)
-    return itertools.chain([first], stream)
+        first = next(chunks)
+    return itertools.chain([first], chunks)

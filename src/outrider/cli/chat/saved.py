@@ -3,31 +3,28 @@
 import json
 from pathlib import Path
 
+from outrider import stored
 from outrider.cli.chat import settings
 from outrider.cli.chat.conversation import Conversation, Turn
 from outrider.errors import OutriderError, first_line
 from outrider.files.text import read_text
-from outrider.files.writing import write_whole
 from outrider.sampling.options import Sampling
-
-_VERSION = 1
 
 
 def save(conversation: Conversation, model: str, path: Path) -> None:
     chosen = settings.settings_of(conversation)
     chosen.pop("system", None)  # it is the first message
-    saved = {"version": _VERSION, "model": model, "settings": chosen}
+    saved = {"version": stored.SAVED_CHAT.version, "model": model, "settings": chosen}
     text = json.dumps(saved | {"messages": conversation.messages()}, ensure_ascii=False, indent=2)
-    with write_whole(path, private=True) as file:
-        file.write(f"{text}\n".encode(errors="backslashreplace"))
+    stored.SAVED_CHAT.write(path, f"{text}\n".encode(errors="backslashreplace"))
 
 
 def load(path: Path) -> Conversation:
     text = read_text(path)
     try:
         match saved := json.loads(text):
-            case {"version": int(version)} if version > _VERSION:
-                raise ValueError(f"it has version {version}, so upgrade Outrider")
+            case {"version": int(version)} if version > stored.SAVED_CHAT.version:
+                stored.SAVED_CHAT.check_version("it", version)
             case {"version": 1, "messages": list(messages)}:
                 return _conversation(messages, saved.get("settings", {}))
         raise ValueError("it lacks version or messages")

@@ -28,12 +28,11 @@ COMMANDS = {
     "/help": "Show this.",
     "/exit": "End the chat, as Ctrl-D does.",
 }
-EXITS = ("/exit", "/quit", "/bye")
+EXITS = ("/exit", "/bye")
 _KEYS = 'Alt-Enter starts a new line. A turn that starts with """ goes on until the next """.'
 _COMMAND = re.compile(r"(/(?:[a-zA-Z]+|\?))(?:\s+(.*))?", re.DOTALL)
 
-# It is given the stream, and a function through which it must pass the chunks that it shows.
-Show = Callable[[Stream, Callable[[Iterator[Chunk]], Iterator[Chunk]]], None]
+Show = Callable[[Stream, Iterator[Chunk]], None]  # shows the chunks, and the stream's progress
 
 
 def _nearest(word: str) -> str:
@@ -94,8 +93,8 @@ class Session:
         """What was written before a stop is kept. If nothing was, the turns stay as they were."""
         written: list[str] = []
 
-        def recorded(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-            for chunk in chunks:
+        def recorded(stream: Stream) -> Iterator[Chunk]:
+            for chunk in stream:
                 written.append(remembered(self._engine, chunk))
                 yield chunk
 
@@ -105,7 +104,7 @@ class Session:
             note(f"The context is full, so the oldest {oldest} left out.")
         self._left_out = left_out
         try:
-            self._show(stream, recorded)
+            self._show(stream, recorded(stream))
             result = stream.result()
         finally:
             stream.cancel()  # and do not wait for its pass to end

@@ -7,39 +7,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from outrider import stored
 from outrider.cli import flags
-from outrider.cli.chat.command import HISTORY_FOLDER
 from outrider.cli.models.inventory import delete, size_on_disk
-from outrider.cli.selftest import SCRATCH_FOLDER
 from outrider.cli.terminal import harmless, note
-from outrider.engine import stored_estimates
 from outrider.errors import OutriderError, size_text
-from outrider.models import last_use, versions
-from outrider.models.cache_upkeep import PROMPTS, tidy
-from outrider.models.hub.snapshot import POINTERS
 from outrider.models.model import cache_folder
-from outrider.runners import remembered
-from outrider.runners.cpu.weights import FOLDER, RETIRED_FOLDERS
 from outrider.tables import markdown
-from outrider.training import folders as training
 
-_KINDS = {
-    "weights": FOLDER,
-    "tokenizers": "tokenizers-v1",
-    "heads": "heads",
-    "training": training.FOLDER,
-    "prompts": PROMPTS,
-    "pairs": "pairs",
-    "planner": stored_estimates.FOLDER,
-    "skips": "skips",
-    "snapshots": POINTERS,
-    "models": last_use.FOLDER,
-    "versions": versions.FOLDER,
-    "selftest": SCRATCH_FOLDER,
-    "machine": remembered.FOLDER,
-    "history": HISTORY_FOLDER,
-}
-_RETIRED = [("weights", folder) for folder in RETIRED_FOLDERS]
+_KINDS = dict.fromkeys(format.kind for format in stored.IN_CACHE)
 
 
 class Action(enum.StrEnum):
@@ -57,12 +33,12 @@ def cache(
     cache_dir: flags.CacheDir = None,
 ) -> None:
     """List or remove the files in Outrider's cache. `list` and `rm` go by model."""
-    tidy(root := cache_folder(cache_dir))
+    stored.tidy(root := cache_folder(cache_dir))
     entries = {
-        path: kind
-        for kind, folder in [*_KINDS.items(), *_RETIRED]
-        for path in _entries(root / folder, kind)
-        if path.suffix != ".lock" and (kind != "heads" or path.is_dir())
+        path: format.kind
+        for format in stored.IN_CACHE
+        for folder in format.listed_folders
+        for path in _entries(root / folder, format.kind)
     }
     if action is Action.REMOVE and not names:
         raise OutriderError(f"Say what to remove: all, a name, or one of {', '.join(_KINDS)}.")
@@ -72,7 +48,8 @@ def cache(
         rows = [[entries[path], path.name, size_text(size)] for path, size in sizes.items()]
         print(harmless(markdown([["kind", "name", "size"], *rows])))
         return note(f"{size_text(sum(sizes.values()))} in {root}.")
-    if not force and (heads := [path.name for path in chosen if entries[path] == "heads"]):
+    heads = [path.name for path in chosen if entries[path] == stored.HEADS.kind]
+    if heads and not force:
         raise OutriderError(f"{heads[0]} took training to make. To remove heads, give --force.")
     for path in chosen:
         delete(path)
@@ -80,8 +57,10 @@ def cache(
 
 
 def _entries(folder: Path, kind: str) -> list[Path]:
-    """The prompt cache has thousands of files with no names of their own, and so is one entry."""
-    return [folder] * folder.exists() if kind == "prompts" else sorted(folder.glob("*"))
+    if kind == stored.PROMPTS.kind:  # its thousands of files have no names worth showing
+        return [folder] * folder.exists()
+    paths = [path for path in sorted(folder.glob("*")) if path.suffix != ".lock"]
+    return list(filter(Path.is_dir, paths)) if kind == stored.HEADS.kind else paths
 
 
 def _matching(entries: dict[Path, str], name: str) -> list[Path]:

@@ -6,12 +6,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from outrider import stored
 from outrider.cli import flags
 from outrider.cli.models.inventory import StoredModel, delete, named, size_on_disk, stored_models
 from outrider.cli.terminal import Display, agrees, harmless, note
 from outrider.drafters.forms import Form
 from outrider.errors import size_text
-from outrider.models import last_use
 from outrider.models.hub.short_names import short_names, shortened
 from outrider.models.hub.snapshot import drop_dead_pointers
 from outrider.models.model import cache_folder
@@ -28,7 +28,7 @@ def pull(
         engine_flags.model(model)  # a wrong name is refused before any download
     for model in models:
         with engine_flags.engine(model, drafters) as engine:
-            Display(engine, show_guesses=False).introduce()
+            Display(engine).introduce()
             note(f"{model} is ready. Its weights take {size_text(engine.weight_bytes)} of memory.")
 
 
@@ -54,7 +54,7 @@ def rm(
     *,
     download: Annotated[
         bool | None,
-        Option("--yes/--keep-download", "-y", help="Remove the download too, or not. Or be asked."),
+        Option("--yes/--keep-download", help="Remove the download too, or not. Or be asked."),
     ] = None,
     force: Annotated[bool, Option("--force", help="Remove drafters that you trained too.")] = False,
     cache_dir: flags.CacheDir = None,
@@ -69,8 +69,8 @@ def rm(
 
 def _remove(model: StoredModel, with_download: bool | None, force: bool) -> None:
     name, kept = shortened(model.name), [] if force else model.trained
-    if kept:  # and so is the record by which `list` knows whose they are
-        kept += [path for path in model.files if path.parent.name == last_use.FOLDER]
+    if kept:  # keep the model's record too, so that `list` can still name it
+        kept += [path for path in model.files if path.parent.name == stored.LAST_USE.folder]
     own = [path for path in model.files if path not in kept]
     freed = sum(map(size_on_disk, own))
     note(f"Removing Outrider's files for {name} frees {size_text(freed)}.")

@@ -15,25 +15,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from outrider import stored
 from outrider.architectures import ARCHITECTURES, text_config
 from outrider.errors import OutriderError
 from outrider.models import file_names, last_use
-from outrider.models.cache_upkeep import tidy
 from outrider.models.checkpoint import gguf_label, hub_label
 from outrider.models.config import Config
 from outrider.models.hub.client import snapshot_folder
 from outrider.models.hub.short_names import shortened, suggestion
 from outrider.models.hub.snapshot import HubName
 from outrider.models.model import Model
-from outrider.runners.cpu import weights
-from outrider.training import folders as training
 
 if TYPE_CHECKING:
     from huggingface_hub import CachedFileInfo, CachedRepoInfo, DeleteCacheStrategy, HFCacheInfo
 
 _LABEL = re.compile(r".*-[0-9a-f]{16}(?=[-.])")
-_CONVERTED = (weights.FOLDER, *weights.RETIRED_FOLDERS)
-_TRAINED = ("heads", training.FOLDER)
+_CONVERTED = stored.WEIGHTS.listed_folders
+_TRAINED = {format.folder for format in stored.IN_CACHE if not format.rebuildable}
 
 
 @dataclass
@@ -76,7 +74,7 @@ class StoredModel:
 
 def stored_models(cache: Path) -> list[StoredModel]:
     """List what has been loaded, and the downloads that could be. The last used comes first."""
-    tidy(cache)
+    stored.tidy(cache)
     own, models = _files_by_label(cache), dict[str, StoredModel]()
     for name, label, download in _downloads():
         if label in own or _could_run(download):
@@ -86,7 +84,7 @@ def stored_models(cache: Path) -> list[StoredModel]:
             _add_own(model, cache, label, own.pop(label, []))
     for label, files in own.items():
         use = last_use.last_use(cache, label)
-        name = use.name if use else label  # as for a folder that only an earlier release has loaded
+        name = use.name if use else label  # earlier releases kept no record of the name
         _add_own(models.setdefault(name, StoredModel(name)), cache, label, files)
     return sorted(models.values(), key=lambda model: (-(model.last_used or 0), model.name))
 
@@ -134,7 +132,7 @@ def _add_own(model: StoredModel, cache: Path, label: str, files: list[Path]) -> 
 
 def _files_by_label(cache: Path) -> dict[str, list[Path]]:
     paths = [path for path in sorted(cache.glob("*/*")) if path.suffix != ".lock"]
-    telling = (path for path in paths if path.parent.name in (last_use.FOLDER, *_CONVERTED))
+    telling = (path for path in paths if path.parent.name in (stored.LAST_USE.folder, *_CONVERTED))
     # Trained heads have a label too, which starts with their model's. The shorter one wins.
     labels = sorted({found[0] for path in telling if (found := _LABEL.match(path.name))}, key=len)
     files = defaultdict(list)

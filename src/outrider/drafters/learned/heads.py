@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from outrider import _core
 from outrider.architectures.drafters.protocol import FusingNetwork, MadeFor
+from outrider.drafters.learned.trained import find_heads
 from outrider.drafters.protocol import Drafter, Target
 from outrider.errors import OutriderError, whole_number
 from outrider.models.checkpoint import Checkpoint
@@ -63,7 +64,7 @@ class Heads(Drafter):
 
     def _checkpoint(self) -> Checkpoint:
         model = Model(self.source, revision=self.revision, cache_dir=self._host.cache)
-        return Checkpoint.find(model, self._host.offline)
+        return find_heads(model, self._host.offline)
 
     def _shards(self, checkpoint: Checkpoint) -> Shards:
         if not isinstance(shards := checkpoint.tensors(), Shards):

@@ -13,7 +13,7 @@ from outrider.drafters.forms import Form, parameters_of, typed
 from outrider.drafters.learned.autoregressive import Autoregressive
 from outrider.drafters.learned.draft_cache import DraftCache, states_of
 from outrider.drafters.learned.subset import SubsetHead
-from outrider.drafters.learned.trained import trained_heads
+from outrider.drafters.learned.trained import find_heads, trained_heads
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, PathName
@@ -84,7 +84,7 @@ class Mtp(Autoregressive):
         if published := mtp_files.own_mtp(target, cache):
             return published
         if trained := trained_heads(cache, target, ["mtp"]):
-            return Checkpoint.find(Model(trained[1]), offline=True)
+            return find_heads(Model(trained[1]), offline=True)
         if mtp_files.is_published_with_mtp(target):
             raise OutriderError(mtp_files.how_to_get_mtp(target))
         raise OutriderError(

@@ -1,45 +1,51 @@
 """Where the heads that were trained for a target are, so that `auto` finds them."""
 
 import contextlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from outrider import stored
 from outrider.errors import OutriderError
-from outrider.files.writing import write_whole
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.model import Model
 
-_VERSION = 1
 KINDS = ("mtp", "eagle", "medusa")  # the better first
 
 
 def default_folder(cache: Path, target: Checkpoint, kind: str) -> Path:
-    return cache / "heads" / f"{target.label}-{kind}"
+    return stored.HEADS.path(cache, f"{target.label}-{kind}")
 
 
 def note_heads(cache: Path, target: Checkpoint, kind: str, folder: Path) -> None:
-    record = {"version": _VERSION, "folder": str(folder.resolve()), "weights": target.version()}
-    with write_whole(_pointer(cache, target, kind)) as file:
-        file.write(json.dumps(record).encode())
+    record = {"folder": str(folder.resolve()), "weights": target.version()}
+    stored.HEADS_POINTER.write(_pointer(cache, target, kind), record)
 
 
 def trained_heads(
     cache: Path, target: Checkpoint, kinds: Sequence[str] = KINDS
 ) -> tuple[str, Path] | None:
+    def parse(record: stored.Record) -> tuple[Path, str] | None:
+        folder = Path(record["folder"])
+        return (folder, record["weights"]) if (folder / "model.safetensors").exists() else None
+
     for kind in kinds:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then there are none
-            record = json.loads(_pointer(cache, target, kind).read_bytes())
-            folder = Path(record["folder"])
-            if record["version"] != _VERSION or not (folder / "model.safetensors").exists():
-                continue
-            if record["weights"] == target.version():
+        if found := stored.HEADS_POINTER.read(_pointer(cache, target, kind), parse):
+            folder, weights = found
+            if weights == target.version():
                 return kind, folder
-            if record["weights"] in target.former_versions():
+            if weights in target.former_versions():
                 with contextlib.suppress(OutriderError):  # the cache may be read-only
                     note_heads(cache, target, kind, folder)
                 return kind, folder
     return None
 
 
+def find_heads(model: Model, offline: bool) -> Checkpoint:
+    """Find a learned drafter's files. Refuse heads that a later release of Outrider trained."""
+    heads = Checkpoint.find(model, offline)
+    stored.HEADS.check_version(heads.name, heads.config.section("outrider").get("version", 1))
+    return heads
+
+
 def _pointer(cache: Path, target: Checkpoint, kind: str) -> Path:
-    return cache / "heads" / f"{target.label}-{kind}.json"
+    return stored.HEADS_POINTER.path(cache, f"{target.label}-{kind}.json")

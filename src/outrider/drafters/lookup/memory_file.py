@@ -9,15 +9,15 @@ import xxhash
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from outrider import stored
 from outrider.drafters.lookup.memory import UNSALTED, Remembered
 from outrider.drafters.lookup.ngrams import BOUNDARY
 from outrider.drafters.protocol import Target
 from outrider.errors import OutriderError, first_line
-from outrider.files.writing import make_private, write_whole
+from outrider.files.failures import trying_to
+from outrider.files.writing import make_private
 
 FORMAT = "outrider-lookup-memory"
-VERSION = "2"
-_FIRST_VERSION = "1"  # it has no owners
 
 
 class Saved(NamedTuple):
@@ -32,30 +32,25 @@ def write_memory(path: Path, saved: Saved, target: Target) -> None:
     owners = np.array([text.owner for text in texts], "<i8")
     metadata = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": str(stored.LOOKUP_MEMORY.version),
         "tokenizer": target.known_tokenizer.fingerprint,
         "capacity": str(saved.capacity),
         "checksum": xxhash.xxh3_64_hexdigest(tokens.tobytes() + owners.tobytes()),
     }
-    with write_whole(path, private=True) as file:
-        file.write(safetensors.numpy.save({"tokens": tokens, "owners": owners}, metadata))
+    tensors = {"tokens": tokens, "owners": owners}
+    stored.LOOKUP_MEMORY.write(path, safetensors.numpy.save(tensors, metadata))
 
 
 def read_memory(path: Path, target: Target) -> Saved:
     try:
-        with safe_open(path, "np") as file:
+        with trying_to("read", path), safe_open(path, "np") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise _damaged(path, "it has another format")
-            if (version := metadata.get("version")) not in (_FIRST_VERSION, VERSION):
-                raise OutriderError(
-                    f"{path} has format version {version!r}, and this Outrider reads up to "
-                    f"version {VERSION}. Upgrade Outrider."
-                )
+            stored.LOOKUP_MEMORY.check_version(path, metadata.get("version"))
+            has_owners = metadata["version"] != "1"
             tokens = file.get_tensor("tokens")
-            owners = file.get_tensor("owners") if version == VERSION else np.zeros(0, np.int64)
-    except OSError as error:
-        raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
+            owners = file.get_tensor("owners") if has_owners else np.zeros(0, np.int64)
     except (SafetensorError, TypeError) as error:
         raise _damaged(path, first_line(error)) from error
     make_private(path)
@@ -68,7 +63,7 @@ def read_memory(path: Path, target: Target) -> Saved:
             f"{path} was made with another tokenizer than {target.name}'s. Use another file."
         )
     texts = _split(tokens)
-    if version == _FIRST_VERSION:
+    if not has_owners:
         owners = np.full(len(texts), UNSALTED)
     if len(owners) != len(texts):
         raise _damaged(path, "its texts and their owners differ in number")

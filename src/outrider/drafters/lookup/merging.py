@@ -12,7 +12,7 @@ from typing import Any
 
 from outrider.drafters.lookup.memory import EVERYONE, UNSALTED, Memory, Remembered, newest
 from outrider.drafters.protocol import Target
-from outrider.errors import OutriderError, first_line
+from outrider.files.failures import trying_to
 
 OnEnginesThread = Callable[[Callable[[], Any]], Any]
 
@@ -25,12 +25,12 @@ class MemoryFiles:
         # By path: the texts that we took from it or gave it.
         self._in_file: dict[str, set[int]] = {}
         self._forgotten: set[int] = set()
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def load(self, path: Path) -> None:
         from outrider.drafters.lookup.memory_file import read_memory  # slow to import
 
-        with self._turn:
+        with self._lock:
             texts = read_memory(path, self._target).texts
             self._call(lambda: self._memory.add(texts, self._target.vocab_size))
             self._in_file.setdefault(os.path.realpath(path), set()).update(_hashes(texts))
@@ -38,7 +38,7 @@ class MemoryFiles:
 
     def forget(self) -> None:
         """Empty the memory. The next save also takes its texts out of the file."""
-        with self._turn:
+        with self._lock:
             self._forgotten.update(_hashes(self._held()), *self._in_file.values())
             self._in_file.clear()
             self._call(self._memory.clear)
@@ -47,11 +47,8 @@ class MemoryFiles:
         import filelock
 
         real = os.path.realpath(path)
-        try:
-            with self._turn, filelock.FileLock(f"{real}.lock"):
-                self._merge_into(path, self._in_file.setdefault(real, set()))
-        except OSError as error:
-            raise OutriderError(f"Cannot write {path}: {first_line(error)}.") from error
+        with trying_to("write", path), self._lock, filelock.FileLock(f"{real}.lock"):
+            self._merge_into(path, self._in_file.setdefault(real, set()))
 
     def _merge_into(self, path: Path, in_file: set[int]) -> None:
         from outrider.drafters.lookup.memory_file import Saved, read_memory, write_memory

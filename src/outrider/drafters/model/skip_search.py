@@ -4,22 +4,19 @@ Layers are ranked by how little they turn the residual (Men et al., arXiv 2403.0
 of that ranking are then left out on a sample, and judged by how often the top token stays.
 """
 
-import contextlib
-import json
 import logging
 
 import numpy as np
 
+from outrider import stored
 from outrider.drafters.protocol import RunningTarget, Target
 from outrider.errors import OutriderError
-from outrider.files.writing import write_whole
 from outrider.runners.abilities import RunsSomeLayers
 from outrider.runners.cpu.state import PagedState, Slot
 from outrider.sampling.logits import FloatArray
 
 log = logging.getLogger("outrider.progress")
 
-_VERSION = 1
 _SHARES = (0.15, 0.25, 0.35, 0.5)  # of the layers, to try leaving out
 _SWAPS = 3
 _SAMPLE = (
@@ -31,19 +28,21 @@ _SAMPLE = (
 
 
 def layers_to_skip(model: RunsSomeLayers, target: Target, host: RunningTarget) -> tuple[int, ...]:
-    path = host.cache / "skips" / f"{host.checkpoint.label}-{model.format}.json"
-    known = {"version": _VERSION, "weights": host.checkpoint.version()}
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        stored = json.loads(path.read_bytes())
-        if known.items() <= stored.items() and set(stored["skip"]) < set(range(model.layers)):
-            return tuple(map(int, stored["skip"]))
+    path = stored.SKIPPED_LAYERS.path(host.cache, f"{host.checkpoint.label}-{model.format}.json")
+    weights = host.checkpoint.version()
+
+    def parse(record: stored.Record) -> tuple[int, ...] | None:
+        fits = record["weights"] == weights and set(record["skip"]) < set(range(model.layers))
+        return tuple(map(int, record["skip"])) if fits else None
+
+    if (skip := stored.SKIPPED_LAYERS.read(path, parse)) is not None:
+        return skip
     if model.layers < 2:
         raise OutriderError(f"{target.name} has one layer, so self can skip none.")
     log.info("Searching for the layers of %s to skip, once.", target.name)
     tokens = target.known_tokenizer.encode(_SAMPLE, opening=True)[: min(96, model.max_context)]
     skip = _search(model, [token for token in tokens if token < model.vocab_size])
-    with write_whole(path) as file:
-        file.write(json.dumps(known | {"skip": skip}).encode())
+    stored.SKIPPED_LAYERS.write(path, {"weights": weights, "skip": skip})
     return skip
 
 

@@ -2,9 +2,9 @@
 
 import contextlib
 import glob
+import itertools
 import logging
 import re
-import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,20 +15,14 @@ import numpy as np
 import xxhash
 from ml_dtypes import bfloat16
 
-from outrider import _core
-from outrider.errors import OutriderError, first_line, size_text
-from outrider.files.writing import remove_abandoned, write_whole
+from outrider import _core, stored
+from outrider.errors import OutriderError, size_text
+from outrider.files.failures import MOVE_THE_CACHE, check_disk_space, trying_to
+from outrider.files.writing import remove_abandoned
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.weights.tensors import Tensors, finite
 from outrider.progress import progress_bar
-from outrider.runners.cpu.weights import (
-    RETIRED_FOLDERS,
-    SPAN,
-    Layout,
-    MappedWeights,
-    Placement,
-    check_shapes,
-)
+from outrider.runners.cpu.weights import SPAN, Layout, MappedWeights, Placement, check_shapes
 
 log = logging.getLogger("outrider.progress")
 
@@ -47,18 +41,14 @@ def convert(checkpoint: Checkpoint, layout: Layout, path: Path, threads: int) ->
         if path.exists():
             log.info("The cached weights of %s are stale or damaged.", checkpoint.short_name)
             path.unlink()
-        for name in RETIRED_FOLDERS:
+        for name in stored.WEIGHTS.retired:
             _remove_retired(path.parent.with_name(name))
-        if layout.size > (free := shutil.disk_usage(path.parent).free):
-            raise OutriderError(
-                f"{checkpoint.short_name} needs {size_text(layout.size)} of disk space in "
-                f"{path.parent}, but {size_text(free)} is free. Free some, or set OUTRIDER_CACHE."
-            )
+        check_disk_space(checkpoint.short_name, layout.size, path.parent, "set OUTRIDER_CACHE")
         tensors = checkpoint.tensors()
         check_shapes(tensors, (place.weight for place in layout))
         what = "the MTP layer of " * bool(checkpoint.prefix) + checkpoint.short_name
         log.info("Converting %s, once (%s).", what, size_text(layout.size))
-        with write_whole(path) as file:
+        with stored.WEIGHTS.writing(path) as file:
             _write(tensors, layout, file, min(threads, _MOST_THREADS))
             file.write(layout.stamp(version))
         if weights := MappedWeights.open(path, layout, version, threads):
@@ -81,55 +71,35 @@ def _remove_retired(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    try:
+    with trying_to("use the cache", path.parent, MOVE_THE_CACHE):
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(f"{path}.lock"):
             yield
-    except OSError as error:
-        raise OutriderError(
-            f"Cannot use the cache {path.parent}: {first_line(error)}. Set OUTRIDER_CACHE."
-        ) from error
-
-
-class _CheckedWriter:
-    """Writes whole spans, and keeps the checksum of each.
-
-    Large aligned writes also let Linux cache the file in huge pages, which passes then read faster.
-    """
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._pending = bytearray()
-        self._sums = b""
-        self.size = 0
-
-    def write(self, data: bytes) -> None:
-        self._pending += data
-        self.size += len(data)
-        while len(self._pending) >= SPAN:
-            self._flush()
-
-    def finish(self) -> None:
-        if self._pending:
-            self._flush()
-        self._file.write(self._sums)
-
-    def _flush(self) -> None:
-        with memoryview(self._pending)[:SPAN] as span:
-            self._sums += xxhash.xxh3_64(span).digest()
-            self._file.write(span)
-        del self._pending[:SPAN]
 
 
 def _write(tensors: Tensors, layout: Layout, file: BinaryIO, threads: int) -> None:
-    writer = _CheckedWriter(file)
+    """Write a whole span at a time, and then the checksums of the spans.
+
+    Large aligned writes also let Linux cache the file in huge pages, which passes then read faster.
+    """
+    pending, checksums = bytearray(), list[bytes]()
+
+    def write_span() -> None:
+        with memoryview(pending)[:SPAN] as span:
+            checksums.append(xxhash.xxh3_64(span).digest())
+            file.write(span)
+        del pending[:SPAN]
+
     with progress_bar("Converting", quiet=True) as show, ThreadPoolExecutor(threads) as pool:
         for place in layout:
-            for piece in _pieces(tensors, place, pool):
-                writer.write(piece)
-                show(writer.size / layout.size)
-            writer.write(bytes(-writer.size % 64))
-    writer.finish()
+            for piece in itertools.chain(_pieces(tensors, place, pool), [bytes(-place.size % 64)]):
+                pending.extend(piece)
+                while len(pending) >= SPAN:
+                    write_span()
+                show((len(checksums) * SPAN + len(pending)) / layout.size)
+    if pending:
+        write_span()
+    file.write(b"".join(checksums))
 
 
 def _pieces(tensors: Tensors, place: Placement, pool: ThreadPoolExecutor) -> Iterator[bytes]:

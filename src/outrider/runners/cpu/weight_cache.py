@@ -7,13 +7,13 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from outrider import stored
 from outrider.errors import OutriderError
-from outrider.models.cache_upkeep import tidy
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.last_use import note_use
 from outrider.models.weights.weight import Weight
 from outrider.runners.cpu.fit import format_that_fits
-from outrider.runners.cpu.weights import FOLDER, Layout, MappedWeights, check_shapes, uniform
+from outrider.runners.cpu.weights import Layout, MappedWeights, check_shapes, uniform
 from outrider.runners.runtime import Runtime
 
 log = logging.getLogger("outrider")
@@ -25,7 +25,7 @@ def format_name(checkpoint: Checkpoint, format: str | None) -> str:
 
 
 def weights_path(checkpoint: Checkpoint, format: str, cache: Path) -> Path:
-    return cache / FOLDER / f"{checkpoint.label}.{checkpoint.prefix}{format}"
+    return stored.WEIGHTS.path(cache, f"{checkpoint.label}.{checkpoint.prefix}{format}")
 
 
 def cached_weights(
@@ -39,7 +39,7 @@ def cached_weights(
     format = format_name(checkpoint, format)
     advice = functools.partial(format_that_fits, wanted, is_gguf=bool(checkpoint.gguf))
     runtime.check_room(checkpoint, layout.size, format, advice)
-    tidy(cache)
+    stored.tidy(cache)
     note_use(cache, checkpoint)
     path = weights_path(checkpoint, format, cache)
     weights = MappedWeights.open(path, layout, checkpoint.version(), runtime.threads)
@@ -58,7 +58,7 @@ def cached_weights(
 
 
 def _remove_stale_formats(checkpoint: Checkpoint, wanted: Mapping[str, Weight], path: Path) -> None:
-    """The model's files in other formats may be of earlier weights too, and never be asked for."""
+    """Remove the model's stale files in other formats, which nothing else might ever replace."""
     for format in ("q8", "q5", "q4", "bf16", None):
         if (other := path.with_suffix(f".{format or 'gguf'}")) == path:
             continue

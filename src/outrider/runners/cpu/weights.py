@@ -3,6 +3,7 @@
 The file holds the architecture's weights in order, each starting on a multiple of 64 bytes, and
 then a trailer: an XXH3-64 checksum of each span of 64 MiB, and a stamp of 32 bytes. The stamp is a
 digest of the layout and the checkpoint's version, so a stale file fails as a damaged one does.
+Every kernel set reads this layout, so machines can share a file.
 """
 
 import contextlib
@@ -23,9 +24,6 @@ from outrider.errors import OutriderError, first_line
 from outrider.models.weights.tensors import Tensors
 from outrider.models.weights.weight import Weight
 
-# A new layout takes a new folder. Every kernel set reads this one, so machines can share it.
-FOLDER = "weights-v2"
-RETIRED_FOLDERS = ("weights-v1",)  # emptied by the next conversion
 SPAN = 64 << 20
 
 

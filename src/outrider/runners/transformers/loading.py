@@ -10,11 +10,11 @@ import transformers
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from outrider.errors import OutriderError, first_line
-from outrider.models.cache_upkeep import tidy
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.last_use import note_use
 from outrider.models.model import Model
 from outrider.runners.runtime import Runtime
+from outrider.stored import tidy
 
 _TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 _FLOAT_WEIGHTS = ("fp8", "compressed-tensors", "mxfp4")  # which a CPU expands to floats
