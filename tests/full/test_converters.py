@@ -15,8 +15,8 @@ import torch
 from huggingface_hub import snapshot_download
 
 from outrider import Engine, Model, Sampling
+from outrider.architectures.weight import Weight
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.weights.weight import Weight
 from tests import published, shipped, tiny
 from tests.full import converters
 from tests.models.test_ollama import assert_same_mtp_layer

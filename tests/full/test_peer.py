@@ -10,8 +10,8 @@ from outrider import Engine, Model
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.convert.job import write_gguf
 from outrider.convert.vocabulary import tokenizer_metadata
+from outrider.files.config import Config
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.config import Config
 from outrider.models.gguf import vocabulary
 from outrider.models.gguf.pretokenizers import PRE_TOKENIZERS
 from tests import shipped, tiny

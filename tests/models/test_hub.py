@@ -74,6 +74,15 @@ def test_a_model_that_release_0_1_fetched_gets_the_template_that_it_left_out(hub
     assert Engine("us/tiny").chat_template == tiny.TEMPLATE
 
 
+def test_a_model_that_release_0_1_fetched_whole_starts_without_the_hub(hub, tmp_path):
+    expected = answer("us/tiny")
+    (pointer,) = (tmp_path / "ours/snapshots-v1").iterdir()
+    pointer.write_text(pointer.read_text().replace('"version": 2, ', ""))
+    hub.requests.clear()
+    assert "version" not in json.loads(pointer.read_text())
+    assert answer("us/tiny") == expected and not hub.requests
+
+
 def test_what_another_program_downloaded_runs_offline(hub, ggufs, folder):
     for file in folder.iterdir():
         hf_hub_download("us/tiny", file.name)

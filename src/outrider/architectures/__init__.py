@@ -1,6 +1,7 @@
 """The model families that the native backend runs, by the `model_type` of their config."""
 
 import re
+from typing import Protocol
 
 from outrider.architectures.gemma2 import Gemma2
 from outrider.architectures.gemma3 import Gemma3
@@ -20,9 +21,7 @@ from outrider.architectures.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from outrider.architectures.qwen3_moe import Qwen3Moe
 from outrider.architectures.smollm3 import SmolLm3
 from outrider.errors import NotNative, OutriderError
-from outrider.models.checkpoint import Checkpoint
-from outrider.models.config import Config
-from outrider.models.gguf.settings import FAMILIES
+from outrider.files.config import Config
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
     "gemma2": Gemma2,
@@ -57,11 +56,19 @@ WRAPPERS = {  # models that also see images, and their text model unless its sec
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
-# Where several families share a name in GGUF, a file is read as the first of them.
-FAMILIES.update({name: kind.GGUF for name, kind in ARCHITECTURES.items()})
 
 
-def architecture_of(checkpoint: Checkpoint, max_context: int | None = None) -> Architecture:
+class Configured(Protocol):
+    """What `architecture_of` reads of a checkpoint."""
+
+    @property
+    def config(self) -> Config: ...
+
+    @property
+    def short_name(self) -> str: ...
+
+
+def architecture_of(checkpoint: Configured, max_context: int | None = None) -> Architecture:
     classes = str(checkpoint.config.get("architectures", ""))
     if task := re.search(r"For(?!CausalLM|ConditionalGeneration)\w+", classes):
         raise OutriderError(

@@ -55,7 +55,7 @@ class Caches:
 
     @property
     def last_storing(self) -> int:
-        """The last layer that keeps anything. A prompt's rows need go no further."""
+        """The last layer that stores anything. Rows that need no logits can stop there."""
         return max(n for n, c in enumerate(self.layers) if isinstance(c, KeyValues | Recurrence))
 
     @property

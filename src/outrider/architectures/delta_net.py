@@ -7,9 +7,9 @@ import numpy as np
 from outrider import _core
 from outrider.architectures.caches import Recurrence
 from outrider.architectures.listing import Listing
+from outrider.architectures.weight import Slice, Weight, parameter
 from outrider.errors import NotNative
-from outrider.models.config import Config
-from outrider.models.weights.weight import Slice, Weight, parameter
+from outrider.files.config import Config
 
 _QKV, _Z = "linear_attn.in_proj_qkv", "linear_attn.in_proj_z"
 
@@ -42,10 +42,8 @@ class DeltaNet:
     def __init__(self, config: Config, fused: bool) -> None:
         self.shape = shape = _shape_of(config)
         self._fused = fused
-        self._keys, self._values = (
-            shape.key_heads * shape.key_size,
-            shape.value_heads * shape.value_size,
-        )
+        self._keys = shape.key_heads * shape.key_size
+        self._values = shape.value_heads * shape.value_size
 
     def weights(self, hidden: int) -> dict[str, Weight]:
         shape, heads = self.shape, self.shape.value_heads
@@ -67,19 +65,17 @@ class DeltaNet:
 
     def _slices(self, hidden: int) -> dict[str, Slice]:
         q, k, v, z = self._by_key_head(self._keys, self._keys, self._values, self._values)
-        name, shape = (
-            "linear_attn.in_proj_qkvz.weight",
-            (self.shape.channels + self._values, hidden),
-        )
+        name = "linear_attn.in_proj_qkvz.weight"
+        shape = (self.shape.channels + self._values, hidden)
         return {_QKV: Slice(name, shape, q + k + v), _Z: Slice(name, shape, z)}
 
     def _by_key_head(self, *widths: int) -> list[list[int]]:
-        """Find the rows of each projection, where each key head has its share of all in turn."""
+        """Return each projection's rows in a fused matrix, whose rows are grouped by key head."""
         rows = np.arange(sum(widths)).reshape(self.shape.key_heads, -1)
         ends = np.cumsum(widths[:-1]) // self.shape.key_heads
         return [part.ravel().tolist() for part in np.split(rows, ends, axis=1)]
 
-    def mix_tokens(self, p: Listing, layer: int, place: int, epsilon: float) -> int:
+    def mix_tokens(self, p: Listing, layer: int, epsilon: float) -> int:
         shape, heads = self.shape, self.shape.value_heads
         projected = p.linear(p.normed, f"{layer}.projections")
         first_gate = shape.channels + self._values
@@ -92,20 +88,19 @@ class DeltaNet:
         z = p.columns(projected, range(shape.channels, first_gate), "z")
         inputs = p.columns(projected, range(shape.channels), "conv_input")
 
-        qkv = p.convolve(inputs, f"{layer}.conv", place, shape.taps)
+        qkv = p.convolve(inputs, f"{layer}.conv", layer, shape.taps)
         p.program.silu(qkv)
         # Keys get a length of 1, and queries of 1 / sqrt(size). An RMS norm leaves sqrt(size).
         size = shape.key_size
         gains = [1 / size] * self._keys + [1 / math.sqrt(size)] * self._keys
         p.program.rms_norm_heads(qkv, size, gains, 1e-6 / size)
 
-        rule = _core.DecayRule(
-            p.weights.vector(f"{layer}.log_rates"), p.weights.vector(f"{layer}.decay_biases")
-        )
-        p.program.delta_rule(qkv, gates, place, rule, out := p.buffer("recalled", self._values))
-        p.program.rms_norm_heads(
-            out, shape.value_size, p.weights.vector(f"{layer}.head_norm") * heads, epsilon
-        )
+        log_rates = p.weights.vector(f"{layer}.log_rates")
+        rule = _core.DecayRule(log_rates, p.weights.vector(f"{layer}.decay_biases"))
+        out = p.buffer("recalled", self._values)
+        p.program.delta_rule(qkv, gates, p.caches.places[layer][1], rule, out)
+        gains = p.weights.vector(f"{layer}.head_norm") * heads
+        p.program.rms_norm_heads(out, shape.value_size, gains, epsilon)
         p.program.silu(z)
         p.program.times(z, out)
         return out

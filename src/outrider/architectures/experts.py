@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 from outrider import _core
 from outrider.architectures.listing import Listing
+from outrider.architectures.weight import Slice, Weight
 from outrider.errors import NotNative
-from outrider.models.weights.weight import Slice, Weight
 
 MOST_EXPERTS = 1024
 
 
 @dataclass(frozen=True)
 class Experts:
-    block: str  # the checkpoint's names: of the experts,
-    router: str
-    projections: tuple[str, str, str]  # and of an expert's gate, up and down
+    block: str  # the checkpoint's name for the module that holds the experts
+    router: str  # and for the router
+    projections: tuple[str, str, str]  # and for an expert's gate, up and down
     count: int
     chosen: int
     inner: int
@@ -63,14 +63,11 @@ class Experts:
         preferences: Sequence[float] = (),
     ) -> _core.Mixture:
         def expert(n: int) -> _core.Expert:
-            first, second = f"{layer}.{n}.gate_up", f"{layer}.{n}.down"
-            biases = [
-                p.weights.vector(f"{name}.bias") if self.biased else [] for name in (first, second)
-            ]
+            names = f"{layer}.{n}.gate_up", f"{layer}.{n}.down"
+            gate_up, down = map(p.weights.stack, names)
+            biases = [p.weights.vector(f"{name}.bias") if self.biased else [] for name in names]
             scale = scales[n] if scales else self.scale
-            return _core.Expert(
-                p.weights.stack(first), p.weights.stack(second), biases[0], biases[1], scale
-            )
+            return _core.Expert(gate_up, down, biases[0], biases[1], scale)
 
         routing = _core.Routing(self.chosen, self.normalise, self.sigmoid, preferences)
         activation = _core.Activation(self.gelu, *self.clamp)

@@ -4,14 +4,14 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+from outrider.architectures.gguf_family import GgufFamily
 from outrider.architectures.listing import Listing
 from outrider.architectures.llama import Llama, defaults
 from outrider.architectures.protocol import Rule
 from outrider.architectures.rope import FULL, SLIDING
+from outrider.architectures.weight import Weight
 from outrider.errors import NotNative
-from outrider.models.config import Config
-from outrider.models.gguf.settings import GgufFamily
-from outrider.models.weights.weight import Weight
+from outrider.files.config import Config
 
 
 def gemma_in_gguf(name: str, layers_of_largest: int) -> GgufFamily:
@@ -45,19 +45,14 @@ class Gemma2(Llama):
     NORM_OFFSET = 1
     post_norms = True
 
-    def rule(self, layer: int) -> Rule:
+    def rule(self, layer: int, context: int) -> Rule:
         if self.config.get("use_bidirectional_attention"):
             raise NotNative(
                 f"{self.config.path} has use_bidirectional_attention, which is not run."
             )
-        return (
-            super()
-            .rule(layer)
-            ._replace(
-                scale=1 / math.sqrt(self.config.number("query_pre_attn_scalar", 256, 1e-3, 1e9)),
-                cap=self.config.number("attn_logit_softcapping", 0, 0, 1e9),
-            )
-        )
+        scale = 1 / math.sqrt(self.config.number("query_pre_attn_scalar", 256, 1e-3, 1e9))
+        cap = self.config.number("attn_logit_softcapping", 0, 0, 1e9)
+        return super().rule(layer, context)._replace(scale=scale, cap=cap)
 
     def window(self, layer: int) -> int:
         return self.window_if(layer, layer % 2 == 0)

@@ -3,13 +3,12 @@
 from typing import Any
 
 from outrider.architectures.gemma2 import Gemma2, gemma_in_gguf
-from outrider.architectures.listing import Listing
 from outrider.architectures.llama import defaults
-from outrider.architectures.qwen3 import head_norms, normalise_heads
+from outrider.architectures.qwen3 import head_norms
 from outrider.architectures.rope import FULL, SLIDING, rope_settings
+from outrider.architectures.weight import Weight
 from outrider.errors import NotNative
-from outrider.models.config import Config
-from outrider.models.weights.weight import Weight
+from outrider.files.config import Config
 
 
 class Gemma3(Gemma2):
@@ -18,6 +17,7 @@ class Gemma3(Gemma2):
         **{key: value for key, value in Gemma2.DEFAULTS.items() if "softcapping" not in key}
         | {"vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6}
     )
+    normalises_heads = True
 
     def __init__(self, config: Config, max_context: int | None = None) -> None:
         super().__init__(config, max_context)
@@ -45,6 +45,3 @@ class Gemma3(Gemma2):
 
     def layer_weights(self, layer: int) -> dict[str, Weight]:
         return super().layer_weights(layer) | head_norms(self.attention)
-
-    def project(self, p: Listing, layer: int) -> int:
-        return normalise_heads(self, p, layer, super().project(p, layer))

@@ -1,4 +1,4 @@
-"""Gemma 4: an input for each layer, shared keys and values, two head sizes, and maybe experts."""
+"""Gemma 4: per-layer embeddings, shared keys and values, two head sizes, and maybe experts."""
 
 import math
 from dataclasses import replace
@@ -11,11 +11,11 @@ from outrider.architectures.gemma4_gguf import GEMMA4
 from outrider.architectures.listing import Listing
 from outrider.architectures.llama import Llama, defaults
 from outrider.architectures.protocol import AttentionShape, Rule
-from outrider.architectures.qwen3 import head_norms, normalise_heads
+from outrider.architectures.qwen3 import head_norms
 from outrider.architectures.rope import FULL, SLIDING, rope_of_layer_type
+from outrider.architectures.weight import Weight, parameter
 from outrider.errors import NotNative
-from outrider.models.config import Config
-from outrider.models.weights.weight import Weight, parameter
+from outrider.files.config import Config
 
 _ROPE = {
     SLIDING: {"rope_theta": 1e4},
@@ -42,7 +42,7 @@ class Gemma4(Gemma2):
         self._first_shared = layers - int(config.number("num_kv_shared_layers", 0, 0, layers))
         super().__init__(config, max_context)
         config = self.config
-        self.only("use_bidirectional_attention", "vision", False)  # only images see ahead
+        self.only("use_bidirectional_attention", "vision", False)  # text is always causal
         self.only("attention_bias", False)
         self._input_size = int(config.number("hidden_size_per_layer_input", 0, 0, 1 << 14))
         self._input_tokens = int(config.number("vocab_size_per_layer_input", 262_144, 0, 1 << 24))
@@ -55,10 +55,8 @@ class Gemma4(Gemma2):
         if config.get("enable_moe_block"):
             count = config.count("num_experts", most=MOST_EXPERTS)
             names = "experts", "router.proj", ("gate_proj", "up_proj", "down_proj")
-            chosen, inner = (
-                config.count("top_k_experts", most=count),
-                config.count("moe_intermediate_size", most=1 << 23),
-            )
+            chosen = config.count("top_k_experts", most=count)
+            inner = config.count("moe_intermediate_size", most=1 << 23)
             self.experts = Experts(*names, count, chosen, inner, gelu=True)
 
     def kind(self, layer: int) -> str:
@@ -72,20 +70,15 @@ class Gemma4(Gemma2):
     def rope(self, layer: int) -> Config:
         return rope_of_layer_type(self.config, self.kind(layer), _ROPE)
 
-    def rule(self, layer: int) -> Rule:
-        return Llama.rule(self, layer)._replace(scale=1.0)
+    def rule(self, layer: int, context: int) -> Rule:
+        return Llama.rule(self, layer, context)._replace(scale=1.0)
 
     def shape(self, layer: int) -> AttentionShape:
         usual, own = self.attention, self._own_settings(layer)
-        kv_heads, size = (
-            own.count("num_key_value_heads", usual.kv_heads),
-            own.count("head_dim", usual.head_size, 1024),
-        )
-        if (
-            own.values.keys() - {"num_key_value_heads", "head_dim"}
-            or size % 8
-            or usual.heads % kv_heads
-        ):
+        kv_heads = own.count("num_key_value_heads", usual.kv_heads)
+        size = own.count("head_dim", usual.head_size, 1024)
+        unknown = own.values.keys() - {"num_key_value_heads", "head_dim"}
+        if unknown or size % 8 or usual.heads % kv_heads:
             raise NotNative(f"{own.path} has a per_layer_config or global heads that are not run.")
         return replace(usual, kv_heads=kv_heads, head_size=size)
 
@@ -93,19 +86,14 @@ class Gemma4(Gemma2):
         config = self.config
         if "per_layer_config" in config.values:
             by_layer = config.section("per_layer_config")
-            key = next(
-                (key for key in by_layer.values if key.lstrip("0") == str(layer).lstrip("0")), ""
-            )
-            return by_layer.section(key)
+            keys = (key for key in by_layer.values if key.lstrip("0") == str(layer).lstrip("0"))
+            return by_layer.section(next(keys, ""))
         if self.kind(layer) == SLIDING:
             return Config(config.path, {})
-        kv_heads = (
-            config.get("num_global_key_value_heads") if config.get("attention_k_eq_v") else None
-        )
-        return Config(
-            config.path,
-            {"head_dim": config.get("global_head_dim", 512), "num_key_value_heads": kv_heads},
-        )
+        values = {"head_dim": config.get("global_head_dim", 512)}
+        if config.get("attention_k_eq_v"):
+            values["num_key_value_heads"] = config.get("num_global_key_value_heads")
+        return Config(config.path, values)
 
     def cache(self, layer: int) -> LayerCache:
         if layer < self._first_shared:
@@ -193,14 +181,12 @@ class Gemma4(Gemma2):
     def _make_layer_inputs(self, p: Listing) -> None:
         program, layers, size = p.program, self.attention.layers, self._input_size
         # The embedding's factor of sqrt(hidden_size) and the projection's divisor cancel.
-        program.embed(
-            p.weights.matrix("embedding"), embedded := p.buffer("embedded", self.hidden_size)
-        )
+        embedded = p.buffer("embedded", self.hidden_size)
+        program.embed(p.weights.matrix("embedding"), embedded)
         inputs = p.linear(embedded, "inputs", p.buffer("layer_inputs", layers * size))
         program.rms_norm_heads(inputs, size, self.gains(p, "inputs_norm") * layers, self.epsilon)
-        program.embed(
-            p.weights.matrix("inputs_embedding"), own := p.buffer("own_inputs", layers * size)
-        )
+        own = p.buffer("own_inputs", layers * size)
+        program.embed(p.weights.matrix("inputs_embedding"), own)
         program.scale(own, math.sqrt(size))
         program.add(own, inputs)
         program.scale(inputs, math.sqrt(0.5))
@@ -211,24 +197,22 @@ class Gemma4(Gemma2):
         if size := self._input_size:
             inputs = p.buffer("layer_inputs", self.attention.layers * size)
             p.program.gelu(gate := p.linear(p.residual, f"{layer}.input_gate"))
-            p.program.times(
-                p.columns(inputs, range(layer * size, (layer + 1) * size), "layer_input"), gate
-            )
+            own = p.columns(inputs, range(layer * size, (layer + 1) * size), "layer_input")
+            p.program.times(own, gate)
             self.add_to_residual(p, gate, f"{layer}.input")
         p.program.scale(p.residual, p.weights.vector(f"{layer}.scalar")[0])
 
-    def project(self, p: Listing, layer: int) -> int:
-        shape, projected = self.shape(layer), super().project(p, layer)
+    def project(self, p: Listing, layer: int, x: int) -> int:
+        shape, projected = self.shape(layer), super().project(p, layer, x)
         if layer >= self._first_shared:
             gains = self.gains(p, f"{layer}.q_norm") * shape.heads
             p.program.rms_norm_heads(projected, shape.head_size, gains, self.epsilon)
             return projected
         if self._keys_are_values(layer):
-            keys = range(
-                shape.heads * shape.head_size, (shape.heads + shape.kv_heads) * shape.head_size
-            )
+            queries = shape.heads * shape.head_size
+            keys = range(queries, queries + shape.kv_heads * shape.head_size)
             projected = p.columns(projected, [*range(keys.stop), *keys], "with_values")
-        return normalise_heads(self, p, layer, projected, values=True)
+        return self.normalise_heads(p, layer, projected, values=True)
 
     def feed_forward(self, p: Listing, layer: int) -> None:
         if self.experts is None:
@@ -237,9 +221,8 @@ class Gemma4(Gemma2):
         self.norm(p, f"{layer}.dense.norm", dense, dense)
 
         mixture = self.experts.mixture(p, layer, p.weights.vector(f"{layer}.expert_scales"))
-        gains = [
-            gain / math.sqrt(self.hidden_size) for gain in self.gains(p, f"{layer}.router_norm")
-        ]
+        root = math.sqrt(self.hidden_size)
+        gains = [gain / root for gain in self.gains(p, f"{layer}.router_norm")]
         p.program.rms_norm(p.residual, gains, self.epsilon, p.normed)
         routes, sparse = p.linear(p.normed, f"{layer}.router"), p.buffer("sparse", self.hidden_size)
         self.norm(p, f"{layer}.experts_norm", p.residual, p.normed)
@@ -251,10 +234,8 @@ class Gemma4(Gemma2):
 
 class Gemma4Unified(Gemma4):
     DEFAULTS = defaults(
-        **{
-            **Gemma4.DEFAULTS,
-            "max_position_embeddings": 262_144,
-            "sliding_window": 1024,
-            "hidden_size_per_layer_input": 0,
-        }
+        Gemma4.DEFAULTS,
+        max_position_embeddings=262_144,
+        sliding_window=1024,
+        hidden_size_per_layer_input=0,
     )

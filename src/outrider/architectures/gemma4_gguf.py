@@ -4,15 +4,15 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from outrider.architectures.gguf_family import KEYS, GgufFamily, weight_names
 from outrider.architectures.rope import FULL, SLIDING, sections_in_gguf
-from outrider.models.config import Config
-from outrider.models.gguf.settings import KEYS, GgufFamily, weight_names
+from outrider.files.config import Config
 
 _KEYS = KEYS | {
     "attention.shared_kv_layers": "num_kv_shared_layers",
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
     "attention.key_length_swa": "sliding_head_dim",
-    "attention.value_length_swa": "sliding_value_dim",  # the tensors' shapes are held to the keys'
+    "attention.value_length_swa": "sliding_value_dim",  # unread: it must equal the keys' size
     "rope.dimension_count_swa": "sliding_rope_dim",
     "expert_used_count": "top_k_experts",
     "expert_count": "num_experts",
@@ -43,9 +43,8 @@ _NAMES = {
 def _implied(config: Config, tensors: Collection[str]) -> dict[str, Any]:
     layers = config.count("num_hidden_layers", most=1024)
     slides = config.per_layer("sliding_window_pattern", layers)
-    kv_heads, inner = (
-        config.per_layer(key, layers) for key in ("num_key_value_heads", "intermediate_size")
-    )
+    kv_heads = config.per_layer("num_key_value_heads", layers)
+    inner = config.per_layer("intermediate_size", layers)
     sizes = config.count("head_dim"), config.count("sliding_head_dim")
     rope = sections_in_gguf(config)
     rope[SLIDING]["partial_rotary_factor"] = config.count("sliding_rope_dim", sizes[1]) / sizes[1]

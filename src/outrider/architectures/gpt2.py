@@ -1,21 +1,18 @@
 """GPT-2: learned positions, layer norms, and a bias after everything."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
 from outrider import _core
 from outrider.architectures.caches import Caches, KeyValues
-from outrider.architectures.protocol import (
-    AttentionShape,
-    Ports,
-    Rule,
-    Weights,
-)
+from outrider.architectures.gguf_family import GgufFamily
+from outrider.architectures.listing import Listing
+from outrider.architectures.protocol import AttentionShape, Ports, Rule, Weights
+from outrider.architectures.weight import Weight
 from outrider.errors import NotNative
-from outrider.models.config import Config
-from outrider.models.gguf.settings import GgufFamily
-from outrider.models.weights.weight import Weight
+from outrider.files.config import Config
 
 _ARITHMETIC = {  # the values that we implement, the default first
     "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
@@ -90,9 +87,10 @@ class Gpt2:
         weights[self.head] = replace(weights[self.head], exact=True, remainder=True)
         return weights
 
-    def build(self, program: _core.Program, weights: Weights) -> Ports:
-        residual, normed, attended = (program.buffer(self.hidden_size) for _ in range(3))
-        qkv, inner = program.buffer(3 * self.hidden_size), program.buffer(self.inner)
+    def build(self, program: _core.Program, weights: Weights, rules: Sequence[Rule]) -> Ports:
+        biased = ("c_attn", "c_proj", "c_fc")
+        p = Listing(program, weights, self.hidden_size, biased, rules, self.caches)
+        residual, normed, attended = p.residual, p.normed, program.buffer(self.hidden_size)
         head = weights.head(self.head)
         logits = program.buffer(head.outputs)
 
@@ -100,24 +98,20 @@ class Gpt2:
             program.layer_norm(residual, weights.vector(name), self.epsilon, normed)
             program.add_bias(weights.vector(f"{name}.bias"), normed)
 
-        def linear(x: int, name: str, out: int) -> None:
-            program.multiply(x, weights.stack(name), out, accumulate=out == residual)
-            program.add_bias(weights.vector(f"{name}.bias"), out)
-
         program.embed(weights.matrix("wte"), residual)
         program.add_positions(weights.matrix("wpe"), residual)
         for layer in range(self.attention.layers):
             program.stage()
             norm(f"h.{layer}.ln_1")
-            linear(normed, f"h.{layer}.attn.c_attn", qkv)
-            program.attend(qkv, layer, _core.AttentionRule(*self.rules[layer]), attended)
+            qkv = p.linear(normed, f"h.{layer}.attn.c_attn")
+            program.attend(qkv, layer, _core.AttentionRule(*rules[layer]), attended)
             if layer == self.attention.layers - 1:
                 program.keep_output_rows([residual, attended])
-            linear(attended, f"h.{layer}.attn.c_proj", residual)
+            p.linear(attended, f"h.{layer}.attn.c_proj", residual)
             norm(f"h.{layer}.ln_2")
-            linear(normed, f"h.{layer}.mlp.c_fc", inner)
+            inner = p.linear(normed, f"h.{layer}.mlp.c_fc")
             program.gelu(inner)
-            linear(inner, f"h.{layer}.mlp.c_proj", residual)
+            p.linear(inner, f"h.{layer}.mlp.c_proj", residual)
         norm("ln_f")  # of every row, for drafters that read it
         program.stage()
         program.keep_output_rows([residual])

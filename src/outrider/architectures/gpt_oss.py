@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from outrider.architectures.experts import MOST_EXPERTS, Experts
+from outrider.architectures.gguf_family import GgufFamily, weight_names
 from outrider.architectures.listing import Listing
 from outrider.architectures.llama import Llama, defaults
 from outrider.architectures.rope import rope_settings
+from outrider.architectures.weight import Slice, Weight, parameter
 from outrider.errors import NotNative
-from outrider.models.config import Config
-from outrider.models.gguf.settings import GgufFamily, weight_names
-from outrider.models.weights.weight import Slice, Weight, parameter
+from outrider.files.config import Config
 
 _ROPE = {
     "rope_type": "yarn",
@@ -82,9 +82,8 @@ class GptOss(Llama):
         return rope_settings(self.config, _ROPE)
 
     def window(self, layer: int) -> int:
-        return self.window_if(
-            layer, (layer + 1) % self.config.count("sliding_window_pattern", 2) != 0
-        )
+        period = self.config.count("sliding_window_pattern", 2)
+        return self.window_if(layer, (layer + 1) % period != 0)
 
     def biased(self) -> list[str]:
         return ["qkv", "out", "router"] if self.config.get("attention_bias") else ["router"]
@@ -97,7 +96,8 @@ class GptOss(Llama):
         return weights | {"sinks": parameter("self_attn.sinks", self.attention.heads)}
 
     def mix_tokens(self, p: Listing, layer: int) -> int:
-        return self.attend(p, layer, self.project(p, layer), p.weights.vector(f"{layer}.sinks"))
+        qkv = self.project(p, layer, p.normed)
+        return self.attend(p, layer, qkv, p.weights.vector(f"{layer}.sinks"))
 
     def feed_forward(self, p: Listing, layer: int) -> None:
         self.experts.feed_forward(p, layer)

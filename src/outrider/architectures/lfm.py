@@ -7,14 +7,14 @@ from typing import Any
 from outrider import _core
 from outrider.architectures.caches import LayerCache, Recurrence
 from outrider.architectures.experts import MOST_EXPERTS, Experts
+from outrider.architectures.gguf_family import KEYS, GgufFamily, weight_names
 from outrider.architectures.listing import Listing
 from outrider.architectures.llama import Llama, defaults
-from outrider.architectures.qwen3 import head_norms, normalise_heads
+from outrider.architectures.qwen3 import head_norms
 from outrider.architectures.rope import FULL, SLIDING, rope_of_layer_type, sections_in_gguf
+from outrider.architectures.weight import Slice, Weight, parameter
 from outrider.errors import NotNative
-from outrider.models.config import Config
-from outrider.models.gguf.settings import KEYS, GgufFamily, weight_names
-from outrider.models.weights.weight import Slice, Weight, parameter
+from outrider.files.config import Config
 
 _CONV = "conv"
 _SIGMOID = 2  # GGUF's number for that kind of routing
@@ -52,11 +52,10 @@ def _in_gguf(name: str, final_norm: str) -> GgufFamily:
         """A layer with no KV heads is a convolution."""
         layers = config.count("num_hidden_layers", most=1024)
         kv_heads = config.per_layer("num_key_value_heads", layers)
-        slides = config.per_layer(
-            "sliding_window_pattern", layers, bool(config.get("sliding_window"))
-        )
+        has_window = bool(config.get("sliding_window"))
+        slides = config.per_layer("sliding_window_pattern", layers, has_window)
         roles = {tensor.split(".", 2)[-1] for tensor in tensors}
-        return {
+        values = {
             "layer_types": [
                 _CONV if not heads else SLIDING if flag else FULL
                 for heads, flag in zip(kv_heads, slides, strict=True)
@@ -68,11 +67,10 @@ def _in_gguf(name: str, final_norm: str) -> GgufFamily:
             "use_expert_bias": "exp_probs_b.bias" in roles,
             "use_attention_gate": "attn_gate.weight" in roles,
             "use_sandwich_norm": "post_ffw_norm.weight" in roles,
-        } | (
-            {"rope_parameters": sections_in_gguf(config), "rope_scaling": None}
-            if name == "lfm3"
-            else {}
-        )
+        }
+        if name == "lfm3":
+            values |= {"rope_parameters": sections_in_gguf(config), "rope_scaling": None}
+        return values
 
     names = weight_names(_GGUF_MODULES | {"embedding_norm": final_norm})
     names["feed_forward.expert_bias"] = "exp_probs_b.bias"
@@ -91,6 +89,7 @@ class Lfm2(Llama):
     )
     FINAL_NORM = "model.embedding_norm"
     LAYER_TYPES: tuple[str, ...] = (_CONV, FULL)
+    normalises_heads = True
 
     def __init__(self, config: Config, max_context: int | None = None) -> None:
         config = Config(config.path, {**self.DEFAULTS, **config.values})
@@ -124,11 +123,9 @@ class Lfm2(Llama):
         return self.layer_type(layer, self.usual_kind(layer), self.LAYER_TYPES)
 
     def cache(self, layer: int) -> LayerCache:
-        return (
-            Recurrence(self.hidden_size, self.taps)
-            if self.kind(layer) == _CONV
-            else super().cache(layer)
-        )
+        if self.kind(layer) == _CONV:
+            return Recurrence(self.hidden_size, self.taps)
+        return super().cache(layer)
 
     def biased(self) -> list[str]:
         return []
@@ -158,9 +155,6 @@ class Lfm2(Llama):
             "out": Weight({"conv.out_proj": hidden}, hidden),
         }
 
-    def project(self, p: Listing, layer: int) -> int:
-        return normalise_heads(self, p, layer, super().project(p, layer))
-
     def mix_tokens(self, p: Listing, layer: int) -> int:
         if self.kind(layer) != _CONV:
             return super().mix_tokens(p, layer)
@@ -170,7 +164,7 @@ class Lfm2(Llama):
             for n in range(3)
         )
         p.program.times(gate_before, x)
-        convolved = p.convolve(x, f"{layer}.conv", self.caches.places[layer][1], self.taps)
+        convolved = p.convolve(x, f"{layer}.conv", layer, self.taps)
         p.program.times(gate_after, convolved)
         return convolved
 
@@ -223,9 +217,7 @@ class Lfm3(Lfm2):
 
     GGUF = _in_gguf("lfm3", "output_norm")
     DEFAULTS = defaults(
-        **{**Lfm2.DEFAULTS, "num_key_value_heads": 4, "conv_L_cache": 7},
-        head_dim=128,
-        sliding_window=256,
+        Lfm2.DEFAULTS, num_key_value_heads=4, conv_L_cache=7, head_dim=128, sliding_window=256
     )
     LAYER_TYPES = (_CONV, FULL, SLIDING)
 

@@ -1,30 +1,26 @@
 """Llama, with SmolLM2 and Llama 3. Most other families are this with a few methods replaced."""
 
-import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from outrider import _core
 from outrider.architectures.caches import Caches, KeyValues, LayerCache
+from outrider.architectures.gguf_family import GgufFamily
 from outrider.architectures.listing import Listing
-from outrider.architectures.protocol import (
-    AttentionShape,
-    Ports,
-    Rule,
-    Weights,
-)
+from outrider.architectures.protocol import AttentionShape, Ports, Rule, Weights
 from outrider.architectures.rope import FULL, SLIDING, original_context, rope_of, rope_settings
+from outrider.architectures.weight import Slice, Weight
 from outrider.errors import NotNative
-from outrider.models.config import Config
-from outrider.models.gguf.settings import GgufFamily
-from outrider.models.weights.weight import Slice, Weight
+from outrider.files.config import Config
 
 
-def defaults(**values: Any) -> Mapping[str, Any]:
-    """What `transformers` takes a family's config to say where a key is absent."""
-    return MappingProxyType(values)
+def defaults(
+    inherited: Mapping[str, Any] = MappingProxyType({}), /, **values: Any
+) -> Mapping[str, Any]:
+    """Hold the values that `transformers` assumes for keys that a family's config leaves out."""
+    return MappingProxyType({**inherited, **values})
 
 
 def _relative_in_gguf(config: Config, tensors: Collection[str]) -> dict[str, Any]:
@@ -37,11 +33,12 @@ def _relative_in_gguf(config: Config, tensors: Collection[str]) -> dict[str, Any
 class Llama:
     GGUF: ClassVar = GgufFamily("llama", interleaves_rope=True, implied=_relative_in_gguf)
     DEFAULTS = defaults()
-    ACTIVATION: tuple[str, ...] = ("hidden_act", "silu", "swish")  # its key, and its names
+    ACTIVATION: tuple[str, ...] = ("hidden_act", "silu", "swish")  # config key, then its values
     FINAL_NORM = "model.norm"
     NORM_OFFSET = 0  # what norms add to their weights
-    PARTIAL_ROPE = False  # whether the end of each head may stay unturned
+    PARTIAL_ROPE = False  # whether RoPE may leave out the last dimensions of each head
     post_norms = False  # whether a block's result is normalised before it joins the residual
+    normalises_heads = False  # whether each head's query and key are normalised before RoPE
 
     def __init__(self, config: Config, max_context: int | None = None) -> None:
         config = self.config = Config(config.path, {**self.DEFAULTS, **config.values})
@@ -65,17 +62,14 @@ class Llama:
                 f"In {config.path}, hidden_size, intermediate_size and head_dim must be multiples "
                 "of 8, and num_attention_heads a multiple of num_key_value_heads."
             )
-        self.rules = [self.rule(layer) for layer in range(layers)]
+        self.rules = [self.rule(layer, self.context) for layer in range(layers)]
         self.caches = Caches([self.cache(layer) for layer in range(layers)], self.context)
 
-    def for_short_texts(self) -> tuple[int, Self] | None:
+    def for_short_texts(self) -> tuple[int, list[Rule]] | None:
         original = original_context(self.rope(0))
         if original is None or original >= self.context:
             return None
-        short = copy.copy(self)
-        short.context = original
-        short.rules = [short.rule(layer) for layer in range(len(self.rules))]
-        return original, short
+        return original, [self.rule(layer, original) for layer in range(self.attention.layers)]
 
     def only(self, key: str, *known: object) -> None:
         """Refuse a setting that we do not implement. The first known value is the default."""
@@ -89,9 +83,10 @@ class Llama:
         shape = self.shape(layer)
         return KeyValues(shape.kv_heads, shape.head_size, self.rules[layer].window)
 
-    def rule(self, layer: int) -> Rule:
+    def rule(self, layer: int, context: int) -> Rule:
+        """Return how a layer attends in texts of up to `context` tokens."""
         size = self.shape(layer).head_size
-        rope = rope_of(self.rope(layer), size, self.context, self.PARTIAL_ROPE)
+        rope = rope_of(self.rope(layer), size, context, self.PARTIAL_ROPE)
         return Rule(*rope, 1 / math.sqrt(size), self.window(layer))
 
     def rope(self, layer: int) -> Config:
@@ -109,7 +104,7 @@ class Llama:
         return str(kinds[layer])
 
     def window_if(self, layer: int, slides: bool) -> int:
-        """Return the config's window if the layer slides. A list of layer_types has the say."""
+        """Return the config's window if the layer slides. layer_types, if given, overrules that."""
         slides = self.layer_type(layer, SLIDING if slides else FULL) == SLIDING
         has_window = slides and self.config.get("sliding_window")
         return self.config.count("sliding_window") if has_window else 0
@@ -140,7 +135,7 @@ class Llama:
         }
 
     def layer_weights_under(self, prefix: str, layer: int) -> dict[str, Weight]:
-        """Return a layer's weights and biases, by the names that its operations ask for."""
+        """Return a layer's weights and biases, which the checkpoint has under `prefix`."""
         weights, biased = {}, self.biased()
         for name, weight in self.layer_weights(layer).items():
             weights[f"{layer}.{name}"] = weight.under(prefix)
@@ -164,8 +159,11 @@ class Llama:
             weights["head"] = Weight({head: self.vocab_size}, hidden, sensitive=True, slices=slices)
         return weights
 
-    def build(self, program: _core.Program, weights: Weights) -> Ports:
-        p = Listing(program, weights, self.hidden_size, self.biased())
+    def listing(self, program: _core.Program, weights: Weights) -> Listing:
+        return Listing(program, weights, self.hidden_size, self.biased(), self.rules, self.caches)
+
+    def build(self, program: _core.Program, weights: Weights, rules: Sequence[Rule]) -> Ports:
+        p = Listing(program, weights, self.hidden_size, self.biased(), rules, self.caches)
         self.embed(p)
         for layer in range(self.attention.layers):
             program.stage()
@@ -184,7 +182,7 @@ class Llama:
         self.after_mixing(p, layer, self.mix_tokens(p, layer))
 
     def after_mixing(self, p: Listing, layer: int, mixed: int) -> None:
-        if layer == self.caches.last_storing:
+        if layer == p.caches.last_storing:  # from here on, only rows that need logits go on
             p.program.keep_output_rows([*p.carried, mixed])
         self.add_to_residual(p, mixed, f"{layer}.out")
         self.norm(p, f"{layer}.mlp_norm", p.residual, p.normed)
@@ -198,17 +196,25 @@ class Llama:
 
     def mix_tokens(self, p: Listing, layer: int) -> int:
         """List the part of a layer that looks at earlier tokens, and return its result's buffer."""
-        return self.attend(p, layer, self.project(p, layer))
+        return self.attend(p, layer, self.project(p, layer, p.normed))
 
-    def project(self, p: Listing, layer: int) -> int:
-        return p.linear(p.normed, f"{layer}.qkv")
+    def project(self, p: Listing, layer: int, x: int) -> int:
+        qkv = p.linear(x, f"{layer}.qkv")
+        return self.normalise_heads(p, layer, qkv) if self.normalises_heads else qkv
+
+    def normalise_heads(self, p: Listing, layer: int, qkv: int, values: bool = False) -> int:
+        """Normalise each head's query and key. With `values`, also its value, with a gain of 1."""
+        shape = self.shape(layer)
+        gains = self.gains(p, f"{layer}.q_norm") * shape.heads
+        gains += self.gains(p, f"{layer}.k_norm") * shape.kv_heads
+        gains += [1.0] * (shape.kv_heads * shape.head_size if values else 0)
+        p.program.rms_norm_heads(qkv, shape.head_size, gains, self.epsilon)
+        return qkv
 
     def attend(self, p: Listing, layer: int, qkv: int, sinks: Sequence[float] = ()) -> int:
-        shape, (table, place) = self.shape(layer), self.caches.places[layer]
+        shape, (table, place) = self.shape(layer), p.caches.places[layer]
         attended = p.buffer("attended", shape.heads * shape.head_size)
-        p.program.attend(
-            qkv, place, _core.AttentionRule(*self.rules[layer]), attended, table, sinks
-        )
+        p.program.attend(qkv, place, _core.AttentionRule(*p.rules[layer]), attended, table, sinks)
         return attended
 
     def add_to_residual(self, p: Listing, x: int, name: str) -> None:

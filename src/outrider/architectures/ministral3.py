@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from outrider.architectures.gguf_family import KEYS, GgufFamily
 from outrider.architectures.llama import defaults
 from outrider.architectures.mistral import Mistral
 from outrider.architectures.protocol import Rule
 from outrider.architectures.rope import rope_settings
-from outrider.models.config import Config
-from outrider.models.gguf.settings import KEYS, GgufFamily
+from outrider.files.config import Config
 
 _ROPE = {
     "rope_type": "yarn",
@@ -32,13 +32,12 @@ class Ministral3(Mistral):
     def rope(self, layer: int) -> Config:
         return rope_settings(self.config, _ROPE)
 
-    def rule(self, layer: int) -> Rule:
-        rule, rope = super().rule(layer), self.rope(layer)
+    def rule(self, layer: int, context: int) -> Rule:
+        rule, rope = super().rule(layer, context), self.rope(layer)
         if not (growth := rope.number("llama_4_scaling_beta", 0, 0, 1e3)):
             return rule
-        return rule._replace(
-            growth=growth, growth_period=rope.count("original_max_position_embeddings")
-        )
+        period = rope.count("original_max_position_embeddings")
+        return rule._replace(growth=growth, growth_period=period)
 
     def further_gguf_keys(self) -> dict[str, Any]:
         return {"attention.temperature_scale": self.rules[0].growth or None}

@@ -4,8 +4,8 @@ from outrider.architectures.experts import MOST_EXPERTS, Experts
 from outrider.architectures.listing import Listing
 from outrider.architectures.llama import defaults
 from outrider.architectures.mistral import Mistral
-from outrider.models.config import Config
-from outrider.models.weights.weight import Weight
+from outrider.architectures.weight import Weight
+from outrider.files.config import Config
 
 
 class Mixtral(Mistral):

@@ -1,9 +1,9 @@
 """Phi-3: projections that are stored joined, and a RoPE with a factor for each frequency."""
 
+from outrider.architectures.gguf_family import GgufFamily
 from outrider.architectures.llama import defaults
 from outrider.architectures.mistral import Mistral
-from outrider.models.gguf.settings import GgufFamily
-from outrider.models.weights.weight import Weight
+from outrider.architectures.weight import Weight
 
 
 class Phi3(Mistral):

@@ -1,4 +1,4 @@
-"""What an architecture file provides, and what it is given."""
+"""What an architecture provides, and what it is given."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from typing import ClassVar, NamedTuple, Protocol
 
 from outrider import _core
 from outrider.architectures.caches import Caches
-from outrider.models.config import Config
-from outrider.models.gguf.settings import GgufFamily
-from outrider.models.weights.weight import Weight
+from outrider.architectures.gguf_family import GgufFamily
+from outrider.architectures.weight import Weight
+from outrider.files.config import Config
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,16 @@ class AttentionShape:
 class Rule(NamedTuple):
     """How one layer attends."""
 
-    frequencies: Sequence[float]  # RoPE's, one for each pair of a head's dimensions that turns
-    magnitude: float  # of what has been turned
-    scale: float  # of the scores
+    frequencies: Sequence[float]  # one for each pair of a head's dimensions that RoPE rotates
+    magnitude: float  # multiplies the rotated queries and keys
+    scale: float  # multiplies the attention scores
     window: int = 0  # the positions that a row sees, with its own; 0 is all
-    cap: float = 0.0  # that scores approach smoothly; 0 is none
+    cap: float = 0.0  # the soft cap on scores; 0 is none
     # Scores grow by a factor of 1 + growth * ln(1 + position // growth_period).
     growth: float = 0.0
     growth_period: int = 1
     causal: bool = True  # if not, a row also sees the rows after it in its pass
-    shift: int = 0  # added to a row's position before it is turned
+    shift: int = 0  # added to a row's position before RoPE
 
 
 class Weights(Protocol):
@@ -50,7 +50,7 @@ class Weights(Protocol):
         """Return the matrix that makes logits, which may have been cut to some of the tokens."""
 
     def head_remainder(self, name: str) -> _core.Matrix | None:
-        """Return what rounding took from a head with a `remainder`. A cut head goes without."""
+        """Return the rounding error of a head with a `remainder`, unless the head has been cut."""
 
     def vector(self, name: str) -> list[float]: ...
 
@@ -78,10 +78,10 @@ class Architecture(Protocol):
 
     def __init__(self, config: Config, max_context: int | None = None) -> None: ...
 
-    def for_short_texts(self) -> "tuple[int, Architecture] | None":
-        """With LongRoPE, return the original context and the model for texts that fit in it."""
+    def for_short_texts(self) -> tuple[int, list[Rule]] | None:
+        """With LongRoPE, return the original context and the rules for texts that fit in it."""
 
     def weights(self) -> dict[str, Weight]: ...
 
-    def build(self, program: _core.Program, weights: Weights) -> Ports:
+    def build(self, program: _core.Program, weights: Weights, rules: Sequence[Rule]) -> Ports:
         """List the operations of a pass in stages: the embedding, each layer, and the head."""

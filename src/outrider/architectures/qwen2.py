@@ -1,7 +1,7 @@
 """Qwen 2 and 2.5: biases on queries, keys and values, and maybe a window in the later layers."""
 
+from outrider.architectures.gguf_family import GgufFamily
 from outrider.architectures.llama import Llama, defaults
-from outrider.models.gguf.settings import GgufFamily
 
 
 class Qwen2(Llama):

@@ -7,15 +7,15 @@ from typing import Any
 
 from outrider.architectures.caches import LayerCache
 from outrider.architectures.delta_net import DeltaNet
+from outrider.architectures.gguf_family import KEYS, GgufFamily, weight_names
 from outrider.architectures.listing import Listing
 from outrider.architectures.llama import Llama, defaults
-from outrider.architectures.qwen3 import head_norms, normalise_heads
+from outrider.architectures.qwen3 import head_norms
 from outrider.architectures.qwen3_moe import qwen_experts, sparse_layers
 from outrider.architectures.rope import FULL
+from outrider.architectures.weight import Weight
 from outrider.errors import NotNative
-from outrider.models.config import Config
-from outrider.models.gguf.settings import KEYS, GgufFamily, weight_names
-from outrider.models.weights.weight import Weight
+from outrider.files.config import Config
 
 _LINEAR = "linear_attention"
 _GGUF_KEYS = KEYS | {
@@ -50,7 +50,7 @@ _GGUF_NAMES = {"linear_attn.A_log": "ssm_a", "linear_attn.dt_bias": "ssm_dt.bias
 
 def _in_gguf(name: str, tiled: bool) -> GgufFamily:
     def implied(config: Config, tensors: Collection[str]) -> dict[str, Any]:
-        """A file counts the layers that only draft among its own, after the others."""
+        """GGUF's block_count includes the MTP layers, which come last."""
         drafting = int(config.number("mtp_num_hidden_layers", 0, 0, 1024))
         layers = config.count("num_hidden_layers", most=1024) - drafting
         size = config.count("linear_value_width") // config.count("linear_num_value_heads")
@@ -86,7 +86,7 @@ class Qwen35(Llama):
     )
     NORM_OFFSET = 1
     PARTIAL_ROPE = True
-    FUSED = False  # see DeltaNet
+    FUSED = False  # whether DeltaNet's projections are stored joined, as Qwen3-Next's are
 
     def __init__(self, config: Config, max_context: int | None = None) -> None:
         self.delta_net = DeltaNet(config, self.FUSED)
@@ -119,10 +119,12 @@ class Qwen35(Llama):
         }
 
     def gguf_order(self, name: str) -> tuple[int, list[int]] | None:
-        """llama.cpp tiles the value heads. We keep that order, as undoing it splits blocks."""
-        return (
-            None if self.FUSED or self.delta_net.shape.tiled else self.delta_net.tiling_order(name)
-        )
+        """llama.cpp interleaves the value heads of different key heads.
+
+        We run its files in that order too, as undoing it would split quantised blocks.
+        """
+        is_in_order = self.FUSED or self.delta_net.shape.tiled
+        return None if is_in_order else self.delta_net.tiling_order(name)
 
     def layer_weights(self, layer: int) -> dict[str, Weight]:
         weights = super().layer_weights(layer)
@@ -134,13 +136,13 @@ class Qwen35(Llama):
 
     def mix_tokens(self, p: Listing, layer: int) -> int:
         if self.is_linear(layer):
-            return self.delta_net.mix_tokens(p, layer, self.caches.places[layer][1], self.epsilon)
+            return self.delta_net.mix_tokens(p, layer, self.epsilon)
         shape, projected = self.attention, p.linear(p.normed, f"{layer}.gated_qkv")
         size, end = shape.head_size, 2 * shape.heads * shape.head_size
         queries = [n for n in range(end) if n // size % 2 == 0]  # each is followed by its gate
         qkv = p.columns(projected, [*queries, *range(end, end + 2 * shape.kv_heads * size)], "qkv")
         gates = p.columns(projected, (n + size for n in queries), "gates")
-        attended = self.attend(p, layer, normalise_heads(self, p, layer, qkv))
+        attended = self.attend(p, layer, self.normalise_heads(p, layer, qkv))
         p.program.times_sigmoid(gates, attended)
         return attended
 
@@ -149,7 +151,7 @@ class Qwen35Moe(Qwen35):
     """Beside the experts that a row chooses, there is one that all rows share."""
 
     GGUF = _in_gguf("qwen35moe", tiled=True)
-    DEFAULTS = defaults(**{**Qwen35.DEFAULTS, "num_key_value_heads": 2, "norm_topk_prob": True})
+    DEFAULTS = defaults(Qwen35.DEFAULTS, num_key_value_heads=2, norm_topk_prob=True)
 
     def __init__(self, config: Config, max_context: int | None = None) -> None:
         super().__init__(config, max_context)
@@ -192,5 +194,5 @@ class Qwen35Moe(Qwen35):
 
 class Qwen3Next(Qwen35Moe):
     GGUF = _in_gguf("qwen3next", tiled=False)
-    DEFAULTS = defaults(**{**Qwen35Moe.DEFAULTS, "intermediate_size": 5632})
+    DEFAULTS = defaults(Qwen35Moe.DEFAULTS, intermediate_size=5632)
     FUSED = True

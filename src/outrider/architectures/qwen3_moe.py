@@ -1,12 +1,12 @@
 """Qwen3-MoE: Qwen 3 with many small experts, in all of its layers or in some."""
 
 from outrider.architectures.experts import MOST_EXPERTS, Experts
+from outrider.architectures.gguf_family import GgufFamily
 from outrider.architectures.listing import Listing
 from outrider.architectures.qwen2 import Qwen2
 from outrider.architectures.qwen3 import Qwen3
-from outrider.models.config import Config
-from outrider.models.gguf.settings import GgufFamily
-from outrider.models.weights.weight import Weight
+from outrider.architectures.weight import Weight
+from outrider.files.config import Config
 
 
 def qwen_experts(config: Config, count: int = 128, chosen: int = 8, inner: int = 768) -> Experts:

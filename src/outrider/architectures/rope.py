@@ -10,7 +10,7 @@ from decimal import Context, Decimal
 from typing import Any, NamedTuple
 
 from outrider.errors import NotNative, OutriderError, real_number
-from outrider.models.config import Config
+from outrider.files.config import Config
 
 SLIDING, FULL = "sliding_attention", "full_attention"  # layer types, which may differ in RoPE
 _LONG_ROPE = ("longrope", "su")  # its name, and its older one
@@ -23,15 +23,16 @@ class Rope(NamedTuple):
 
 
 def rope_settings(config: Config, usual: dict[str, Any] | None = None) -> Config:
-    """transformers 4 calls the section rope_scaling, and keeps some of its keys outside.
+    """Gather RoPE's settings in one flat config.
 
+    transformers 4 calls their section rope_scaling, and keeps some of them outside it.
     `usual` stands in for the section, if the config has none.
     """
     values, kind = config.values, "default"
     sections = [config.section("rope_parameters"), config.section("rope_scaling")]
-    for section in (
-        sections if any(each.values for each in sections) else [Config(config.path, usual or {})]
-    ):
+    if not any(section.values for section in sections):
+        sections = [Config(config.path, usual or {})]
+    for section in sections:
         values, kind = values | section.values, section.get("rope_type", section.get("type", kind))
     return Config(config.path, values | {"rope_type": kind})
 
@@ -43,9 +44,8 @@ def rope_of_layer_type(config: Config, kind: str, usual: Mapping[str, Any]) -> C
     if not has_own or config.get("rope_scaling"):
         raise NotNative(f"{config.path} needs rope_parameters by layer type, and no rope_scaling.")
     longest = {"max_position_embeddings": config.get("max_position_embeddings")}
-    return rope_settings(
-        Config(config.path, longest | {"rope_parameters": sections.section(kind).values})
-    )
+    own = {"rope_parameters": sections.section(kind).values}
+    return rope_settings(Config(config.path, longest | own))
 
 
 def sections_in_gguf(config: Config) -> dict[str, dict[str, Any]]:
@@ -126,11 +126,9 @@ def _yarn(rope: Config, plain: list[float], theta: float) -> Rope:
     ]
 
     own, undone = (rope.number(key, 0, 0, 1e3) for key in ("mscale", "mscale_all_dim"))
-    usual = (
-        yarn_magnitude(factor, own) / yarn_magnitude(factor, undone)
-        if own and undone
-        else yarn_magnitude(factor)
-    )
+    usual = yarn_magnitude(factor)
+    if own and undone:
+        usual = yarn_magnitude(factor, own) / yarn_magnitude(factor, undone)
     magnitude = rope.number("attention_factor", usual, 1e-3, 1e3)
     further = rope.number("further_factor", 1, 1e-3, 1e3)  # GGUF's rope.scaling.attn_factor
     return Rope(frequencies, magnitude * further)

@@ -1,8 +1,8 @@
 """SmolLM3: Llama, except that every fourth layer has no RoPE."""
 
+from outrider.architectures.gguf_family import KEYS, GgufFamily
 from outrider.architectures.llama import Llama, defaults
 from outrider.architectures.protocol import Rule
-from outrider.models.gguf.settings import KEYS, GgufFamily
 
 
 class SmolLm3(Llama):
@@ -16,8 +16,8 @@ class SmolLm3(Llama):
         tie_word_embeddings=True,
     )
 
-    def rule(self, layer: int) -> Rule:
-        rule = super().rule(layer)
+    def rule(self, layer: int, context: int) -> Rule:
+        rule = super().rule(layer, context)
         return rule if self._has_rope(layer) else rule._replace(frequencies=(), magnitude=1.0)
 
     def window(self, layer: int) -> int:

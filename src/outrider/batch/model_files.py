@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from outrider.chat.template import template_sources
+from outrider.files.config import Config
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.config import Config
 from outrider.models.model import Model
 
 Fingerprints = Mapping[str, Mapping[str, str]]  # by the name that users know, and by setting

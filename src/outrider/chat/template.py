@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from outrider.errors import OutriderError, first_line
+from outrider.files.config import Config
 from outrider.files.text import read_text
-from outrider.models.config import Config
 from outrider.models.file_names import TOOL_TEMPLATE_FILE
 from outrider.models.model import PathName
 

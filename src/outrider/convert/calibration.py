@@ -12,12 +12,16 @@ from outrider.sampling.logits import FloatArray
 from outrider.speculation.runner import Feed
 
 MOST_TOKENS = 16_384
-_WINDOW, _CHUNK = 256, 64  # tokens that start afresh, and tokens in a pass
-_STRETCHES = np.linspace(6.5, 9.25, 12, dtype=np.float32)  # steps from 0 to a block's extreme
+_WINDOW, _CHUNK = 256, 64  # tokens in each separate sequence, and in each pass
+# The scales that are tried, as the number of steps from 0 to a block's largest weight.
+_STRETCHES = np.linspace(6.5, 9.25, 12, dtype=np.float32)
 
 
 class _Listener:
-    """Stands in for the program and the weights, and taps what each matrix is multiplied with."""
+    """Stands in for both the program and the weights while an architecture lists its operations.
+
+    It ends a stage before each product, so that a pass can hand back the input of every matrix.
+    """
 
     def __init__(self, program: _core.Program, runner: CpuRunner) -> None:
         self.taps: dict[str, tuple[int, int]] = {}
@@ -46,7 +50,7 @@ def measure_importance(
     """Return (inputs,) for each weight of the architecture, but for those of experts."""
     program = runner.new_program()
     listener = _Listener(program, runner)
-    runner.architecture.build(cast(_core.Program, listener), cast(Any, listener))
+    runner.architecture.build(cast(Any, listener), cast(Any, listener), runner.architecture.rules)
     sums: list[Any] = [0] * len(listener.taps)
     window = min(_WINDOW, runner.max_context)
     for first in range(0, len(tokens), window):
@@ -76,10 +80,8 @@ def weighted_q4(values: FloatArray, importance: FloatArray) -> NDArray[np.uint8]
         steps = np.clip(np.rint(unit * stretch), -8, 7)
         along = np.einsum("rbi,rbi->rb", weighted, steps)
         fitted = along / (np.einsum("rbi,bi->rb", steps * steps, weights) + 1e-30)
-        scales, best = (
-            np.where(fitted * along > best, fitted, scales),
-            np.maximum(fitted * along, best),
-        )
+        scales = np.where(fitted * along > best, fitted, scales)
+        best = np.maximum(fitted * along, best)
     stored = scales.astype(np.float16)[..., None]
     nibbles = (np.clip(np.rint(x / np.where(stored == 0, 1, stored)), -8, 7) + 8).astype(np.uint8)
     blocks = [stored.view(np.uint8), nibbles[..., :16] | nibbles[..., 16:] << 4]

@@ -16,12 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider.architectures import architecture_of
-from outrider.architectures.drafters.mtp import MtpLayer
+from outrider.architectures.drafters.mtp import PREFIX, MtpLayer
 from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Architecture
+from outrider.architectures.weight import Weight
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.convert.calibration import MOST_TOKENS, measure_importance, weighted_q4
-from outrider.convert.metadata import Factors, model_metadata, sampling_metadata
+from outrider.convert.metadata import model_metadata, sampling_metadata
 from outrider.convert.vocabulary import tokenizer_metadata
 from outrider.errors import OutriderError, size_text
 from outrider.files.writing import write_whole
@@ -30,7 +31,6 @@ from outrider.models.gguf.names import Naming
 from outrider.models.model import Model
 from outrider.models.weights import mtp_files
 from outrider.models.weights.tensors import Tensors, finite
-from outrider.models.weights.weight import Weight
 from outrider.progress import progress_bar
 from outrider.runners.cpu.runner import CpuRunner
 from outrider.runners.cpu.weights import check_shapes, uniform
@@ -41,7 +41,7 @@ log = logging.getLogger("outrider")
 
 TYPES = {"q8": "Q8_0", "q5": "Q5_0", "q4": "Q4_0", "bf16": "BF16", "f16": "F16", "f32": "F32"}
 _ROWS_AT_ONCE = 32  # few enough to stay in cache while scales are tried
-_WEIGHTS_AT_ONCE = 1 << 23  # that are held as floats; one table may have billions
+_WEIGHTS_AT_ONCE = 1 << 23  # bounds memory, as one embedding may have billions of weights
 
 
 @dataclass
@@ -63,6 +63,50 @@ class PlannedTensor:
         return gguf.quant_shape_to_byte_shape(self.shape, self.type)
 
 
+class FilePlan:
+    """All of a GGUF file but its tensors' data. Making one reads no weights."""
+
+    def __init__(
+        self,
+        model: Model,
+        checkpoint: Checkpoint,
+        offline: bool,
+        format: str,
+        patterns: Sequence[tuple[str, str]],
+        with_mtp: bool,
+    ) -> None:
+        architecture = architecture_of(checkpoint)
+        self.tokenizer = ChatTokenizer.load(model, checkpoint, offline)
+        shape, self.weights = architecture.attention, architecture.weights()
+        if with_mtp:
+            self.weights |= {PREFIX + key: w for key, w in MtpLayer(architecture).weights().items()}
+        self.naming = Naming(architecture.GGUF, shape.layers, shape.head_size)
+        self.tensors = _plan_tensors(architecture, self.weights, self.naming, format, patterns)
+        metadata, self._factors = model_metadata(checkpoint, architecture, self.tensors, with_mtp)
+        vocabulary = tokenizer_metadata(checkpoint, self.tokenizer, architecture.vocab_size)
+        self.metadata = metadata | vocabulary
+
+    def start_file(self, path: Path) -> gguf.GGUFWriter:
+        """Write all but the data of the planned tensors, which must follow in their order."""
+        writer = gguf.GGUFWriter(path, self.metadata["general.architecture"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for key, value in self.metadata.items():
+            if key != "general.architecture":
+                whole, guessed = gguf.GGUFValueType.UINT32, gguf.GGUFValueType.get_type(value)
+                writer.add_key_value(key, value, whole if type(value) is int else guessed)
+        for name, values in self._factors.items():
+            writer.add_tensor_info(name, [len(values)], np.dtype(np.float32), 4 * len(values))
+        for name, tensor in self.tensors.items():
+            shape = tensor.byte_shape
+            writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), tensor.type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for values in self._factors.values():
+            writer.write_tensor_data(np.array(values, np.float32))
+        return writer
+
+
 def write_gguf(
     model: Model,
     output: Path,
@@ -71,84 +115,57 @@ def write_gguf(
     threads: int | None = None,
     offline: bool = False,
 ) -> None:
-    """Of the (glob, format) patterns, the last that matches a tensor counts. `text` calibrates."""
+    """Convert a model, and calibrate its 4-bit scales on `text` if that is given.
+
+    Each pattern is a glob for tensors' names, and a format. The last that matches counts.
+    """
     checkpoint, runtime = Checkpoint.find(model, offline), Runtime(threads)
-    architecture, tokenizer = (
-        architecture_of(checkpoint),
-        ChatTokenizer.load(model, checkpoint, offline),
-    )
-    shape, format = architecture.attention, model.weights or "q8"
-    naming = Naming(architecture.GGUF, shape.layers, shape.head_size)
+    format = model.weights or "q8"
     with_mtp = mtp_files.may_have_mtp(checkpoint) and mtp_files.has_mtp(checkpoint)
-    planned = plan_tensors(architecture, naming, format, patterns, with_mtp)
-    metadata, factors = model_metadata(checkpoint, architecture, planned, with_mtp)
-    metadata |= tokenizer_metadata(checkpoint, tokenizer, architecture.vocab_size)
-    metadata |= sampling_metadata(checkpoint)
+    plan = FilePlan(model, checkpoint, offline, format, patterns, with_mtp)
+    planned = plan.tensors
+    plan.metadata |= sampling_metadata(checkpoint)
     file_type = f"MOSTLY_{TYPES[format]}".replace("MOSTLY_F32", "ALL_F32")
-    metadata["general.file_type"] = int(gguf.LlamaFileType[file_type])
+    plan.metadata["general.file_type"] = int(gguf.LlamaFileType[file_type])
     if text is not None and all(tensor.format != "q4" for tensor in planned.values()):
         raise OutriderError("Calibration chooses 4-bit scales, but no tensor is q4. Set --weights.")
     tensors = checkpoint.tensors()
-    check_shapes(tensors, _weights(architecture, with_mtp).values())
+    check_shapes(tensors, plan.weights.values())
 
     with write_whole(output) as file, ThreadPoolExecutor(runtime.threads) as pool:
         sizes = {name: math.prod(tensor.byte_shape) for name, tensor in planned.items()}
         if (size := sum(sizes.values())) > (free := shutil.disk_usage(output.parent).free):
             raise OutriderError(f"{output} needs {size_text(size)}, but {size_text(free)} is free.")
-        importance = {} if text is None else _calibrate(checkpoint, model, runtime, tokenizer, text)
-        writer = start_file(Path(file.name), metadata, factors, planned)
+        importance = {}
+        if text is not None:
+            importance = _calibrate(checkpoint, model, runtime, plan.tokenizer, text)
+        writer = plan.start_file(Path(file.name))
         with progress_bar("Writing") as show:
             for name, tensor in planned.items():
-                writer.write_tensor_data(
-                    _encoded(tensor, tensors, naming, importance.get(tensor.key), pool)
-                )
+                data = _encoded(tensor, tensors, plan.naming, importance.get(tensor.key), pool)
+                writer.write_tensor_data(data)
                 del sizes[name]
                 show(1 - sum(sizes.values()) / size)
         writer.close()
 
 
-def start_file(
-    path: Path, metadata: dict[str, Any], factors: Factors, planned: dict[str, PlannedTensor]
-) -> gguf.GGUFWriter:
-    """Write all but the data of the planned tensors, which must follow in their order."""
-    writer = gguf.GGUFWriter(path, metadata["general.architecture"])
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    for key, value in metadata.items():
-        if key != "general.architecture":
-            whole, guessed = gguf.GGUFValueType.UINT32, gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, whole if type(value) is int else guessed)
-    for name, values in factors.items():
-        writer.add_tensor_info(name, [len(values)], np.dtype(np.float32), 4 * len(values))
-    for name, tensor in planned.items():
-        shape = tensor.byte_shape
-        writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), tensor.type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    for values in factors.values():
-        writer.write_tensor_data(np.array(values, np.float32))
-    return writer
-
-
-def plan_tensors(
+def _plan_tensors(
     architecture: Architecture,
+    weights: dict[str, Weight],
     naming: Naming,
     format: str,
     patterns: Sequence[tuple[str, str]],
-    with_mtp: bool = False,
 ) -> dict[str, PlannedTensor]:
     planned: dict[str, PlannedTensor] = {}
-    for key, weight in _weights(architecture, with_mtp).items():
+    for key, weight in weights.items():
         for source in weight.parts:
             (name, expert), shape = naming.place(source), weight.shape(source)
-            usual = (
-                uniform(format)(weight, source) if weight.is_packed and not weight.exact else "f32"
-            )
+            is_quantised = weight.is_packed and not weight.exact
+            usual = uniform(format)(weight, source) if is_quantised else "f32"
             tensor = planned.setdefault(name, PlannedTensor(key, shape, usual))
             tensor.sources[source] = weight
-            tensor.order = (
-                architecture.gguf_order(source) if isinstance(architecture, Llama) else None
-            )
+            if isinstance(architecture, Llama):
+                tensor.order = architecture.gguf_order(source)
             tensor.shape = shape if expert is None else (expert + 1, *shape)
     matrices = [name for name, t in planned.items() if all(w.is_packed for w in t.sources.values())]
     for pattern, chosen in patterns:
@@ -164,11 +181,6 @@ def plan_tensors(
     if odd:
         log.warning("%s and %d more have no whole blocks, so they stay bf16.", odd[0], len(odd) - 1)
     return planned
-
-
-def _weights(architecture: Architecture, with_mtp: bool) -> dict[str, Weight]:
-    further = MtpLayer(architecture).weights() if with_mtp else {}
-    return architecture.weights() | {mtp_files.PREFIX + key: w for key, w in further.items()}
 
 
 def _calibrate(

@@ -12,8 +12,8 @@ from outrider.architectures.protocol import Architecture
 from outrider.architectures.rope import rope_of, yarn_magnitude
 from outrider.engine.prompt.model_defaults import model_defaults
 from outrider.errors import OutriderError
+from outrider.files.config import Config
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.config import Config
 from outrider.models.gguf import generation, settings
 
 Factors = dict[str, list[float]]  # RoPE's divisors, which GGUF stores as tensors

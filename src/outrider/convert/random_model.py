@@ -11,13 +11,8 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from outrider.architectures import architecture_of
-from outrider.chat.tokenizer import ChatTokenizer
-from outrider.convert.job import plan_tensors, start_file
-from outrider.convert.metadata import model_metadata
-from outrider.convert.vocabulary import tokenizer_metadata
+from outrider.convert.job import FilePlan
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.gguf.names import Naming
 from outrider.models.model import Model
 
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
@@ -70,24 +65,16 @@ def random_model(
 
 def _write(model: Model, path: Path, type_of: Callable[[str, int, bool], str]) -> None:
     checkpoint = Checkpoint.find(model, offline=True)
-    architecture, tokenizer = (
-        architecture_of(checkpoint),
-        ChatTokenizer.load(model, checkpoint, True),
-    )
-    naming = Naming(
-        architecture.GGUF, architecture.attention.layers, architecture.attention.head_size
-    )
     with_mtp = bool(checkpoint.config.get("mtp_num_hidden_layers"))
-    planned = plan_tensors(architecture, naming, "q4", (), with_mtp)
-    for name, tensor in planned.items():
+    plan = FilePlan(model, checkpoint, offline=True, format="q4", patterns=(), with_mtp=with_mtp)
+    for name, tensor in plan.tensors.items():
         if tensor.format != "f32":
             tensor.format = type_of(name, tensor.shape[-1], tensor.format == "q8")
-    metadata, factors = model_metadata(checkpoint, architecture, planned, with_mtp)
-    metadata |= tokenizer_metadata(checkpoint, tokenizer, architecture.vocab_size)
-    writer = start_file(path, metadata, factors, planned)
-    for tensor in planned.values():
+    writer = plan.start_file(path)
+    for tensor in plan.tensors.values():
         if len(tensor.shape) == 1:
-            data = naming.to_file(next(iter(tensor.sources)), np.ones(tensor.shape, np.float32))
+            ones = np.ones(tensor.shape, np.float32)
+            data = plan.naming.to_file(next(iter(tensor.sources)), ones)
         else:
             some, rows = _random_rows(tensor.type, tensor.shape[-1]), math.prod(tensor.shape[:-1])
             data = np.resize(some, (rows, some.shape[1]))

@@ -8,8 +8,8 @@ from gguf import TokenType
 
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError
+from outrider.files.config import Config
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.config import Config
 from outrider.models.gguf.pretokenizers import PRE_TOKENIZERS
 from outrider.models.gguf.vocabulary import PHI3_UNSTRIPPED, PREFIX, SPACE, STRIP_KEY
 
@@ -72,10 +72,8 @@ def _vocabulary(spec: Config, tokenizer: ChatTokenizer, size: int) -> dict[str, 
             byte_level or added.get("normalized") or not piece.strip(SPACE)
         ):
             # llama.cpp matches and prints a user-defined token just as it is stored.
-            entries[token] = (
-                tokenizer.bytes_of(token).decode(errors="replace"),
-                TokenType.USER_DEFINED,
-            )
+            text = tokenizer.bytes_of(token).decode(errors="replace")
+            entries[token] = text, TokenType.USER_DEFINED
         else:
             entries[token] = piece, TokenType.USER_DEFINED
     for token, (piece, _) in entries.items():

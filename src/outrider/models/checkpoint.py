@@ -5,18 +5,20 @@ import functools
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from outrider import stored
 from outrider.errors import OutriderError, first_line, needs_extra
+from outrider.files.config import Config, damaged
 from outrider.files.text import read_text
 from outrider.models import file_names, versions
-from outrider.models.config import Config, damaged
 from outrider.models.file_names import WEIGHT_FILES
+from outrider.models.hub.client import Repository
 from outrider.models.hub.short_names import suggestion
-from outrider.models.hub.snapshot import HubCommit, HubName, find_commit
+from outrider.models.hub.snapshot import HubName, find_commit
 from outrider.models.loaded import saved
 from outrider.models.model import Model, PathName
 from outrider.models.versions import Version, short_digest
@@ -38,7 +40,7 @@ class Checkpoint:
     folder: Path
     config: Config
     generation: Config
-    hub: HubCommit | None
+    hub: Repository | None
     cache: Path
     gguf: "GgufFile | None" = None  # then the folder is in the cache, and holds only its tokenizer
     prefix: str = ""  # if set, only the files that hold tensors with such names are fetched
@@ -51,9 +53,9 @@ class Checkpoint:
         elif paths := _local_gguf(model):
             return cls.from_gguf(model, paths, None)
         else:
-            folder, hub = locate(model.name, model.revision, model.cache, offline)
-        if hub and hub.gguf:
-            return cls.from_gguf(model, [folder / part for part in hub.gguf], hub)
+            folder, hub, parts = locate(model.name, model.revision, model.cache, offline)
+            if parts:
+                return cls.from_gguf(model, [folder / part for part in parts], hub)
         if not os.path.lexists(folder / "config.json"):
             raise _lacks("config.json", folder, hub)
         return cls(
@@ -66,11 +68,11 @@ class Checkpoint:
         )
 
     @classmethod
-    def from_gguf(cls, model: Model, paths: list[Path], hub: HubCommit | None) -> "Checkpoint":
+    def from_gguf(cls, model: Model, paths: list[Path], hub: Repository | None) -> "Checkpoint":
         from outrider.models.gguf.file import GgufFile  # slow to import
 
-        file, tokenizers = GgufFile(paths, hub), model.cache / "tokenizers-v1"
-        folder = tokenizers / file.tokenizer_key
+        file = GgufFile(paths, hub)
+        folder = stored.TOKENIZERS.path(model.cache, file.tokenizer_key)
         if model.tokenizer is None and not (folder / "tokenizer.json").exists():
             file.write_tokenizer(folder)
             _remove_other_releases_tokenizers(folder)
@@ -95,7 +97,7 @@ class Checkpoint:
     def full_name(self) -> str:
         """A name that finds this model from any folder."""
         if self.hub:
-            return ":".join([self.hub.name, *self.hub.gguf[:1]])
+            return f"{self.hub.name}:{self.gguf.parts[0]}" if self.gguf else self.hub.name
         return str(self.gguf.paths[0] if self.gguf else self.folder)
 
     @functools.cached_property
@@ -107,17 +109,18 @@ class Checkpoint:
         return [name for name in (*named, str(self.config.get("_name_or_path", ""))) if name]
 
     def origin(self) -> str:
-        """Tell this model from others: a hub checkpoint by its commit, all else by its path."""
+        """Return a digest of where it comes from: a hub checkpoint's commit, or else its path."""
         return self.label.rpartition("-")[2]
 
     def version(self) -> str:
-        """Change when the bytes of the weights or the config do. A commit never changes."""
+        """Return a name that changes whenever the bytes of the weights or the config do."""
         return self._version.name
 
     def former_versions(self) -> tuple[str, ...]:
         """Return what release 0.1 gave as the version of these weights.
 
-        That went by sizes and times, so it is too weak for anything that answers are computed from.
+        Those came from the files' sizes and times, which different weights can share. So they must
+        not be the key of anything that an answer is computed from.
         """
         return self._version.stamps
 
@@ -172,6 +175,11 @@ class Checkpoint:
         paths = self._shard_paths if self.hub else self.shards()
         return max(1, self.download_size() + sum(p.stat().st_size for p in paths if p.exists()))
 
+    def first_of(self, names: Sequence[str]) -> str | None:
+        """Return the first of these files that is on the disk, or else the first on the hub."""
+        here = next((name for name in names if os.path.lexists(self.folder / name)), None)
+        return here or (next(filter(self.hub.has, names), None) if self.hub else None)
+
     @functools.cached_property
     def shard_names(self) -> list[str]:
         return self._shard_names(with_encoders=False)
@@ -179,7 +187,7 @@ class Checkpoint:
     def _shard_names(self, with_encoders: bool) -> list[str]:
         """A multimodal model may have files that hold only its encoders of images and sound."""
         if self.gguf:
-            return list(self.hub.gguf) if self.hub else [p.name for p in self.gguf.paths]
+            return self.gguf.parts
         if (index := self._index) is None:
             return [self._first_file]
         listed = [
@@ -194,10 +202,7 @@ class Checkpoint:
     @functools.cached_property
     def _first_file(self) -> str:
         """The name of the only file of weights, or of the index of several."""
-        first = next((name for name in WEIGHT_FILES if os.path.lexists(self.folder / name)), None)
-        if first is None and self.hub:
-            first = next(filter(self.hub.has, WEIGHT_FILES), None)
-        if first is None:
+        if (first := self.first_of(WEIGHT_FILES)) is None:
             raise _lacks("model.safetensors or pytorch_model.bin", self.folder, self.hub)
         return first
 
@@ -265,14 +270,14 @@ def _names_in(folder: Path) -> list[str]:
         raise OutriderError(f"Cannot read {folder}: {first_line(error)}.") from error
 
 
-def _lacks(what: str, folder: Path, hub: HubCommit | None) -> OutriderError:
+def _lacks(what: str, folder: Path, hub: Repository | None) -> OutriderError:
     if hub:
         return OutriderError(f"{hub.name} has no {what}. {hub.contents()}")
     return OutriderError(f"{folder} has no {what}. {file_names.described(_names_in(folder))}")
 
 
 def _remove_other_releases_tokenizers(ours: Path) -> None:
-    """A folder's name is a digest, and the version of our reader; the first release had none."""
+    """Each folder is named DIGEST-VERSION, with our reader's version. Version 1 wrote DIGEST."""
     for folder in ours.parent.glob("*"):
         found = re.fullmatch(r"[0-9a-f]{16,}(-\d+)?", folder.name)
         if found and not ours.name.endswith(found[1] or "-1"):
@@ -281,21 +286,22 @@ def _remove_other_releases_tokenizers(ours: Path) -> None:
 
 def locate(
     source: PathName, revision: str | None, cache: Path, offline: bool
-) -> tuple[Path, HubCommit | None]:
+) -> tuple[Path, Repository | None, list[str]]:
+    """Return a name's folder and, for a hub name, its repository and any GGUF file's parts."""
     path = os.path.expanduser(source)
     if os.path.isdir(path):
         if revision is not None:
             raise OutriderError(f"{path} is a folder, which has no revisions. Drop the revision.")
-        return Path(path).resolve(), None
+        return Path(path).resolve(), None, []
     if os.path.isfile(path):
         raise OutriderError(f"{path} is a file. Name the folder that holds config.json.")
     try:
-        hub = find_commit(HubName.parse(os.fspath(source), revision), cache, offline)
+        hub, parts = find_commit(HubName.parse(os.fspath(source), revision), cache, offline)
     except OutriderError as error:
         if "/" in path or not (nearest := suggestion(path)):
             raise
         raise OutriderError(f"{error}{nearest}") from error
-    return hub.folder, hub
+    return hub.folder, hub, parts
 
 
 def required(path: Path) -> Path:

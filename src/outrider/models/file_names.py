@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 WEIGHT_FILES = (  # the first that is there is used
     "model.safetensors.index.json",
@@ -27,6 +27,7 @@ SMALL_FILES = (
 PREFERRED_TAGS = ["Q4_K_M", "Q8_0", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q4_0", "Q6_K"]
 PREFERRED_TAGS += ["IQ4_XS", "IQ4_NL", "MXFP4", "Q5_0", "Q4_1", "Q5_1", "Q3_K_M", "Q2_K"]
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|^(mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
+_FLOATS = re.compile(r"[-._]b?f(16|32)[-.]", re.IGNORECASE)
 _PART = re.compile(r"-\d{5}-of-(?!00000)(00\d{3})(?=\.gguf$)")
 _OWNER = re.compile(r"^(mtp-)?([a-z-]+_)?(meta-)?")  # as in google_gemma-4 and Meta-Llama-3.1
 _PACKAGING = re.compile(
@@ -62,10 +63,8 @@ def matching_gguf(names: Iterable[str], tag: str | None) -> list[str]:
     if tag and is_gguf(tag):
         wanted = parts_of(tag.lower())[0]
         return [name for name in names if f"/{name.lower()}".endswith(f"/{wanted}")]
-    models = sorted(gguf_models(names), key=len)  # Q4_K_M before UD-Q4_K_M
-    models.sort(
-        key=lambda name: bool(re.search(r"[-._]b?f(16|32)[-.]", name.lower()))
-    )  # the largest
+    # Unquantised files are the largest, so they come last. Q4_K_M comes before UD-Q4_K_M.
+    models = sorted(gguf_models(names), key=lambda name: (bool(_FLOATS.search(name)), len(name)))
     patterns = [rf"(^|[-._/]){re.escape(each)}[-./]" for each in ([tag] if tag else PREFERRED_TAGS)]
     tagged = [name for p in patterns for name in models if re.search(p, name, re.IGNORECASE)]
     return list(dict.fromkeys(tagged if tag else tagged + models))
@@ -88,11 +87,15 @@ def plain_name(name: str) -> str:
 
 
 def usual_gguf_names(repository: str, tag: str | None) -> list[str]:
-    """Guess at the names in a repository that cannot be listed."""
+    """Return the names that a file with this tag usually has, for a mirror that lists nothing."""
     stem = re.sub(r"[-_.]gguf$", "", repository.rpartition("/")[2], flags=re.IGNORECASE)
     tags = [tag.upper()] if tag else PREFERRED_TAGS[:2]
     names = [f"{stem}{mark}{each}.gguf" for each in tags for mark in "-."]
     return [form for name in names for form in (name, name.lower())]
+
+
+def files_in(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
 def described(names: Sequence[str]) -> str:

@@ -1,7 +1,6 @@
 """Holding an answer to a `response_format`, through llguidance."""
 
 import functools
-import json
 import logging
 import threading
 from collections.abc import Callable, Collection, Mapping
@@ -13,7 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from outrider.errors import OutriderError
 from outrider.sampling.logits import TokenArray
 from outrider.sampling.schemas import MOST_OPTIONAL, Schema, for_llguidance
-from outrider.sampling.schemas.compiling import reason
+from outrider.sampling.schemas.compiling import grammar_of, reason
 from outrider.sampling.value_ends import MOST_DIGITS, Mask, ValueEnds
 from outrider.tokens import shared_length
 
@@ -61,12 +60,13 @@ class Grammars:
     def compile(self, format: Mapping[str, Any], kept: Collection[int] = ()) -> "Matcher":
         """The special tokens that are `kept` in the text count as their spellings.
 
-        A format of the type "reply" is a Lark grammar of ours, whose numbers are JSON's.
+        The type "reply" is a Lark grammar that we wrote for a chat's reply. Unlike a user's own
+        grammar, it has its numbers and strings brought to an end, as JSON does.
         """
         if format["type"] in ("lark", "reply"):
             source = LLMatcher.grammar_from_lark(format["grammar"])
         else:
-            source = json.dumps({"grammars": [{"json_schema": schema_of(format)}]})
+            source = grammar_of(schema_of(format))
         spelt = frozenset(token for token in kept if token < self._size)
         with self._lock:
             vocabulary, tokenizer, ends = self._vocabulary(spelt)
@@ -102,7 +102,11 @@ class _Spelling:
 
 
 class Matcher:
-    """Guesses are tried on a copy, so that they cannot spend the limits of the answer's own."""
+    """Says which tokens may follow the answer so far, or a `path` of guesses after it.
+
+    llguidance limits the work of each parser. Guesses are tried on a copy, the scout, so that they
+    cannot use up the limits of the answer's own parser and so change the answer.
+    """
 
     def __init__(
         self, matcher: LLMatcher, vocabulary: Vocabulary, size: int, ends: ValueEnds | None
@@ -110,7 +114,7 @@ class Matcher:
         self._own, self._scout = matcher, matcher.deep_copy()
         self._vocabulary, self._size, self._value_ends = vocabulary, size, ends
         self._tail = b""  # the last bytes of the answer
-        self._scouted: tuple[int, ...] = ()  # how far the copy is ahead
+        self._scouted: tuple[int, ...] = ()  # the guesses that the scout has consumed
         self._masks: dict[tuple[int, ...], Mask] = {}
 
     def allowed(self, path: tuple[int, ...]) -> Mask:

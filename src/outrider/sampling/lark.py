@@ -8,7 +8,7 @@ from llguidance import regex_to_lark
 from outrider.sampling.schemas.compiling import is_lark
 from outrider.sampling.schemas.parts import Schema
 
-MOST_IN_ANY_ORDER = 64  # items: a rule's parameter has a bit for each
+MOST_IN_ANY_ORDER = 64  # items, as llguidance gives a rule 64 bits to note those that it has seen
 
 
 def containing(pattern: str) -> str | None:

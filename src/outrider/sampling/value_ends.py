@@ -22,7 +22,7 @@ _IS_FULL = re.compile(rb"(\d{%d}|\d[eE][+-]?\d{3})\Z" % MOST_DIGITS)
 _DIGITS = string.digits.encode()
 _ONLY_IN_STRINGS = (string.ascii_letters + "\"'").encode().translate(None, b"eE")
 _ENDS_STRING = re.compile(rb"""(.*?["'])[\s,:)\]}]""", re.DOTALL)  # such as `",` and `."}`
-_MOST_ZEROS = 9  # that a multipleOf can need
+_MOST_ZEROS = 9  # trailing zeros that a number may need to meet its multipleOf
 
 Mask = NDArray[np.bool_]  # (vocab,)
 
@@ -37,14 +37,10 @@ class ValueEnds:
         self._is_text = np.isin(self._first, list(_ONLY_IN_STRINGS))
 
         token_of = {piece: token for token, piece in enumerate(pieces)}
-        # Each column has a token, and the token for its start, up to the quote.
-        self._after_string = _columns(
-            [
-                (token, token_of[found[1]])
-                for token, found in enumerate(map(_ENDS_STRING.match, pieces))
-                if found and found[1] in token_of
-            ]
-        )
+        # Pair each token such as `",` with the token for its text up to the quote.
+        endings = enumerate(map(_ENDS_STRING.match, pieces))
+        pairs = [(t, token_of[found[1]]) for t, found in endings if found and found[1] in token_of]
+        self._after_string = np.array(pairs, np.intp).reshape(-1, 2).T  # (2, pairs)
 
     def substitutes(self, allowed: Mask) -> tuple[TokenArray, TokenArray]:
         """Return the forbidden tokens that would end a string, and an allowed one for each."""
@@ -71,7 +67,3 @@ class ValueEnds:
 
     def _is_in_number(self, allowed: Mask, text: bytes) -> bool:
         return text[-1:].isdigit() and not (allowed & self._is_text).any()
-
-
-def _columns(pairs: Sequence[tuple[int, int]]) -> TokenArray:
-    return np.array(pairs, np.intp).reshape(-1, 2).T  # (2, pairs)

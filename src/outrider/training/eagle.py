@@ -33,7 +33,7 @@ class EagleStudent(Student):
         hidden = teacher.head.shape[1]
         self._size = head_size_for(hidden)
         self._heads, self._inner = hidden // self._size, 3 * hidden // 16 * 8
-        self._layers = default_layers(teacher.host.runner.layers)
+        self._layers = default_layers(teacher.host.runner_with_states.layers)
         # The three layers differ in scale by far. Export folds the correction into `fc`.
         sizes = column_sizes(self._states(lesson)[lesson.first :] for lesson in first_lessons[:32])
         self.register_buffer("scale", 1 / sizes)

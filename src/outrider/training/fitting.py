@@ -55,7 +55,7 @@ class Fitting:
         self._held_out = usable[::_HELD_OUT][:_MOST_HELD_OUT]
         self._taught = sorted(set(usable) - set(self._held_out))
         self._corpus, self._resume_file, self._device = corpus, resume_file, device
-        self._layers = make.layers(host.runner.layers)
+        self._layers = make.layers(host.runner_with_states.layers)
         # All chats begin with the template's own words.
         beginnings = [examples[n].tokens.tolist() for n in usable]
         self._shared = shared_length(min(beginnings), max(beginnings))

@@ -130,7 +130,7 @@ def _check_output(output: Path, force: bool) -> None:
 
 
 def _check_disk(host: RunningTarget, job: Job, corpus: Corpus, folder: Path, output: Path) -> None:
-    hidden = host.runner.hidden_size
+    hidden = host.runner_with_states.hidden_size
     heads = 2 * hidden * (16 * hidden + host.runner.vocab_size)  # more than any kind takes
     per_token = 10 * hidden  # five hidden states of two bytes a value
     states = job.most_bytes + AT_ONCE * per_token * 4 * LONGEST_ANSWER

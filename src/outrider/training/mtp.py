@@ -13,10 +13,10 @@ from outrider.architectures import architecture_of
 from outrider.architectures.drafters.mtp import MtpLayer
 from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Weights
+from outrider.architectures.weight import Weight
 from outrider.drafters.protocol import RunningTarget
 from outrider.errors import OutriderError
-from outrider.models.config import Config
-from outrider.models.weights.weight import Weight
+from outrider.files.config import Config
 from outrider.runners.device.program import TorchProgram, TorchWeights
 from outrider.training.student import (
     Lesson,
@@ -40,7 +40,7 @@ class MtpStudent(Student):
         if copied := _copy_of_last_layer(host):
             self._layer, tensors = copied
             # `fc` learns to predict this layer's input in the target, at the next token.
-            wanted = [lesson.states[host.runner.layers - 1] for lesson in first_lessons]
+            wanted = [lesson.states[host.runner_with_states.layers - 1] for lesson in first_lessons]
         else:
             self._layer, tensors = _new_llama_layer(host)
             tensors["norm"] = column_sizes(lesson.final for lesson in first_lessons)
@@ -126,7 +126,7 @@ def _copy_of_last_layer(host: RunningTarget) -> tuple[MtpLayer, dict[str, Tensor
 
 def _new_llama_layer(host: RunningTarget) -> tuple[MtpLayer, dict[str, Tensor]]:
     """It begins by passing its input on unchanged."""
-    runner, hidden = host.runner, host.runner.hidden_size
+    runner, hidden = host.runner_with_states, host.runner_with_states.hidden_size
     size = head_size_for(hidden)
     values = {
         "model_type": "llama",

@@ -42,9 +42,9 @@ class Recorder(Drafter):
 
     def load(self, target: Target) -> None:
         self.host = target.host_for(self)
-        count = self.host.runner.layers
+        count = self.host.runner_with_states.layers
         self.layers = sorted({*default_layers(count), count - 1, count})
-        self.host.runner.keep_states(self.layers)
+        self.host.runner_with_states.keep_states(self.layers)
 
     def guess(self, text: Text, path: tuple[int, ...]) -> list[Guess]:
         return []

@@ -94,7 +94,7 @@ class Teacher:
         ranked = np.argsort(-counts - size / (size / 2 + np.arange(vocab_size)))
         frequent = torch.from_numpy(ranked[:_FREQUENT]).to(device)
         ids = torch.from_numpy(np.sort(ranked[:size])).to(device)
-        output_head = host.runner.output_head()
+        output_head = host.runner_with_states.output_head()
         return cls(host, output_head, frequent, ids, _rows(output_head.row, ids))
 
     def distillation(self, lesson: Lesson) -> Distillation:
@@ -105,7 +105,7 @@ class Teacher:
         return Distillation(head, (final @ head.T).softmax(dim=-1), final)
 
     def embeddings(self, tokens: Tensor) -> Tensor:
-        return _rows(self.host.runner.embedding, tokens)
+        return _rows(self.host.runner_with_states.embedding, tokens)
 
     def best_of_draft_vocabulary(self, normed: Tensor) -> Tensor:
         return self.ids[(normed @ self.head.T).argmax(dim=1)]

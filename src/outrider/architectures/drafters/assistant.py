@@ -6,12 +6,11 @@ from outrider import _core
 from outrider.architectures.caches import Caches, KeyValues, LayerCache
 from outrider.architectures.drafters.protocol import MadeFor, StepPorts
 from outrider.architectures.gemma4 import Gemma4
-from outrider.architectures.listing import Listing
 from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Rule, Weights
+from outrider.architectures.weight import Slice, Weight
 from outrider.errors import OutriderError
-from outrider.models.config import Config
-from outrider.models.weights.weight import Slice, Weight
+from outrider.files.config import Config
 
 ORDERING = "masked_embedding.token_ordering"
 
@@ -37,9 +36,9 @@ class Gemma4Assistant(Gemma4):
                 f"In {config.path}, a cluster must have a multiple of {_core.TILE} tokens."
             )
 
-    def rule(self, layer: int) -> Rule:
-        """A row stands in the place of the target's last token, but has the position after it."""
-        rule = super().rule(layer)
+    def rule(self, layer: int, context: int) -> Rule:
+        """A row attends from the place of the target's last token, but RoPE sees it one later."""
+        rule = super().rule(layer, context)
         return rule._replace(shift=1, window=rule.window and rule.window + 1)
 
     def cache(self, layer: int) -> LayerCache:
@@ -67,7 +66,7 @@ class Gemma4Assistant(Gemma4):
         self.caches.places = [caches.places[source] for source in sources]
 
     def ordered_weights(self, ordering: Sequence[int]) -> dict[str, Weight]:
-        """If the head has clusters, `ordering` lists the tokens of one after another."""
+        """If the head has clusters, `ordering` lists the tokens cluster by cluster."""
         hidden, outer, size = self.hidden_size, self.target_hidden_size, self.vocab_size
         weights = {
             "pre_projection": Weight({"pre_projection": hidden}, 2 * outer),
@@ -88,7 +87,7 @@ class Gemma4Assistant(Gemma4):
         return weights
 
     def list_operations(self, program: _core.Program, weights: Weights) -> StepPorts:
-        p = Listing(program, weights, self.hidden_size, ())
+        p = self.listing(program, weights)
         joined = p.buffer("joined", 2 * self.target_hidden_size)
         program.multiply(joined, weights.stack("pre_projection"), p.residual)
         for layer in range(self.attention.layers):

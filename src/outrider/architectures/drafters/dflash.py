@@ -18,9 +18,9 @@ from outrider.architectures.drafters.protocol import (
 from outrider.architectures.listing import Listing
 from outrider.architectures.protocol import Rule, Weights
 from outrider.architectures.qwen3 import Qwen3
+from outrider.architectures.weight import Slice, Weight
 from outrider.errors import OutriderError
-from outrider.models.config import Config
-from outrider.models.weights.weight import Slice, Weight
+from outrider.files.config import Config
 
 CONTEXT, BLOCK = 0, 1  # the stages of its program
 _CONVOLUTIONS = ("attention_conv", "mlp_conv")
@@ -52,7 +52,8 @@ class DFlashNetwork(Qwen3):
         self.made_for = MadeFor.of(config, "target_hidden_size", "vocab_size", "num_target_layers")
         self.target_hidden_size = config.count("target_hidden_size")
         self.draft_vocab_size = config.count("draft_vocab_size", self.vocab_size)
-        # `speculators` lists the layers whose inputs are read, and all others those before them.
+        # We want the layers whose inputs are read, which is what `speculators` lists. Other
+        # configs list the layers whose outputs are read, so their numbers are one lower.
         self.target_layers = config.token_ids("aux_hidden_state_layer_ids") or [
             layer + 1 for layer in config.token_ids("target_layer_ids") or self._usual_layer_ids()
         ]
@@ -85,15 +86,12 @@ class DFlashNetwork(Qwen3):
         if self.config.get("use_swa"):
             return self.config.count("swa_window_size", self.config.get("sliding_window"))
         window = self.window_if(layer, self._is_muse_glimmer)
-        return window and window + self._is_muse_glimmer  # which does not count a row's own key
+        return window and window + self._is_muse_glimmer  # its config omits the row itself
 
-    def rule(self, layer: int) -> Rule:
-        rule, config = super().rule(layer), self.config
-        never = (
-            self._is_muse_glimmer
-            or config.get("sliding_window_non_causal")
-            or config.get("use_swa")
-        )
+    def rule(self, layer: int, context: int) -> Rule:
+        rule, config = super().rule(layer, context), self.config
+        switched_off = config.get("sliding_window_non_causal") or config.get("use_swa")
+        never = self._is_muse_glimmer or switched_off
         causal = config.get("is_causal", config.get("causal", rule.window and not never))
         return rule._replace(causal=bool(causal))
 
@@ -109,12 +107,8 @@ class DFlashNetwork(Qwen3):
         _, *keys_and_values = weights["qkv"].parts.items()
         weights["kv"] = Weight(dict(keys_and_values), hidden)
         for name in _CONVOLUTIONS if self._taps else ():
-            sides = {
-                str(side): Slice(
-                    f"{name}.base_kernel", (2, self._taps, hidden), range(self._taps), side
-                )
-                for side in range(2)
-            }
+            kernel, shape = f"{name}.base_kernel", (2, self._taps, hidden)
+            sides = {str(side): Slice(kernel, shape, range(self._taps), side) for side in range(2)}
             weights[f"{name}.base"] = Weight(
                 dict.fromkeys(sides, self._taps), hidden, floats=True, slices=sides
             )
@@ -124,11 +118,9 @@ class DFlashNetwork(Qwen3):
 
     def find_weights(self, has: HasTensor) -> dict[str, Weight]:
         hidden, states = self.hidden_size, len(self.target_layers) * self.target_hidden_size
-        fc, norm = (
-            ("encoder.fc", "encoder.output_norm_enc")
-            if self._is_muse_glimmer
-            else ("fc", "hidden_norm")
-        )
+        fc, norm = "fc", "hidden_norm"
+        if self._is_muse_glimmer:
+            fc, norm = "encoder.fc", "encoder.output_norm_enc"
         weights = {
             "fc": Weight({fc: hidden}, states),
             "hidden_norm": Weight({norm: hidden}),
@@ -171,7 +163,7 @@ class DFlashNetwork(Qwen3):
         return replace(weight, parts=parts, slices=slices)
 
     def list_operations(self, program: _core.Program, weights: Weights) -> BlockPorts:
-        p = Listing(program, weights, self.hidden_size, self.biased())
+        p = self.listing(program, weights)
         states = p.buffer("target_states", len(self.target_layers) * self.target_hidden_size)
         self.norm(p, "hidden_norm", p.linear(states, "fc"), p.normed)
         for layer, (table, place) in enumerate(self.caches.places):

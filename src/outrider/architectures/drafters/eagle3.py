@@ -14,10 +14,10 @@ from outrider.architectures.drafters.protocol import (
 from outrider.architectures.listing import Listing
 from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Weights
-from outrider.architectures.qwen3 import head_norms, normalise_heads
+from outrider.architectures.qwen3 import head_norms
+from outrider.architectures.weight import Weight
 from outrider.errors import OutriderError
-from outrider.models.config import Config
-from outrider.models.weights.weight import Weight
+from outrider.files.config import Config
 
 FUSE, STEP = 0, 1  # the stages of its program
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
@@ -41,7 +41,6 @@ class Eagle3(Llama):
         self.target_hidden_size = config.count("target_hidden_size")
         self.draft_vocab_size = config.count("draft_vocab_size", self.vocab_size)
         self.target_layers = _target_layers(config, target_layers)
-        self._normalises_heads = False  # until `find_weights` has seen the tensors
 
     def window(self, layer: int) -> int:
         return self.window_if(layer, bool(self.config.get("use_sliding_window")))
@@ -51,12 +50,12 @@ class Eagle3(Llama):
         if layer == 0:
             weights["attention_norm"] = Weight({"input_layernorm": hidden, "hidden_norm": hidden})
             weights["qkv"] = replace(weights["qkv"], inputs=2 * hidden)
-        return weights | (head_norms(self.attention) if self._normalises_heads else {})
+        return weights | (head_norms(self.attention) if self.normalises_heads else {})
 
     def find_weights(self, has: HasTensor) -> dict[str, Weight]:
         first = "layers.0." if has("layers.0.self_attn.q_proj.weight") else "midlayer."
-        # A config names the target's family as often as its own layer's, so the tensors decide.
-        self._normalises_heads = has(f"{first}self_attn.q_norm.weight")
+        # model_type often names the target's family and not the layer's, so the tensors decide.
+        self.normalises_heads = has(f"{first}self_attn.q_norm.weight")
         hidden, each, count = self.hidden_size, self.target_hidden_size, len(self.target_layers)
         weights = {"fc": Weight({"fc": hidden}, count * each), "norm": Weight({"norm": hidden})}
         if self.config.get("norm_before_fc"):
@@ -72,7 +71,7 @@ class Eagle3(Llama):
 
     def list_operations(self, program: _core.Program, weights: Weights) -> DraftPorts:
         hidden, each = self.hidden_size, self.target_hidden_size
-        p = Listing(program, weights, hidden, self.biased())
+        p = self.listing(program, weights)
         states = p.buffer("target_states", len(self.target_layers) * each)
         if self.config.get("norm_before_fc"):
             self.norm(p, "input_norm", states, states)
@@ -97,21 +96,15 @@ class Eagle3(Llama):
         p.program.rms_norm_heads(joined, self.hidden_size, gains, self.epsilon)
         if self.config.get("norm_before_residual"):
             p.program.gather_columns(joined, state, p.residual)
-        attended = self.attend(p, 0, self._with_head_norms(p, 0, p.linear(joined, "0.qkv")))
-        self.after_mixing(p, 0, attended)
-
-    def project(self, p: Listing, layer: int) -> int:
-        return self._with_head_norms(p, layer, super().project(p, layer))
-
-    def _with_head_norms(self, p: Listing, layer: int, qkv: int) -> int:
-        return normalise_heads(self, p, layer, qkv) if self._normalises_heads else qkv
+        self.after_mixing(p, 0, self.attend(p, 0, self.project(p, 0, joined)))
 
 
 def _target_layers(config: Config, count: int) -> list[int]:
     """Return the layers whose inputs are read.
 
-    `speculators` lists those. Under `eagle_config`, SpecForge lists the layers whose outputs are
-    read. There, our own trainer lists inputs, and so does whoever lists exactly the usual three.
+    At the top of a config, `speculators` lists just those. Under `eagle_config`, SpecForge lists
+    the layers whose outputs are read, which are one lower. But a list there means inputs if our
+    own trainer wrote it, or if it is exactly the usual three.
     """
     usual, nested = default_layers(count), config.section("eagle_config").token_ids(_LAYER_IDS)
     if not (config.get("outrider") or nested == usual):

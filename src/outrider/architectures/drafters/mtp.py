@@ -1,8 +1,5 @@
 """Qwen's layer for multi-token prediction: one more layer of the target's own architecture."""
 
-import copy
-from typing import TypeGuard
-
 from outrider import _core
 from outrider.architectures.caches import Caches, KeyValues
 from outrider.architectures.drafters.protocol import MadeFor, StepPorts
@@ -10,28 +7,24 @@ from outrider.architectures.gemma4 import Gemma4
 from outrider.architectures.listing import Listing
 from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Architecture, Weights
+from outrider.architectures.weight import Weight
 from outrider.errors import OutriderError
-from outrider.models.weights.mtp_files import PREFIX
-from outrider.models.weights.weight import Weight
 
-
-def has_own_kind(target: Architecture) -> TypeGuard[Llama]:
-    """Tell whether one layer of the target can stand alone. Gemma 4's need more inputs."""
-    return isinstance(target, Llama) and not isinstance(target, Gemma4)
+PREFIX = "mtp."  # of its tensors in a checkpoint
 
 
 class MtpLayer:
     def __init__(self, target: Architecture) -> None:
-        if not has_own_kind(target):
+        # One layer must be able to stand alone, and Gemma 4's need further inputs.
+        if not isinstance(target, Llama) or isinstance(target, Gemma4):
             raise OutriderError(f"{type(target).__name__} has no MTP layer of its own kind.")
         attending = {n: c for n, c in enumerate(target.caches.layers) if isinstance(c, KeyValues)}
         if not attending:
             raise OutriderError(f"{target.config.path} has no layer of attention, as MTP needs.")
-        # It is built as this layer of the target is: the last, or the last that has no window.
+        # It is built like the target's last layer of attention, if possible one with no window.
         self.number = max(attending, key=lambda n: (not attending[n].window, n))
-        self.model = copy.copy(target)
-        self.model.caches = Caches([*[None] * self.number, attending[self.number]], target.context)
-        self.caches, self.attention = self.model.caches, target.attention
+        self.model, self.attention = target, target.attention
+        self.caches = Caches([*[None] * self.number, attending[self.number]], target.context)
         self.made_for = MadeFor(target.hidden_size, target.vocab_size, target.attention.layers)
 
     @property
@@ -50,7 +43,7 @@ class MtpLayer:
 
     def list_operations(self, program: _core.Program, weights: Weights) -> StepPorts:
         model, hidden = self.model, self.model.hidden_size
-        p = Listing(program, weights, hidden, model.biased())
+        p = Listing(program, weights, hidden, model.biased(), model.rules, self.caches)
         joined = p.buffer("joined", 2 * hidden)
         program.rms_norm_heads(joined, hidden, model.gains(p, "input_norms"), model.epsilon)
         program.multiply(joined, weights.stack("fc"), p.residual)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from outrider.models.config import Config
-from outrider.models.weights.weight import Weight
+from outrider.architectures.weight import Weight
+from outrider.files.config import Config
 
 HasTensor = Callable[[str], bool]
 
@@ -47,11 +47,11 @@ class FusingNetwork(Protocol):
     target_layers: list[int]  # whose inputs it reads
 
     def find_weights(self, has: HasTensor) -> dict[str, Weight]:
-        """Return the weights, some of which only the checkpoint's own names can tell."""
+        """Return the weights. Which there are depends on the tensors that the checkpoint has."""
 
 
 def own_embedding_and_head(network: FusingNetwork, has: HasTensor) -> dict[str, Weight]:
-    """Return those of the two that it does not borrow from the target."""
+    """Return the drafter's embedding and head, unless it borrows them from the target."""
     hidden, weights = network.hidden_size, {}
     cannot_borrow = hidden != network.target_hidden_size
     if cannot_borrow or has("embed_tokens.weight"):

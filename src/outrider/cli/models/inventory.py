@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING
 from outrider import stored
 from outrider.architectures import ARCHITECTURES, text_config
 from outrider.errors import OutriderError
+from outrider.files.config import Config
 from outrider.models import file_names, last_use
 from outrider.models.checkpoint import gguf_label, hub_label
-from outrider.models.config import Config
 from outrider.models.hub.client import snapshot_folder
 from outrider.models.hub.short_names import shortened, suggestion
 from outrider.models.hub.snapshot import HubName

@@ -7,13 +7,13 @@ from numpy.typing import NDArray
 
 from outrider import _core
 from outrider.architectures.drafters.protocol import FusingNetwork, MadeFor
+from outrider.architectures.weight import Weight
 from outrider.drafters.learned.trained import find_heads
 from outrider.drafters.protocol import Drafter, Target
 from outrider.errors import OutriderError, whole_number
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, PathName
 from outrider.models.weights.tensors import Shards
-from outrider.models.weights.weight import Weight
 from outrider.runners.cpu.weight_cache import cached_weights
 from outrider.runners.cpu.weights import MappedWeights
 from outrider.sampling.logits import FloatArray

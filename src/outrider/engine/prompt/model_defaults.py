@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from outrider.chat.replies.forms import CALL_ENDS
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError
+from outrider.files.config import Config
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.config import Config
 from outrider.sampling.options import Sampling
 
 _IN_TRANSFORMERS = {  # the options that it names differently

@@ -11,23 +11,23 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider import _core
+from outrider import _core, stored
+from outrider.architectures.weight import Weight, same_shape
 from outrider.errors import OutriderError, first_line
-from outrider.files.writing import write_whole
-from outrider.models.config import Config, damaged
+from outrider.files.config import Config, damaged
 from outrider.models.gguf import generation, ollama, settings, vocabulary
 from outrider.models.gguf.header import Stored, read_header
 from outrider.models.gguf.names import Naming
 from outrider.models.gguf.tensor_types import TensorType
 from outrider.models.gguf.widening import widened, wider_formats
-from outrider.models.hub.snapshot import HubCommit
-from outrider.models.weights.weight import Weight, same_shape
+from outrider.models.hub.client import Repository
 
 _TOKENIZER_VERSION = 3  # changes whenever the same file would give another tokenizer
 _MTP = "mtp."  # tensors that a file has under this prefix keep the checkpoint's names and values
 _ENCODERS = ("v.", "a.", "mm.", "vision_tower.", "model.vision_tower.")  # in Ollama's files
 _SMALL_FLOATS = ("F8_E4M3", "NVFP4")  # every value of these is also one of bfloat16
-_JOINED = {  # tensors that a file may have joined by rows: the joined one, and which comes second
+# Two tensors may be stored as one. Each maps to the joined name, and whether its rows come second.
+_JOINED = {
     "attn_qkv": ("attn_qkv_gate", False),
     "attn_gate": ("attn_qkv_gate", True),
     "ssm_beta": ("ssm_beta_alpha", False),
@@ -35,7 +35,7 @@ _JOINED = {  # tensors that a file may have joined by rows: the joined one, and 
     "ffn_gate_exps": ("ffn_gate_up_exps", False),
     "ffn_up_exps": ("ffn_gate_up_exps", True),
 }
-_FUSED_OTHERWISE = {"attn_q": "attn_qkv", "attn_qkv": "ssm_in"}
+_FUSED_OTHERWISE = {"attn_q": "attn_qkv", "attn_qkv": "ssm_in"}  # which we refuse by name
 
 
 class _Place(NamedTuple):
@@ -50,8 +50,9 @@ class GgufFile:
 
     WEIGHTS_VERSION = 2  # changes whenever the same file would give other converted weights
 
-    def __init__(self, paths: Sequence[Path], hub: HubCommit | None = None) -> None:
+    def __init__(self, paths: Sequence[Path], hub: Repository | None = None) -> None:
         self.paths, self._hub = list(paths), hub
+        self.parts = [p.relative_to(hub.folder).as_posix() if hub else p.name for p in paths]
         headers = [read_header(p, self._size(p), functools.partial(self._read, p)) for p in paths]
         self._metadata, self._stored, further_settings = ollama.translated(
             Config(paths[0], headers[0].metadata),
@@ -82,14 +83,14 @@ class GgufFile:
 
     def write_tokenizer(self, folder: Path) -> None:
         for name, content in vocabulary.tokenizer_files(self._metadata).items():
-            with write_whole(folder / name) as file:
-                file.write(json.dumps(content).encode())
+            stored.TOKENIZERS.write(folder / name, json.dumps(content).encode())
 
     def check_all_read(self, weights: Collection[Weight]) -> None:
-        """A tensor that nothing reads would have changed the arithmetic."""
+        """Refuse a tensor that we would ignore, as the model would be wrong without it."""
         read = {self._find(part).name for weight in weights for part in weight.parts}
         for matrix in [name.removesuffix(".weight") for name in read]:
-            read |= {f"{matrix}.scale", f"{matrix}.input_scale"}  # the latter rounds activations
+            # An input_scale only rounds activations, so it is safe to ignore.
+            read |= {f"{matrix}.scale", f"{matrix}.input_scale"}
         for name in sorted(self._stored.keys() - read - set(settings.ROPE_TENSORS)):
             is_beside = name.startswith((*_ENCODERS, _MTP))
             if not is_beside and not self._family.unused(self.config, name):
@@ -185,22 +186,20 @@ class GgufFile:
         return (name, None) if kept else self._naming.place(name)
 
     def _find(self, name: str) -> _Place:
-        stored, expert = self._place(name)
-        if stored in self._stored:
-            return _Place(stored, self._stored[stored], expert)
+        wanted, expert = self._place(name)
+        if wanted in self._stored:
+            return _Place(wanted, self._stored[wanted], expert)
         for own, (joined, second) in _JOINED.items():
-            if (other := stored.replace(f".{own}.weight", f".{joined}.weight")) in self._stored:
+            if (other := wanted.replace(f".{own}.weight", f".{joined}.weight")) in self._stored:
                 return _Place(other, self._stored[other], expert, second)
-        layer, _, role = stored.removesuffix(".weight").rpartition(".")
-        if (
-            role in _FUSED_OTHERWISE
-            and (fused := f"{layer}.{_FUSED_OTHERWISE[role]}.weight") in self._stored
-        ):
+        layer, _, role = wanted.removesuffix(".weight").rpartition(".")
+        fused = f"{layer}.{_FUSED_OTHERWISE.get(role)}.weight"
+        if role in _FUSED_OTHERWISE and fused in self._stored:
             raise OutriderError(
                 f"{self.paths[0]} has the fused tensor {fused}, which is not run. "
-                f"Use a file that has {stored}."
+                f"Use a file that has {wanted}."
             )
-        raise OutriderError(f"{self.paths[0]} lacks the tensor {stored}. Fetch it again.")
+        raise OutriderError(f"{self.paths[0]} lacks the tensor {wanted}. Fetch it again.")
 
     def _rows(self, tensor: Stored, first: int, count: int) -> NDArray[np.uint8]:
         size = count * tensor.row_bytes
@@ -211,7 +210,7 @@ class GgufFile:
 
     def _read(self, path: Path, start: int, size: int) -> bytes:
         if self._hub and not path.exists():
-            return self._hub.read(self._hub.gguf[self.paths.index(path)], start, size)
+            return self._hub.read(self.parts[self.paths.index(path)], start, size)
         try:
             with path.open("rb") as file:
                 return os.pread(file.fileno(), size, start)
@@ -220,6 +219,6 @@ class GgufFile:
 
     def _size(self, path: Path) -> int:
         if self._hub and not path.exists():
-            part = self._hub.gguf[self.paths.index(path)]
+            part = self.parts[self.paths.index(path)]
             return self._hub.download_size([part]) or sys.maxsize  # if the hub does not say
         return path.stat().st_size

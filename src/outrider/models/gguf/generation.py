@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from outrider.models.config import Config, damaged
+from outrider.files.config import Config, damaged
 from outrider.models.gguf.vocabulary import end_tokens
 
 PREFIX = "general.sampling."

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from outrider.errors import OutriderError
-from outrider.models.config import damaged
+from outrider.files.config import damaged
 from outrider.models.gguf.tensor_types import TENSOR_TYPES, TensorType
 
 LONGEST_HEADER = 256 << 20  # bytes

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from outrider.models.gguf.settings import GgufFamily
+from outrider.architectures.gguf_family import GgufFamily
 
 _EXPERT = re.compile(r"model\.layers\.(\d+)\.(?:\w+\.)?experts\.(\d+)\.(\w+)\.(weight|bias)")
 _WITHIN = re.compile(r"model\.(?:layers\.(\d+)\.)?(.+)")
@@ -43,7 +43,7 @@ class Naming:
         rows = np.arange(start, stop)
         if not self._family.interleaves_rope or not re.search(r"\.[qk]_proj\.", name):
             return rows
-        # There RoPE turns neighbours, where a checkpoint's turns dimensions i and i + half.
+        # In the file RoPE pairs neighbouring dimensions. In a checkpoint it pairs i and i + half.
         within, half = rows % self._head_size, self._head_size // 2
         return rows - within + within % half * 2 + within // half
 

@@ -1,7 +1,7 @@
 """Where Ollama's GGUF files differ from llama.cpp's.
 
 Ollama has a converter of its own. It spells some keys and tensors otherwise, and leaves out or
-misstates some facts that its engine knows by heart. `DIFFERENCES` lists these, and `translated`
+misstates some facts that its engine has built in. `DIFFERENCES` lists these, and `translated`
 gives the header that llama.cpp would have written. No key says who wrote a file, so each entry
 acts only on what the file shows.
 """
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from outrider.models.config import Config
+from outrider.files.config import Config
 from outrider.models.gguf.header import Stored
 
 _ARCHITECTURE, _TEMPLATE = "general.architecture", "tokenizer.chat_template"
@@ -46,7 +46,7 @@ class Contents:
         return pieces if isinstance(pieces := self.tokenizer("tokens"), list) else []
 
     def has_ollamas_bpe(self) -> bool:
-        """BPE has no use for scores, but Ollama writes them."""
+        """Recognise a BPE tokenizer that Ollama wrote: it has scores, which BPE never uses."""
         has_keys = self.tokenizer("pre") is not None and self.tokenizer("scores") is not None
         return has_keys and self.tokenizer("model") == "gpt2"
 

@@ -1,33 +1,15 @@
 """From GGUF's metadata to a checkpoint's config."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
 from typing import Any
 
+from outrider.architectures import ARCHITECTURES
+from outrider.architectures.gguf_family import KEYS, GgufFamily
 from outrider.errors import OutriderError
-from outrider.models.config import Config
+from outrider.files.config import Config
 
-KEYS = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "attention.sliding_window": "sliding_window",
-    "attention.sliding_window_pattern": "sliding_window_pattern",
-    "rope.freq_base": "rope_theta",
-    "rope.freq_base_swa": "rope_local_base_freq",
-    "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "attn_logit_softcapping": "attn_logit_softcapping",
-    "final_logit_softcapping": "final_logit_softcapping",
-    "expert_count": "num_local_experts",
-    "expert_used_count": "num_experts_per_tok",
-    "expert_feed_forward_length": "moe_intermediate_size",
-}
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+# The keys beside a family's own that we understand. A file that sets any other is refused.
 _READ_APART = {"vocab_size", "attention.value_length", "rope.dimension_count", "rope.scaling.type"}
 _READ_APART |= {"rope.scaling.factor", "rope.scaling.attn_factor", "rope.scaling.finetuned"}
 YARN_KEYS = {
@@ -44,36 +26,13 @@ _READ_APART |= {"rope.scaling.yarn_ext_factor"}  # which neither transformers no
 STILL = 1e30  # as a divisor of RoPE's frequency, it marks a pair that does not turn
 
 
-@dataclass(frozen=True)
-class GgufFamily:
-    """How GGUF stores one family. Each architecture's file has one."""
-
-    name: str  # GGUF's, under general.architecture
-    interleaves_rope: bool = False  # whether the rows of queries and keys are reordered
-    norm_offset: int = 0  # what has been added to the weights of norms
-    keys: Mapping[str, str] = field(default_factory=lambda: KEYS)  # GGUF's, and the config's
-    # Given the config that the keys make and the tensors' names, it says what else a file implies.
-    implied: Callable[[Config, Collection[str]], dict[str, Any]] = lambda config, tensors: {}
-    # The `gguf` package knows most tensors' names. These are the others, by the checkpoint's name
-    # within a layer or within the model. With them, the package is asked for Qwen 3's.
-    names: Mapping[str, str] = field(default_factory=dict)
-    unused: Callable[[Config, str], bool] = lambda config, tensor: False  # what files may also hold
-
-
-def weight_names(names: Mapping[str, str]) -> dict[str, str]:
-    """From the names of modules, in a checkpoint and in GGUF, to those of their weights."""
-    return {f"{module}.weight": f"{stored}.weight" for module, stored in names.items()}
-
-
-FAMILIES: dict[str, GgufFamily] = {}  # by model_type; the registry of architectures fills this
-
-
 def family_of(metadata: Config) -> tuple[str, GgufFamily]:
-    """Return the first model_type that is stored under a file's architecture."""
+    """Return a file's model_type and family. Of those that share a name, the first is taken."""
     name = metadata.get("general.architecture")
-    if found := next((pair for pair in FAMILIES.items() if pair[1].name == name), None):
-        return found
-    known = ", ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
+    for model_type, architecture in ARCHITECTURES.items():
+        if architecture.GGUF.name == name:
+            return model_type, architecture.GGUF
+    known = ", ".join(dict.fromkeys(each.GGUF.name for each in ARCHITECTURES.values()))
     raise OutriderError(
         f"{metadata.path} has the architecture {str(name)[:40]!r}. From GGUF we run: {known}."
     )
@@ -119,12 +78,9 @@ def _rope_scaling(own: Config, factors: dict[str, list[float]]) -> dict[str, Any
     kind = own.get("rope.scaling.type", "none")
     if factors and kind in ("none", "longrope"):
         always, short, long = map(factors.get, ROPE_TENSORS)
-        if (
-            always
-            and (turning := always.count(1)) < len(always)
-            and min(always[turning:]) > STILL / 2
-        ):
-            share = (turning + 0.5) / len(always)  # the count of pairs is rounded down from it
+        turning = always.count(1) if always else 0
+        if always and turning < len(always) and min(always[turning:]) > STILL / 2:
+            share = (turning + 0.5) / len(always)  # the half survives rounding down to whole pairs
             return {"rope_type": "proportional", "partial_rotary_factor": share}
         return {
             "rope_type": "longrope",

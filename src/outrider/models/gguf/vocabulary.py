@@ -7,7 +7,7 @@ from typing import Any
 from gguf import TokenType
 
 from outrider.errors import OutriderError
-from outrider.models.config import Config, damaged
+from outrider.files.config import Config, damaged
 from outrider.models.gguf.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 
 log = logging.getLogger("outrider")
@@ -27,7 +27,8 @@ _ENDS = {
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
     f"<\uff5cend{SPACE}of{SPACE}sentence\uff5c>",
 }
-_FILL_IN_ENDS = {  # by the key that names the token; without it, these spellings count
+# Tokens that end a fill-in-the-middle answer. If the file names none, these spellings count.
+_FILL_IN_ENDS = {
     "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
     "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
     "fim_sep": ("<|file_sep|>", "<|plamo:file_separator|>"),
@@ -165,7 +166,7 @@ def _bpe(metadata: Config, splitting: PreTokenizer) -> dict[str, Any]:
 
 
 def _sentencepiece(metadata: Config, ids: dict[str, int], types: list[int]) -> dict[str, Any]:
-    """SentencePiece joins the neighbours that make the best piece, so any split is a merge."""
+    """GGUF has scores but no merges. Each way to cut a piece in two known ones becomes a merge."""
     scores = _list(metadata, "scores", float | int, len(types)) or [0.0] * len(types)
     merges = [
         (piece[:cut], piece[cut:])

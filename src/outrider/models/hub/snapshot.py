@@ -1,29 +1,22 @@
-"""From a hub name to one commit's folder in the hub's cache, with only the files that we read."""
+"""Deciding which commit and which files a hub name means.
 
-import contextlib
+The decision is stored in a *pointer*, a small file in our cache. So a model that has run once
+starts without the network, and keeps its text when its branch moves on.
+"""
+
 import hashlib
-import json
-import logging
 import os
 import re
-import shutil
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from outrider.errors import OutriderError, size_text
-from outrider.files.writing import write_whole
+from outrider import stored
+from outrider.errors import OutriderError
 from outrider.models import file_names
 from outrider.models.file_names import SMALL_FILES, WEIGHT_FILES, is_gguf, parts_of
-from outrider.models.hub.client import Repository, not_readable, snapshot_folder
+from outrider.models.hub.client import Repository, not_downloaded, not_readable, snapshot_folder
 
-log = logging.getLogger("outrider.progress")
-
-# A pointer is a small file in our cache, which says what commit and files a name has meant.
-POINTERS = "snapshots-v1"
-_VERSION = 2  # of a pointer. Version 1 has no number, and lacks some of the small files.
 _HUB_NAME = re.compile(
     r"((https://)?(hf|huggingface)\.co/)?(?P<repository>(\w[\w.-]{0,95}/)?\w[\w.-]{0,95})"
     r"(:(?P<tag>[^/].*)|(/(tree|blob|resolve)/(?P<revision>[\w.-]+))?"
@@ -46,115 +39,54 @@ class HubName(NamedTuple):
         return cls(found["repository"], tag, revision or found["revision"])
 
 
-@dataclass(frozen=True)
-class HubCommit:
-    """One commit of a hub model. Its small files are on the disk; its weights may not be yet."""
-
-    name: str
-    folder: Path  # named after the commit
-    gguf: Sequence[str]  # the parts of the GGUF file that was chosen, if one was
-    repository: Repository | None  # None if offline
-
-    def has(self, file: str) -> bool:
-        return (self.folder / file).exists() or self._online().has(file)
-
-    def files_here(self) -> list[str]:
-        return _files_in(self.folder)
-
-    def contents(self) -> str:
-        """Return a sentence that lists its files, for an error."""
-        listed = self.repository and self.repository.listing
-        return file_names.described(listed or self.files_here())
-
-    def download_size(self, files: Sequence[str]) -> int:
-        """Return the bytes of those files that are not here yet, as far as the hub says."""
-        return sum(self._online().size_of(file) for file in self._missing(files))
-
-    def read(self, file: str, start: int, size: int) -> bytes:
-        """Return part of a file that is not here yet."""
-        return self._online().read(file, start, size)
-
-    def fetch(self, files: Sequence[str]) -> None:
-        if not (missing := self._missing(files)):
-            return
-        size = self.download_size(missing)
-        nearest = next(folder for folder in (self.folder, *self.folder.parents) if folder.exists())
-        if size > (free := shutil.disk_usage(nearest).free):
-            raise OutriderError(
-                f"{self.name} needs {size_text(size)} of disk space, but {size_text(free)} is "
-                "free. Free some, or move downloads with HF_HOME."
-            )
-        what = f"{self.name}:{self.gguf[0]}" if self.gguf else self.name
-        log.info("Downloading %s%s.", what, f" ({size_text(size)})" if size else "")
-        for file in missing:
-            self._online().download(file)
-
-    def _missing(self, files: Sequence[str]) -> list[str]:
-        return [file for file in files if not (self.folder / file).exists()]
-
-    def _online(self) -> Repository:
-        if self.repository is None:
-            raise _not_downloaded(self.name)
-        return self.repository
+class _Pointer(NamedTuple):
+    folder: Path
+    files: list[str]  # a checkpoint's small files, or the parts of a GGUF file
+    complete: bool = True
 
 
-def find_commit(name: HubName, cache: Path, offline: bool) -> HubCommit:
-    """Return the commit that this name meant last time, or else ask the hub.
+def find_commit(name: HubName, cache: Path, offline: bool) -> tuple[Repository, list[str]]:
+    """Return a name's repository, with the parts of its GGUF file if it means one.
 
-    So a cached model starts without the network, and keeps its text when its branch moves on.
+    A checkpoint's small files are then on the disk. Weights may not be yet.
     """
     offline = offline or os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
     wanted = parts_of(name.tag) if name.tag else []
     key = hashlib.sha256(ascii((name.repository, name.revision, *wanted)).encode()).hexdigest()
-    pointer = cache / POINTERS / f"{key[:24]}.json"
-
-    def hub(folder: Path, files: Sequence[str], asked: Repository | None = None) -> HubCommit:
-        repository = asked or Repository(name.repository, name.revision, folder.name)
-        gguf = [file for file in files if is_gguf(file)]
-        return HubCommit(name.repository, folder, gguf, None if offline else repository)
-
-    known = _read_pointer(pointer)
-    if known and (known.complete or offline):
-        return hub(known.folder, known.files)
-    try:
-        if offline:
-            raise _not_downloaded(name.repository)
-        repository = Repository(name.repository, name.revision, known and known.folder.name)
-        files = _choose_gguf(repository, name) or _download_small_files(repository)
-    except OutriderError:
-        if earlier := known or _downloaded_earlier(name):
-            return hub(earlier.folder, earlier.files)
-        raise
-    folder = snapshot_folder(name.repository, str(repository.commit))
-    with write_whole(pointer) as file:
-        file.write(
-            json.dumps({"version": _VERSION, "folder": str(folder), "files": files}).encode()
-        )
-    return hub(folder, files, repository)
+    path = stored.SNAPSHOTS.path(cache, f"{key[:24]}.json")
+    known = stored.SNAPSHOTS.read(path, _pointer)
+    if known is None or not known.complete:
+        try:
+            if offline:
+                raise not_downloaded(name.repository)
+            folder = snapshot_folder(name.repository, known.folder.name) if known else None
+            repository = Repository(name.repository, name.revision, offline, folder)
+            gguf = _choose_gguf(repository, name)
+            files = gguf or _download_small_files(repository)
+        except OutriderError:
+            if (known := known or _downloaded_earlier(name)) is None:
+                raise
+        else:
+            stored.SNAPSHOTS.write(path, {"folder": str(repository.folder), "files": files})
+            return repository, gguf
+    repository = Repository(name.repository, name.revision, offline, known.folder)
+    return repository, list(filter(is_gguf, known.files))
 
 
 def drop_dead_pointers(cache: Path) -> None:
     """Remove those whose files are gone."""
-    for path in (cache / POINTERS).glob("*.json"):
-        if _read_pointer(path) is None:
+    for path in (cache / stored.SNAPSHOTS.folder).glob("*.json"):
+        if stored.SNAPSHOTS.read(path, _pointer) is None:
             path.unlink(missing_ok=True)
 
 
-class _Pointer(NamedTuple):
-    folder: Path
-    files: list[str]
-    complete: bool = True
-
-
-def _read_pointer(path: Path) -> _Pointer | None:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then there is none
-        stored = json.loads(path.read_bytes())
-        folder, files = Path(stored["folder"]), stored["files"]
-        if files and all((folder / file).exists() for file in files):
-            # The files that version 1 left out matter only to a model that has no template yet.
-            complete = "version" in stored or is_gguf(files[0]) or _has_template(folder)
-            return _Pointer(folder, files, complete)
-    return None
+def _pointer(record: stored.Record) -> _Pointer | None:
+    folder, files = Path(record["folder"]), record["files"]
+    if not files or not all((folder / file).exists() for file in files):
+        return None
+    # The files that release 0.1 left out matter only to a model that has no template yet.
+    complete = not record.get("may_lack_files") or is_gguf(files[0]) or _has_template(folder)
+    return _Pointer(folder, files, complete)
 
 
 def _has_template(folder: Path) -> bool:
@@ -201,26 +133,15 @@ def _download_small_files(repository: Repository) -> list[str]:
     wanted = [*SMALL_FILES, weights] if weights.endswith(".json") else SMALL_FILES
     with ThreadPoolExecutor(4) as pool:
         files = [f for f, has in zip(wanted, pool.map(repository.has, wanted), strict=True) if has]
-    for file in files:
-        repository.download(file)
+    repository.download(files)
     return files
 
 
 def _downloaded_earlier(name: HubName) -> _Pointer | None:
     """Find a copy that another program left in the hub's cache."""
     folder = snapshot_folder(name.repository, name.revision or "main")
-    here = _files_in(folder)
+    here = file_names.files_in(folder)
     ggufs = file_names.matching_gguf(here, name.tag)
     if ggufs and (name.tag or not set(WEIGHT_FILES) & set(here)):
         return _Pointer(folder, parts_of(ggufs[0]))
     return _Pointer(folder, []) if "config.json" in here and not name.tag else None
-
-
-def _files_in(folder: Path) -> list[str]:
-    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-
-
-def _not_downloaded(name: str) -> OutriderError:
-    return OutriderError(
-        f"{name} is not a folder and has not been downloaded. Run once without offline mode."
-    )

@@ -79,7 +79,10 @@ def compact(tokens: Iterator[int]) -> list[int]:
 
 
 def _depends_on_what_follows(tokenizer: tokenizers.Tokenizer, part: str) -> bool:
-    """A run of blanks is split by how it ends. So is a word, but for BPE, which merges locally."""
+    """Tell whether text far to the right could change this part's tokens.
+
+    That is so inside a run of blanks. It is also so inside a word, unless the tokenizer is BPE.
+    """
     is_in_a_word = " " not in part and "\n" not in part
     return part.isspace() or (is_in_a_word and not isinstance(tokenizer.model, BPE))
 

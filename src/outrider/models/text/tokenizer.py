@@ -14,9 +14,9 @@ from pathlib import Path
 import tokenizers
 
 from outrider.errors import OutriderError, first_line
+from outrider.files.config import Config, damaged
 from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint, locate, required
-from outrider.models.config import Config, damaged
 from outrider.models.loaded import converted_tokenizer, name_of, saved
 from outrider.models.model import Model
 from outrider.models.text.long_texts import token_list
@@ -65,8 +65,7 @@ class Tokenizer:
     def token_for(self, role: str) -> int | None:
         """Return the token with a role, such as "eos_token"."""
         if role in self._roles:
-            token: int | None = self._inner.token_to_id(self._roles[role])
-            return token
+            return self.token_spelt(self._roles[role])
         # An older checkpoint, such as GPT-2's, names its roles only in its config.
         config = Config.read(self.path.with_name("config.json"), optional=True)
         return next(iter(config.token_ids(f"{role}_id")), None)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 
 import numpy as np
+from numpy.typing import NDArray
 
 from outrider.models.text.tokenizer import Tokenizer
 
@@ -41,7 +42,8 @@ class Vocabulary:
     def _encode_part(self, text: str) -> list[int]:
         data = text.encode(errors="surrogateescape")
         if not _RAW_BYTES.match(text):
-            # A tokenizer that pads the first word with a space can pad a line feed instead.
+            # Some tokenizers put a space before the first word. To avoid that, encode the text
+            # after a line feed, and drop the tokens that stand for the line feed.
             for padding in ("", "\n"):
                 tokens = self.tokenizer.encode(padding + text)
                 pieces = [self.piece(token) for token in tokens]
@@ -90,15 +92,12 @@ class VocabularyMap:
         return {side.tokenizer.spelling(token) for side in (self.target, self.draft)}
 
 
-def _matches(source: Vocabulary, other: Vocabulary) -> "np.ndarray[tuple[int], np.dtype[np.int32]]":
+def _matches(source: Vocabulary, other: Vocabulary) -> NDArray[np.int32]:
     found = np.array([other.token_of.get(piece, -1) for piece in source.pieces], np.int32)
-    for role in ("unk_token", "bos_token", "eos_token"):  # where one token has several, the last
+    for role in ("unk_token", "bos_token", "eos_token"):  # if roles share a token, the last wins
         ours, theirs = source.tokenizer.token_for(role), other.tokenizer.token_for(role)
-        if (
-            ours is not None
-            and theirs is not None
-            and ours < len(found)
-            and theirs < len(other.pieces)
-        ):
+        if ours is None or theirs is None:
+            continue
+        if ours < len(found) and theirs < len(other.pieces):
             found[ours] = theirs
     return found

@@ -1,6 +1,5 @@
 """A checkpoint of Medusa's heads, in safetensors or as a pickle of tensors."""
 
-import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from outrider.errors import OutriderError, first_line
+from outrider.files.config import Config, damaged
 from outrider.models.checkpoint import Checkpoint, required
-from outrider.models.config import Config, damaged
 from outrider.models.weights.tensors import load_pickle
 
 _FILES = (
@@ -31,14 +30,13 @@ class HeadFiles:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "HeadFiles":
-        folder, hub, source = checkpoint.folder, checkpoint.hub, checkpoint.name
-        here = [name for name in _FILES if (folder / name).exists()]
-        if not here and hub:
-            here = list(itertools.islice(filter(hub.has, _FILES), 1))
-            hub.fetch(here)
-        if not here:
-            raise OutriderError(f"{source} has no heads. It needs one of: {', '.join(_FILES)}.")
-        return cls(required(folder / here[0]), checkpoint.config)
+        if (name := checkpoint.first_of(_FILES)) is None:
+            raise OutriderError(
+                f"{checkpoint.name} has no heads. It needs one of: {', '.join(_FILES)}."
+            )
+        if checkpoint.hub:
+            checkpoint.hub.fetch([name])
+        return cls(required(checkpoint.folder / name), checkpoint.config)
 
     @property
     def names(self) -> set[str]:
@@ -49,9 +47,8 @@ class HeadFiles:
             self._tensors = {name.removeprefix(prefix): t for name, t in self._tensors.items()}
 
     def count(self, name_of: Callable[[int], str]) -> int:
-        """Count numbered tensors. One that is missing among them is found when it is read."""
-        present = (n for n in range(256) if name_of(n) in self._tensors)
-        return max(itertools.chain([-1], present)) + 1
+        """Count numbered tensors by the highest number. A gap is reported when it is read."""
+        return max((n + 1 for n in range(256) if name_of(n) in self._tensors), default=0)
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._tensors:

@@ -1,21 +1,21 @@
 """Finding the MTP layer that was published with a model: in its own files, or beside them."""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from outrider import stored
+from outrider.architectures.drafters import mtp
 from outrider.errors import OutriderError
-from outrider.files.writing import write_whole
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.file_names import mtp_files, plain_name
-from outrider.models.hub.snapshot import POINTERS
+from outrider.models.file_names import files_in, mtp_files, plain_name
 from outrider.models.model import Model
 
-PREFIX = "mtp."
+PREFIX = mtp.PREFIX
 _FIRST_TENSOR = "mtp.fc.weight"
-_ALWAYS, _SOMETIMES = "qwen3_5", "qwen3_next"  # how model_type begins, by who has the layer
+# The starts of the model_types that are always published with the layer, and only sometimes.
+_ALWAYS, _SOMETIMES = "qwen3_5", "qwen3_next"
 
 
 def has_mtp(checkpoint: Checkpoint) -> bool:
@@ -42,7 +42,7 @@ def own_mtp(target: Checkpoint, cache: Path) -> Checkpoint | None:
 
 
 def comes_with_mtp(target: Checkpoint, cache: Path) -> bool:
-    """Tell without a download. With no header or index to ask, that takes the config's word."""
+    """Tell without a download. If there is no header or index to read, trust the config."""
     if not may_have_mtp(target):
         return False
     if target.gguf or target.is_sharded or target.is_downloaded():
@@ -73,14 +73,14 @@ def _beside(target: Checkpoint, cache: Path) -> Checkpoint | None:
             if name := best(os.listdir(folder)):
                 return Checkpoint.find(Model(folder / name, cache_dir=cache), offline=True)
         return None
-    name = best(hub.files_here())
-    lacking = cache / POINTERS / f"{target.label}.no-mtp"  # so that later starts need not ask
-    if name is None and hub.repository and not lacking.exists():
-        listing = hub.repository.listing
-        if (name := best(listing or ())) is None and listing:
-            with write_whole(lacking):
-                pass
+    name = best(files_in(hub.folder))
+    # An empty file records that the repository has none, so that later starts need not ask.
+    lacking = stored.SNAPSHOTS.path(cache, f"{target.label}.no-mtp")
+    if name is None and not lacking.exists() and hub.listing:
+        name = best(hub.listing)
+        if name is None:
+            stored.SNAPSHOTS.write(lacking, b"")
     if name is None:
         return None
     model = Model(f"{hub.name}:{name}", cache_dir=cache)
-    return Checkpoint.from_gguf(model, [hub.folder / name], dataclasses.replace(hub, gguf=[name]))
+    return Checkpoint.from_gguf(model, [hub.folder / name], hub)

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from outrider.architectures.weight import Slice, Weight, same_shape
 from outrider.errors import OutriderError, first_line, needs_extra
-from outrider.models.config import damaged
-from outrider.models.weights.weight import Slice, Weight, same_shape
+from outrider.files.config import damaged
 
 _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _FP8, _BYTES = "F8_E4M3", "U8"
@@ -22,7 +22,7 @@ _NUMPY_TYPES = _FLOATS | _INTEGERS | {_FP8: "float8_e4m3fn", _BYTES: "uint8"}
 
 
 class Tensors(Protocol):
-    """Each method is given the name of a part, and the weight that it is a part of."""
+    """A reader of tensors. `name` is a tensor's, and `weight` is the stack that it belongs to."""
 
     def has(self, name: str) -> bool: ...
 
@@ -58,10 +58,8 @@ class Shards:
 
     def __init__(self, shards: Sequence[Path], block: Sequence[int] = ()) -> None:
         """`block` is the rows and columns that share a scale in FP8."""
-        self._folder, self._block = (
-            shards[0].parent,
-            block if len(block) == 2 and all(block) else (128, 128),
-        )
+        self._folder = shards[0].parent
+        self._block = block if len(block) == 2 and all(block) else (128, 128)
         self._found = {name: stored for shard in shards for name, stored in self._list(shard)}
 
     def _list(self, shard: Path) -> Iterator[tuple[str, _Stored]]:
@@ -120,14 +118,12 @@ class Shards:
     def _check_scales(self, name: str, shape: tuple[int, ...]) -> None:
         """FP8 has one scale for the whole matrix, or one for each block. The last may be short."""
         scales = self._scales_name(name)
-        grid = (
-            *shape[:-2],
-            *(-(-n // side) for n, side in zip(shape[-2:], self._block, strict=True)),
-        )
-        self._check(scales, (1,) if same_shape(self._found[scales].shape, ()) else grid, [*_FLOATS])
+        blocks = [-(-n // side) for n, side in zip(shape[-2:], self._block, strict=True)]
+        is_single = same_shape(self._found[scales].shape, ())
+        self._check(scales, (1,) if is_single else (*shape[:-2], *blocks), [*_FLOATS])
 
     def _scales_name(self, name: str) -> str:
-        """Despite its name, either multiplies."""
+        """Checkpoints call them `_scale` or `_scale_inv`. Both multiply the weights."""
         return self._spelling(f"{name}_scale") or self._stored_name(f"{name}_scale_inv")
 
     def exact_blocks(
@@ -136,7 +132,7 @@ class Shards:
         return self._blocks(name, weight, start, stop) if format == weight.own_format else None
 
     def _blocks(self, name: str, weight: Weight, start: int, stop: int) -> NDArray[np.uint8]:
-        """MXFP4's byte j holds weights 2j and 2j + 1 here, and j and j + 16 in GGUF."""
+        """Repack MXFP4 for GGUF, where byte j has weights j and j + 16, not 2j and 2j + 1."""
         place = self._place(name, weight)
         pairs, scales = (
             self._array(place.fused + part)[place.expert][place.rows[start:stop]]
@@ -194,7 +190,7 @@ class Shards:
         raise self._lacks(name)
 
     def _spelling(self, name: str) -> str | None:
-        """A model may have been saved without its head, or inside one that also sees images."""
+        """Return the stored name. Its prefix differs in a bare model and in a multimodal one."""
         rest = name.partition(".")[2] if name.startswith(("model.", "transformer.")) else name
         candidates = (name, rest, f"language_model.{name}", f"model.language_model.{rest}")
         return next((each for each in candidates if each in self._found), None)

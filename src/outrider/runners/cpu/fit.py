@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from outrider.architectures.weight import Weight
 from outrider.errors import size_text
-from outrider.models.weights.weight import Weight
 from outrider.runners.cpu.weights import Layout, uniform
 
 _GGUF_BITS = {"Q4_K_M": 4.9, "Q3_K_M": 4.0, "Q2_K": 3.2}  # a weight, roughly, over a whole file

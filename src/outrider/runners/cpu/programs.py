@@ -27,9 +27,9 @@ class Programs:
     ) -> None:
         self.model, self.head_stage = model, model.attention.layers + 1
         self.by_longest_text: dict[int, _core.Program] = {}
-        for longest, each in filter(None, [model.for_short_texts(), (sys.maxsize, model)]):
+        for longest, rules in filter(None, [model.for_short_texts(), (sys.maxsize, model.rules)]):
             program = self.by_longest_text[longest] = new_program()
-            self.ports = each.build(program, weights)  # which are the same in both
+            self.ports = model.build(program, weights, rules)  # which are the same in both
 
     def run(
         self,

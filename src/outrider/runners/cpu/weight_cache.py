@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from outrider import stored
+from outrider.architectures.weight import Weight
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.last_use import note_use
-from outrider.models.weights.weight import Weight
 from outrider.runners.cpu.fit import format_that_fits
 from outrider.runners.cpu.weights import Layout, MappedWeights, check_shapes, uniform
 from outrider.runners.runtime import Runtime

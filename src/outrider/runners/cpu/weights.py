@@ -20,9 +20,9 @@ import numpy as np
 import xxhash
 
 from outrider import _core
+from outrider.architectures.weight import Weight
 from outrider.errors import OutriderError, first_line
 from outrider.models.weights.tensors import Tensors
-from outrider.models.weights.weight import Weight
 
 SPAN = 64 << 20
 

@@ -69,11 +69,10 @@ class _Closer:
             return self.close(part, self._applying(_at_same_place(path, others)))
 
         result = with_parts(schema, close_part)
+        target = resolved(schema, self._root)
         if self._leads_back(schema):
             del result["$ref"]
-        elif (
-            isinstance(target := resolved(schema, self._root), dict | bool) and target is not schema
-        ):
+        elif isinstance(target, dict | bool) and target is not schema:
             result["$ref"] = self._reference(schema["$ref"], target, around("$ref"))
         if mapping_at(schema, "properties") and "additionalProperties" not in schema:
             _forbid_other_keys(result, [schema, *others])
@@ -141,11 +140,8 @@ def _at_same_place(path: Path, schemas: list[Schema]) -> list[Any]:
     found: list[Any] = []
     for schema in schemas:
         if path[0] in ("items", "prefixItems", "additionalItems"):
-            found += [
-                schema.get("items"),
-                *list_at(schema, "items"),
-                *list_at(schema, "prefixItems"),
-            ]
+            found.append(schema.get("items"))
+            found += [*list_at(schema, "items"), *list_at(schema, "prefixItems")]
             continue
         listed, further = mapping_at(schema, "properties"), schema.get("additionalProperties")
         is_named = path[0] == "properties"

@@ -9,14 +9,18 @@ from outrider.errors import first_line
 from outrider.sampling.schemas.parts import Schema
 
 
+def grammar_of(schema: Schema) -> str:
+    return json.dumps({"grammars": [{"json_schema": schema}]})
+
+
 def problem_with(schema: Schema) -> str:
     """Say why llguidance cannot hold a value to this schema, if it cannot."""
-    return _report(json.dumps({"grammars": [{"json_schema": schema}]}))[0]
+    return _report(grammar_of(schema))[0]
 
 
 def ignored_in(schema: Schema) -> str:
     """Name a keyword that llguidance passes over in this schema, if there is one."""
-    return _report(json.dumps({"grammars": [{"json_schema": schema}]}))[1]
+    return _report(grammar_of(schema))[1]
 
 
 def allows_nothing(schema: Schema) -> bool:

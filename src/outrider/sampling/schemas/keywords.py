@@ -1,4 +1,4 @@
-"""Saying with the keywords that llguidance has what a schema says with others."""
+"""Rewriting keywords that llguidance lacks as keywords that it has."""
 
 import functools
 import itertools
@@ -25,9 +25,9 @@ _STAND_INS = {  # for formats that llguidance lacks, or cannot apply to an objec
     "base64": _BASE64.replace("@", "A-Za-z0-9+/"),
     "base64url": _BASE64.replace("@", "A-Za-z0-9_-"),
 }
-_LONGEST = {"time": 24, "date-time": 35, "duration": 40}  # characters, or their digits may run on
+_LONGEST = {"time": 24, "date-time": 35, "duration": 40}  # characters; bounds their runs of digits
 _OWN_BOUNDS = {"minLength", "maxLength", "pattern"}
-_MOST_IN_ANY_ORDER, _MOST_IN_ONE_ORDER = 5, 10  # values of a set: 326 and 1,024 arrays
+_MOST_IN_ANY_ORDER, _MOST_IN_ONE_ORDER = 5, 10  # values; they make 326 and 1,024 arrays
 _ANY_LENGTH = 1 << 20
 _START_AND_REPEAT = re.compile(  # such as ^x- or ^x-[a-z]+$
     r"\^(?P<start>[\w-]*)(?:\.\*|(?P<repeated>\[[^\]]+\]|\\[dws]|\.)"
@@ -57,11 +57,8 @@ def with_listed_sets(root: Schema) -> Schema:
 def _rewrite_set(root: Schema, schema: Schema) -> None:
     types = list_at(schema, "type") or [schema.get("type", "array")]
     least, most = schema.get("minItems", 0), schema.get("maxItems", _MOST_IN_ONE_ORDER)
-    if (
-        "uniqueItems" not in schema
-        or "array" not in types
-        or schema.keys() & {"prefixItems", "enum"}
-    ):
+    is_set = "uniqueItems" in schema and "array" in types
+    if not is_set or schema.keys() & {"prefixItems", "enum"}:
         return
     values, items = _finite_values(schema.get("items"), root), resolved(schema.get("items"), root)
     if values is None or len(values) > _MOST_IN_ONE_ORDER or {type(least), type(most)} != {int}:

@@ -28,7 +28,8 @@ IGNORED = "%s has a part that cannot be enforced, and is ignored: %s."
 # These give a value its shape. They are put back first, and the limits on a value after them.
 _SHAPE = HOLDERS - {"patternProperties"} | {"type", "required", "enum", "const", "$ref"}
 _ALWAYS_KEPT = (*DEFINITIONS, "x-guidance")
-_THE_REST = {  # a keyword, and the one that describes whatever it does not
+# If a keyword is left out, so is the one for "all the rest", which would now cover too much.
+_THE_REST = {
     "properties": "additionalProperties",
     "patternProperties": "additionalProperties",
     "prefixItems": "items",
@@ -67,7 +68,7 @@ def relaxed(schema: Schema, subject: str, forgiving: bool) -> Schema:
 
 
 def _keywords(schema: Schema) -> dict[Path, Schema | None]:
-    """Map each keyword's path to the part that has it, and to None that of what is no schema."""
+    """Map each keyword's path to the part that has it. A part that is no schema maps to None."""
     found: dict[Path, Schema | None] = {}
     for path, part in subschemas(schema):
         if isinstance(part, dict):

@@ -1,4 +1,4 @@
-"""What a part of a schema allows, spelt out for the forms of a tool call that are not JSON."""
+"""Listing the alternatives that a schema allows, for tool calls that are not written as JSON."""
 
 import logging
 from typing import Any
@@ -53,7 +53,7 @@ class Variants:
 
     def _referred(self, schema: Schema, depth: int) -> list[Schema]:
         if (reference := str(schema["$ref"])) not in self._by_reference:
-            self._by_reference[reference] = [{}]  # for as long as it may lead back here
+            self._by_reference[reference] = [{}]  # stands in if the reference is recursive
             target = resolved(schema, self._root)
             if target is not schema:
                 self._by_reference[reference] = self.of(target, depth + 1)

@@ -23,12 +23,12 @@ class Weight:
     inputs: int | None = None  # None for a vector
     sensitive: bool = False  # keeps 8 bits at q4
     exact: bool = False  # always has 16 bits
-    remainder: bool = False  # a second matrix keeps what those 16 bits round away
+    remainder: bool = False  # a second matrix holds the error of rounding it to 16 bits
     transposed: bool = False  # the checkpoint has it as (inputs, outputs)
     floats: bool = False  # stays in float32 and is read as a list, as every vector is
     own_format: str | None = None  # the checkpoint has it quantised, in this format of ours
     suffix: str = ".weight"  # what `under` puts after each name
-    slices: Mapping[str, Slice] = field(default_factory=dict)  # for parts that may be missing
+    slices: Mapping[str, Slice] = field(default_factory=dict)  # where to find a part if it is fused
 
     @property
     def outputs(self) -> int:
@@ -43,7 +43,7 @@ class Weight:
         return (self.parts[part],) if self.inputs is None else (self.parts[part], self.inputs)
 
     def under(self, prefix: str) -> "Weight":
-        """Turn the names of modules into those of tensors."""
+        """Complete each part's name with a prefix, such as "model.layers.0.", and the suffix."""
         names = {part: f"{prefix}{part}{self.suffix}" for part in self.parts}
         return replace(
             self,
