@@ -69,7 +69,7 @@ def hub(folder, tmp_path, monkeypatch):
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """Let the torch backend do on the CPU all that it does on a GPU, except to capture graphs."""
-    from outrider.runners.device.logits import Reader
+    from outrider.runners.transformers.device.logits import Reader
     from outrider.runners.transformers.probe import probe_fixed_step
     from outrider.runners.transformers.runner import TransformersRunner
 

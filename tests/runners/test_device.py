@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from outrider import Engine, Model, OutriderError, Sampling
 from outrider.drafters import DraftModel
-from outrider.runners.device import sampling as device_sampling
-from outrider.runners.device.logits import Reader
+from outrider.runners.transformers.device import sampling as device_sampling
+from outrider.runners.transformers.device.logits import Reader
 from outrider.runners.transformers.fixed_step import FixedStep
 from tests import shipped, tiny
 from tests.guessers import SecondThoughts

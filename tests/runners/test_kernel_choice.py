@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from outrider import _core
+from outrider import Engine, Model, _core
 from outrider.runners import kernel_choice
 
 # The real trial, on made-up sets that are the widest real one with a fault each.
@@ -76,6 +76,39 @@ def test_a_trial_that_is_killed_blames_no_set(choose, caplog):
 
 def test_a_wrong_set_stays_out_though_the_trial_does_not_end(choose):
     assert choose("wide", "narrow", trial="print('differs wide'); 1 / 0") == "narrow"
+
+
+@pytest.mark.parametrize(
+    ("trial", "expected"),
+    [
+        ("print('trying a', flush=True) or os.abort() if 'a' in sys.argv else 1 / 0", "b"),
+        ("print('differs a', flush=True); time.sleep(60)", "b"),
+        ("'b' in sys.argv or 1 / 0; print('differs a\\ntrying b', flush=True); os.abort()", "c"),
+        ("os.write(1, b'\\xff\\nfastest c')", "c"),
+    ],
+    ids=["aborts", "hangs", "differs and crashes", "garbles"],
+)
+def test_a_set_that_failed_stays_out_however_the_trial_ends(choose, monkeypatch, trial, expected):
+    if "sleep" in trial:
+        monkeypatch.setattr(kernel_choice, "_MOST_SECONDS", 2)
+    assert choose("a", "b", "c", trial=f"import os, sys, time; {trial}") == expected
+
+
+@pytest.mark.parametrize("damaged", ["1", "9", "-1", ""])
+def test_a_damaged_choice_is_made_again(choose, tmp_path, damaged):
+    assert choose("a", "b", trial="print('fastest b')") == "b"
+    (file,) = tmp_path.glob("machine-*/kernels.*")
+    file.write_text(damaged)
+    assert choose("a", "b", trial="print('fastest b')") == "b"
+
+
+def test_the_choice_is_kept_in_the_models_cache(target, tmp_path, monkeypatch):
+    monkeypatch.delenv("OUTRIDER_ISA")
+    real = _core.kernel_sets()[0]
+    monkeypatch.setattr(_core, "kernel_sets", lambda: ["other", real, "portable"])
+    monkeypatch.setattr(kernel_choice, "_TRIAL", ["-c", f"print('fastest {real}')"])
+    Engine(Model(target, cache_dir=tmp_path), drafters="none").close()
+    assert list(tmp_path.glob("machine-*/kernels.*"))
 
 
 def test_this_processors_sets_pass_their_trial(caplog, monkeypatch, tmp_path):

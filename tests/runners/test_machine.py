@@ -48,13 +48,13 @@ def test_slow_cores_are_used_only_if_a_trial_finds_that_they_help(
     monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path))
     monkeypatch.setattr(machine, "usable_cores", lambda: 8)
     monkeypatch.setattr(machine, "fast_cores", lambda: 4)
-    monkeypatch.setattr(threads, "_pass_seconds", lambda counts: trials.pop())
+    monkeypatch.setattr(threads, "_pass_seconds", lambda *_: trials.pop())
     assert [threads.default_threads(), threads.default_threads()] == [chosen] * 2
 
 
 def test_the_trial_times_each_number_of_threads(monkeypatch):
     monkeypatch.setattr(threads, "_MATRICES", 1)
-    seconds = threads._pass_seconds([1, 2])
+    seconds = threads._pass_seconds([1, 2], "portable")
     assert list(seconds) == [1, 2] and min(seconds.values()) > 0
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from outrider import Engine, Model, OutriderError, Sampling, Undo
-from outrider.runners.device.logits import Reader
+from outrider.runners.transformers.device.logits import Reader
 from outrider.runners.transformers.few_rows import FewRows
 from outrider.sampling.logits import ArrayRow
 from tests import tiny

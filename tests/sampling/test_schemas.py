@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from outrider import Engine, Model, OutriderError, Sampling
 from outrider.chat.replies.forms import CALL_FORMS
 from outrider.chat.replies.writing import written
-from outrider.runners.device.logits import Reader
+from outrider.runners.transformers.device.logits import Reader
 from outrider.sampling.lark import containing
 from outrider.sampling.schemas.formats import FORMAT_PATTERNS
 from tests import scripted, tiny
@@ -48,7 +48,7 @@ def write(marked, monkeypatch):
             script(spelt(written(CALL_FORMS[way], [{"name": "f", "arguments": value}])))
             tool = {"function": {"name": "f", "parameters": schema}}
             # A long schema would not fit the prompt, and a script does not read it.
-            patch.setattr(engine.tokenizer.dialect, "prepared", lambda chat, *_: (chat, {}))
+            patch.setattr(engine.tokenizer.fitting, "fitted", lambda chat, *_: (chat, {}))
             result = engine.generate(CHAT, Sampling(max_tokens=limit), tools=[tool])
             return result.tool_calls[0].arguments
 

@@ -11,6 +11,7 @@ from outrider.training.mtp import MtpStudent
 from outrider.training.recorder import Recorder
 from outrider.training.student import Lesson, Teacher
 from tests import tiny
+from tests.drafters.test_references import logits_of
 
 FAMILIES = ["llama", "qwen2", "qwen3_5_text", "gemma2", "phi3", "lfm3", "mixtral", "gpt2"]
 
@@ -31,7 +32,7 @@ def test_the_layer_in_training_gives_the_logits_of_the_layer_that_is_written(fam
     class Watched(Mtp):
         def guess_many(self, asks):
             if len(asks[0].text.tokens) == len(lesson.tokens) and not asks[0].path:
-                found.extend(self.logits(asks[:1]))
+                found.extend(logits_of(self, asks[:1]))
             return [[] for _ in asks]
 
     watched = Engine(model, drafters=Watched(tmp_path / "mtp"), draft_tokens=1, threads=1)

@@ -41,25 +41,13 @@ class Task:
         tools = {name: own.pop(name) for name in TOOL_FIELDS if name in own}
         if isinstance(bias := own.get("logit_bias"), dict):  # JSON has made text of the ids
             own["logit_bias"] = {int(t) if t.isdecimal() else t: b for t, b in bias.items()}
-        prompt = (
-            row.prompt
-            if isinstance(row.prompt, str)
-            else list(map(_without_developer_role, row.prompt))
-        )
         return engine.stream(
-            as_asked(engine, prompt, self.raw or row.raw, None if row.raw else self.system),
+            as_asked(engine, row.prompt, self.raw or row.raw, None if row.raw else self.system),
             dataclasses.replace(self.sampling, **own),
             prediction=self.prediction,
             chat_template_kwargs=pinned(self.date) if self.date else None,
             **tools,
         )
-
-
-def _without_developer_role(message: Any) -> Any:
-    match message:
-        case {"role": "developer"}:
-            return message | {"role": "system"}
-    return message
 
 
 def answer_rows(

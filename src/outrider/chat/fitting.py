@@ -35,7 +35,7 @@ class Fitting:
     ) -> tuple[list[Message], Variables]:
         """Return the messages and the variables to give the template."""
         chat = [
-            _with_parsed_calls(normalised(message, number), number)
+            _with_parsed_calls(_with_known_role(normalised(message, number)), number)
             for number, message in enumerate(messages, 1)
         ]
         chat, variables = self._with_visible_calls(chat), dict(variables or {})
@@ -124,6 +124,11 @@ def _without_system_role(chat: list[Message]) -> list[Message]:
         return chat
     count = 2 if chat[1:] and chat[1]["role"] == "user" else 1
     return [{**_joined(*chat[:count]), "role": "user"}, *chat[count:]]
+
+
+def _with_known_role(message: Message) -> Message:
+    """OpenAI's newer name for the system's role is unknown to most templates."""
+    return {**message, "role": "system"} if message["role"] == "developer" else message
 
 
 def _with_parsed_calls(message: Message, number: int) -> Message:

@@ -105,7 +105,9 @@ def batch(
     facts |= {"model": (checkpoint.origin(), checkpoint.version())}
     facts |= {"weights": None if usual else engine_flags.weights}
     facts |= {"kv_bits": 8 if engine_flags.kv_bits == 8 else None}  # older jobs have no such fact
-    tokenizer = Loader(Runtime(1), engine_flags.offline).tokenizer(target, checkpoint)
+    tokenizer = Loader(Runtime(1, cache=target.cache), engine_flags.offline).tokenizer(
+        target, checkpoint
+    )
     files = fingerprints(target, checkpoint, tokenizer.path)
     former = [[checkpoint.origin(), version] for version in checkpoint.former_versions()]
     ended = job.run(

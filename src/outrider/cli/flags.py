@@ -104,7 +104,11 @@ class EngineFlags(SourceFlags):
             return
         checkpoint = Checkpoint.find(model := self.model(source), self.offline)
         if not checkpoint.is_downloaded():
-            template = Loader(Runtime(1), self.offline).tokenizer(model, checkpoint).template
+            template = (
+                Loader(Runtime(1, cache=model.cache), self.offline)
+                .tokenizer(model, checkpoint)
+                .template
+            )
             opening = [] if system is None else [{"role": "system", "content": system}]
             if problem := template.problem([*opening, *GREETING]):
                 raise OutriderError(f"{problem} Give another with --chat-template.")

@@ -119,7 +119,7 @@ def write_gguf(
 
     Each pattern is a glob for tensors' names, and a format. The last that matches counts.
     """
-    checkpoint, runtime = Checkpoint.find(model, offline), Runtime(threads)
+    checkpoint, runtime = Checkpoint.find(model, offline), Runtime(threads, cache=model.cache)
     format = model.weights or "q8"
     with_mtp = mtp_files.may_have_mtp(checkpoint) and mtp_files.has_mtp(checkpoint)
     plan = FilePlan(model, checkpoint, offline, format, patterns, with_mtp)

@@ -63,8 +63,8 @@ class Parts:
     """All that an open engine holds."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
-        self.runtime, offline = Runtime(settings.threads, settings.kv_memory), settings.offline
-        self._model = model
+        self.runtime = Runtime(settings.threads, settings.kv_memory, model.cache)
+        self._model, offline = model, settings.offline
         checkpoint = self._checkpoint = Checkpoint.find(model, offline)
         name, loader = checkpoint.short_name, Loader(self.runtime, offline, settings.max_context)
         tokenizer = loader.tokenizer(model, checkpoint)

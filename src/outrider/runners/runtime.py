@@ -3,6 +3,7 @@
 import logging
 import weakref
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -20,10 +21,13 @@ log = logging.getLogger("outrider.progress")
 
 
 class Runtime:
-    def __init__(self, threads: int | None = None, kv_memory: int | None = None) -> None:
-        self.kernels = kernel_set()
+    def __init__(
+        self, threads: int | None = None, kv_memory: int | None = None, cache: Path | None = None
+    ) -> None:
+        """`cache` keeps the choice of kernels and threads."""
+        self.kernels = kernel_set(cache)
         self.chosen_threads = threads is not None
-        self.threads = threads or default_threads()
+        self.threads = threads or default_threads(cache)
         try:
             self.pool = _core.Pool(
                 self.threads, [_core.MemoryNode(*node) for node in machine.memory_nodes()]

@@ -7,6 +7,7 @@ the fast cores first, so none is pinned.
 
 import statistics
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -21,22 +22,22 @@ _ROWS, _ROUNDS = 4, 5  # as in a usual tree
 _CLEAR_GAIN = 1.05  # for less, the slow cores are better left to other programs
 
 
-def default_threads() -> int:
+def default_threads(cache: Path | None = None) -> int:
     cores = machine.usable_cores()
     if not 0 < (fast := machine.fast_cores()) < cores:
         return cores
 
     def trial() -> int:
-        seconds = _pass_seconds([fast, cores])
+        seconds = _pass_seconds([fast, cores], kernel_set(cache))
         return cores if seconds[fast] > _CLEAR_GAIN * seconds[cores] else fast
 
-    chosen = remembered(cache_folder(None), "threads", (fast, cores, kernel_set()), trial)
+    chosen = remembered(cache_folder(cache), "threads", (fast, cores, kernel_set(cache)), trial)
     return cores if chosen == cores else fast
 
 
-def _pass_seconds(counts: list[int]) -> dict[int, float]:
+def _pass_seconds(counts: list[int], kernels: str) -> dict[int, float]:
     """Time the products of a pass with each number of threads, in turn."""
-    q4, kernels = _core.Format.q4, kernel_set()
+    q4 = _core.Format.q4
     size, x = _core.packed_bytes(q4, _WIDTH, _WIDTH), np.ones((_ROWS, _WIDTH), np.float32)
     packed = np.full((_MATRICES, size), 0x11, np.uint8)
     matrices = [_core.Matrix(q4, _WIDTH, _WIDTH, each) for each in packed]

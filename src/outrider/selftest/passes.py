@@ -108,14 +108,16 @@ def time_passes(report: Report, folder: Path, default: int) -> None:
             break
     size, rounds = timers[default].bytes, len(times[default, READ])
     report.show(
-        f"{layers} of Llama-3.1-8B's layers at Q4_K_M ({size_text(size)}). Each figure is the "
-        f"median of {rounds} rounds. A pass is given in milliseconds, and as a share of the "
-        "roofline: the time to read its bytes or to multiply them, whichever is longer.\n"
+        f"{layers} of Llama-3.1-8B's layers at Q4_K_M ({size_text(size)}). A pass is given in "
+        f"milliseconds, as the median of {rounds} rounds. After it comes how near it is to the "
+        "roofline: the best time to read its bytes or to multiply them, whichever is longer. "
+        "Higher is better. Few rows can come near 100%, and many rows near 80%.\n"
     )
     table = [["threads", "memory, GB/s", "8-bit products, billions/s", "1 row"]]
     table[0] += [f"{rows} rows" for rows in _ROWS[1:]]
     for threads, timer in timers.items():
-        typical = {rows: statistics.median(times[threads, rows]) for rows in sizes}
+        typical = {rows: statistics.median(times[threads, rows]) for rows in _ROWS}
+        typical |= {limit: min(times[threads, limit]) for limit in (READ, ARITHMETIC)}
         name = f"{threads}{' (default)' * (threads == default)}"
         rates = [timer.bytes / typical[READ], timer.products / typical[ARITHMETIC]]
         passes = [f"{1000 * typical[n]:.1f} ({share_of_roofline(typical, n):.0%})" for n in _ROWS]

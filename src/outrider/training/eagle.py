@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from outrider.architectures.drafters.eagle3 import default_layers
-from outrider.runners.device.program import rotated
+from outrider.runners.transformers.device.program import rotated
 from outrider.training.student import (
     Lesson,
     Student,

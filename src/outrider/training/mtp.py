@@ -17,7 +17,7 @@ from outrider.architectures.weight import Weight
 from outrider.drafters.protocol import RunningTarget
 from outrider.errors import OutriderError
 from outrider.files.config import Config
-from outrider.runners.device.program import TorchProgram, TorchWeights
+from outrider.runners.transformers.device.program import TorchProgram, TorchWeights
 from outrider.training.student import (
     Lesson,
     Student,

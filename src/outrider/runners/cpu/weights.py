@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import mmap
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -110,7 +110,6 @@ class MappedWeights:
     def __init__(self, mapping: mmap.mmap, layout: Layout) -> None:
         self.bytes = np.frombuffer(mapping, np.uint8)
         self.placements = layout.placements
-        self.head_tokens: Sequence[int] | None = None  # if set, the head has only these rows
 
     @classmethod
     def open(cls, path: Path, layout: Layout, version: str, threads: int) -> "MappedWeights | None":
@@ -150,17 +149,10 @@ class MappedWeights:
         return _core.Matrix(place.format, place.weight.outputs, place.weight.inputs, packed)
 
     def head(self, name: str) -> _core.Matrix:
-        whole, tokens, q8 = self.matrix(name), self.head_tokens, _core.Format.q8
-        if tokens is None:
-            return whole
-        parts = [
-            _core.pack(q8, np.stack([whole.row(token) for token in tokens[start : start + 1024]]))
-            for start in range(0, len(tokens), 1024)
-        ]
-        return _core.Matrix(q8, len(tokens), len(whole.row(0)), np.concatenate(parts))
+        return self.matrix(name)
 
     def head_remainder(self, name: str) -> _core.Matrix | None:
-        return self.matrix(f"{name}.remainder") if self.head_tokens is None else None
+        return self.matrix(f"{name}.remainder")
 
     def vector(self, name: str) -> list[float]:
         (place,) = self.placements[name]

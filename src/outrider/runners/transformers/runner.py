@@ -12,9 +12,9 @@ from outrider.cache.budget import Budget
 from outrider.cache.ends import ANYWHERE, Ends
 from outrider.errors import MayFitNow
 from outrider.runners.abilities import DraftNetwork
-from outrider.runners.device.draft_layers import DeviceLayers
-from outrider.runners.device.logits import Reader
 from outrider.runners.runtime import Runtime
+from outrider.runners.transformers.device.draft_layers import DeviceLayers
+from outrider.runners.transformers.device.logits import Reader
 from outrider.runners.transformers.limits import ShrinkingLimits
 from outrider.runners.transformers.loading import OutOfDeviceMemory, memory_errors, wait_for
 from outrider.runners.transformers.network import Network

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from outrider.cache.kinds import PAGE_SLOTS, CacheKind
-from outrider.runners.device.sampling import moved
+from outrider.runners.transformers.device.sampling import moved
 from outrider.runners.transformers.network import Network
 from outrider.runners.transformers.packed_attention import PackedAttention
 from outrider.runners.transformers.state import TorchState

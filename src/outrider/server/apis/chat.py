@@ -52,9 +52,8 @@ class Message(f.Open):
 
     def for_template(self) -> Json:
         values = self.model_dump(
-            include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True
+            include={"role", "name", "tool_call_id", "reasoning_content"}, exclude_none=True
         )
-        values["role"] = "system" if self.role == "developer" else self.role
         values["content"] = f.text_of(self.content or self.refusal or "")
         calls = [
             f.function_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls

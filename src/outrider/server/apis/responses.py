@@ -53,8 +53,7 @@ class Item(f.Typed):
             result = {"tool_call_id": self.call_id, "content": f.text_of(self.output)}
             return chat.append({"role": "tool"} | result)
         if self.type == "message" and self.role != "assistant":
-            role = "user" if self.role == "user" else "system"
-            return chat.append({"role": role, "content": f.text_of(self.content)})
+            return chat.append({"role": self.role, "content": f.text_of(self.content)})
         if not chat or chat[-1]["role"] != "assistant":
             chat.append({"role": "assistant", "content": ""})
         message = chat[-1]

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outrider.runners.device import sampling
+from outrider.runners.transformers.device import sampling
 from outrider.runners.transformers.loading import OutOfDeviceMemory, memory_errors
 from outrider.sampling.adjustments import Adjustments
 from outrider.sampling.logits import FloatArray, Noise, TokenArray

@@ -13,11 +13,11 @@ from outrider.architectures.protocol import Weights
 from outrider.errors import MayFitNow
 from outrider.runners.abilities import DraftNetwork, Path
 from outrider.runners.cpu.weights import MappedWeights
-from outrider.runners.device.logits import DeviceRow, Reader
-from outrider.runners.device.program import Context, TorchProgram, TorchWeights
-from outrider.runners.device.sampling import moved
 from outrider.runners.protocol import ModelState
 from outrider.runners.runtime import Runtime
+from outrider.runners.transformers.device.logits import DeviceRow, Reader
+from outrider.runners.transformers.device.program import Context, TorchProgram, TorchWeights
+from outrider.runners.transformers.device.sampling import moved
 from outrider.runners.transformers.loading import OutOfDeviceMemory, memory_errors
 from outrider.runners.transformers.state import TorchState
 
