@@ -1,16 +1,18 @@
+import gc
 import os
 import shutil
+import sys
 
 import hypothesis
 import pytest
-import torch
 from huggingface_hub import constants, hf_api
 
 from outrider import Engine, _core
-from tests import scripted, tiny
 from tests.hub import Hub, running
 
-torch.set_num_threads(1)  # two workers share the cores
+# Tests start many processes, and each would otherwise compile all of Outrider again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 # Otherwise each of the many new caches would hold a trial of the kernel sets.
 os.environ.setdefault("OUTRIDER_ISA", _core.kernel_sets()[0])
 hypothesis.settings.register_profile(
@@ -24,18 +26,30 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every collection walks through all of torch and transformers
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """The module is imported only by tests that need a model, as it needs torch."""
+    from tests import tiny
+
+    return tiny
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     os.environ["OUTRIDER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")
-def target(tmp_path_factory):
+def target(tiny, tmp_path_factory):
     return tiny.save(tiny.random_llama(), tmp_path_factory.mktemp("target"))
 
 
 @pytest.fixture(scope="session")
-def draft(tmp_path_factory):
+def draft(tiny, tmp_path_factory):
     """Close enough to the target to be right about half the time."""
     return tiny.save(tiny.random_llama(noise=0.12), tmp_path_factory.mktemp("draft"))
 
@@ -83,7 +97,7 @@ def as_on_a_gpu(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def deep_model():
+def deep_model(tiny):
     """Its later layers change little, so that it can draft for itself."""
     model = tiny.rounded(tiny.random_llama(num_hidden_layers=6)).requires_grad_(False)
     for layer in model.model.layers[2:]:
@@ -93,11 +107,13 @@ def deep_model():
 
 
 @pytest.fixture(scope="session")
-def deep(deep_model, tmp_path_factory):
+def deep(tiny, deep_model, tmp_path_factory):
     return tiny.save(deep_model, tmp_path_factory.mktemp("deep"))
 
 
 @pytest.fixture(scope="session")
 def marked(tmp_path_factory):
     """A model for scripts, with the special tokens of every family."""
+    from tests import scripted
+
     return scripted.save_model(tmp_path_factory.mktemp("marked"))

@@ -11,6 +11,8 @@ import torch
 import transformers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
+torch.set_num_threads(1)  # two workers share the cores
+
 VOCAB = 320
 END = 1
 TEMPLATE = (
@@ -20,6 +22,11 @@ TEMPLATE = (
 
 
 def byte_level_tokenizer(topic="types"):
+    return tokenizers.Tokenizer.from_str(_trained_on(topic))
+
+
+@functools.cache
+def _trained_on(topic):
     tokenizer = tokenizers.Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -30,7 +37,7 @@ def byte_level_tokenizer(topic="types"):
         show_progress=False,
     )
     tokenizer.train_from_iterator([topics[topic][:4000]], trainer)
-    return tokenizer
+    return tokenizer.to_str()
 
 
 def sentencepiece_tokenizer():

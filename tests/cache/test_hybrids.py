@@ -9,6 +9,7 @@ from outrider.speculation.runner import Feed
 from tests import tiny
 from tests.engine.test_scheduling import exactly
 from tests.guessers import Oracle, SecondThoughts
+from tests.inside import budget_of, runner_of
 from tests.runners.test_cpu import TOKENS, load, read
 
 PROMPT = [2 + n * n % 307 for n in range(70)]
@@ -51,7 +52,7 @@ def test_the_next_turn_reuses_all_but_the_last_exchange_when_its_thinking_is_dro
 
 def test_snapshots_count_against_kv_memory_and_their_eviction_changes_nothing(hybrid):
     roomy = Engine(hybrid, drafters="none")
-    expected, runner = roomy.generate(PROMPT, SAMPLING), roomy._parts.runner
+    expected, runner = roomy.generate(PROMPT, SAMPLING), runner_of(roomy)
     state, pages = runner._recurrent.shape.bytes, sum(4 * k.block_bytes for k in runner._kinds())
     assert roomy.status().kv_bytes >= 4 * state  # at 32, 64, the prompt's end and the answer's
 
@@ -69,13 +70,13 @@ def test_snapshots_count_against_kv_memory_and_their_eviction_changes_nothing(hy
 @pytest.mark.parametrize("drafter", ["oracle", "self(skip=2)"])
 def test_each_guesss_record_counts_against_kv_memory(hybrid, monkeypatch, drafter):
     plain = Engine(hybrid, drafters="none")
-    expected, kind = plain.generate(PROMPT, SAMPLING), plain._parts.runner._recurrent
-    pages = sum(4 * each.block_bytes for each in plain._parts.runner._kinds())
+    expected, kind = plain.generate(PROMPT, SAMPLING), runner_of(plain)._recurrent
+    pages = sum(4 * each.block_bytes for each in runner_of(plain)._kinds())
     limit = 3 * (kind.block_bytes + pages) + 12 * kind.record_bytes
     if drafter == "oracle":
         drafter = Oracle([(PROMPT, expected.tokens)], lambda position: position % 7 == 0)
     engine = Engine(hybrid, drafters=drafter, draft_tokens=16, kv_memory=limit)
-    budget, recorded = engine._parts.runtime.budget, []
+    budget, recorded = budget_of(engine), []
 
     def run(programs, work, *others, run=Programs.run):
         for state, _ in work:
@@ -93,7 +94,7 @@ def test_each_guesss_record_counts_against_kv_memory(hybrid, monkeypatch, drafte
 
 def test_a_text_is_scored_in_smaller_chunks_where_its_records_would_not_fit(hybrid):
     plain = Engine(hybrid, drafters="none")
-    runner = plain._parts.runner
+    runner = runner_of(plain)
     pages = sum(5 * each.block_bytes for each in runner.attention_kinds)
     limit = pages + runner._recurrent.block_bytes + 4 * runner._recurrent.record_bytes
     assert Engine(hybrid, drafters="none", kv_memory=limit).score(TOKENS[:90]) == plain.score(

@@ -13,6 +13,7 @@ from tests import tiny
 from tests.engine.test_same_output import PAGE_BYTES
 from tests.engine.test_scheduling import Gate, exactly
 from tests.guessers import Oracle
+from tests.inside import runner_of, scheduler_of, worker_of
 from tests.runners.test_transformers import MODELS, SAMPLING, generated
 
 TEXT = [2 + n * n % 307 for n in range(900)]
@@ -26,7 +27,7 @@ def long_model(request, tmp_path_factory):
 
 
 def counting_rows(engine):
-    runner, rows = engine._parts.runner, []
+    runner, rows = runner_of(engine), []
     forward = runner.forward
     runner.forward = lambda feeds: rows.append(sum(len(f.tokens) for f in feeds)) or forward(feeds)
     return rows
@@ -107,7 +108,7 @@ def test_a_request_that_does_not_fit_yet_evicts_nothing(target):
     running = engine.stream([8] * 100, exactly(20), drafters=gate)
     assert gate.reached.wait(30)
     waiting = engine.stream([7] * 150, exactly(1))  # 5 pages, where the running one leaves 3
-    status = engine._parts.worker.submit(lambda: engine._parts.scheduler.step() or engine.status())
+    status = worker_of(engine).submit(lambda: scheduler_of(engine).step() or engine.status())
     gate.open.set()
     assert status.result()[:4] == (1, 1, 6 * PAGE_BYTES, 2 * PAGE_BYTES)
     assert running.result().tokens and waiting.result().tokens

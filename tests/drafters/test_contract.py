@@ -11,6 +11,7 @@ from outrider.drafters.registry import DRAFTERS
 from outrider.engine import parts
 from outrider.runners.cpu.programs import Programs
 from tests import heads, shipped, tiny
+from tests.inside import runner_of
 
 PROMPTS = ["the type of the object is the type of the object", "a", "types " * 20]
 FREE = Sampling(max_tokens=30, min_tokens=30, logprobs=1)
@@ -69,13 +70,13 @@ def test_the_tokens_are_plain_decodings_with_the_planner_in_charge(
     now = [0.0]
     monkeypatch.setattr(parts, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
     engine = Engine(target, drafters=forms.get(name, name), threads=1)
-    forward = engine._parts.runner.forward
+    forward = runner_of(engine).forward
 
     def timed(feeds):
         now[0] += 1 + 0.03 * sum(len(feed.tokens) for feed in feeds)
         return forward(feeds)
 
-    engine._parts.runner.forward = timed
+    runner_of(engine).forward = timed
     for sampling in (dataclasses.replace(NARROW, temperature=1, seed=4), FREE):
         expected = engine.generate_many(PROMPTS, sampling, drafters="none")
         found = [engine.generate(PROMPTS[0], sampling), *engine.generate_many(PROMPTS, sampling)]

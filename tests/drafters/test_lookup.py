@@ -12,6 +12,7 @@ from outrider.drafters import Lookup, Text
 from outrider.drafters.lookup.memory_file import read_memory
 from outrider.drafters.lookup.ngrams import NgramIndex
 from tests import tiny
+from tests.inside import target_of
 
 SAMPLING = Sampling(max_tokens=80, min_tokens=80, temperature=1, seed=4)
 
@@ -132,7 +133,7 @@ def test_observed_text_survives_in_a_file(engine, target, expected, tmp_path):
 
 def saved(engine, file):
     engine.save_memory(file)
-    return [text.tokens for text in read_memory(file, engine._parts.target).texts]
+    return [text.tokens for text in read_memory(file, target_of(engine)).texts]
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from outrider.models.text.vocabulary import Relation, Vocabulary, VocabularyMap
 from outrider.speculation.runner import Feed
 from tests import tiny
 from tests.guessers import Oracle
+from tests.inside import budget_of, drafters_of
 
 TEXTS = st.text() | st.text("a the\n é漢😀\ufffd\u2581")
 KINDS = {
@@ -114,7 +115,7 @@ def test_a_stranger_leaves_the_text_unchanged(target, stranger, plain, via, capl
     assert len(engine.drafters) == (1 if via else 2)
     assert not caplog.records
     engine.forget()
-    assert engine._parts.runtime.budget.used == 0
+    assert budget_of(engine).used == 0
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -164,7 +165,7 @@ def test_the_planner_settles_on_the_variant_that_pays():
 
 def test_the_map_is_freed_with_its_engine(target, stranger):
     engine = Engine(target, drafters=f"model:{stranger}")
-    (first, _), (second, _) = engine._parts.chosen
+    first, second = drafters_of(engine)
     assert first._map is second._map
     held = weakref.ref(first._map)
     engine.close()

@@ -16,6 +16,7 @@ from outrider import Engine, Model, OutriderError
 from outrider.drafters import DraftModel
 from tests import tiny
 from tests.engine.test_scheduling import Gate, exactly
+from tests.inside import runner_of, worker_of
 
 
 def resources():
@@ -65,8 +66,8 @@ def test_closing_ends_running_and_waiting_requests_and_refuses_new_ones(target):
 
 def test_a_dropped_engine_ends_its_requests_and_is_then_freed(target):
     engine = Engine(target)
-    stream, thread = engine.stream("Hello", exactly(100)), engine._parts.worker._thread
-    runner = weakref.ref(engine._parts.runner)
+    stream, thread = engine.stream("Hello", exactly(100)), worker_of(engine)._thread
+    runner = weakref.ref(runner_of(engine))
     del engine
     assert len(stream.result().tokens) == 100
     for _ in range(300):  # its thread may still be ending the last step

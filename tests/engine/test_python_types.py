@@ -13,6 +13,7 @@ import transformers
 
 from outrider import Engine, OutriderError, Sampling
 from tests import scripted
+from tests.inside import runner_of
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ENDLESS = Sampling(min_tokens=4000, max_tokens=4000)
@@ -192,12 +193,14 @@ def test_scores_equal_transformers_whatever_is_cached(target):
 def test_a_stream_says_how_much_of_its_prompt_is_read(marked, monkeypatch):
     engine, seen, started = Engine(marked, prefill_chunk=40, threads=1), [], threading.Event()
 
-    def forward(feeds, forward=engine._parts.runner.forward):
+    runner = runner_of(engine)
+
+    def forward(feeds, forward=runner.forward):
         started.wait()
         seen.append(stream.prompt_tokens_read)
         return forward(feeds)
 
-    monkeypatch.setattr(engine._parts.runner, "forward", forward)
+    monkeypatch.setattr(runner_of(engine), "forward", forward)
     stream = engine.stream("a" * 100, Sampling(max_tokens=1))
     started.set()
     stream.result()

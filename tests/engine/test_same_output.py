@@ -12,6 +12,7 @@ from scipy import stats
 from outrider import Engine, Model, OutriderError, Sampling
 from tests import tiny
 from tests.guessers import Broken, Dice, Oracle, SecondThoughts
+from tests.inside import budget_of
 
 PROMPT = "the type of the object is the type of the object"
 PAGE_BYTES = (
@@ -159,9 +160,9 @@ def test_any_traffic_gives_each_request_its_solo_bits_and_leaks_no_page(
             if request[3] != "cancelled":
                 result = stream.result()
                 assert dataclasses.replace(result, metrics=expected.metrics) == expected
-        assert engine._parts.runtime.budget.used <= pages * PAGE_BYTES
+        assert budget_of(engine).used <= pages * PAGE_BYTES
         engine.forget()
-        assert engine._parts.runtime.budget.used == 0
+        assert budget_of(engine).used == 0
         totals.append(engine.metrics)
 
     check()

@@ -13,6 +13,7 @@ from outrider import Drafter, Engine, OutriderError, Sampling
 from outrider.runners.cpu.state import PagedState
 from tests.engine.test_same_output import PAGE_BYTES
 from tests.guessers import Dice, Oracle
+from tests.inside import budget_of, drafters_of, runner_of, worker_of
 
 
 def exactly(count, **options):
@@ -47,8 +48,8 @@ def test_a_long_prompt_does_not_stall_a_running_stream():
 )
 def test_a_request_that_is_alone_reads_its_prompt_in_larger_chunks(target, options, count, largest):
     engine, passes = Engine(target, drafters="none", threads=2, **options), []
-    forward = engine._parts.runner.forward
-    engine._parts.runner.forward = lambda feeds: (
+    forward = runner_of(engine).forward
+    runner_of(engine).forward = lambda feeds: (
         passes.append(sum(len(feed.tokens) - feed.outputs for feed in feeds)) or forward(feeds)
     )
     engine.generate_many([[7 + n] * 210 for n in range(count)], exactly(20))
@@ -106,7 +107,7 @@ def test_threads_and_coroutines_share_one_engine(target, plain):
 
 def test_a_batch_with_more_rows_than_the_core_takes_at_once_still_runs(target, plain):
     engine = Engine(target, drafters=Dice(), draft_tokens=64, max_sequences=130, prefill_chunk=999)
-    engine._parts.chosen[0][0].guess = lambda text, path: [(token, 0.1) for token in range(8)]
+    drafters_of(engine)[0].guess = lambda text, path: [(token, 0.1) for token in range(8)]
     results = engine.generate_many(["a"] * 130, exactly(4))
     assert {tuple(r.tokens) for r in results} == {tuple(plain.generate("a", exactly(4)).tokens)}
     assert engine.metrics.drafted >= 130 * 64
@@ -114,8 +115,8 @@ def test_a_batch_with_more_rows_than_the_core_takes_at_once_still_runs(target, p
 
 def test_no_more_than_max_sequences_share_a_pass(target):
     engine, sizes = Engine(target, drafters="none", max_sequences=3), []
-    score = engine._parts.runner.forward
-    engine._parts.runner.forward = lambda feeds: sizes.append(len(feeds)) or score(feeds)
+    score = runner_of(engine).forward
+    runner_of(engine).forward = lambda feeds: sizes.append(len(feeds)) or score(feeds)
     engine.generate_many(["a"] * 7, exactly(5))
     assert sizes == [3] * 10 + [1] * 5
 
@@ -150,7 +151,7 @@ def test_a_stream_that_is_given_up_frees_its_pages(target, ending):
     assert mailbox.ended.wait(30)
     assert engine.metrics.output_tokens == 2
     engine.forget()
-    assert engine._parts.runtime.budget.used == 0
+    assert budget_of(engine).used == 0
 
 
 def test_a_second_turn_reads_only_what_is_new(target, draft, plain):
@@ -162,7 +163,7 @@ def test_a_second_turn_reads_only_what_is_new(target, draft, plain):
     assert result.metrics.cached_tokens == 78 + 20
     assert result.logprobs == plain.generate(second, exactly(20, logprobs=1)).logprobs
     assert 0 < result.metrics.accepted < result.metrics.drafted
-    draft_state = engine._parts.chosen[0][0]._runner.open(second)
+    draft_state = drafters_of(engine)[0]._runner.open(second)
     assert len(draft_state.tokens) >= len(second) - 1
 
 
@@ -217,7 +218,7 @@ def test_two_thousand_requests_leave_memory_flat(target, draft):
         for start in numbers:
             engine.generate_many([f"{start + n} is" for n in range(20)], exactly(3))
         gc.collect()
-        return tracemalloc.get_traced_memory()[0], engine._parts.runtime.budget.used
+        return tracemalloc.get_traced_memory()[0], budget_of(engine).used
 
     serve(range(0, 1400, 20))
     tracemalloc.start()
@@ -245,7 +246,7 @@ def test_a_short_prompt_passes_a_long_one_which_still_moves():
 @pytest.mark.parametrize("failing", ["forward", "open", "close"])
 def test_a_failure_ends_only_the_requests_that_met_it(target, plain, failing, monkeypatch):
     engine, calls = Engine(target, drafters="none", max_sequences=2), []
-    owner = PagedState if failing == "close" else engine._parts.runner
+    owner = PagedState if failing == "close" else runner_of(engine)
     original = getattr(owner, failing)
 
     def fails_once(*arguments):
@@ -256,7 +257,7 @@ def test_a_failure_ends_only_the_requests_that_met_it(target, plain, failing, mo
 
     expected, gate = plain.generate("a", exactly(5)).tokens, threading.Event()
     monkeypatch.setattr(owner, failing, fails_once)
-    engine._parts.worker.submit(gate.wait)
+    worker_of(engine).submit(gate.wait)
     streams, outcomes = [engine.stream("a", exactly(5)) for _ in range(5)], ""
     gate.set()
     for stream in streams:

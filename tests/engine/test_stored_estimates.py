@@ -8,6 +8,7 @@ from benchmarks.simulator.rig import Rig, prose
 from outrider import Engine, Model, Sampling
 from outrider.runners import machine
 from outrider.speculation.planner.estimates import Estimates
+from tests.inside import estimates_of
 from tests.speculation.test_planner import Costly, sometimes
 
 SAMPLING = Sampling(temperature=0, max_tokens=30, min_tokens=30)
@@ -75,7 +76,7 @@ def known(target, tmp_path):
 
     def known(**options):
         with Engine(Model(target, cache_dir=tmp_path), drafters="lookup", **options) as engine:
-            before = list(engine._parts.scheduler._planner.estimates.lengths.latest)
+            before = list(estimates_of(engine).lengths.latest)
             for _ in range(2):
                 engine.generate("one two one two", SAMPLING)
         return len(before)

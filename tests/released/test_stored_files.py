@@ -11,6 +11,7 @@ from huggingface_hub import constants
 from outrider import Engine, OutriderError, Sampling
 from tests import tiny
 from tests.cli.test_commands import invoke
+from tests.inside import drafters_of, estimates_of
 from tests.released.releases import FIRST, is_private
 
 pytestmark = pytest.mark.usefixtures("store")
@@ -73,7 +74,7 @@ def test_lookup_memory_is_guessed_from_and_saved_again_whole(release, target):
     for _ in ("as the release saved it", "as we did"):
         engine = Engine(target, drafters="lookup", draft_tokens=1)
         engine.load_memory("memory")
-        ((lookup, _),) = engine._parts.chosen
+        (lookup,) = drafters_of(engine)
         texts = [text.tokens for text in lookup.earlier_texts.texts]
         assert texts[:2] == [list(range(5, 40)), [50, 51, 52]]
         forced = Sampling(max_tokens=3, logit_bias={20: 100})
@@ -177,7 +178,7 @@ def test_planner_estimates_are_taken_over_and_bench_results_keep_their_form(seco
     (file,) = store.glob("planner-v?/*")
     stored = json.loads(file.read_bytes().partition(b"\n")[2])
     del stored["setting"]
-    estimates = Engine(target, threads=1)._parts._stored.estimates
+    estimates = estimates_of(Engine(target, threads=1))
     assert json.loads(json.dumps(estimates.dump())) == stored
 
     invoke(*command, "now")

@@ -12,6 +12,7 @@ from outrider.runners.transformers.device.logits import Reader
 from outrider.runners.transformers.fixed_step import FixedStep
 from tests import shipped, tiny
 from tests.guessers import SecondThoughts
+from tests.inside import budget_of, runner_of, scheduler_of
 from tests.runners.test_transformers import MODELS, PROMPTS, SAMPLING, speculating
 
 READS = ("tolist", "item", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__")
@@ -21,7 +22,7 @@ PENALISED = {"repetition_penalty": 1.3, "frequency_penalty": 0.2, "logit_bias": 
 
 def reads_by_pass(engine, monkeypatch):
     """Return a list that gets, for each pass, how often a tensor's values went to the host."""
-    counts, runner = [], engine._parts.runner
+    counts, runner = [], runner_of(engine)
     for name, original in [(name, getattr(torch.Tensor, name)) for name in READS]:
 
         def read(tensor, *arguments, read=original):
@@ -61,7 +62,7 @@ def test_the_mtp_layer_reads_once_for_each_of_its_steps(as_on_a_gpu, tmp_path, m
 @pytest.fixture(scope="module")
 def host_and_device(target):
     engines = [Engine(Model(MODELS["llama"](), tokenizer=target), draft_tokens=7) for _ in "hd"]
-    engines[1]._parts.runner.reader = Reader()
+    runner_of(engines[1]).reader = Reader()
     return engines
 
 
@@ -124,7 +125,7 @@ def test_a_full_device_gets_smaller_passes_and_no_request_fails(target, most_row
 def test_cached_prefixes_go_first(target, family):
     engine, answers = speculating(model := MODELS[family](), target)
     engine.generate_many(PROMPTS, SAMPLING)
-    budget = engine._parts.runtime.budget
+    budget = budget_of(engine)
     failures = running_out(model, lambda rows: rows > 2 and budget.idle and not failures)
     chunks = list(engine.stream(PROMPTS[0], SAMPLING))
     assert failures and [token for chunk in chunks for token in chunk.tokens] == answers[0][1]
@@ -160,7 +161,7 @@ def test_neither_sampling_nor_a_fixed_cache_needs_to_fit(as_on_a_gpu, target, mo
     sampling, prompt = Sampling(max_tokens=9, logprobs=1, **SAMPLED), PROMPTS[0] * 2
     engine = Engine(Model(MODELS["llama"](), tokenizer=target), drafters="none")
     expected = engine.generate(prompt, sampling).tokens
-    engine._parts.runner.fixed_step.drop_unused_caches()
+    runner_of(engine).fixed_step.drop_unused_caches()
     due = failing_once(monkeypatch, *place)
     assert engine.generate(prompt, sampling).tokens == expected and not due
 
@@ -178,7 +179,7 @@ def test_a_draft_model_that_ran_out_of_memory_goes_on_after_eviction(target, cap
 
 def test_limits_lift_while_the_engine_stays_busy(target):
     engine, answers = speculating(model := MODELS["llama"](), target)
-    running_out(model, lambda rows: engine._parts.scheduler.counts[0] > 1)
+    running_out(model, lambda rows: scheduler_of(engine).counts[0] > 1)
     results = engine.generate_many([PROMPTS[0]] + [PROMPTS[1]] * 2, SAMPLING)
     assert [result.tokens for result in results] == [answers[n][1] for n in (0, 1, 1)]
     assert all(0 < result.metrics.accepted < result.metrics.drafted for result in results)

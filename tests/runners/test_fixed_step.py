@@ -11,6 +11,7 @@ from outrider.runners.transformers import fixed_step
 from outrider.runners.transformers.probe import probe_fixed_step
 from tests import tiny
 from tests.guessers import SecondThoughts
+from tests.inside import runner_of
 from tests.runners.test_transformers import DEVICES, MODELS, PROMPTS, SAMPLING, speculating
 
 pytestmark = pytest.mark.parametrize("device", DEVICES[:2])
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.parametrize("device", DEVICES[:2])
 
 def with_fixed_step(model, target, device):
     engine, answers = speculating(model.to(device), target)
-    runner = engine._parts.runner
+    runner = runner_of(engine)
     runner.fixed_step = runner.fixed_step or probe_fixed_step(runner._network)
     return engine, answers, runner.fixed_step
 
@@ -47,7 +48,7 @@ def test_it_gives_generates_tokens_while_sequences_move_in_grow_and_move_out(
 
 def test_a_sequence_that_is_moved_out_keeps_its_keys(target, device):
     engine, _, step = with_fixed_step(MODELS["llama"](), target, device)
-    runner = engine._parts.runner
+    runner = runner_of(engine)
 
     def read(state, tokens):
         logits = step.forward(fixed_step.Feed.chain(state, tokens, 1))

@@ -15,6 +15,7 @@ from outrider.runners.transformers.few_rows import FewRows
 from outrider.sampling.logits import ArrayRow
 from tests import tiny
 from tests.guessers import Oracle, SecondThoughts
+from tests.inside import runner_of
 
 PROMPTS = [list(range(5, 30)), [9, 8, 7]]
 SAMPLING = Sampling(max_tokens=24, min_tokens=24, repetition_penalty=1.5)  # or tiny models loop
@@ -123,7 +124,7 @@ def test_torch_is_picked_for_an_architecture_that_we_lack_and_drafts_for_native(
 ):
     caplog.set_level("INFO", "outrider")
     other = tiny.save(MODELS["mamba2"]().bfloat16(), tmp_path)
-    assert Engine(other)._parts.runner._network.dtype == torch.bfloat16
+    assert runner_of(Engine(other))._network.dtype == torch.bfloat16
     assert "Using the torch backend" in caplog.text
     drafters = f"model:{other}(weights=f32),model:{target}(backend=torch)"
     result = Engine(target, drafters=drafters, draft_tokens=4).generate(PROMPTS[0], SAMPLING)

@@ -18,6 +18,7 @@ from outrider.sampling.schemas.formats import FORMAT_PATTERNS
 from tests import scripted, tiny
 from tests.chat.test_replies import CHAT, FAMILIES
 from tests.guessers import Dice
+from tests.inside import runner_of
 
 ANSWER = "response_format"
 WAYS = [ANSWER, "hermes", "qwen3.5", "gemma4", "lfm"]
@@ -165,7 +166,7 @@ def test_a_string_ends_where_the_model_would_end_it_with_a_comma(tmp_path, monke
     tiny.save(tiny.random_llama(vocab_size=328), tmp_path, tokenizer)
     engine = Engine(tmp_path, backend="torch" if on_device else "native", drafters="none")
     if on_device:
-        engine._parts.runner.reader = Reader()
+        runner_of(engine).reader = Reader()
     script, schema = scripted.Script(engine, monkeypatch), listing("a", a={"type": "string"})
     options = Sampling(response_format=schema, max_tokens=30, repetition_penalty=1.1)
     for text in ("Cork", "Cork."):

@@ -15,6 +15,7 @@ from outrider.server import streaming
 from outrider.server.apis import store
 from outrider.server.models import Entry, Models
 from tests import clients, scripted
+from tests.inside import runner_of
 
 CHAT = [{"role": "user", "content": "Hi"}]
 SCHEMA = {"type": "object", "properties": {"ship": {"type": "string"}}, "required": ["ship"]}
@@ -204,8 +205,8 @@ def test_a_stream_shows_that_it_is_alive_while_it_waits(
     engine, post, monkeypatch, path, body, sign
 ):
     monkeypatch.setattr(streaming, "KEEP_ALIVE", 0.01)
-    forward = engine._parts.runner.forward
-    monkeypatch.setattr(engine._parts.runner, "forward", lambda f: time.sleep(0.3) or forward(f))
+    forward = runner_of(engine).forward
+    monkeypatch.setattr(runner_of(engine), "forward", lambda f: time.sleep(0.3) or forward(f))
     assert post(f"/v1/{path}", **body, stream=True).text.count(sign) >= 2
 
 

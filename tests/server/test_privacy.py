@@ -12,6 +12,7 @@ from outrider.cache.kinds import PAGE_SLOTS
 from outrider.server.app import Settings, make_app
 from outrider.server.models import Models
 from tests import tiny
+from tests.inside import runner_of, scheduler_of, worker_of
 from tests.serving import serving
 
 CHAT, RAW = "/v1/chat/completions", "/v1/completions"
@@ -230,7 +231,7 @@ def test_a_request_that_waits_for_anothers_prompt_learns_no_more_of_it(start):
 
 def test_the_retry_of_a_cancelled_prompt_loses_at_most_a_page(start, monkeypatch):
     callers, prompt = start(prefill_chunk=7), "x y " * 100
-    scheduler = callers.engine._parts.scheduler
+    scheduler = scheduler_of(callers.engine)
 
     def hang_up_after_203_tokens(request, plan, deliver=scheduler._deliver):
         deliver(request, plan)
@@ -248,7 +249,7 @@ def test_the_end_of_ones_own_answer_confirms_nothing_once_it_is_evicted(roomy):
         callers = Callers(Engine(roomy, drafters="none", threads=1))
         guess = callers.engine.encode("My door code is 7")
         callers.post(RAW, prompt=guess, max_tokens=1)
-        callers.engine._parts.worker.call(callers.engine._parts.runner.forget)
+        worker_of(callers.engine).call(runner_of(callers.engine).forget)
         callers.post(RAW, prompt=f"My door code is {secret}")
         return cached(callers.post(RAW, prompt=[*guess, 50, 50]))
 

@@ -1,0 +1,29 @@
+"""The parts of an engine that tests watch or disturb. Only this file knows where they are."""
+
+
+def runner_of(engine):
+    return engine._parts.runner
+
+
+def scheduler_of(engine):
+    return engine._parts.scheduler
+
+
+def worker_of(engine):
+    return engine._parts.worker
+
+
+def budget_of(engine):
+    return engine._parts.runtime.budget
+
+
+def target_of(engine):
+    return engine._parts.target
+
+
+def drafters_of(engine):
+    return [drafter for drafter, _ in engine._parts.chosen]
+
+
+def estimates_of(engine):
+    return scheduler_of(engine)._planner.estimates
