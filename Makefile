@@ -4,22 +4,30 @@ PROMPT ?= Write a Python function that checks whether a number is prime, and exp
 
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
-CORE := $(wildcard csrc/*.* csrc/*/*)
+CORE := $(wildcard csrc/*.cpp csrc/*.h csrc/*/*)
 CXX_FILES := $(CORE) $(wildcard tests/*/*.cpp tests/*/*.h)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(CORE)
 
-.PHONY: run test test-full test-sanitized lint format race
+.PHONY: run test test-full test-sanitized browser lint format race
 
 # The prompt goes through the environment, so that the shell never reads it.
 run: export PROMPT := $(value PROMPT)
 run: .venv/built
 	@$(BIN)/outrider generate "$(MODEL)" --max-tokens 400 -- "$$PROMPT"
 
-test: .venv/with-test
+test: .venv/with-test browser
 	$(BIN)/pytest
 
-test-full: .venv/with-full
+test-full: .venv/with-full browser
 	$(BIN)/pytest -m ""
+
+# For the playground's tests: the system's Chromium where we may install that, or else Playwright's.
+browser: .venv/with-test
+	@if command -v chromium >/dev/null; then :; \
+	elif [ "$$($(SUDO) id -u)" = 0 ] && grep -qs '^ID=debian' /etc/os-release; then \
+		$(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninteractive \
+		apt-get install -y -qq --no-install-recommends chromium >/dev/null; \
+	else $(BIN)/playwright install --only-shell chromium; fi
 
 # The core's tests again, on builds with sanitizers. Python starts without the editable install
 # (-S), and with the sanitizer's runtime loaded first, as it requires.

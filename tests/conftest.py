@@ -13,6 +13,8 @@ from tests.hub import Hub, running
 # Tests start many processes, and each would otherwise compile all of Outrider again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+# Two workers share the cores, so libraries' own threads would only take them from each other.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 # Otherwise each of the many new caches would hold a trial of the kernel sets.
 os.environ.setdefault("OUTRIDER_ISA", _core.kernel_sets()[0])
 hypothesis.settings.register_profile(

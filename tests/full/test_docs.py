@@ -6,7 +6,8 @@ import pytest
 
 from tests.manual import CHECKOUT, is_runnable, run_page
 
-PAGES = [CHECKOUT / "README.md", CHECKOUT / "CONTRIBUTING.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = [CHECKOUT / name for name in ("README.md", "CONTRIBUTING.md", "csrc/README.md")]
+PAGES += sorted(CHECKOUT.glob("docs/*.md"))
 RUNNABLE = [page for page in PAGES if is_runnable(page.name, page.read_text())]
 
 

@@ -12,7 +12,7 @@ from tests.server.chat_page import ChatPage
 from tests.serving import serving
 from tests.terminal import terminal
 
-pytestmark = pytest.mark.usefixtures("store")
+pytestmark = [pytest.mark.download, pytest.mark.usefixtures("store")]
 
 
 def test_a_saved_chat_and_the_history_come_back(second, target):
@@ -33,7 +33,6 @@ def test_a_saved_chat_and_the_history_come_back(second, target):
         shown.wait_for(lambda text: text.endswith("> Naïve?"))
 
 
-@pytest.mark.download  # the browser
 def test_the_playground_shows_the_same_conversation_and_goes_on(second, target):
     def visit(server, stored):
         # A browser keeps each port's storage apart, and the two servers have different ones.

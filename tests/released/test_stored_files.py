@@ -14,7 +14,7 @@ from tests.cli.test_commands import invoke
 from tests.inside import drafters_of, estimates_of
 from tests.released.releases import FIRST, is_private
 
-pytestmark = pytest.mark.usefixtures("store")
+pytestmark = [pytest.mark.download, pytest.mark.usefixtures("store")]
 
 ANSWERS = """
 import json, sys

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from outrider import Engine
 from tests.cli.test_commands import invoke
 from tests.released.releases import FIRST, SECOND, is_private
@@ -36,6 +38,7 @@ print(json.dumps(guesses))
 """
 
 
+@pytest.mark.download
 def test_trained_heads_guess_as_they_did_and_training_goes_on(
     release, store, deep, caplog, monkeypatch
 ):

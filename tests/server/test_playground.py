@@ -42,8 +42,7 @@ def words():
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "Install Debian's chromium."
+    chromium = shutil.which("chromium")  # without one, Playwright starts its own
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
