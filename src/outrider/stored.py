@@ -26,7 +26,8 @@ class Format:
     folder: Its folder in Outrider's cache, or "" if the user says where the file goes.
     version: The number that is written into the file. A format that writes none takes a new
         folder when its layout changes.
-    migrations: The fields to add to a JSON record of each earlier version that is still read.
+    migrations: For each earlier version that is still read, the fields to add to a JSON record
+        to make it one of the present version. So a new version updates every entry.
     rebuildable: Whether it can be made again in minutes. If not, `outrider rm` needs --force.
     private: Whether it holds users' text, or what was learned from it. Only the owner may read it.
     sync: Whether a write waits until the data is on the disk. Frequent writes do not.

@@ -1,7 +1,9 @@
+import inspect
+
 import numpy as np
 import pytest
 
-from outrider import Engine, Model, OutriderError, Sampling
+from outrider import Drafter, Engine, Model, OutriderError, Sampling
 from tests import tiny
 
 SHORT = Sampling(max_tokens=12)
@@ -126,3 +128,23 @@ def test_a_bad_engine_option_is_refused_by_name(target, options, message):
 def test_weights_that_are_set_twice_must_agree(target):
     with pytest.raises(OutriderError, match="differ in weights"):
         Engine(Model(target, weights="q4"), weights="q8")
+
+
+def test_the_methods_that_take_a_requests_fields_look_like_plain_ones(target):
+    engine = Engine(target, drafters="none")
+    assert inspect.iscoroutinefunction(engine.agenerate)
+    with pytest.raises(TypeError, match=r"Engine\.generate\(\) .* 'unscored_tokens'"):
+        engine.generate("a", unscored_tokens=3)
+    with pytest.raises(OutriderError, match="chat_template_kwargs must be a mapping"):
+        engine.generate([{"role": "user", "content": "a"}], chat_template_kwargs="abc")
+
+
+def test_a_drafters_ability_may_be_set_on_the_instance(target):
+    class Silent(Drafter):
+        def guess(self, *_):
+            return []
+
+    drafter, reviews = Silent(), []
+    drafter.review = lambda text, review: reviews.append(review)
+    Engine(target, drafters=[drafter]).generate("a", Sampling(max_tokens=4))
+    assert reviews

@@ -256,3 +256,14 @@ def test_a_stream_shows_that_it_is_alive_while_its_model_loads(marked, monkeypat
             with pytest.raises((openai.APIError, anthropic.APIError), match="could not be loaded"):
                 list(ask(model))
     assert [entry.users for entry in entries] == [0] * 6
+
+
+def test_an_error_names_the_field_as_its_api_does(post):
+    schema = {"type": "json_schema", "schema": {"type": "text"}}
+    error = post("/v1/responses", input="Hi", text={"format": schema}).json()["error"]
+    assert error["param"] == "text.format" and "response_format" not in error["message"]
+    error = post("/v1/messages", messages=CHAT, output_config={"format": schema}).json()["error"]
+    assert error["message"].startswith("output_config.format")
+    prediction = {"type": "content", "content": "a" * 900_000}
+    error = post("/v1/chat/completions", messages=CHAT, prediction=prediction).json()["error"]
+    assert (error["param"], error["code"]) == ("prediction", None)

@@ -106,7 +106,7 @@ class Drafter(Remembering):
 
     @functools.cached_property
     def family(self) -> Hashable:
-        """A key of its own. The variants of one drafter share it, and so their states."""
+        """The key under which its states are kept. Variants that share states return the same."""
         return object()
 
     def prefetch_weights(self, target: Target) -> None:

@@ -22,7 +22,7 @@ from outrider.engine.answer.results import Result, Score, Status
 from outrider.engine.answer.stream import Stream
 from outrider.engine.context import Context
 from outrider.engine.parts import Parts, Settings
-from outrider.engine.request import Prompt, Request, is_chat, takes_fields_of
+from outrider.engine.request import Prompt, Request, Scoring, is_chat, takes_fields_of
 from outrider.errors import OutriderError, optional_number, real_number, whole_number
 from outrider.models.model import Model, PathName, Source
 from outrider.pairing.automatic import Confirm
@@ -258,8 +258,8 @@ class Engine:
         if len(tokens) <= first:
             raise OutriderError("The text has no token to score: none that follows another.")
         sampling = Sampling(max_tokens=1, prompt_logprobs=whole_number("top", top, 0, 100))
-        result = self.generate(tokens, sampling, drafters="none", unscored_tokens=first)
-        return Score(result.prompt_logprobs or [])
+        request = Scoring(tokens, sampling, drafters="none", unscored_tokens=first)
+        return Score(self.submit(request).result().prompt_logprobs or [])
 
     def generate_many(
         self,

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Concatenate, ParamSpec, TypeGuard, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeGuard, TypeVar
 
 from outrider.chat.replies.tools import AnyTool, ToolChoice, Tools
 from outrider.chat.template import Message, Variables
@@ -24,7 +24,7 @@ def is_chat(prompt: object) -> TypeGuard[Sequence[Message]]:
 
 @dataclass(frozen=True)
 class Client:
-    """Whose a request to the server is. It takes the place of a `cache_salt`."""
+    """Who sent a request to the server. It takes the place of a `cache_salt`."""
 
     salt: str
     is_one_person: bool  # False if it gave no salt of its own, as then others may look the same
@@ -49,7 +49,6 @@ class Request:
     tools: Sequence[AnyTool] | None = None
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    unscored_tokens: int = 1  # at the start of the prompt, which `prompt_logprobs` leaves out
 
     @functools.cached_property
     def checked_tools(self) -> Tools | None:
@@ -59,21 +58,41 @@ class Request:
         return Tools.checked(tools, self.tool_choice, self.parallel_tool_calls)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Scoring(Request):
+    """The request behind `Engine.score`."""
+
+    unscored_tokens: int  # at the start of the prompt, which `prompt_logprobs` leaves out
+
+
 def takes_fields_of(
     request: Callable[Fields, Request],
 ) -> Callable[
     [Callable[[Owner, Request], Returned]], Callable[Concatenate[Owner, Fields], Returned]
 ]:
-    """Let a method that takes a `Request` be called with that request's fields instead."""
+    """Turn `method(self, request)` into `method(self, prompt, sampling, *, prediction, ...)`.
+
+    Users pass a request's fields as arguments. This way those are declared only once.
+    """
 
     def decorate(
         method: Callable[[Owner, Request], Returned],
     ) -> Callable[Concatenate[Owner, Fields], Returned]:
-        def call(self: Owner, /, *args: Fields.args, **kwargs: Fields.kwargs) -> Returned:
-            return method(self, request(*args, **kwargs))
-
         own, fields = inspect.signature(method), inspect.signature(request).parameters.values()
-        vars(call)["__signature__"] = own.replace(parameters=[own.parameters["self"], *fields])
-        return functools.update_wrapper(call, method)
+
+        def call(self: Owner, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                made = request(*args, **kwargs)
+            except TypeError as error:  # it should name the method that was called
+                text = str(error).replace("Request.__init__", method.__qualname__)
+                raise TypeError(text) from None
+            return method(self, made)
+
+        async def call_and_wait(self: Owner, /, *args: Any, **kwargs: Any) -> Any:
+            return await call(self, *args, **kwargs)
+
+        wrapper: Any = call_and_wait if inspect.iscoroutinefunction(method) else call
+        wrapper.__signature__ = own.replace(parameters=[own.parameters["self"], *fields])
+        return functools.update_wrapper(wrapper, method)
 
     return decorate

@@ -34,17 +34,25 @@ class ModelState(State, Protocol):
         """
 
     def reserve(self, nodes: int, at_once: int | None = None, prompt_rows: int = 0) -> bool:
-        """If the nodes are committed `at_once` at a time, call this again before each pass.
+        """Make room in the cache for more nodes, or return False if the budget has none.
+
+        If the nodes are committed `at_once` at a time, call this again before each pass.
 
         The first `prompt_rows` of them are a chain without logits, which is sure to be committed
         and so takes less room on recurrent layers.
         """
 
     def truncate(self, length: int) -> None:
-        """With no nodes fed, keep this many committed tokens, or none if their cache is gone."""
+        """Go back to this many committed tokens. Call it only between a commit and the next pass.
+
+        A cache that cannot go back so far, such as a recurrent one, starts again from no tokens.
+        """
 
     def resume_points(self, length: int, likely: Iterable[int]) -> set[int]:
-        """As `CacheKind.resume_points`, for all of its kinds."""
+        """Return the lengths at which to pause and `share` while reading a prompt of `length`.
+
+        `likely` are the places at which later prompts are expected to differ from this one.
+        """
 
     def share(self) -> None:
         """Offer the committed tokens to later sequences that begin with them."""

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fastapi import Response
@@ -85,14 +85,19 @@ def json_response(body: object, status: int = 200) -> Response:
 
 
 @contextlib.contextmanager
-def blamed(param: str | None) -> Iterator[None]:
-    """Turn the engine's errors into the API's. One that names no field is about `param`."""
+def blamed(param: str | None, names: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Turn the engine's errors into the API's. One that names no field is about `param`.
+
+    `names` has the API's own name for each of the engine's fields that it calls otherwise.
+    """
     try:
         yield
     except ApiError:
         raise
-    except PromptTooLong as error:
-        raise ContextOverflow(error, param) from error
     except OutriderError as error:
-        field = "stop_token_ids" if error.field == "stop_tokens" else error.field
-        raise ApiError(str(error), field or param) from error
+        if isinstance(error, PromptTooLong) and error.field is None:
+            raise ContextOverflow(error, param) from error
+        message, field = str(error), error.field
+        if field and (own := {"stop_tokens": "stop_token_ids", **(names or {})}.get(field)):
+            message, field = message.replace(field, own, 1), own
+        raise ApiError(message, field or param) from error

@@ -88,7 +88,7 @@ class Service:
         if len(requests) > self._most:
             raise ApiError(f"This server holds at most {self._most} sequences. Lower n.", "n")
         self._queue(len(requests) - 1, held)
-        with blamed(fields.PROMPT_FIELD):
+        with blamed(fields.PROMPT_FIELD, fields.OWN_NAMES):
             await self._in_thread(
                 lambda: streams.extend(_submit(served.engine, each) for each in requests)
             )

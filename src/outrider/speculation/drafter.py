@@ -1,9 +1,10 @@
 """The contract between the planner and a drafter."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, Self, TypeGuard, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, TypeGuard, TypeVar
 
 from outrider.sampling.logits import Row
 from outrider.sampling.sampler import Grammar
@@ -93,7 +94,6 @@ class Guesser(Protocol):
 # A drafter has each of the following abilities by having its methods.
 
 
-@runtime_checkable
 class ReadsPrompt(Protocol):
     """It must read the text before it can guess, as a model does."""
 
@@ -104,23 +104,24 @@ class ReadsPrompt(Protocol):
         """Read a long backlog. The planner times this apart, as it is paid only once."""
 
 
-@runtime_checkable
 class ReviewsLogits(Protocol):
     def review(self, text: Text, review: Review) -> None:
         """See the logits of a pass, once its tokens have been added to the text."""
 
 
-@runtime_checkable
 class AddsRows(Protocol):
     def extra_rows(self, text: Text) -> ExtraRows | None:
         """Ask for rows that are no guesses. They are run while the guesses they lead to pay."""
 
 
-_is_subclass = functools.cache(issubclass)  # `isinstance` with a protocol is too slow for a step
+@functools.cache
+def _methods_of(ability: object) -> list[str]:
+    return [name for name in vars(ability) if not name.startswith("_")]
 
 
 def can(drafter: Guesser, ability: Callable[..., Ability]) -> TypeGuard[Ability]:
-    return _is_subclass(type(drafter), ability)
+    """As `isinstance` with a protocol, which is too slow for a step."""
+    return all(map(hasattr, itertools.repeat(drafter), _methods_of(ability)))
 
 
 def backlog_of(drafter: Guesser, text: Text) -> int:

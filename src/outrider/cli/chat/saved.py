@@ -23,10 +23,11 @@ def load(path: Path) -> Conversation:
     text = read_text(path)
     try:
         match saved := json.loads(text):
-            case {"version": int(version)} if version > stored.SAVED_CHAT.version:
+            case {"version": int(version)}:
                 stored.SAVED_CHAT.check_version("it", version)
-            case {"version": 1, "messages": list(messages)}:
-                return _conversation(messages, saved.get("settings", {}))
+                saved |= stored.SAVED_CHAT.migrations.get(version, {})
+                if isinstance(messages := saved.get("messages"), list):
+                    return _conversation(messages, saved.get("settings", {}))
         raise ValueError("it lacks version or messages")
     except (ValueError, RecursionError, OutriderError) as error:
         raise OutriderError(f"{path} cannot be read as a chat: {first_line(error)}.") from error

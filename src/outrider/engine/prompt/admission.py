@@ -116,6 +116,7 @@ class Admission:
         bias = {**self._suppressed, **(options.logit_bias or {})}
         return dataclasses.replace(options, logit_bias=bias)
 
+    @about("prediction")
     def _predicted(self, prediction: str | Sequence[int] | None) -> list[int]:
         if prediction is None:
             return []

@@ -1,7 +1,7 @@
 """Turning what the user gave into tokens that the target can read."""
 
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,8 @@ class Encoder:
         tools = request.checked_tools
         if is_chat(request.prompt):
             offered, variables = tools.offered if tools else (), request.chat_template_kwargs
+            if not isinstance(variables, Mapping | None):
+                raise OutriderError("chat_template_kwargs must be a mapping of names to values.")
             return self.tokenizer.fitting.fitted(request.prompt, variables, offered)
         if tools:
             raise OutriderError("tools need a prompt that is a list of messages.", field="tools")

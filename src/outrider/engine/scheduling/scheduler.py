@@ -98,7 +98,10 @@ class Scheduler:
             self._end(request, error=error)
 
     def _cancel(self, request: RequestSequence) -> None:
-        """End it now or, if a retry could not resume where it stands, at the end of this page."""
+        """End a request, so that a retry can go on from what it has read.
+
+        Some caches resume only at the end of a page of tokens. Then it reads that far first.
+        """
         to_read = request.ends.round_up(request.read) - request.read
         if 0 < to_read <= request.unread and not self._target.resumes_anywhere:
             request.resume_points.add(request.read + to_read)

@@ -9,7 +9,7 @@ from outrider.drafters.protocol import Drafter
 from outrider.engine.answer.mailbox import Mailbox
 from outrider.engine.answer.results import Checked, Chunk, FinishReason, Piece, Result
 from outrider.engine.answer.text import AnswerText
-from outrider.engine.request import Request
+from outrider.engine.request import Request, Scoring
 from outrider.runners.protocol import ModelState
 from outrider.sampling.sampler import Logprob, Sampler, logprob_of
 from outrider.speculation.drafter import Text
@@ -74,7 +74,8 @@ class RequestSequence(Sequence):
     def reusable(self) -> int:
         """Count the first tokens that may come from the prefix cache."""
         if self.scores_prompt:
-            return self._request.unscored_tokens + len(self._prompt_logprobs) - 1
+            unscored = self._request.unscored_tokens if isinstance(self._request, Scoring) else 1
+            return unscored + len(self._prompt_logprobs) - 1
         return len(self.text.tokens) - 1 if self._request.cache_prompt or self.written else 0
 
     @property
@@ -82,7 +83,8 @@ class RequestSequence(Sequence):
         return self._options.prompt_logprobs is not None and not self.written
 
     def score(self, outputs: list[Any]) -> None:
-        done = self.reusable  # the output at this position scores the next token that is wanted
+        """Note the logprobs of prompt tokens. The logits at one token score the next."""
+        done = self.reusable  # the position of the first logits that are still needed
         following = self.text.tokens[done + 1 :]
         self._prompt_logprobs += [
             logprob_of(output, token, self._options.prompt_logprobs or 0)

@@ -26,11 +26,11 @@ def obstacle(model: Model, checkpoint: Checkpoint) -> str | None:
 
 
 def check(model: Model, checkpoint: Checkpoint, why: str) -> None:
-    """`obstacle` has read the whole config already."""
+    """There is nothing more to check, as `obstacle` has read the whole config."""
 
 
 def advice(model: Model, checkpoint: Checkpoint) -> None:
-    """It is the first choice, so it is never passed over."""
+    """There is no advice on how to get this backend, as it is always tried first."""
 
 
 def load(

@@ -107,6 +107,7 @@ class Generating(Body, abc.ABC):
     """The body of a request for an answer. Every API takes all of these fields."""
 
     PROMPT_FIELD: ClassVar[str] = "messages"  # for errors
+    OWN_NAMES: ClassVar[dict[str, str]] = {}  # for errors: what it calls the engine's fields
 
     stream: bool = False
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
@@ -156,7 +157,7 @@ class Generating(Body, abc.ABC):
         usual = 1.0 if engine.default_sampling.temperature is None else None
         bias = dict.fromkeys(engine.end_tokens if self.ignore_eos else (), -100.0)
         seed = engine.default_sampling.seed if self.seed is None else self.seed
-        with blamed("logit_bias"):
+        with blamed("logit_bias", self.OWN_NAMES):
             return Sampling(
                 **self.model_dump(include=_SAME_NAME),
                 temperature=usual if self.temperature is None else self.temperature,

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 from sse_starlette import ServerSentEvent
@@ -109,6 +109,8 @@ class OutputConfig(f.Open):
 
 
 class MessagesBody(f.Chatting):
+    OWN_NAMES: ClassVar = {"response_format": "output_config.format", "stop": "stop_sequences"}
+
     messages: Annotated[f.Items[Message], Field(min_length=1)]
     system: str | f.Items[Text] = ""
     tools: f.Items[Tool] = []

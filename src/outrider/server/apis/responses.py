@@ -1,7 +1,7 @@
 """The request of `/v1/responses`."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PrivateAttr, model_validator
 
@@ -93,6 +93,7 @@ class TextConfig(f.Open):
 
 class ResponsesBody(f.Chatting):
     PROMPT_FIELD = "input"
+    OWN_NAMES: ClassVar = {"response_format": "text.format"}
 
     input: str | f.Items[Item] = []
     instructions: str | None = None

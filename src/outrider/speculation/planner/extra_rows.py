@@ -30,7 +30,8 @@ class ExtraRowAdmission:
     def add(self, plan: Plan, rate: float, seconds_for: Callable[[int], float]) -> None:
         """`seconds_for` returns the time that so many more rows add to the pass."""
         for drafter in plan.sequence.drafters:
-            if not can(adder := drafter, AddsRows):
+            adder = drafter  # `can` narrows the type of this name only
+            if not can(adder, AddsRows):
                 continue
             with dropped_if_it_fails(drafter, [plan]):
                 extra = adder.extra_rows(plan.text)
