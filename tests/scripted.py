@@ -26,6 +26,7 @@ SPECIAL = [
         '<|"|>',
         "[TOOL_CALLS]",
         "[ARGS]",
+        "[CALL_ID]",
     ),
     *("[THINK]", "[/THINK]", "<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>"),
     *("<|eom|>", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
@@ -43,7 +44,7 @@ def template(told="<tool_call>", thinks="<think>", opening=""):
     )
 
 
-def save_model(folder):
+def save_model(folder, context=4096):
     """Its tokens are bytes, and the marks of every family."""
     from tests import tiny  # only here, so that a scripted command starts without torch
 
@@ -53,24 +54,28 @@ def save_model(folder):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL)
-    tiny.save(tiny.random_llama(max_position_embeddings=4096), folder, tokenizer)
+    tiny.save(tiny.random_llama(max_position_embeddings=context), folder, tokenizer)
     tiny.edit_json(folder / "tokenizer_config.json", eos_token=STOP, chat_template=template())
     return folder
 
 
 class Script:
-    """Each request takes the next of the texts. `prompts` has what each one read."""
+    """Each request takes the next text, or list of tokens. `prompts` has what each one read.
+
+    Set `answer` to a function of the prompt where the order of the requests is not known.
+    """
 
     def __init__(self, engine, monkeypatch):
         self._texts, self.prompts = deque(), []
+        self.answer = lambda prompt: self._texts.popleft() if self._texts else None
         start, process = Sampler.__init__, Sampler.process
 
         def starting(sampler, options, seed, prompt, *others):
             start(sampler, options, seed, prompt, *others)
             self.prompts.append(b"".join(map(engine.tokenizer.spelt_bytes, prompt)).decode())
-            sampler.script = iter(
-                engine.encode(self._texts.popleft() + STOP) if self._texts else ()
-            )
+            script = self.answer(self.prompts[-1])
+            tokens = [] if script is None else [*engine.encode(script), *engine.encode(STOP)]
+            sampler.script = iter(tokens)
 
         def preferring(sampler, row):
             if (token := next(sampler.script, None)) is not None:

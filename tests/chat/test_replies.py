@@ -16,6 +16,7 @@ from outrider.chat.replies.forms import CALL_FORMS, THINK_TAGS, THINKING
 from outrider.chat.replies.parts import Phase, calls_in, merged, text_of
 from outrider.chat.replies.reader import ReplyReader
 from outrider.chat.replies.tools import Tools
+from outrider.chat.replies.varying import usual
 from outrider.chat.replies.writing import written
 from tests import scripted, tiny
 
@@ -64,6 +65,16 @@ FAMILIES = {
         '[TOOL_CALLS]tide_table[ARGS]{"port": "2"}',
         "[THINK]",
     ),
+    "mistral3.2": Family(
+        "[TOOL_CALLS]a_probe[CALL_ID]",
+        '[THINK]Hm.[/THINK]So:[TOOL_CALLS]tide[CALL_ID]a1B2c3D4e[ARGS]{"port": "Cork", "days": 2}'
+        '[TOOL_CALLS]tide_table[ARGS]{"port": "2"}',
+        "[THINK]",
+    ),
+    "nemo": Family(
+        '[TOOL_CALLS][{"name"',
+        f'{_THOUGHT}So:[TOOL_CALLS][{_OBJECTS[0][:-1]}, "id": "a1B2c3D4e"}}, {_OBJECTS[1]}]',
+    ),
     "glm": Family(
         "</arg_key><arg_value>",
         "<think>Hm.</think>So:<tool_call>tide<arg_key>port</arg_key><arg_value>Cork</arg_value>"
@@ -107,8 +118,8 @@ def thinking_of(family):
 
 def read(text, thinking, form, cuts=(), functions=FUNCTIONS):
     reader, ends = ReplyReader(thinking, Phase.MAY_THINK, form, functions), [*sorted(cuts), None]
-    pieces = (reader.add(text[a:b], b is None) for a, b in zip([0, *ends], ends, strict=False))
-    return merged(part for piece in pieces for part in piece)
+    pieces = [reader.add(text[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
+    return merged(part for piece in [*pieces, reader.end()] for part in piece)
 
 
 def parsed(calls):
@@ -244,7 +255,9 @@ def test_a_required_call_fits_its_tool_whatever_the_model_would_write(marked, fa
 @pytest.mark.parametrize("family", ["hermes", "gemma4", "gpt-oss"])
 def test_a_model_may_think_before_a_schema_and_the_text_is_still_json(marked, family, monkeypatch):
     engine, form = engine_of(marked, family), thinking_of(family)
-    scripted.Script(engine, monkeypatch)(f'{form.open}Hm.{form.close}{form.answer}{{"port": "a"}}')
+    scripted.Script(engine, monkeypatch)(
+        f'{form.open}Hm.{form.close}{usual(form.answer)}{{"port": "a"}}'
+    )
     result = engine.generate(CHAT, Sampling(response_format=SCHEMA, max_tokens=99))
     assert (result.reasoning, json.loads(result.text)) == ("Hm.", {"port": "a"})
 
@@ -259,7 +272,7 @@ def test_a_thought_that_the_prompt_opened_is_closed_before_a_required_call(marke
 
 def test_any_familys_thinking_stands_between_think_tags_in_the_text(marked, monkeypatch):
     engine, form = engine_of(marked, "gpt-oss"), thinking_of("gpt-oss")
-    scripted.Script(engine, monkeypatch)(f"{form.open}Hm.{form.close}{form.answer}Yes.")
+    scripted.Script(engine, monkeypatch)(f"{form.open}Hm.{form.close}{usual(form.answer)}Yes.")
     result = engine.generate(CHAT)
     assert (result.text, result.content) == ("<think>\nHm.\n</think>\n\nYes.", "Yes.")
 

@@ -103,6 +103,7 @@ samplings = st.builds(
     stop=maybe(st.sampled_from(["e", "th", "zq"])),
     stop_tokens=maybe(st.lists(token, max_size=5)),
     repetition_penalty=maybe(st.floats(0.5, 2)),
+    repetition_window=maybe(st.integers(0, 9)),
     presence_penalty=maybe(st.floats(-2, 2)),
     frequency_penalty=maybe(st.floats(-2, 2)),
     logit_bias=maybe(st.dictionaries(token, st.floats(-10, 10), max_size=3)),

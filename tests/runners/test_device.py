@@ -74,6 +74,7 @@ def host_and_device(target):
         temperature=st.sampled_from([0, 0.7, 1.5]),
         top_k=st.sampled_from([0, 5]),
         repetition_penalty=st.sampled_from([1, 1.4]),
+        repetition_window=st.sampled_from([None, 0, 2]),
         presence_penalty=st.sampled_from([0, -1.5]),
         frequency_penalty=st.sampled_from([0, 0.7]),
         logit_bias=st.sampled_from([{}, {20: 6, 21: 7}]),

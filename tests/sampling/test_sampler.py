@@ -147,3 +147,9 @@ def test_threads_truncate_a_large_vocabulary_as_sorting_it_does(spread, top_k):
         for pool in (None, _core.Pool(3)):
             kept = _core.truncate(logits, 0.8, top_k, top_p, min_p, pool)
             assert np.array_equal(kept, np.where(logits >= floor, logits, -np.inf))
+
+
+@pytest.mark.parametrize(("window", "expected"), [(None, [3, 4]), (2, [0, 1]), (0, [0, 0])])
+def test_the_repetition_penalty_looks_only_at_its_window(window, expected):
+    sampler = Sampler(Sampling(repetition_penalty=9, repetition_window=window), 0, [0, 1, 2], ())
+    assert [sampler.pick(np.array([7, 6, 5, 4, 3], np.float32)) for _ in expected] == expected

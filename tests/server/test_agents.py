@@ -137,15 +137,16 @@ def test_earlier_responses_and_items_are_kept_within_a_bound(responses, writes, 
         assert refusal.value.param == "previous_response_id"
 
 
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 IMAGE = [{"role": "user", "content": [{"type": "input_image"}]}]
 
 
 @pytest.mark.parametrize(
     ("change", "param"),
     [
-        ({"tools": [{"type": "web_search"}]}, "tools[0]"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
         ({"input": IMAGE}, "input[0].content[0]"),
-        ({"input": [{"type": "computer_call"}]}, "input[0]"),
+        ({"input": [{"type": "compaction_trigger"}]}, "input[0].type"),
         ({"input": []}, "input"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
@@ -160,8 +161,8 @@ def test_what_responses_lacks_is_named(post, change, param):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0]: a tool"),
-        ({"messages": IMAGE}, "messages[0].content[0]: a block of type 'input_image'"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "hosted tool"),
+        ({"messages": IMAGE}, "messages[0].content[0] is a part of type 'input_image'"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"messages": [{"role": "user", "content": "a" * 5000}]}, "prompt is too long: 50"),
     ],

@@ -11,8 +11,8 @@ from openai.types.chat import completion_create_params as chat_params
 
 from outrider import Sampling
 from outrider.server.apis.chat import ChatBody
-from outrider.server.apis.choices import _CANNOT_AFFECT_THE_ANSWER
 from outrider.server.apis.completions import CompletionBody
+from outrider.server.apis.foreign import _CANNOT_AFFECT_THE_ANSWER
 from tests.serving import serving
 
 CHAT, PATH = [{"role": "user", "content": "the secret type"}], "/v1/chat/completions"
@@ -110,7 +110,7 @@ def test_a_required_call_is_held_to_its_schema_and_can_be_answered(server, chat,
 
 
 def test_every_field_of_the_openai_package_is_read_or_refused_on_purpose():
-    refused = {"audio", "function_call", "functions", "moderation", "web_search_options"}
+    refused = {"audio", "moderation", "web_search_options"}
     theirs = chat_params.CompletionCreateParamsBase.__annotations__.keys()
     known = ChatBody.model_fields.keys() | _CANNOT_AFFECT_THE_ANSWER
     assert theirs - known >= refused and len(theirs & known) >= 31
@@ -149,7 +149,7 @@ def schema(strict=False, **values):
         ({"logit_bias": {"999": 1}}, 400, "logit_bias"),
         ({"reasoning_effort": "huge"}, 400, "reasoning_effort"),
         ({"mirostat": 2}, 400, "mirostat"),
-        ({"tools": [{"type": "web_search"}]}, 400, "tools[0]"),
+        ({"tools": [{"type": "function"}]}, 400, "tools[0]"),
         (schema(**{"$ref": "#"}), 400, "response_format"),
         ({"drafters": "model:/etc"}, 400, "drafters"),
         ({"drafters": "lookup(memory=9)"}, 400, "drafters"),

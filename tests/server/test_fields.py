@@ -144,7 +144,7 @@ def test_a_server_with_no_key_answers_only_to_its_own_names(engine):
 def test_a_body_full_of_bad_items_is_refused_at_the_first(post, body, monkeypatch):
     counts, explained = [0], bodies._explained
     monkeypatch.setattr(
-        bodies, "_explained", lambda e, v: counts.append(e.error_count()) or explained(e, v)
+        bodies, "_explained", lambda e, *v: counts.append(e.error_count()) or explained(e, *v)
     )
     assert post(PATH, **body).status_code == 400 and max(counts) < 5
 

@@ -22,6 +22,15 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SLOTS)
 
 
+def _near_the_end(length: int) -> set[int]:
+    """Return the ends of the pages about 64, 128, 256… tokens before the end of a prompt.
+
+    A later prompt that differs only in its last n tokens then reads at most about 2n again.
+    """
+    distances = (2 * PAGE_SLOTS << n for n in range((length // (4 * PAGE_SLOTS)).bit_length()))
+    return {pages_for(length - distance) * PAGE_SLOTS for distance in distances}
+
+
 @dataclass(frozen=True)
 class CacheKind:
     """By default every page is needed, and a block serves any beginning of its tokens."""
@@ -75,7 +84,7 @@ class Snapshot(CacheKind):
     def resume_points(self, length: int, likely: Iterable[int]) -> set[int]:
         # With one at each doubling, at least half of any shared prefix can be reused.
         doublings = (PAGE_SLOTS << n for n in range((length // PAGE_SLOTS).bit_length()))
-        return {length, *likely, *doublings}
+        return {length, *likely, *doublings, *_near_the_end(length)}
 
 
 @dataclass(frozen=True)
@@ -156,7 +165,10 @@ class SlidingAttention(FullAttention):
         return max(0, length + 1 - self.window) // PAGE_SLOTS
 
     def resume_points(self, length: int, likely: Iterable[int]) -> set[int]:
-        return {point for point in likely if point < length - PAGE_SLOTS}  # see PageTable.commit
+        """A prompt's last page needs no point, as `PageTable.commit` keeps a page to spare."""
+        slides = self.first_page(length) > 1
+        points = {*likely, *(_near_the_end(length) if slides else ())}
+        return {point for point in points if point < length - PAGE_SLOTS}
 
     def slots_to_reserve(self, unread: int, at_once: int) -> int:
         return min(unread, at_once)

@@ -5,69 +5,103 @@ past call. We find that out by rendering sample chats, and rewrite only what wou
 """
 
 import functools
-import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from outrider.chat import probes, rewrites
 from outrider.chat.replies import writing
 from outrider.chat.replies.dialect import BARE_FUNCTION, Dialect
 from outrider.chat.replies.forms import CALL_FORMS
 from outrider.chat.replies.tools import Tool
-from outrider.chat.template import (
-    GREETING,
-    REASONING_KEYS,
-    ChatTemplate,
-    Message,
-    Variables,
-    normalised,
-)
+from outrider.chat.rewrites import Chat
+from outrider.chat.template import GREETING, ChatTemplate, Message, Variables, normalised
+from outrider.chat.unreadable import with_text_only
 from outrider.errors import OutriderError
+
+Loses = Callable[..., bool]  # whether the template loses part of a chat with these messages
+
+_OLDER_MISTRALS = CALL_FORMS["nemo"], CALL_FORMS["mistral3.2"]
+_LONG_ID = "call_0123456789abcdef"
 
 
 class Fitting:
     def __init__(self, template: ChatTemplate, dialect: Dialect) -> None:
         self._template, self._dialect = template, dialect
-        self._loses = functools.cache(functools.partial(_loses_a_message, template))
+        self._loses = functools.lru_cache(256)(functools.partial(probes.loses, template))
 
     def fitted(
         self, messages: Sequence[Message], variables: Variables | None, tools: Sequence[Tool] = ()
-    ) -> tuple[list[Message], Variables]:
+    ) -> tuple[Chat, Variables]:
         """Return the messages and the variables to give the template."""
-        chat = [
+        given = [
             _with_parsed_calls(_with_known_role(normalised(message, number)), number)
-            for number, message in enumerate(messages, 1)
+            for number, message in enumerate(with_text_only(messages), 1)
         ]
-        chat, variables = self._with_visible_calls(chat), dict(variables or {})
-        if self._loses("system", "system", "user"):
-            chat = _with_opening_systems_joined(chat)
-        if self._loses("user", "assistant", "system", "user"):
-            chat = _with_later_systems_as_users(chat)
-        if self._loses("user", "user"):
-            chat = _with_alternating_roles(chat)
-        if tools and (listed := self._as_template_takes(tools)):
-            variables["tools"] = listed
-        elif tools:
-            chat = writing.with_tools(chat, tools, self._dialect.calls)
-        return _without_system_role(chat) if self._loses("system", "user") else chat, variables
+        variables, listed = dict(variables or {}), self._as_template_takes(tools) if tools else None
+        variables |= {"tools": listed} if listed else {}
+
+        # Mistral's older templates can show text before a call only if that is all one text.
+        # They then count it as an answer, and would refuse the real answer as a second one.
+        any_order = self._dialect.calls in _OLDER_MISTRALS and any(map(_has_calls, given))
+        variables |= probes.ANY_ORDER if any_order else {}
+
+        def loses(*shape: str, id: str | None = "call00000", any_order: bool = False) -> bool:
+            can_write_chats = not self._loses(("user",), bool(listed), None, False)
+            return can_write_chats and self._loses(shape, bool(listed), id, any_order)
+
+        def rewritten(loses: Loses) -> Chat:
+            chat = given
+            if loses("user", "assistant", "assistant", "user"):
+                chat = rewrites.with_runs_joined(chat, "assistant", after=("assistant",))
+            chat = _with_roles_in_order(self._with_visible_calls(chat, loses), loses)
+            if tools and not listed:
+                chat = writing.with_tools(chat, tools, self._dialect.calls)
+            # Mistral Nemo's template shows the system's text only if the user has spoken last.
+            ending = () if chat[-1]["role"] == "user" else ("assistant",)
+            return rewrites.without_system_role(chat) if loses("system", "user", *ending) else chat
+
+        chat = rewritten(loses)
+        if loses(*probes.shape_of(chat), any_order=any_order):
+            # The samples have missed something. Turns of plain text are what any template takes.
+            plainest = rewritten(lambda *shape, **options: True)
+            chat = chat if loses(*probes.shape_of(plainest)) else plainest
+        return chat, variables
 
     @property
     def _is_taught(self) -> bool:
         """Whether the model has no form of calls of its own, and so is told of ours."""
         return self._dialect.calls == CALL_FORMS["list"]
 
-    def _with_visible_calls(self, chat: list[Message]) -> list[Message]:
-        dialect = self._dialect
-        if not any(message.get("tool_calls") or message["role"] == "tool" for message in chat):
+    def _with_visible_calls(self, chat: Chat, loses: Loses) -> Chat:
+        if not any(_has_calls(message) or message["role"] == "tool" for message in chat):
             return chat
-        if self._is_taught or not dialect.shows_calls:
-            chat = writing.with_calls_as_text(chat, dialect.calls)
-        if self._is_taught or not dialect.shows_results:
-            # SmolLM2 takes a bare result, in tags or not, as a cue to make the same call again.
-            is_smollm2 = self._is_taught and "SmolLM" in (self._template.source or "")
-            chat = writing.with_results_as_text(chat, explained=is_smollm2)
-        if dialect.calls == CALL_FORMS["gpt-oss"]:
-            chat = list(map(_with_text_or_reasoning, chat))
+        form = self._dialect.calls
+        if self._is_taught or loses("user", "call", "tool"):
+            chat = writing.with_calls_as_text(chat, form)
+            if self._is_taught or loses("user", "assistant", "tool"):
+                # SmolLM2 takes a bare result, in tags or not, as a cue to make the same call again.
+                is_smollm2 = self._is_taught and "SmolLM" in (self._template.source or "")
+                chat = writing.with_results_as_text(chat, explained=is_smollm2)
+            return chat
+        needs_ids = loses("user", "call", "tool", id=None)
+        if needs_ids or loses("user", "assistant", "tool") or loses("user", "tool"):
+            chat = rewrites.with_stray_results_as_users(chat)
+        if needs_ids:
+            chat = rewrites.with_ids(chat, short=loses("user", "call", "tool", id=_LONG_ID))
+        if loses("user", "calls", "tool", "tool"):
+            chat = rewrites.with_one_call_at_a_time(chat)
+        if form in _OLDER_MISTRALS:
+            chat = [
+                writing.with_calls_as_text([m], form)[0] if m.get("content") else m for m in chat
+            ]
+        elif loses("user", "text+call", "tool"):
+            chat = rewrites.with_text_apart_from_calls(chat, len(chat))
+        elif loses("user", "text+call", "tool", "assistant", "user"):  # only once it has answered
+            answers = [n for n, name in enumerate(probes.shape_of(chat)) if name == "assistant"]
+            chat = rewrites.with_text_apart_from_calls(chat, max(answers, default=0))
+        if form == CALL_FORMS["gpt-oss"]:
+            chat = list(map(rewrites.with_text_or_reasoning, chat))
         return chat
 
     def _as_template_takes(self, tools: Sequence[Tool]) -> Sequence[Tool] | None:
@@ -79,51 +113,24 @@ class Fitting:
         return None
 
 
-def _loses_a_message(template: ChatTemplate, *roles: str) -> bool:
-    """Tell whether a template that can write a chat refuses these roles, or drops one's text."""
-    chat = [{"role": role, "content": f"a_text_{number}"} for number, role in enumerate(roles)]
-    text = template.attempt(chat)
-    return any(each["content"] not in text for each in chat) and bool(template.attempt(GREETING))
+def _with_roles_in_order(chat: Chat, loses: Loses) -> Chat:
+    if loses("system", "system", "user"):
+        chat = rewrites.with_opening_systems_joined(chat)
+    if loses("user", "assistant", "system", "user") or loses("system", "user", "system", "user"):
+        chat = rewrites.with_later_systems_as_users(chat)
+    if any(message["role"] == "user" for message in chat):
+        needs_user_first = loses("assistant", "user")
+    else:
+        needs_user_first = loses("system") or loses(*probes.shape_of(chat))
+    if needs_user_first:
+        chat = rewrites.with_user_first(chat)
+    if loses("user", "user"):
+        chat = rewrites.with_runs_joined(chat, "user", after=("user", "tool"))
+    return chat
 
 
-def _opening_systems(chat: list[Message]) -> list[Message]:
-    return list(itertools.takewhile(lambda message: message["role"] == "system", chat))
-
-
-def _joined(*messages: Message) -> Message:
-    return {**messages[0], "content": "\n\n".join(each.get("content", "") for each in messages)}
-
-
-def _with_opening_systems_joined(chat: list[Message]) -> list[Message]:
-    opening = _opening_systems(chat)
-    return [_joined(*opening), *chat[len(opening) :]] if opening else chat
-
-
-def _with_later_systems_as_users(chat: list[Message]) -> list[Message]:
-    start = len(_opening_systems(chat))
-    return chat[:start] + [
-        {**message, "role": "user"} if message["role"] == "system" else message
-        for message in chat[start:]
-    ]
-
-
-def _with_alternating_roles(chat: list[Message]) -> list[Message]:
-    """Add a user's message to the one before it, if that is the user's too or a tool's result."""
-    runs: list[list[Message]] = []
-    for message in chat:
-        if message["role"] == "user" and runs and runs[-1][0]["role"] in ("user", "tool"):
-            runs[-1].append(message)
-        else:
-            runs.append([message])
-    return [_joined(*run) if run[1:] else run[0] for run in runs]
-
-
-def _without_system_role(chat: list[Message]) -> list[Message]:
-    """Put the system's text at the start of the user's first message."""
-    if not _opening_systems(chat):
-        return chat
-    count = 2 if chat[1:] and chat[1]["role"] == "user" else 1
-    return [{**_joined(*chat[:count]), "role": "user"}, *chat[count:]]
+def _has_calls(message: Message) -> bool:
+    return bool(message.get("tool_calls"))
 
 
 def _with_known_role(message: Message) -> Message:
@@ -153,9 +160,3 @@ def _parsed(arguments: str) -> Any:
         return json.loads(arguments)
     except (ValueError, RecursionError):
         return {}
-
-
-def _with_text_or_reasoning(message: Message) -> Message:
-    """Before a call, gpt-oss's template has room for only one of the two."""
-    is_crowded = message.get("tool_calls") and message.get("content")
-    return {k: v for k, v in message.items() if not (is_crowded and k in REASONING_KEYS)}

@@ -68,6 +68,10 @@ class ChatTemplate:
             last = conversation[-1]
             conversation[-1] = {**last, "content": last.get("content", "") + _END_OF_BEGUN}
             given["add_generation_prompt"] = False
+        if given["tools"] is None and _needs_tools(source):
+            given["tools"] = []
+        if _needs_reasoning(source):
+            conversation = list(map(_with_reasoning, conversation))
         if _needs_parts(source):
             conversation = list(map(_in_parts, conversation))
         text = _rendered(source, given | {"messages": conversation})
@@ -115,8 +119,6 @@ def normalised(message: Message, number: int) -> Message:
     content = fields.get("content", "" if fields.get("tool_calls") else None)
     if isinstance(content, list):
         content = fields["content"] = "\n".join(_text_of(part, number) for part in content)
-    if fields.get("images") or fields.get("audio"):
-        raise OutriderError(f"Message {number} has images or audio. Only text can be read.")
     if not isinstance(fields.get("role"), str) or not isinstance(content, str):
         raise OutriderError(f'Message {number} needs a "role" and a "content", as text.')
     if reasoning := [fields[key] for key in REASONING_KEYS if key in fields]:
@@ -139,18 +141,34 @@ def _in_parts(message: Message) -> Message:
     return {**message, "content": [{"type": "text", "text": message.get("content", "")}]}
 
 
+def _with_reasoning(message: Message) -> Message:
+    return {"reasoning_content": "", **message} if message["role"] == "assistant" else message
+
+
 @functools.lru_cache(16)
 def _needs_parts(source: str) -> bool:
     """Some multimodal models' templates read only a list of parts, and drop plain text."""
+    return not _greets(source, GREETING) and _greets(source, [_in_parts(GREETING[0])])
 
-    def shows(message: Message) -> bool:
-        try:
-            text = _rendered(source, {"messages": [message], "bos_token": "", "eos_token": ""})
-        except OutriderError:
-            return False
-        return GREETING[0]["content"] in text
 
-    return not shows(GREETING[0]) and shows(_in_parts(GREETING[0]))
+@functools.lru_cache(16)
+def _needs_tools(source: str) -> bool:
+    """A template that is meant only for chats with tools may fail without a list of them."""
+    return not _greets(source, GREETING) and _greets(source, GREETING, tools=[])
+
+
+@functools.lru_cache(16)
+def _needs_reasoning(source: str) -> bool:
+    chat = [*GREETING, {"role": "assistant", "content": "."}, *GREETING]
+    return not _greets(source, chat) and _greets(source, list(map(_with_reasoning, chat)))
+
+
+def _greets(source: str, messages: Sequence[Message], tools: list[Any] | None = None) -> bool:
+    variables = {"messages": messages, "tools": tools, "bos_token": "", "eos_token": ""}
+    try:
+        return GREETING[0]["content"] in _rendered(source, variables)
+    except OutriderError:
+        return False
 
 
 def _rendered(source: str, variables: Variables) -> str:

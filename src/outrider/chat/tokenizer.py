@@ -10,7 +10,8 @@ from outrider.chat.boundaries import Boundaries
 from outrider.chat.fitting import Fitting
 from outrider.chat.markers import Markers, unguarded
 from outrider.chat.replies.dialect import Dialect
-from outrider.chat.replies.forms import KEY, NAME
+from outrider.chat.replies.forms import ID, KEY, NAME
+from outrider.chat.replies.varying import usual
 from outrider.chat.template import GREETING, ChatTemplate, Message, Variables, template_sources
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
@@ -104,9 +105,9 @@ class ChatTokenizer(Tokenizer):
         """
         chats = [{"role": "system", "content": "."}, *GREETING], GREETING
         turns = "".join(self.template.attempt(chat, add_generation_prompt=False) for chat in chats)
-        marks = set(filter(None, self.dialect.thinking or ()))
+        marks = {usual(mark) for mark in (self.dialect.thinking or ())[:3] if mark}
         for form in _texts_in((self.dialect.thinking, self.dialect.calls)):
-            for text in re.split(f"{NAME}|{KEY}", form):
+            for text in re.split(f"{NAME}|{KEY}|{ID}", usual(form)):
                 held = [marker for marker in markers if marker in text]
                 marks.update(text if marker in turns else marker for marker in held)
         return marks

@@ -14,6 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from outrider.cluster.connection import Recipe, connected
 from outrider.errors import OutriderError
+from outrider.server.apis.store import home_of
 from outrider.server.app import Settings, make_app
 from outrider.server.bodies import CLIENT_TIMEOUT, read_body
 from outrider.server.errors import STOPPING, ApiError
@@ -84,7 +85,7 @@ class Front:
         raise ApiError(STOPPING, status=503)
 
     async def _relay(self, scope: Scope, body: bytes, send: Send) -> None:
-        handle = self._handle.options(stream=True, session_id=_conversation(body))
+        handle = self._handle.options(stream=True, session_id=_conversation(scope["path"], body))
         messages = handle.answer.remote({key: scope[key] for key in _SCOPE}, body)
         try:
             async for message in messages:
@@ -95,15 +96,17 @@ class Front:
             messages.cancel()
 
 
-def _conversation(body: bytes) -> str:
+def _conversation(path: str, body: bytes) -> str:
     """Return what all turns of a conversation share, so that they go to the same prefix cache."""
+    if path.startswith("/v1/responses/resp_"):
+        return home_of(path.rpartition("/")[2])
     with contextlib.suppress(ValueError, RecursionError, AttributeError, TypeError):
         fields = json.loads(body)
+        if path.startswith("/v1/responses"):  # its earlier turns may be stored, and left out here
+            return home_of(*map(fields.get, ("previous_response_id", "cache_salt", "instructions")))
         messages = fields.get("messages", [])
         roles = [*(message.get("role") for message in messages), "user"]
         opening = messages[: roles.index("user") + 1] or str(fields.get("prompt"))[:256]
-        if "input" in fields:  # its earlier turns may be stored in one replica, and left out here
-            opening = str(fields.get("instructions"))[:256]
         return hashlib.sha256(ascii((fields.get("cache_salt"), opening)).encode()).hexdigest()
     return ""
 

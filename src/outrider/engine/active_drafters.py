@@ -17,7 +17,7 @@ from outrider.errors import OutriderError, first_line
 from outrider.pairing.automatic import Draft
 from outrider.pairing.general import Trial
 from outrider.pairing.shipped import Shipped
-from outrider.speculation.drafter import Text
+from outrider.speculation.drafter import Text, can
 from outrider.speculation.metrics import Metrics
 
 log = logging.getLogger("outrider")
@@ -67,7 +67,7 @@ def _tell(drafters: Sequence[Drafter], call: Callable[[Drafter], None]) -> None:
 def warn_of_unused(drafters: Iterable[Drafter], abilities: Sequence[type], why: str) -> None:
     """Say which drafters rely on something that the runner cannot give."""
     for drafter in drafters:
-        if isinstance(drafter, tuple(abilities)):
+        if any(can(drafter, ability) for ability in abilities):
             log.warning("The drafter %s will guess less than it could: %s.", drafter.name, why)
 
 

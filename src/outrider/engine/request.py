@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Concatenate, ParamSpec, TypeGuard, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, TypeGuard, TypeVar
 
 from outrider.chat.replies.tools import AnyTool, ToolChoice, Tools
 from outrider.chat.template import Message, Variables
@@ -49,6 +49,9 @@ class Request:
     tools: Sequence[AnyTool] | None = None
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    thinking_budget: int | None = None  # tokens, after which a thought is closed for the model
+    truncation: Literal["auto", "disabled"] = "disabled"  # "auto" drops a long chat's oldest turns
+    skip_special_tokens: bool = True  # if False, they are spelt out in the answer
 
     @functools.cached_property
     def checked_tools(self) -> Tools | None:

@@ -1,6 +1,7 @@
 """The options that change logits by what a sequence has said, and that history itself."""
 
-from collections import Counter
+import sys
+from collections import Counter, deque
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -21,7 +22,9 @@ class Adjustments:
         self.presence = options.presence_penalty or 0
         self.frequency = options.frequency_penalty or 0
         self.end_tokens, self.min_tokens = np.fromiter(end_tokens, np.intp), min_tokens
-        self.seen = set(prompt)  # and the tokens written
+        self.window = options.repetition_window
+        self._seen = set(prompt)  # and the tokens written
+        self._recent = deque(prompt, min(self.window or 0, sys.maxsize))
         self.written: Counter[int] = Counter()
         self.length = 0  # of the answer so far
 
@@ -30,7 +33,14 @@ class Adjustments:
         penalised = self.repetition != 1 or self.presence or self.frequency
         return bool(penalised or len(self.biased) or self.length < self.min_tokens)
 
+    def repeated(self, further: Sequence[int] = ()) -> Collection[int]:
+        """Return the tokens that `repetition` applies to, were these `further` ones written."""
+        if self.window is None:
+            return self._seen.union(further) if further else self._seen
+        return set(deque([*self._recent, *further], self._recent.maxlen))
+
     def note(self, token: int) -> None:
-        self.seen.add(token)
+        self._seen.add(token)
+        self._recent.append(token)
         self.written[token] += 1
         self.length += 1

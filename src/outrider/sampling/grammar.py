@@ -151,6 +151,11 @@ class Matcher:
             self._scout = self._own.deep_copy()
         self._scouted = ()
 
+    def accepts(self, text: str) -> bool:
+        """Tell whether this text would make the answer whole."""
+        scout = self._after(tuple(self._vocabulary.encode(text.encode())))
+        return bool(scout and scout.is_accepting())
+
     def _mask(self, matcher: LLMatcher | None) -> Mask:
         bits = np.frombuffer(matcher.compute_bitmask() if matcher else b"\0", np.uint8)
         return np.unpackbits(bits, count=self._size, bitorder="little").view(bool)

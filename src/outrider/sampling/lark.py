@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from llguidance import regex_to_lark
 
-from outrider.sampling.schemas.compiling import is_lark
+from outrider.sampling.schemas.compiling import lark_problem
 from outrider.sampling.schemas.parts import Schema
 
 MOST_IN_ANY_ORDER = 64  # items, as llguidance gives a rule 64 bits to note those that it has seen
@@ -17,15 +17,19 @@ def containing(pattern: str) -> str | None:
     has_end = pattern.endswith("$") and not pattern.endswith(r"\$")
     inner = pattern.removeprefix("^")[: -1 if has_end else None]
     lexeme = f"/{before}({regex_to_lark(inner, 'dw')}){'' if has_end else '(?s:.*)'}/"
-    return lexeme if is_lark(f"start: {lexeme}") else None
+    return None if lark_problem(f"start: {lexeme}") else lexeme
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
 
 
+def regex(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern)}/"
+
+
 def one_of(texts: Iterable[str]) -> str:
-    return f"({' | '.join(map(literal, texts))})"
+    return f"({' | '.join(json.dumps(text, ensure_ascii=False) for text in texts)})"
 
 
 class Rules:
@@ -52,13 +56,16 @@ class Rules:
         return self.add(f"%json {json.dumps(schema)}")
 
     def in_any_order(self, items: Sequence[str], required: int, comma: str, other: str) -> str:
-        """Take each item at most once, and `other` at will. The first `required` must be there."""
+        """Take each item at most once, and `other` at will. The first `required` must be there.
+
+        `comma` is the rule for what stands between two of them.
+        """
         rest = f"rest{len(self.lines)}"
         choices = [
-            f"{literal(comma)} {item} {rest}::set_bit({n}) %if bit_clear({n})"
+            f"{comma} {item} {rest}::set_bit({n}) %if bit_clear({n})"
             for n, item in enumerate(items)
         ]
-        choices += [f"{literal(comma)} {other} {rest}::_"] * bool(other)
+        choices += [f"{comma} {other} {rest}::_"] * bool(other)
         done = f'"" %if is_ones([0:{required}])' if required else '""'
         self.lines.append(f"{rest}::_ : {' | '.join([done, *choices])}")
         firsts = [f"{item} {rest}::{1 << n:#x}" for n, item in enumerate(items)]
@@ -67,9 +74,9 @@ class Rules:
 
     def in_order(self, items: Sequence[tuple[str, bool]], comma: str, other: str) -> str:
         """Each item says whether it is required. After them, take `other` at will."""
-        rest = self.add(f"({literal(comma)} {other})*" if other else "")  # after a first item
+        rest = self.add(f"({comma} {other})*" if other else "")  # after a first item
         whole = self.add(f"({other} {rest})?" if other else "")
         for item, is_required in reversed(items):
             whole = self.add(f"{item} {rest}" + ("" if is_required else f" | {whole}"))
-            rest = self.add(f"({literal(comma)} {item}){'' if is_required else '?'} {rest}")
+            rest = self.add(f"({comma} {item}){'' if is_required else '?'} {rest}")
         return whole

@@ -84,7 +84,7 @@ class ArrayRow:
         values = self.values.copy()
         values[by.biased] += by.bias
         if by.repetition != 1:
-            scores = values[seen := np.fromiter(by.seen, np.intp)]
+            scores = values[seen := np.fromiter(by.repeated(), np.intp)]
             values[seen] = np.where(scores < 0, scores * by.repetition, scores / by.repetition)
         if by.presence or by.frequency:
             counts = np.fromiter(by.written.values(), np.float32)

@@ -31,6 +31,7 @@ _WHOLE = {
     "seed": (0, 2**64 - 1),
     "max_tokens": (1, None),
     "min_tokens": (0, None),
+    "repetition_window": (0, None),
     "logprobs": (0, 100),
     "prompt_logprobs": (0, 100),
 }
@@ -55,6 +56,7 @@ class Sampling:
     stop: str | Sequence[str] | None = None
     stop_tokens: Sequence[int] | None = None
     repetition_penalty: float | None = None
+    repetition_window: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None

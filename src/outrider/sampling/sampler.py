@@ -33,6 +33,14 @@ class Grammar(Protocol):
     def advance(self, token: int) -> None: ...
 
 
+class Steering(Protocol):
+    """Sees each pick, and may ask for another token. It is heeded where the grammar allows that."""
+
+    def instead_of(self, token: int) -> int: ...
+
+    def advance(self, token: int) -> None: ...
+
+
 @dataclass(frozen=True)
 class Logprob:
     """The target's own log-probability of a token, before any option has touched the logits."""
@@ -53,8 +61,9 @@ class Sampler:
         end_tokens: Collection[int],
         grammar: Grammar | None = None,
         pool: _core.Pool | None = None,
+        steering: Steering | None = None,
     ) -> None:
-        self._pool = pool
+        self._pool, self._steering = pool, steering
         self.options, self.end_tokens = options, end_tokens
         self._seed = seed
         self._start = len(prompt)
@@ -70,6 +79,10 @@ class Sampler:
         if not best:
             raise OutriderError("No token can follow: all are forbidden, or the logits are NaN.")
         token = best[0][0]
+        if self._steering:
+            wanted = self._steering.instead_of(token)
+            token = token if self._grammar and not self._grammar.allowed(())[wanted] else wanted
+            self._steering.advance(token)
         self._adjustments.note(token)
         if self._grammar:
             self._grammar.advance(token)

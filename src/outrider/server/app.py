@@ -17,7 +17,7 @@ from outrider.server.access import admitted, check_host
 from outrider.server.apis.chat import ChatBody
 from outrider.server.apis.completions import CompletionBody
 from outrider.server.apis.messages import CountBody, MessagesBody
-from outrider.server.apis.responses import ResponsesBody
+from outrider.server.apis.responses import InputTokensBody, ResponsesBody
 from outrider.server.apis.tokens import DetokenizeBody, TokenizeBody, TokenizerInfo
 from outrider.server.errors import BUG, ApiError, Json, json_response
 from outrider.server.models import Entry, Models
@@ -31,6 +31,7 @@ _ANSWERS = {
 }
 _QUESTIONS = {
     "/v1/messages/count_tokens": CountBody,
+    "/v1/responses/input_tokens": InputTokensBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
 }
@@ -93,6 +94,17 @@ def _api(service: Service) -> APIRouter:
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         return json_response(_card(service.models.find(name), started))
+
+    @router.get("/v1/responses/{id}")
+    def stored_response(id: str, request: Request) -> Response:
+        if request.query_params.get("stream") == "true":
+            raise ApiError("A stored response is not streamed again. Leave out stream.", "stream")
+        return json_response(service.store.response(request.state.caller, id))
+
+    @router.delete("/v1/responses/{id}")
+    def delete_response(id: str, request: Request) -> Response:
+        service.store.delete_response(request.state.caller, id)
+        return json_response({"id": id, "object": "response.deleted", "deleted": True})
 
     @router.get("/metrics")
     def metrics() -> Response:

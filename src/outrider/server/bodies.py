@@ -61,17 +61,22 @@ def parse(body: bytes, kind: type[Fields]) -> Fields:
         level = [value for items in inside for value in items if isinstance(value, dict | list)]
     if level:
         raise too_deep
+    return validated(kind, values)
+
+
+def validated(kind: type[Fields], values: Any, field: str = "") -> Fields:
+    """`field` is where the values stand in the body, unless they are all of it."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        raise _explained(error, values) from error
+        raise _explained(error, values, field) from error
 
 
 def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is no number")
 
 
-def _explained(error: ValidationError, values: Any) -> ApiError:
+def _explained(error: ValidationError, values: Any, field: str) -> ApiError:
     """Of a union's failures, tell the one that got furthest into the body."""
 
     def path(location: tuple[int | str, ...], missing: bool) -> list[int | str]:
@@ -95,7 +100,8 @@ def _explained(error: ValidationError, values: Any) -> ApiError:
 
     failures = [(path(e["loc"], e["type"] == "missing"), e) for e in error.errors()[:100]]
     steps, failure = max(failures, key=rank)
-    param = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).lstrip(".")[:200]
+    inside = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
+    param = (field + inside).lstrip(".")[:200]
     if failure["type"] in ("extra_forbidden", "none_required"):
         return ApiError(
             f"{param} is not supported. Leave it out.", param, code="unsupported_parameter"

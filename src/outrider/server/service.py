@@ -39,7 +39,7 @@ class Service:
     def __init__(self, models: Models, most_sequences: int) -> None:
         self.models, self.monitor = models, Monitor(models)
         self._most, self._sequences = most_sequences, 0
-        self._store, self._threads = ItemStore(), asyncio.Semaphore(_THREADS)
+        self.store, self._threads = ItemStore(), asyncio.Semaphore(_THREADS)
         self._streams: set[Stream] = set()
         self._has_given_up = False
 
@@ -106,7 +106,7 @@ class Service:
         entry = self.models.find(fields.model)
         engine = await self.models.acquire(entry)
         held.callback(entry.release)
-        return Served(engine, fields.model or entry.names[0], caller, self._store)
+        return Served(engine, fields.model or entry.names[0], caller, self.store)
 
     def _queue(self, sequences: int, held: contextlib.ExitStack) -> None:
         if self._sequences + sequences > self._most:

@@ -1,10 +1,12 @@
-"""The grammar of a call's arguments, in the forms that are not JSON."""
+"""The grammar of a call's arguments, in any order and in any form."""
 
+import functools
 import json
 import logging
 from typing import Any
 
-from outrider.chat.replies.forms import GEMMA, KEY, PYTHON, Bracketed, Tagged
+from outrider.chat.replies.forms import GEMMA, JSON, PYTHON, Bracketed, Tagged
+from outrider.chat.replies.keys import KeyForm, key_forms
 from outrider.chat.replies.tools import Function
 from outrider.chat.replies.writing import written_value
 from outrider.sampling.lark import MOST_IN_ANY_ORDER, Rules, containing, literal, one_of
@@ -16,8 +18,11 @@ from outrider.sampling.schemas.variants import ANY, Variants, listed_values, obj
 log = logging.getLogger("outrider")
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
-_SINGLE_QUOTED = r"/'([^'\\]|\\[^u])*'/"
-_ANY_KEY = r"/[\w.\/-]+/"
+_SINGLE_QUOTED = r"/'([^'\\]|\\[^u]|\\u[0-9a-fA-F]{4})*'/"
+_GAP = '" "?'  # after a comma or a key
+# Only llguidance's own grammar of JSON holds these in full. It wants keys in the schema's order.
+_HARD_KEYWORDS = ("minProperties", "maxProperties", "patternProperties", "allOf")
+_NOTES = ("description", "title", "default", "examples")  # keywords that allow any value
 _LIMITS_OF_STRINGS = ("pattern", "format", "minLength", "maxLength")
 _LONGEST_COUNTED = 1000  # characters of a string without quotes: each takes memory in the lexer
 _DEEPEST = 32  # levels of values that differ in their schemas, which only recursive allOf exceeds
@@ -30,57 +35,56 @@ class ArgumentRules:
         self._rules, self._form, self._function = rules, form, function
         self._variants = Variants(function.schema)
         self._depth = 0
+        self._comma = "" if isinstance(form, Tagged) else f'"," {_GAP}'
+        text = json.dumps(function.schema)
+        self._is_hard = any(f'"{keyword}"' in text for keyword in _HARD_KEYWORDS)
 
     def rule(self, exact: bool) -> str:
-        """Unless the form is `exact`, a tagged argument may or may not begin a line."""
         form = self._form
-        if isinstance(form, Tagged):
-            starts = [form.start] if exact else [form.start, f"\n{form.start}"]
-            comma, opening, closing = "", "", ""
-        else:
-            starts, comma, (opening, closing) = (
-                [KEY + form.assign],
-                form.comma,
-                tuple(form.brackets),
-            )
+        if form == JSON and self._is_hard:
+            return self._rules.json(self._function.schema)
+        opening, closing = ("", "") if isinstance(form, Tagged) else tuple(form.brackets)
+        keys = key_forms(form, nested=False, exact=exact)
         variants = [
             each
             for variant in self._variants.of(self._function.schema)
             for each in objects(variant)
         ]
-        members = " | ".join(self._members(variant, starts, comma) for variant in variants)
+        members = " | ".join(self._members(variant, keys) for variant in variants)
         return f"{literal(opening)} {self._rules.add(members)} {literal(closing)}"
 
-    def _members(self, variant: Schema, starts: list[str], comma: str) -> str:
-        """Return what stands inside an object. `starts` are the ways to write a key."""
+    def _members(self, variant: Schema, keys: list[KeyForm]) -> str:
+        """Return what stands inside an object."""
         required = [key for key in list_at(variant, "required") if isinstance(key, str)]
         further = variant.get("additionalProperties", True)
         listed = mapping_at(variant, "properties")
         listed = listed | {key: further or True for key in required if key not in listed}
         pairs = [
-            (f"{one_of(start.replace(KEY, key) for start in starts)} {value}", key in required)
+            (self._member(_listed_key(key, keys), value), key in required)
             for key, part in listed.items()
             if (value := self._value(part))
         ]
-        other = self._other_member(variant, starts, list(listed))
+        other, comma = self._other_member(variant, keys, list(listed)), self._comma
         if not 0 < len(pairs) <= MOST_IN_ANY_ORDER:
             return self._rules.in_order(pairs, comma, other)
         pairs.sort(key=lambda pair: not pair[1])
         count = sum(is_required for _, is_required in pairs)
         return self._rules.in_any_order([pair for pair, _ in pairs], count, comma, other)
 
-    def _other_member(self, variant: Schema, starts: list[str], listed: list[str]) -> str:
+    def _member(self, key: str, value: str) -> str:
+        return f"{key} {_GAP if self._comma else ''} {value}"
+
+    def _other_member(self, variant: Schema, keys: list[KeyForm], listed: list[str]) -> str:
         """Return a member whose key is not listed."""
-        taken, choices = [one_of(listed)] if listed else [], []
+        taken, choices = list[str](), []
         patterns = mapping_at(variant, "patternProperties")
         for pattern, part in [*patterns.items(), ("", variant.get("additionalProperties", True))]:
             found = self._containing(pattern) if pattern else None
-            key = " & ".join([_ANY_KEY, *filter(None, [found]), *(f"~{each}" for each in taken)])
+            limits = [*filter(None, [found]), *(f"~{each}" for each in taken)]
             taken += [found] if found else []
             if value := self._value(part):
-                for before, _, after in (start.partition(KEY) for start in starts):
-                    start = f"{literal(before)} ({key}) {literal(after)}"
-                    choices.append(f"{self._rules.add(start, lexeme=True)} {value}")
+                starts = " | ".join(_other_key(form, listed, limits) for form in keys)
+                choices.append(self._member(self._rules.add(starts, lexeme=True), value))
         return self._rules.add(" | ".join(choices)) if choices else ""
 
     def _value(self, schema: Any) -> str:
@@ -89,8 +93,9 @@ class ArgumentRules:
         form, types = self._form, self._variants.types(schema)
         if isinstance(form, Tagged):
             return self._tagged_value(form, schema, variants, types)
-        if form == PYTHON and self._function.strict and types & {"array", "object"}:
-            return self._json_or_word(schema, types)  # only JSON's grammar holds every keyword
+        is_held_to_json = form == PYTHON and self._function.strict and self._is_hard
+        if is_held_to_json and types & {"array", "object"}:
+            return self._json_or_word(schema, types)
         if self._depth > _DEEPEST:
             log.warning("A schema is nested so deeply that its innermost part is ignored.")
             schema, variants = True, [{}]
@@ -101,11 +106,14 @@ class ArgumentRules:
             self._depth -= 1
             return " | ".join(filter(None, choices)) or self._value(True)
 
-        return self._rules.recursive((self._function.name, json.dumps(schema)), body)
+        return self._rules.recursive((self._function.name, form, json.dumps(schema)), body)
 
     def _tagged_value(
         self, form: Tagged, schema: Any, variants: list[Schema], types: set[str]
     ) -> str:
+        if types - {"null"} <= {"array", "object"} and not self._is_hard:
+            values = [self._as_json._value(schema), *['"None"'] * ("null" in types)]
+            return f"({' | '.join(values)}) {literal(form.end)}"
         if not types & {"string", ANY}:
             return f"{self._json_or_word(schema, types)} {literal(form.end)}"
         end = form.end.rstrip()  # the reader takes the value to stop at its tag
@@ -117,8 +125,12 @@ class ArgumentRules:
         text = f"(({' | '.join(texts)}) & ~(TEXT {literal(tag)} TEXT))"
         return f"{self._rules.add(f'{text} {literal(end)}', lazy=True)} {after}"
 
+    @functools.cached_property
+    def _as_json(self) -> "ArgumentRules":
+        return ArgumentRules(self._rules, JSON, self._function)
+
     def _literals(self, variant: Schema) -> list[str]:
-        """Return the ways to write a value as Gemma or Python does."""
+        """Return the ways to write a value as JSON, Gemma or Python does."""
         is_python, types = self._form == PYTHON, types_of(variant)
         if (values := listed_values(variant)) is not None:
             texts = [written_value(self._form, value) for value in values]
@@ -129,21 +141,25 @@ class ArgumentRules:
             if kind == "array":
                 choices.append(self._array(variant))
             elif kind == "object":
-                starts = [f'"{KEY}": ', f"'{KEY}': "] if is_python else [KEY + GEMMA.assign]
-                choices.append(f'"{{" {self._members(variant, starts, self._comma)} "}}"')
-            elif kind == "string" and not is_python:
+                members = self._members(variant, key_forms(self._form, nested=True))
+                choices.append(f'"{{" {members} "}}"')
+            elif kind == "string" and self._form == GEMMA:
                 quote, text = literal(GEMMA.quote), self._text(variant)
                 text = text if text == "TEXT" else f"({text} & ~(TEXT {quote} TEXT))"
                 choices.append(self._rules.add(f"{quote} {text} {quote}", lazy=True))
             else:
                 choices.append(self._json_or_word(typed, {kind}))
-                if kind == "string" and variant.keys().isdisjoint(_LIMITS_OF_STRINGS):
-                    choices.append(_SINGLE_QUOTED)
+                if kind == "string" and is_python:
+                    choices.append(self._single_quoted(variant))
         return choices
 
-    @property
-    def _comma(self) -> str:
-        return PYTHON.comma if self._form == PYTHON else GEMMA.comma
+    def _single_quoted(self, variant: Schema) -> str:
+        if variant.keys().isdisjoint(_LIMITS_OF_STRINGS):
+            return _SINGLE_QUOTED
+        without_escapes = r"/[^'\\]*/"
+        return self._rules.add(
+            f""" "'" ({self._text(variant)} & {without_escapes}) "'" """, lexeme=True
+        )
 
     def _array(self, variant: Schema) -> str:
         least, most = _range(variant, "minItems", "maxItems")
@@ -151,7 +167,7 @@ class ArgumentRules:
         if isinstance(others, list):  # as older drafts write a tuple
             first, others = others, variant.get("additionalItems", True)
         items = [self._value(part) for part in (first or [others])[:most]]
-        comma, rest = literal(self._comma), ""
+        comma, rest = self._comma, ""
         if (other := self._value(others)) and (most is None or most > len(items)):
             limit = "" if most is None else most - len(items)
             rest = f"({comma} {other}){{{max(0, least - len(items))},{limit}}}"
@@ -178,22 +194,36 @@ class ArgumentRules:
         return lexeme
 
     def _json_or_word(self, schema: Any, types: set[str]) -> str:
-        """Templates and models also write some values as Python does, except Gemma's."""
+        """Templates and models also write some values as Python does."""
         root = self._function.schema
         shared = {key: root[key] for key in (*DEFINITIONS, "x-guidance") if key in root}
         if "$ref" not in json.dumps(schema):
             shared = {"x-guidance": root["x-guidance"]}
-        own = (schema if isinstance(schema, dict) else {}) | shared
+        # Without their notes, most parameters share a few rules.
+        given = schema if isinstance(schema, dict) else {}
+        own = {key: value for key, value in given.items() if key not in _NOTES} | shared
         if problem := problem_with(own):
             name = self._function.name
             log.warning("A parameter of %s cannot be enforced, and is ignored: %s.", name, problem)
         choices = [self._rules.json(shared if problem else own)]
-        if self._form != GEMMA:
+        if self._form not in (GEMMA, JSON):
             values = [listed_values(variant) for variant in self._variants.of(schema)]
             for value, kind in ((True, "boolean"), (False, "boolean"), (None, "null")):
                 if kind in types and any(each is None or value in each for each in values):
                     choices.append(literal(repr(value)))
         return f"({' | '.join(choices)})"
+
+
+def _listed_key(key: str, forms: list[KeyForm]) -> str:
+    ways = [f.before + text + f.after for f in forms if (text := f.spelt(key)) is not None]
+    return one_of(ways or [forms[0].before + key + forms[0].after])
+
+
+def _other_key(form: KeyForm, listed: list[str], limits: list[str]) -> str:
+    """Return a lexeme for the keys that are within the `limits` and not `listed`."""
+    spelt = [text for text in map(form.spelt, listed) if text is not None]
+    key = " & ".join([form.any_key, *limits, *([f"~{one_of(spelt)}"] if spelt else [])])
+    return f"{literal(form.before)} ({key}) {literal(form.after)}"
 
 
 def _range(variant: Schema, low: str, high: str) -> tuple[int, int | None]:

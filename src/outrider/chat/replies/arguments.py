@@ -9,7 +9,7 @@ import json
 
 import regex
 
-from outrider.chat.replies.forms import GEMMA, KEY, Bracketed, Tagged
+from outrider.chat.replies.forms import GEMMA, KEY, NO_VALUE, PYTHON, Bracketed, Tagged
 from outrider.chat.replies.scanner import BLANKS, Reading, Scanner, Write
 from outrider.chat.replies.tools import Function
 from outrider.sampling.schemas.variants import Variants
@@ -17,7 +17,8 @@ from outrider.sampling.schemas.variants import Variants
 _DEEPEST = 64
 _QUOTE = rf"""(?P<quote>{regex.escape(GEMMA.quote)}|["'])"""
 _VALUE = rf"\s*(?:{_QUOTE}|(?P<bracket>[\[{{(])|(?P<word>[\w.+-]+))"
-_KEY = rf"""\s*(?:{_QUOTE}|(?P<word>[^\s"'<:=][^:=]*))"""
+_KEY = rf"\s*(?:{_QUOTE}|(?P<word>{PYTHON.bare_key})\s*=)"
+_GEMMAS_KEY = rf"\s*(?:{_QUOTE}|(?P<word>{GEMMA.bare_key})\s*:(?!{NO_VALUE}))"
 _ESCAPE = r"\\u[0-9a-fA-F]{4}|\\[^u]"
 _JSON_ESCAPES = '"\\/bfnrtu'
 
@@ -29,10 +30,12 @@ def read_arguments(
         return (yield from _tagged(form, function, scanner, write))
     if not (yield from scanner.take(r"\s*" + regex.escape(form.brackets[0]))):
         return False
-    return (yield from _items(scanner, write, keyed=True, depth=0))
+    return (yield from _items(form, scanner, write, keyed=True, depth=0))
 
 
-def _items(scanner: Scanner, write: Write, keyed: bool, depth: int) -> Reading[bool]:
+def _items(
+    form: Bracketed, scanner: Scanner, write: Write, keyed: bool, depth: int
+) -> Reading[bool]:
     """Read an object or a list, after its opening bracket."""
     write("{" if keyed else "[")
     is_first = True
@@ -42,32 +45,33 @@ def _items(scanner: Scanner, write: Write, keyed: bool, depth: int) -> Reading[b
                 return False
             write(", ")
         is_first = False
-        if keyed and not (yield from _key(scanner, write)):
+        if keyed and not (yield from _key(form, scanner, write)):
             return False
-        if depth > _DEEPEST or not (yield from _value(scanner, write, depth)):
+        if depth > _DEEPEST or not (yield from _value(form, scanner, write, depth)):
             return False
     write("}" if keyed else "]")
     return True
 
 
-def _key(scanner: Scanner, write: Write) -> Reading[bool]:
-    if not (found := (yield from scanner.take(_KEY))):
+def _key(form: Bracketed, scanner: Scanner, write: Write) -> Reading[bool]:
+    if not (found := (yield from scanner.take(_GEMMAS_KEY if form == GEMMA else _KEY))):
         return False
     if found["word"]:
-        write(_dumped(found["word"].rstrip()))
-    elif not (yield from _quoted(scanner, write, found["quote"])):
+        write(f"{_dumped(found['word'])}: ")
+        return True
+    if not (yield from _quoted(scanner, write, found["quote"])):
         return False
     write(": ")
     return bool((yield from scanner.take(r"\s*[:=]")))
 
 
-def _value(scanner: Scanner, write: Write, depth: int) -> Reading[bool]:
+def _value(form: Bracketed, scanner: Scanner, write: Write, depth: int) -> Reading[bool]:
     if not (found := (yield from scanner.take(_VALUE))):
         return False
     if found["quote"]:
         return (yield from _quoted(scanner, write, found["quote"]))
     if found["bracket"]:
-        return (yield from _items(scanner, write, found["bracket"] == "{", depth + 1))
+        return (yield from _items(form, scanner, write, found["bracket"] == "{", depth + 1))
     write(_as_json(found["word"]))
     return True
 
@@ -89,11 +93,12 @@ def _quoted(scanner: Scanner, write: Write, quote: str) -> Reading[bool]:
 
 def _tagged(form: Tagged, function: Function, scanner: Scanner, write: Write) -> Reading[bool]:
     """Only the tool's schema tells the number 2 from the string "2"."""
-    before, after = map(_with_optional_line_ends, form.start.split(KEY))
+    before, _, after = form.start.partition(KEY)
+    start = f"{BLANKS}{_with_optional_line_ends(before)}(?P<key>(?s:.*?)){regex.escape(after)}"
     end, comma = _with_optional_line_ends(form.end.rstrip()), ""
     variants = Variants(function.schema)
     write("{")
-    while found := (yield from scanner.take(rf"{BLANKS}{before}(?P<key>[^<>\n]+?){after}")):
+    while found := (yield from scanner.take(start)):
         write(f"{comma}{_dumped(found['key'])}: ")
         types, comma = variants.types_of_member(found["key"]), ", "
         if "null" in types and (yield from scanner.take(f"(?:null|None){end}")):

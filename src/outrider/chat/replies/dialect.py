@@ -23,7 +23,7 @@ from outrider.chat.template import (
 )
 
 BARE_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
-_TOOL = {"type": "function", "function": {"name": "a_probe", **BARE_FUNCTION}}
+PROBE_TOOL = {"type": "function", "function": {"name": "a_probe", **BARE_FUNCTION}}
 _CALLED = {"name": "a_probe", "arguments": {"a_key": "an_argument"}}
 _CALL = {"id": "123456789", "type": "function", "function": _CALLED}
 _CHAT: list[Message] = [
@@ -56,7 +56,7 @@ class Dialect:
     @functools.cached_property
     def calls(self) -> CallForm:
         """A form in our table goes before the model's own description, as we know its blanks."""
-        told, lfm = self._template.attempt(GREETING, tools=[_TOOL]), CALL_FORMS["lfm"]
+        told, lfm = self._template.attempt(GREETING, tools=[PROBE_TOOL]), CALL_FORMS["lfm"]
         text = told + self._text_with_call if "a_probe" in told else ""
         known = (name for sign, name in SIGNS.items() if sign.replace(NAME, "a_probe") in text)
         if name := next(known, None):
@@ -91,14 +91,6 @@ class Dialect:
     def writes_think_tags(self) -> bool:
         return self.thinking in (None, THINK_TAGS)
 
-    @property
-    def shows_calls(self) -> bool:
-        return "an_argument" in self._text_with_call
-
-    @property
-    def shows_results(self) -> bool:
-        return "a_result" in self._text_with_call
-
     @functools.cached_property
     def _text_with_call(self) -> str:
-        return self._template.attempt(_CHAT, tools=[_TOOL])
+        return self._template.attempt(_CHAT, tools=[PROBE_TOOL])

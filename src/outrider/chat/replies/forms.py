@@ -2,15 +2,24 @@
 
 from typing import NamedTuple
 
+from outrider.chat.replies.varying import varying
 from outrider.chat.template import THINK, THOUGHT
 
-NAME, KEY = "\0name\0", "\0key\0"  # stand for a tool's name and a parameter's
+# These stand for a tool's name, a parameter's name and a call's id.
+NAME, KEY, ID = "\0name\0", "\0key\0", "\0id\0"
+ID_PATTERN = "[a-zA-Z0-9]{9}"  # Mistral's models and templates take no other ids
 
 
 class Thinking(NamedTuple):
+    """In some families a reply is several messages, each with a header that says whom it is for.
+
+    There `open` is the header of a thought, `close` ends any message, and the last two are set.
+    """
+
     open: str
     close: str
-    answer: str = ""  # begins the answer, in families that address each part to a channel
+    answer: str = ""  # the header of a message to the user
+    any_header: str = ""  # a pattern
 
 
 class Bracketed(NamedTuple):
@@ -20,6 +29,7 @@ class Bracketed(NamedTuple):
     assign: str
     comma: str
     quote: str
+    bare_key: str = ""  # a pattern for the arguments' names that need no quotes
 
 
 class Tagged(NamedTuple):
@@ -30,8 +40,11 @@ class Tagged(NamedTuple):
 
 
 JSON = Bracketed("{}", ": ", ", ", '"')
-PYTHON = Bracketed("()", "=", ", ", '"')
-GEMMA = Bracketed("{}", ":", ",", '<|"|>')  # with bare keys, and no escapes in a string
+PYTHON = Bracketed("()", "=", ", ", '"', r"""[^\s=,)\]}"']([^=\n]*[^=\s])?""")
+# A colon belongs to one of Gemma's keys, as in `xml:lang`, if no value could begin after it.
+NO_VALUE = r"""[^\s<\[{0-9tfnTFN"'-]"""
+_GEMMAS_KEY = rf"""[^\s:,)\]}}"'](([^:\n]|:{NO_VALUE})*([^:\s]|:{NO_VALUE}))?"""
+GEMMA = Bracketed("{}", ":", ",", '<|"|>', _GEMMAS_KEY)  # its strings have no escapes
 
 
 class CallForm(NamedTuple):
@@ -51,19 +64,32 @@ class CallForm(NamedTuple):
     exact: bool = True  # False if we do not know where the model puts blanks
 
 
+_CONTENT_TYPE = r"( ?<\|constrain\|> ?[a-zA-Z_]{1,20}| json| code)?"  # in gpt-oss's headers
+
 THINK_TAGS = Thinking(THINK, THOUGHT)
 THINKING = (
     Thinking("<|channel>thought\n", "<channel|>"),  # Gemma 4
     Thinking(  # gpt-oss
-        "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
+        "<|channel|>analysis<|message|>",
+        "<|end|><|start|>assistant",
+        f"<|channel|>{varying('final', 'final|commentary')}{varying('', _CONTENT_TYPE)}<|message|>",
+        r"(?: to=[^\s<]{1,150} ?)?<\|channel\|>[^\n]{0,200}?<\|message\|>",
     ),
-    Thinking(" to=self<|message|>", "<|eom|><|start|>assistant", " to=user<|message|>"),  # Muse
+    Thinking(  # Muse Glimmer
+        " to=self<|message|>",
+        "<|eom|><|start|>assistant",
+        " to=user<|message|>",
+        r" ?to=[^\s<]{1,150}<\|message\|>",
+    ),
     Thinking("[THINK]", "[/THINK]"),  # Mistral
     THINK_TAGS,
 )
 
 OBJECT_HEAD = f'{{"name": "{NAME}", "arguments": '
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_CHANNEL = f"<|channel|>{varying('commentary', 'commentary|analysis')}"
+_ID_MARK = varying(f"[CALL_ID]{ID}", rf"(\[CALL_ID\]{ID_PATTERN})?")
+_ID_MEMBER = varying(f', "id": "{ID}"', f'(, ?"id": ?"{ID_PATTERN}")?')
 CALL_FORMS = {
     "qwen3.5": CallForm(
         _OPEN,
@@ -88,14 +114,24 @@ CALL_FORMS = {
     ),
     "gemma4": CallForm("<|tool_call>", f"call:{NAME}", GEMMA, "<tool_call|>", "<|tool_call>"),
     "mistral": CallForm("[TOOL_CALLS]", f"{NAME}[ARGS]", JSON, between="[TOOL_CALLS]"),
+    "mistral3.2": CallForm("[TOOL_CALLS]", f"{NAME}{_ID_MARK}[ARGS]", JSON, between="[TOOL_CALLS]"),
+    "nemo": CallForm(
+        "[TOOL_CALLS]",
+        OBJECT_HEAD,
+        JSON,
+        tail=f"{_ID_MEMBER}}}",
+        between=", ",
+        lead=f"{varying('', ' ?')}[",
+        closing="]",
+    ),
     "lfm": CallForm(
         "<|tool_call_start|>", NAME, PYTHON, between=", ", lead="[", closing="]<|tool_call_end|>"
     ),
     "gpt-oss": CallForm(
         "",
-        f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>",
+        f"{_CHANNEL} to=functions.{NAME}{varying(' <|constrain|>json', _CONTENT_TYPE)}<|message|>",
         JSON,
-        other_head=f" to=functions.{NAME}<|channel|>commentary json<|message|>",
+        other_head=f" to=functions.{NAME}{_CHANNEL}{varying(' json', _CONTENT_TYPE)}<|message|>",
     ),
     "muse": CallForm(
         "",
@@ -125,6 +161,9 @@ SIGNS = {
     "</arg_key>\n<arg_value>": "glm4.5",
     "<|tool_call>call:": "gemma4",
     f"[TOOL_CALLS]{NAME}[ARGS]": "mistral",
+    f"[TOOL_CALLS]{NAME}[CALL_ID]": "mistral3.2",
+    '[TOOL_CALLS][{"name"': "nemo",
+    '[TOOL_CALLS] [{"name"': "nemo",  # Mistral 7B's
     "<|tool_call_start|>": "lfm",
     " to=functions.": "gpt-oss",
     "<atem:invoke": "muse",

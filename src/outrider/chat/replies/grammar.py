@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterable
 
 from outrider.chat.replies.argument_grammar import ArgumentRules
-from outrider.chat.replies.forms import CALL_FORMS, JSON, NAME, CallForm, Thinking
+from outrider.chat.replies.forms import CALL_FORMS, NAME, CallForm, Thinking
 from outrider.chat.replies.parts import Phase
 from outrider.chat.replies.scanner import with_gaps
 from outrider.chat.replies.tools import Function, Tools
-from outrider.sampling.lark import Rules, literal, one_of
+from outrider.chat.replies.varying import converted, usual
+from outrider.sampling.lark import Rules, literal, regex
 from outrider.sampling.schemas import Schema, for_llguidance
 
 _BLANKS = r"/\s{0,8}/"
+_GAP = r"/\s{1,4}/?"  # after a thought or a call
 _SAY_MORE_OF_KEYS = ("additionalProperties", "required", "allOf", "anyOf", "oneOf", "$ref")
 
 
@@ -22,10 +24,25 @@ def reply_grammar(
     tools: Tools | None,
     answer: Schema | None,
 ) -> str:
-    """`answer` is the schema of an answer that is no call. Without one, that is any text."""
+    """`answer` is the schema of an answer that is no call. Without one, that is any text.
+
+    The reply may also end inside its thought. `ThoughtEnding` decides whether it really does.
+    """
     rules = Rules()
-    channel = thinking.answer if thinking and phase is not Phase.ANSWERING else ""
-    is_free = answer is None and not (tools and tools.required) and not channel
+    write = _in_messages if thinking and thinking.answer else _in_one_text
+    start = write(rules, thinking, phase, form, tools, answer)
+    return "\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *rules.lines])
+
+
+def _in_one_text(
+    rules: Rules,
+    thinking: Thinking | None,
+    phase: Phase,
+    form: CallForm | None,
+    tools: Tools | None,
+    answer: Schema | None,
+) -> str:
+    is_free = answer is None and not (tools and tools.required)
     opens_by_head = bool(is_free and form and form.only_at_start)
     calls = (
         _Calls(rules, form, tools).rule(opens_by_head) if form and tools and tools.callable else ""
@@ -36,11 +53,9 @@ def reply_grammar(
         if form and tools and tools.forbidden:
             text = rules.add(f"{text} & ~({_with_trigger(form)})", lexeme=True)
         words = text if answer is None else rules.json(answer)
-        choices = [] if tools and tools.required else [f"{literal(channel)} {words}"]
+        choices = [] if tools and tools.required else [words]
         if form and calls:
-            trigger = (
-                literal(form.trigger) if form.exact else _up_to_name(form.trigger + form.lead, form)
-            )
+            trigger = _trigger(form)
             if is_free:
                 trigger = "" if opens_by_head else rules.add(f"{text} {trigger}", lazy=True)
             elif not form.exact:
@@ -51,18 +66,55 @@ def reply_grammar(
     start = body("TEXT")
     if thinking and phase in (Phase.MAY_THINK, Phase.THINKING):
         opening = r"/\s*/ " * is_free + literal(thinking.open) if phase is Phase.MAY_THINK else ""
-        thought = rules.add(f"{opening} TEXT {literal(thinking.close)}", lazy=True)
-        gap = "" if is_free or channel else r"/\s{1,4}/?"
-        start = f"{thought} {gap} {start}"
+        unclosed = rules.add(f"{opening} TEXT", lexeme=True)
+        thought = rules.add(f"{unclosed} {literal(thinking.close)}", lazy=True)
+        start = f"{thought} {'' if is_free else _GAP} {start} | {unclosed}"
         if opening:  # a trigger inside the thought must not count
-            start += " | " + body(rules.add(f"TEXT & ~({opening} TEXT)", lexeme=True))
-    return "\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *rules.lines])
+            start += " | " + body(rules.add(f"TEXT & ~{unclosed}", lexeme=True))
+    return start
+
+
+def _in_messages(
+    rules: Rules,
+    thinking: Thinking | None,
+    phase: Phase,
+    form: CallForm | None,
+    tools: Tools | None,
+    answer: Schema | None,
+) -> str:
+    """Thoughts and messages to the user may follow one another, until calls or the end."""
+    assert thinking is not None
+    text = f"({rules.add(f'TEXT {literal(thinking.close)}', lazy=True)} message | TEXT)"
+    choices = [f"{literal(thinking.open)} {text}"]
+    if not (tools and tools.required):
+        header = rules.add(_exactly(thinking.answer), lexeme=True)
+        choices.append(f"{header} {text if answer is None else rules.json(answer)}")
+    calls = []
+    if form and tools and tools.callable:
+        trigger = _trigger(form) if form.exact else rules.add(_trigger(form), lazy=True)
+        calls.append(f"{trigger} {_Calls(rules, form, tools).rule(opens_by_head=False)}")
+    rules.lines.append(f"message: {' | '.join(choices + calls)}")
+    if phase is not Phase.ANSWERING:
+        return text if phase is Phase.THINKING else "message"
+    if tools and tools.required:
+        return " | ".join(calls)
+    return text if answer is None else " | ".join([rules.json(answer), *calls])
+
+
+def _exactly(text: str) -> str:
+    return " ".join(converted(text, literal, regex)).strip()
+
+
+def _trigger(form: CallForm) -> str:
+    return literal(form.trigger) if form.exact else _up_to_name(form.trigger + form.lead, form)
 
 
 def _with_trigger(form: CallForm) -> str:
     """Return the texts that a call may stand in."""
     if form.only_at_start or not form.trigger:
-        return f"{literal(form.trigger + form.head.partition(NAME)[0].partition(':')[0])} TEXT"
+        return (
+            f"{literal(form.trigger + usual(form.head).partition(NAME)[0].partition(':')[0])} TEXT"
+        )
     if form != CALL_FORMS["list"]:
         return f"TEXT {literal(form.trigger)} TEXT"
     # A trigger that we teach takes several tokens, and an answer would be left with the first ones.
@@ -92,11 +144,23 @@ class _Calls:
             return self._from_first_name()
         for function in self._tools.callable.values():
             heads = (h.replace(NAME, function.name) for h in (form.head, form.other_head) if h)
-            head = self._loosely(heads) if opens_by_head else one_of(heads)
-            choices.append(f"{head} {self._arguments(function)} {literal(form.tail)}")
-        call = self._rules.add(" | ".join(choices))
-        more = f"({literal(form.between)} {call})*" if form.between and self._tools.several else ""
-        return self._rules.add(f"{literal(form.lead)} {call} {more} {literal(form.closing)}")
+            head = self._loosely(heads) if opens_by_head else self._one_of(heads)
+            choices.append(f"{head} {self._arguments(function)} {self._one_of([form.tail])}")
+        call, more = self._rules.add(" | ".join(choices)), ""
+        if form.between and self._tools.several:
+            more = f"({self._between(form.between)} {call})*"
+        lead, closing = self._one_of([form.lead]), literal(form.closing)
+        return self._rules.add(f"{lead} {call} {more} {closing} {_GAP}")
+
+    def _one_of(self, texts: Iterable[str]) -> str:
+        """Return one lexeme, as the lexer would not go back to try a shorter one."""
+        choices = " | ".join(map(_exactly, texts))
+        return choices and self._rules.add(choices, lexeme=True)
+
+    def _between(self, text: str) -> str:
+        """Blanks after a call commit the model neither to a further call nor to the end."""
+        after = '" "?' if text.endswith(" ") else ""
+        return self._rules.add(rf"/\s{{0,4}}/ {literal(text.strip())} {after}", lexeme=True)
 
     def _from_first_name(self) -> str:
         form, rules, choices = self._form, self._rules, []
@@ -125,6 +189,4 @@ class _Calls:
         if schema.get("properties") == {} and schema.keys().isdisjoint(_SAY_MORE_OF_KEYS):
             schema["additionalProperties"] = False  # a tool without parameters
         held = function._replace(schema=for_llguidance(schema, function.strict, function.name))
-        if self._form.arguments == JSON:
-            return self._rules.json(held.schema)
         return ArgumentRules(self._rules, self._form.arguments, held).rule(self._form.exact)

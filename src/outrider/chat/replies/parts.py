@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from outrider.chat.template import THINK, THOUGHT
+
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
 
@@ -29,6 +31,22 @@ class Phase(enum.Enum):
     THINKING = enum.auto()
     HAS_THOUGHT = enum.auto()
     ANSWERING = enum.auto()  # it goes on with a message that was begun for it
+
+
+class ThinkTags:
+    """Writes a reply's reasoning between <think> tags, and then its content, as its parts come."""
+
+    def __init__(self) -> None:
+        self._is_open = False
+
+    def around(self, parts: Iterable[Part]) -> str:
+        text = ""
+        for kind, piece in parts:
+            if self._is_open != (kind == "reasoning"):
+                self._is_open = not self._is_open
+                text += f"{THINK}\n" if self._is_open else f"\n{THOUGHT}\n\n"
+            text += piece if kind in ("reasoning", "content") else ""
+        return text
 
 
 def text_of(parts: Iterable[Part], kind: Kind) -> str:

@@ -30,6 +30,16 @@ class Scanner:
     def __init__(self) -> None:
         self.text = ""  # what has not been read yet
         self.ended = False
+        self._length = 0  # of all text so far
+
+    def add(self, text: str) -> None:
+        self.text += text
+        self._length += len(text)
+
+    @property
+    def position(self) -> int:
+        """Count the characters that have been read."""
+        return self._length - len(self.text)
 
     def take(self, pattern: str) -> Reading[Found]:
         """Read past the pattern, if the text begins with it."""

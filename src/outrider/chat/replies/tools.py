@@ -1,5 +1,6 @@
 """The tools of one request."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +12,12 @@ from outrider.errors import OutriderError, about
 from outrider.sampling.schemas.parts import Schema
 
 MOST_TOOLS = 256
+LONGEST_NAME = 128
+NAME_PATTERN = rf"[\w.:-]{{1,{LONGEST_NAME}}}"
 
 Tool = Mapping[str, Any]  # as in OpenAI's chats: {"type": "function", "function": {"name": ...}}
 AnyTool = Tool | Callable[..., object]  # or a plain function
-ToolChoice = str | AnyTool  # "auto", "none", "required", or the one to call
+ToolChoice = str | AnyTool  # "auto", "none", "required", the one to call, or allowed ones
 
 
 class Function(NamedTuple):
@@ -49,15 +52,21 @@ class Tools:
                 return cls(tools, functions, True, parallel, False)
             case {"function": {"name": str(name)}} if name in functions:
                 return cls(tools, {name: functions[name]}, True, False, False)
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(listed)}}:
+                with contextlib.suppress(KeyError, TypeError):
+                    names = [tool["function"]["name"] for tool in listed]
+                    allowed = {name: functions[name] for name in names}
+                    if allowed or mode == "auto":
+                        return cls(tools, allowed, mode == "required", parallel, not allowed)
         raise OutriderError(
-            "tool_choice must be auto or none, or else ask for a function that is in tools.",
+            "tool_choice must be auto or none, or else ask for functions that are in tools.",
             field="tool_choice",
         )
 
 
 def _function(tool: Tool) -> Function:
     match tool:
-        case {"function": {"name": str(name)} as given} if re.fullmatch(r"[\w.:-]{1,128}", name):
+        case {"function": {"name": str(name)} as given} if re.fullmatch(NAME_PATTERN, name):
             try:
                 schema = json.loads(json.dumps(given.get("parameters"), allow_nan=False))
             except (TypeError, ValueError, RecursionError):

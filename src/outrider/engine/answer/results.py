@@ -47,6 +47,7 @@ class Chunk:
     parts: Sequence[Part] = ()  # the text, as reasoning, content and calls
     from_memory: Sequence[int] = ()  # the guesses in `tree` that may come from other requests' text
     prompt_logprobs: Sequence[Logprob] = ()  # in the first chunk, if they were asked for
+    content_logprobs: Sequence[Logprob] = ()  # of the tokens of the content in `parts`
 
     @property
     def text(self) -> str:

@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
+from outrider.chat.replies.thought_ending import ThoughtEnding
 from outrider.chat.template import CONTINUE, Message, Variables
 from outrider.drafters.forced import Forced
 from outrider.drafters.protocol import Drafter
@@ -14,19 +15,20 @@ from outrider.engine.answer.text import AnswerText
 from outrider.engine.prompt.encoder import Encoder
 from outrider.engine.prompt.model_defaults import ModelOptions
 from outrider.engine.prompt.privacy import RecentAnswers, drafters_salt
-from outrider.engine.prompt.reply_rules import ReplyRules, reply_rules
+from outrider.engine.prompt.reply_rules import Format, ReplyRules, reply_rules
+from outrider.engine.prompt.truncation import truncated
 from outrider.engine.request import Client, Request, is_chat
 from outrider.engine.scheduling.sequence import RequestSequence
-from outrider.errors import AnswerTooLong, OutriderError, PromptTooLong, about
+from outrider.errors import AnswerTooLong, OutriderError, PromptTooLong, about, optional_number
 from outrider.models.text.vocabulary import Vocabulary
 from outrider.runners.protocol import ModelRunner
 from outrider.sampling.options import Sampling, drawn_seed, with_defaults
-from outrider.sampling.sampler import Grammar, Sampler
+from outrider.sampling.sampler import Sampler
 from outrider.speculation.drafter import Text
 from outrider.tokens import shared_length
 
 if TYPE_CHECKING:
-    from outrider.sampling.grammar import Grammars
+    from outrider.sampling.grammar import Grammars, Matcher
 
 
 _USUAL_TOKEN = 8  # characters, at most
@@ -50,21 +52,26 @@ class Admission:
     def admit(self, request: Request, drafters: list[Drafter]) -> RequestSequence:
         arrived, tokenizer = time.perf_counter(), self._encoder.tokenizer
         options = self._options(request.sampling)
-        prompt, variables = self._encoder.fitted(request)
+        prompt, variables = self._encoder.fitted(self._truncated(request, options.max_tokens))
         text = self._text(request, self._encoder.encode_to_answer(prompt, variables), options)
         rules = ReplyRules(format := options.format)
         if is_chat(prompt):
             text.messages = prompt
             begun = str(prompt[-1].get("content")) if variables.get(CONTINUE) else None
-            rules = reply_rules(tokenizer, text.tokens, begun, format, request.checked_tools)
+            tools = request.checked_tools
+            rules = reply_rules(tokenizer, text.tokens, begun, format, tools, self._compiled)
         if rules.format:
             options = self._keeping_markers(options, (format or {}).get("grammar"))
-            text.grammar = self._grammar(rules, options)
+            marks = rules.splitting.marks if rules.splitting else ()
+            text.grammar = self._compiled(rules.format, [*(options.keep_special or ()), *marks])
             drafters = drafters and [self._forced, *drafters]
 
         ends = self.end_tokens.union(options.stop_tokens or ())
-        sampler = Sampler(options, text.seed, text.tokens, ends, text.grammar, self._target.pool)
-        answer = AnswerText(tokenizer, options, is_chat(prompt), rules.splitting)
+        steering, pool = self._thought_ending(request, rules), self._target.pool
+        sampler = Sampler(options, text.seed, text.tokens, ends, text.grammar, pool, steering)
+        answer = AnswerText(
+            tokenizer, options, is_chat(prompt), rules.splitting, request.skip_special_tokens
+        )
         limit = self._limit(len(text.tokens), options.max_tokens)
         sequence = RequestSequence(request, text, drafters, sampler, answer, limit, arrived)
         if text.messages and not self._target.resumes_anywhere:
@@ -72,6 +79,26 @@ class Admission:
         if isinstance(client := request.cache_salt, Client) and not client.is_one_person:
             self._limit_reuse(sequence, client, request.prompt if is_chat(request.prompt) else ())
         return sequence
+
+    def _truncated(self, request: Request, max_tokens: int | None) -> Request:
+        """A chat that is cut short leaves up to a quarter of the context for its answer."""
+        if request.truncation not in ("auto", "disabled"):
+            raise OutriderError("truncation must be auto or disabled.", field="truncation")
+        if request.truncation == "disabled" or not is_chat(request.prompt):
+            return request
+
+        def count(chat: Sequence[Message]) -> int:
+            fitted = self._encoder.fitted(dataclasses.replace(request, prompt=chat))
+            return len(self._encoder.encode_to_answer(*fitted))
+
+        room = min(self._encoder.max_context, self._capacity)
+        most = max(1, room - min(max_tokens or room, room // 4))
+        chat = truncated(request.prompt, count, most, self._encoder.tokenizer)
+        return dataclasses.replace(request, prompt=chat)
+
+    @property
+    def _capacity(self) -> int:
+        return self._target.capacity(at_once=self._prefill_chunk + 1)
 
     def _text(self, request: Request, tokens: list[int], options: Sampling) -> Text:
         salt = request.cache_salt
@@ -84,12 +111,21 @@ class Admission:
         return Text(tokens, len(tokens), options.temperature or 0.0, seed, predicted, salt=salt)
 
     @about("response_format")
-    def _grammar(self, rules: ReplyRules, options: Sampling) -> Grammar:
-        assert rules.format is not None
-        spelt = [*(options.keep_special or ()), *(rules.splitting.marks if rules.splitting else ())]
+    def _compiled(self, format: Format, spelt: Collection[str]) -> "Matcher":
         tokens = map(self._encoder.tokenizer.special_token, spelt)
         kept = {token for token in tokens if token is not None}
-        return self._grammars.compile(rules.format, kept - self.end_tokens)
+        return self._grammars.compile(format, kept - self.end_tokens)
+
+    @about("thinking_budget")
+    def _thought_ending(self, request: Request, rules: ReplyRules) -> ThoughtEnding | None:
+        budget = optional_number("thinking_budget", request.thinking_budget, 0)
+        if budget is not None and not is_chat(request.prompt):
+            raise OutriderError("thinking_budget needs a prompt that is a list of messages.")
+        tokenizer = self._encoder.tokenizer
+        if (budget is None and not rules.may_end_in) or not (form := tokenizer.dialect.thinking):
+            return None
+        may_end = rules.may_end_in or (lambda thought: True)
+        return ThoughtEnding(tokenizer, form, rules.is_thinking, self.end_tokens, budget, may_end)
 
     def _limit_reuse(
         self, sequence: RequestSequence, client: Client, messages: Sequence[Message]
@@ -159,7 +195,7 @@ class Admission:
 
     def _limit(self, prompt_length: int, max_tokens: int | None) -> int:
         in_context = self._encoder.max_context - prompt_length
-        capacity = self._target.capacity(at_once=self._prefill_chunk + 1)
+        capacity = self._capacity
         in_memory = capacity - prompt_length + 1  # the last token is never stored
         needed = min(max_tokens or 1, in_context)
         if needed > in_memory:

@@ -15,7 +15,7 @@ _IN_TRANSFORMERS = {  # the options that it names differently
     "min_tokens": "min_new_tokens",
     "stop": "stop_strings",
 }
-_WHOLE = ("top_k", "max_tokens", "min_tokens", "seed")
+_WHOLE = ("top_k", "max_tokens", "min_tokens", "seed", "repetition_window")
 _CANNOT_BE_ZERO = ("repetition_penalty", "max_tokens")
 _MAY_BE_NEGATIVE = ("presence_penalty", "frequency_penalty")
 

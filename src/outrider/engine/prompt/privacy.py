@@ -19,6 +19,7 @@ from outrider.cache.ends import AnswerEnd, Ends
 from outrider.cache.kinds import PAGE_SLOTS
 from outrider.chat.replies.parts import calls_in, text_of
 from outrider.chat.template import Message, normalised
+from outrider.chat.unreadable import with_text_only
 from outrider.drafters.salted import PromptSalt
 from outrider.engine.request import Client
 from outrider.engine.scheduling.sequence import RequestSequence
@@ -103,7 +104,7 @@ class RecentAnswers:
 def _last_said(messages: Sequence[Message]) -> _Said | None:
     for number in reversed(range(len(messages))):
         if messages[number].get("role") == "assistant":
-            message = normalised(messages[number], number + 1)
+            message = normalised(with_text_only([messages[number]])[0], number + 1)
             with contextlib.suppress(KeyError, TypeError):  # calls in a form of the template's own
                 functions = [call["function"] for call in message.get("tool_calls", ())]
                 calls = [(function["name"], function["arguments"]) for function in functions]

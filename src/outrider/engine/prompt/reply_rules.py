@@ -1,13 +1,18 @@
 """What a request's answer is held to, and how it is split, given its prompt, format and tools."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from outrider.chat.replies.forms import CallForm, Thinking
 from outrider.chat.replies.parts import Phase
 from outrider.chat.replies.tools import Tools
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.engine.answer.text import Splitting
 from outrider.errors import OutriderError, about
+
+if TYPE_CHECKING:
+    from outrider.sampling.grammar import Matcher
 
 _END = 12  # tokens of a prompt that show whether it has opened or closed a thought
 _LONGEST_GRAMMAR = 1_000_000  # characters
@@ -18,6 +23,9 @@ Format = Mapping[str, Any]
 class ReplyRules(NamedTuple):
     format: Format | None
     splitting: Splitting | None = None
+    is_thinking: bool = False  # whether the prompt has opened a thought
+    # Tells whether the reply may end inside a thought with this text. None if it always may.
+    may_end_in: Callable[[str], bool] | None = None
 
 
 @about("response_format")
@@ -27,8 +35,12 @@ def reply_rules(
     begun: str | None,
     format: Format | None,
     tools: Tools | None,
+    compiled: Callable[[Format, Collection[str]], "Matcher"],
 ) -> ReplyRules:
-    """`begun` is the chat's last message, if the model is to go on with it."""
+    """`begun` is the chat's last message, if the model is to go on with it.
+
+    `compiled` makes a matcher for a format, in which these special tokens count as their spellings.
+    """
     dialect, thinking = tokenizer.dialect, tokenizer.dialect.thinking
     form = dialect.calls if tools and (tools.callable or tools.forbidden) else None
     if begun and format and format["type"] != "lark":
@@ -43,22 +55,38 @@ def reply_rules(
     if form and is_lark:
         raise OutriderError("response_format cannot be a Lark grammar where there are tools.")
     is_json = format is not None and not is_lark
-    if form or (is_json and phase in (Phase.MAY_THINK, Phase.THINKING)):
-        from outrider.chat.replies.grammar import reply_grammar
-        from outrider.sampling.grammar import schema_of
-
-        schema = schema_of(format) if format else None
-        with about("tools"):
-            lark = reply_grammar(thinking, phase, form, tools, schema)
-            if len(lark) > _LONGEST_GRAMMAR:
-                raise OutriderError(
-                    f"tools: their grammar is over {_LONGEST_GRAMMAR:,} characters."
-                )
-        format = {"type": "reply", "grammar": lark}
-    reader = ReplyReader(thinking, phase, form, tools.callable if tools else None)
-    marks = tokenizer.marks(with_calls=form is not None)
-    if form or is_json:
+    is_free = format is None and not (tools and tools.required)
+    reader = ReplyReader(thinking, phase, form, tools.callable if tools else None, is_free)
+    marks, is_thinking = tokenizer.marks(with_calls=form is not None), phase is Phase.THINKING
+    if not (form or is_json):
+        splitting = Splitting(reader, marks, "written" if dialect.writes_think_tags else "tagged")
+        return ReplyRules(format, splitting, is_thinking)
+    if not (form or phase in (Phase.MAY_THINK, Phase.THINKING)):
         return ReplyRules(format, Splitting(reader, marks, "content"))
-    return ReplyRules(
-        format, Splitting(reader, marks, "written" if dialect.writes_think_tags else "tagged")
-    )
+    from outrider.sampling.grammar import schema_of
+
+    def may_end_in(thought: str) -> bool:
+        """It may if it ends with calls that fit their tools, or with none and no answer is due."""
+        if not (tools and (calls := reader.last_calls(thought).strip())):
+            return is_free
+        required = dataclasses.replace(tools, required=True)
+        matcher = compiled(_reply_format(None, Phase.HAS_THOUGHT, form, required, None), marks)
+        return matcher.accepts(calls) or matcher.accepts(f" {calls}")
+
+    format = _reply_format(thinking, phase, form, tools, schema_of(format) if format else None)
+    return ReplyRules(format, Splitting(reader, marks, "content"), is_thinking, may_end_in)
+
+
+@about("tools")
+def _reply_format(
+    thinking: Thinking | None,
+    phase: Phase,
+    form: CallForm | None,
+    tools: Tools | None,
+    answer: dict[str, Any] | None,
+) -> Format:
+    from outrider.chat.replies.grammar import reply_grammar  # slow to import
+
+    if len(lark := reply_grammar(thinking, phase, form, tools, answer)) > _LONGEST_GRAMMAR:
+        raise OutriderError(f"tools: their grammar is over {_LONGEST_GRAMMAR:,} characters.")
+    return {"type": "reply", "grammar": lark}

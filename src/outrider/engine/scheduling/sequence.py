@@ -108,7 +108,7 @@ class RequestSequence(Sequence):
         elif self.room == 1:
             self.finish_reason = "length"
         if self.finish_reason:
-            text += self._answer.flush()
+            text += self._answer.flush(is_cut_off=not ended)
         self._pieces.append(Piece(token, text, guess.drafter if guess else None, logprob))
 
     def take_chunk(self, tree: Tree) -> Chunk:
@@ -131,10 +131,15 @@ class RequestSequence(Sequence):
             merged(self._answer.parts[self._sent_parts :]),
             [number for number, node in enumerate(guesses) if self._is_from_memory(node)],
             () if self._sent else self._prompt_logprobs,
+            () if self._options.logprobs is None else self._take_content_logprobs(),
         )
         self._sent, self._sent_parts = len(self._pieces), len(self._answer.parts)
         self._accepted = []
         return chunk
+
+    def _take_content_logprobs(self) -> list[Logprob]:
+        pieces = (self._pieces[number] for number in self._answer.take_content_tokens())
+        return [piece.logprob for piece in pieces if piece.logprob]
 
     def _is_from_memory(self, node: Node) -> bool:
         voters = (drafter for drafter in self.all_drafters if drafter.name in node.sources)

@@ -27,8 +27,8 @@ def allows_nothing(schema: Schema) -> bool:
     return problem_with(schema).startswith("Unsatisfiable")
 
 
-def is_lark(grammar: str) -> bool:
-    return not _report(LLMatcher.grammar_from_lark(grammar))[0]
+def lark_problem(grammar: str) -> str:
+    return _report(LLMatcher.grammar_from_lark(grammar))[0]
 
 
 def reason(problem: str) -> str:

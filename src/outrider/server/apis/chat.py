@@ -3,20 +3,27 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field, PrivateAttr, model_validator
 
-from outrider.chat.replies.parts import text_of
 from outrider.chat.template import CONTINUE
-from outrider.engine.answer.results import Chunk
+from outrider.chat.unreadable import unreadable
 from outrider.engine.answer.stream import Stream
+from outrider.engine.engine import Engine
 from outrider.engine.request import Request
 from outrider.server.apis import fields as f
-from outrider.server.apis.choices import NO_LIMIT, ChoicesReply, WithChoices
-from outrider.server.apis.logprobs import Logprobs
-from outrider.server.apis.reply import Events, Reply, new_id
+from outrider.server.apis import toolbox
+from outrider.server.apis.chat_reply import ChatReply, Layout
+from outrider.server.apis.choices import NO_LIMIT, WithChoices
+from outrider.server.apis.content import Content, parts_of
+from outrider.server.apis.reply import Reply
+from outrider.server.apis.toolbox import INPUT
 from outrider.server.errors import ApiError, Json
 
 Limit = f.Count | Literal[-1]
+# llama.cpp's and Groq's ways to return reasoning.
+ReasoningFormat = Literal["auto", "deepseek", "parsed", "none", "raw", "deepseek-legacy", "hidden"]
+_IN_CONTENT = ("none", "raw", "deepseek-legacy")
+_NOT_APART = ("none", "raw", "hidden")
 
 
 class CalledFunction(f.Open):
@@ -24,15 +31,33 @@ class CalledFunction(f.Open):
     arguments: str | dict[str, Any] = ""
 
 
+class CalledCustom(f.Open):
+    name: str
+    input: str = ""
+
+
 class ToolCall(f.Open):
     id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
+    type: Literal["function", "custom"] = "function"
+    function: CalledFunction | None = None
+    custom: CalledCustom | None = None
+
+    @model_validator(mode="after")
+    def _has_what_is_called(self) -> "ToolCall":
+        if not (self.function or self.custom):
+            raise ValueError(f"{self.type} is required")
+        return self
+
+    def for_template(self) -> Json:
+        if self.custom:
+            return f.function_call(self.id, self.custom.name, {INPUT: self.custom.input})
+        assert self.function is not None
+        return f.function_call(self.id, self.function.name, self.function.arguments)
 
 
 class Message(f.Open):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | f.Items[f.Part] | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Content | None = None
     name: str | None = None
     tool_calls: f.Items[ToolCall] = []
     tool_call_id: str | None = None
@@ -40,25 +65,32 @@ class Message(f.Open):
         str | None, Field(validation_alias=AliasChoices("reasoning_content", "reasoning"))
     ] = None
     refusal: str | None = None
-    images: f.Refused = None
-    audio: f.Refused = None
-    function_call: f.Refused = None
+    images: Any = None
+    audio: Any = None
+    function_call: CalledFunction | None = None  # of the time before tools, as is the role
 
     @model_validator(mode="after")
     def _has_content(self) -> "Message":
-        if self.content is None and self.role != "assistant":
+        if self.content is None and self.role not in ("assistant", "function"):
             raise ValueError("content is required")
         return self
 
-    def for_template(self) -> Json:
+    def for_template(self, field: str) -> Json:
         values = self.model_dump(
             include={"role", "name", "tool_call_id", "reasoning_content"}, exclude_none=True
         )
-        values["content"] = f.text_of(self.content or self.refusal or "")
-        calls = [
-            f.function_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls
-        ]
-        return values | ({"tool_calls": calls} if calls else {})
+        values["role"] = "tool" if self.role == "function" else self.role
+        parts = parts_of(self.content or self.refusal or "", f"{field}.content")
+        parts += [unreadable("image", f"{field}.images")] if self.images else []
+        parts += [unreadable("audio", f"{field}.audio")] if self.audio else []
+        calls = [*self.tool_calls]
+        calls += [ToolCall(function=self.function_call)] if self.function_call else []
+        values |= {"tool_calls": [call.for_template() for call in calls]} if calls else {}
+        return values | {"content": parts}
+
+
+def chat_of(messages: Sequence[Message]) -> list[Json]:
+    return [message.for_template(f"messages[{n}]") for n, message in enumerate(messages)]
 
 
 class Function(f.Open):
@@ -67,13 +99,60 @@ class Function(f.Open):
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
+    def flat(self) -> toolbox.Tool:
+        return toolbox.Tool(type="function", **self.model_dump())
 
-class Tool(f.Typed):
-    WHAT = "a tool"
-    TYPES = ("function",)
 
-    type: Literal["function"]
-    function: Function
+class CustomFormat(f.Open):
+    type: Literal["text", "grammar"] = "text"
+    grammar: toolbox.InputFormat = toolbox.InputFormat()
+
+
+class Custom(f.Open):
+    name: str
+    description: str | None = None
+    format: CustomFormat = CustomFormat()
+
+
+class AllowedTools(f.Open):
+    mode: Literal["auto", "required"] = "auto"
+    tools: f.Items["Tool"]
+
+
+class Tool(f.Open):
+    """Its description is in the field that its type names."""
+
+    type: str
+    function: Function | None = None
+    custom: Custom | None = None
+    allowed_tools: AllowedTools | None = None  # in a `tool_choice`
+
+    @model_validator(mode="after")
+    def _has_its_field(self) -> "Tool":
+        named = {"function", "custom", "allowed_tools"}
+        if self.type in named and self.type not in self.model_fields_set:
+            raise ValueError(f"{self.type} is required")
+        if self.type not in named and (given := named & self.model_fields_set):
+            raise ValueError(f"its type must be {min(given)}")
+        return self
+
+    def flat(self) -> toolbox.Tool:
+        if self.type == "function" and self.function:
+            return self.function.flat()
+        if self.type == "custom" and (custom := self.custom):
+            format = custom.format.grammar.model_copy(update={"type": custom.format.type})
+            return toolbox.Tool(
+                type="custom", name=custom.name, description=custom.description, format=format
+            )
+        allowed = self.allowed_tools or AllowedTools(tools=[])
+        inside = [tool.flat() for tool in allowed.tools]
+        return toolbox.Tool(type=self.type, mode=allowed.mode, tools=inside)
+
+
+def toolbox_of(tools: Sequence[Tool]) -> toolbox.Toolbox:
+    box = toolbox.Toolbox()
+    box.add_all([tool.flat() for tool in tools], "tools")
+    return box
 
 
 class ChatBody(f.Chatting, WithChoices):
@@ -85,14 +164,24 @@ class ChatBody(f.Chatting, WithChoices):
     tools: f.Items[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    functions: f.Items[Function] = []  # of the time before tools
+    function_call: Literal["none", "auto"] | CalledFunction | None = None
     reasoning_effort: f.Effort | None = None
     reasoning: f.Reasoning = f.Reasoning()  # as in OpenRouter
-    enable_thinking: Annotated[
-        bool | None, Field(validation_alias=AliasChoices("enable_thinking", "think"))
+    enable_thinking: bool | None = None
+    think: bool | f.Effort | None = None  # as in Ollama
+    thinking: bool | f.Thinking | None = None
+    thinking_budget: Annotated[
+        f.Budget | None,
+        Field(validation_alias=AliasChoices("thinking_budget", "thinking_token_budget")),
     ] = None
+    reasoning_format: ReasoningFormat = "auto"
+    include_reasoning: bool = True
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     modalities: f.List[Literal["text"]] = []
+
+    _toolbox: toolbox.Toolbox = PrivateAttr()
 
     def translated(self, served: f.Served) -> list[Request]:
         limits = {self.max_tokens, self.max_completion_tokens} - {None, NO_LIMIT}
@@ -106,78 +195,50 @@ class ChatBody(f.Chatting, WithChoices):
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             **self._shared_options(),
         )
-        switches = self.model_dump(
-            include={CONTINUE, "add_generation_prompt", "enable_thinking"}, exclude_unset=True
-        )
-        choice = self.tool_choice
         return self._requests(
-            [[message.for_template() for message in self.messages]],
+            [chat_of(self.messages)],
             sampling,
             served,
-            chat_template_kwargs=self._variables(
-                served.engine, self.reasoning_effort or self.reasoning.effort
-            )
-            | switches,
-            tools=[tool.model_dump(exclude_unset=True) for tool in self.tools],
-            tool_choice=choice if isinstance(choice, str) else choice.model_dump(),
-            parallel_tool_calls=self.parallel_tool_calls,
+            **self._tool_fields(),
+            **self._thinking_fields(served.engine),
             **self._shared_fields(),
         )
 
     def reply(
         self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
     ) -> Reply:
-        return ChatReply(served, self, requests, streams)
+        layout = Layout(
+            self._toolbox.origins,
+            has_function_call=bool(self.functions),
+            reasoning_apart=self.include_reasoning and self.reasoning_format not in _NOT_APART,
+            reasoning_in_content=self.include_reasoning and self.reasoning_format in _IN_CONTENT,
+        )
+        return ChatReply(served, self, requests, streams, layout)
 
+    def _tool_fields(self) -> Json:
+        choice = self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.flat()
+        if self.functions and self.tools:
+            raise ApiError("Give tools or functions, and not both.", "functions")
+        self._toolbox = toolbox_of(self.tools)
+        self._toolbox.add_all([function.flat() for function in self.functions], "functions")
+        if isinstance(asked := self.function_call, CalledFunction):
+            choice = toolbox.Tool(type="function", name=asked.name)
+        elif asked:
+            choice = asked
+        several = self.parallel_tool_calls and not self.functions
+        return self._toolbox.request_fields(choice) | {"parallel_tool_calls": several}
 
-class ChatReply(ChoicesReply):
-    ID, WHOLE, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
-
-    def __init__(
-        self,
-        served: f.Served,
-        body: ChatBody,
-        requests: Sequence[Request],
-        streams: Sequence[Stream],
-    ) -> None:
-        super().__init__(served, body, requests, streams)
-        self._calls = [0] * len(streams)  # so far, by choice
-        tokenizer = served.engine.tokenizer
-        self._logprobs = Logprobs(served.engine, tokenizer.marks(with_calls=bool(body.tools)))
-
-    def opening(self) -> Events:
-        for index in range(len(self.streams)):
-            blank = {"index": index, "logprobs": None, "finish_reason": None}
-            yield self._event([blank | {"delta": {"role": "assistant", "content": ""}}])
-
-    def _choice(self, index: int, chunk: Chunk, whole: bool) -> Json:
-        calls = self._call_deltas(index, chunk)
-        said = {
-            "content": text_of(chunk.parts, "content"),
-            "reasoning_content": text_of(chunk.parts, "reasoning"),
-            "tool_calls": calls,
+    def _thinking_fields(self, engine: Engine) -> Json:
+        switches = self.model_dump(include={CONTINUE, "add_generation_prompt"}, exclude_unset=True)
+        budgets, thinks = [self.thinking_budget, self.reasoning.max_tokens], self.thinking
+        if isinstance(thinks, f.Thinking):
+            budgets.append(thinks.budget_tokens)
+            thinks = thinks.type != "disabled"
+        for switch in (thinks, self.think, self.enable_thinking):
+            switches |= {"enable_thinking": switch} if isinstance(switch, bool) else {}
+        effort = self.reasoning_effort or self.reasoning.effort
+        effort = effort or (self.think if isinstance(self.think, str) else None)
+        return {
+            "chat_template_kwargs": self._variables(engine, effort) | switches,
+            "thinking_budget": min((each for each in budgets if each is not None), default=None),
         }
-        said = {name: value for name, value in said.items() if value}
-        has_called = self._calls[index] and chunk.finish_reason == "stop"
-        has_called = has_called and self.streams[index].result().stop_string is None
-        choice: Json = {"index": index, "logprobs": None}
-        choice["finish_reason"] = "tool_calls" if has_called else chunk.finish_reason
-        if self._sampling.logprobs is not None:
-            choice["logprobs"] = self._logprobs.for_chat(chunk.logprobs or ())
-        if not whole:
-            return choice | {"delta": said}
-        for call in calls:
-            del call["index"]
-        blank = {"role": "assistant", "content": None if calls else "", "refusal": None}
-        return choice | {"message": blank | said}
-
-    def _call_deltas(self, index: int, chunk: Chunk) -> list[Json]:
-        deltas: dict[int, Json] = {}
-        for kind, text in chunk.parts:
-            if kind == "call":
-                deltas[self._calls[index]] = f.function_call(new_id("call_")[:29], text, "")
-                self._calls[index] += 1
-            elif kind == "arguments":
-                delta = deltas.setdefault(self._calls[index] - 1, {"function": {}})
-                delta["function"]["arguments"] = text
-        return [{"index": number} | delta for number, delta in deltas.items()]

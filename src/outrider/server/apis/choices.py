@@ -14,24 +14,28 @@ from outrider.engine.answer.stream import Stream
 from outrider.engine.request import Request
 from outrider.sampling.options import Sampling
 from outrider.server.apis import fields as f
+from outrider.server.apis import foreign
 from outrider.server.apis.reply import Events, Reply, new_id
 from outrider.server.apis.steps import step_of
 from outrider.server.errors import ApiError, Json
 from outrider.speculation.metrics import DrafterMetrics, Metrics, SourceMetrics
 
-_CANNOT_AFFECT_THE_ANSWER = {
-    *("metadata", "store", "service_tier", "verbosity", "usage"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control"),
-    *("keep_alive", "timings_per_token", "return_progress", "id_slot", "n_keep", "request_id"),
-    *("priority", "provider", "transforms", "extra_body", "extra_headers", "timeout", "ttl"),
-    *("promptCacheKey", "reasoningSummary", "textVerbosity"),
-}
 NO_LIMIT = -1  # for max_tokens, as in llama.cpp
+
+
+class Predicted(f.Open):
+    type: Literal["text"]
+    text: str
 
 
 class Prediction(f.Open):
     type: Literal["content"]
-    content: str | f.Items[f.Part]
+    content: str | f.Items[Predicted]
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
 
 
 class StreamOptions(f.Open):
@@ -53,9 +57,9 @@ class WithChoices(f.Generating):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_harmless(cls, values: Any) -> Any:
-        for name in _CANNOT_AFFECT_THE_ANSWER if isinstance(values, dict) else ():
-            values.pop(name, None)
+    def _with_our_names(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            foreign.rename_as_openais(values)
         return values
 
     @field_validator("response_format")
@@ -76,8 +80,7 @@ class WithChoices(f.Generating):
     def _shared_fields(self) -> Json:
         if self.best_of not in (None, 1, self.n):
             raise ApiError("best_of is not supported, unless it is 1 or equals n.", "best_of")
-        prediction = self.prediction and f.text_of(self.prediction.content, between="")
-        return {"n": self.n, "prediction": prediction}
+        return {"n": self.n, "prediction": self.prediction and self.prediction.text}
 
 
 class ChoicesReply(Reply):

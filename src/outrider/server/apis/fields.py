@@ -13,6 +13,7 @@ from outrider.engine.engine import Engine
 from outrider.engine.request import Client, Prompt, Request
 from outrider.sampling.options import Sampling, derived_seed, drawn_seed
 from outrider.server.access import Caller
+from outrider.server.apis import foreign
 from outrider.server.apis.reply import Reply
 from outrider.server.apis.store import ItemStore
 from outrider.server.errors import ApiError, Json, blamed
@@ -31,6 +32,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Repetition = Annotated[float, Field(ge=0.01, le=100)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
+Budget = Annotated[int, Field(ge=0)]  # tokens of thinking
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -53,41 +55,16 @@ class Open(BaseModel):
 Refused: TypeAlias = None  # the type of a field that would change the answer, and that we lack
 
 
-class Typed(Open):
-    """An object with a `type`. One that we lack, such as an image or a hosted tool, is named."""
-
-    WHAT: ClassVar[str]  # in that message
-    TYPES: ClassVar[tuple[str | None, ...]]  # with None if it may be left out
-
-    @model_validator(mode="before")
-    @classmethod
-    def _has_known_type(cls, values: Any) -> Any:
-        if isinstance(values, dict) and (kind := values.get("type")) not in cls.TYPES:
-            named = " or ".join(filter(None, cls.TYPES))
-            raise ValueError(
-                f"{cls.WHAT} of type {str(kind)[:40]!r} is not supported; only {named} is"
-            )
-        return values
-
-
-class Part(Typed):
-    """A part of a message, in OpenAI's APIs."""
-
-    WHAT = "a part"
-    TYPES: ClassVar[tuple[str, ...]] = ("text", "refusal")
-
-    text: str = ""
-    refusal: str = ""
-
-
-def text_of(content: str | Sequence[Part], between: str = "\n") -> str:
-    if isinstance(content, str):
-        return content
-    return between.join(part.text + part.refusal for part in content)
-
-
 class Reasoning(Open):
     effort: Effort | None = None
+    max_tokens: Budget | None = None  # as in OpenRouter
+
+
+class Thinking(Open):
+    """As in Anthropic's API."""
+
+    type: str
+    budget_tokens: Budget | None = None
 
 
 class Served(NamedTuple):
@@ -120,14 +97,23 @@ class Generating(Body, abc.ABC):
     frequency_penalty: Penalty | None = None
     repetition_penalty: Repetition | None = None
     repeat_penalty: Repetition | None = None
+    repeat_last_n: Annotated[int, Field(ge=-1)] = -1  # which is all tokens
     logit_bias: Annotated[dict[TokenText, float], Field(fail_fast=True)] = {}
     stop_token_ids: List[Annotated[int, Field(ge=0)]] = []
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     drafters: str | List[str] | None = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=256)] | None = None
     cache_prompt: bool = True
     user: Any = None
     safety_identifier: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_what_we_lack(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            foreign.refuse_what_we_lack(values)
+        return values
 
     @abc.abstractmethod
     def translated(self, served: Served) -> list[Request]:
@@ -145,6 +131,7 @@ class Generating(Body, abc.ABC):
         salt = served.caller.digest(self.user, self.safety_identifier, self.cache_salt)
         own["cache_salt"] = Client(salt, self.cache_salt is not None, self._shows_guesses)
         own |= {"drafters": self._drafters(served.engine), "cache_prompt": self.cache_prompt}
+        own["skip_special_tokens"] = self.skip_special_tokens
         seeds = [derived_seed(sampling.seed or 0, choice) for choice in range(1, n)]
         samplings = [sampling, *(dataclasses.replace(sampling, seed=seed) for seed in seeds)]
         return [Request(prompt, each, **own) for prompt in prompts for each in samplings]
@@ -163,6 +150,7 @@ class Generating(Body, abc.ABC):
                 temperature=usual if self.temperature is None else self.temperature,
                 top_k=self.top_k and max(0, self.top_k),
                 repetition_penalty=self.repetition_penalty or self.repeat_penalty,
+                repetition_window=None if self.repeat_last_n < 0 else self.repeat_last_n,
                 seed=drawn_seed() if seed is None or seed == -1 else seed % 2**64,
                 stop_tokens=[*self.stop_token_ids, *own.pop("stop_tokens", ())] or None,
                 logit_bias=bias | {int(token): each for token, each in self.logit_bias.items()},

@@ -1,39 +1,52 @@
 """The answer of `/v1/responses`."""
 
+import contextlib
 import itertools
+import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sse_starlette import ServerSentEvent
 
 from outrider.chat.replies.parts import Kind
+from outrider.engine.answer.results import Chunk
 from outrider.engine.answer.stream import Stream
+from outrider.server.apis.builtin_tools import OPENAIS
 from outrider.server.apis.fields import Served
+from outrider.server.apis.logprobs import Logprobs
 from outrider.server.apis.reply import BlockReply, Events, as_event, new_id
+from outrider.server.apis.store import Stored
+from outrider.server.apis.toolbox import CustomInput, Origin
 from outrider.server.errors import ApiError, Json
 
-_TEXT_EVENTS = {
-    "reasoning": "reasoning_text",
-    "content": "output_text",
-    "call": "function_call_arguments",
-}
+_TEXT_EVENTS = {"reasoning": "reasoning_text", "content": "output_text"}
 
 
 class ResponseReply(BlockReply):
     """Args:
-    echoed: The request's fields that a response repeats.
+    echoed: The response's id, and the request's fields that it repeats.
     history: The items before this answer, if it is to be stored with them.
+    origins: What the client knows each of the model's functions as.
     """
 
     def __init__(
-        self, served: Served, streams: Sequence[Stream], echoed: Json, history: list[Json] | None
+        self,
+        served: Served,
+        streams: Sequence[Stream],
+        echoed: Json,
+        history: list[Json] | None,
+        origins: Mapping[str, Origin],
     ) -> None:
         super().__init__(streams)
         self._served, self._history = served, history
+        self._origins, self._origin = origins, Origin("function", "")  # of the latest call
+        self._custom = CustomInput()
+        self._logprobs = Logprobs(served.engine, kept_special=())
+        self._unsent: list[Json] = []  # logprobs of the content in the step at hand
+        self._sent: list[Json] = []  # those of the open message
         self._items: list[Json] = []
         self._numbers = itertools.count()
         self._response = echoed | {
-            "id": new_id("resp_"),
             "object": "response",
             "model": served.name,
         }
@@ -49,6 +62,10 @@ class ResponseReply(BlockReply):
         if self._items:
             return super().keep_alive()
         return as_event(self._event("in_progress", response=self._response))
+
+    def step(self, choice: int, chunk: Chunk) -> Events:
+        self._unsent += self._logprobs.for_chat(chunk.content_logprobs)["content"]
+        return super().step(choice, chunk)
 
     def closing(self) -> Events:
         result = self._stream.result()
@@ -70,9 +87,11 @@ class ResponseReply(BlockReply):
         }
         if self._history is not None:
             store, caller = self._served.store, self._served.caller
-            store.put(caller, self._response["id"], self._history + self._items)
+            store.put(
+                caller, self._response["id"], Stored(self._history + self._items, self._response)
+            )
             for item in self._items:
-                store.put(caller, item["id"], [item])
+                store.put(caller, item["id"], Stored([item]))
         yield self._event(self._response["status"], response=self._response)
 
     def failure(self, error: ApiError) -> Events:
@@ -84,30 +103,74 @@ class ResponseReply(BlockReply):
         return self._response
 
     def _open(self, kind: Kind, name: str) -> Events:
+        if kind == "call":
+            return (yield from self._open_call(self._origins[name]))
         item: Json = {"type": "message", "id": new_id("msg_"), "role": "assistant", "content": []}
         if kind == "reasoning":
             item = {"type": "reasoning", "id": new_id("rs_"), "summary": [], "content": []}
-        elif kind == "call":
-            item = {"type": "function_call", "id": new_id("fc_"), "call_id": new_id("call_")}
-            item |= {"name": name, "arguments": ""}
-        self._items.append(item | {"status": "in_progress"})
-        yield self._item_event("added")
-        if kind != "call":
-            yield self._part_event("content_part.added", kind, part=_part(kind, ""))
+        self._sent = []
+        yield self._added(item)
+        yield self._part_event("content_part.added", kind, part=_part(kind, "", []))
 
     def _grow(self, kind: Kind, text: str) -> Events:
-        yield self._part_event(f"{_TEXT_EVENTS[kind]}.delta", kind, delta=text)
+        if kind == "content":
+            logprobs, self._unsent = self._unsent, []
+            self._sent += logprobs
+            yield self._part_event("output_text.delta", kind, delta=text, logprobs=logprobs)
+        elif kind == "reasoning":
+            yield self._part_event("reasoning_text.delta", kind, delta=text)
+        elif self._origin.type == "function":
+            yield self._part_event("function_call_arguments.delta", kind, delta=text)
+        elif self._origin.type == "custom" and (delta := self._custom.add(text)):
+            yield self._part_event("custom_tool_call_input.delta", kind, delta=delta)
 
     def _close(self, kind: Kind, text: str, cut_off: bool) -> Events:
-        done, item = f"{_TEXT_EVENTS[kind]}.done", self._items[-1]
         if kind == "call":
-            yield self._part_event(done, kind, name=item["name"], arguments=text)
-        else:
-            yield self._part_event(done, kind, text=text)
-            yield self._part_event("content_part.done", kind, part=_part(kind, text))
-        filled = {"arguments": text} if kind == "call" else {"content": [_part(kind, text)]}
-        self._items[-1] = item | filled | {"status": "incomplete" if cut_off else "completed"}
-        yield self._item_event("done")
+            return (yield from self._close_call(text, cut_off))
+        part = _part(kind, text, self._sent)
+        said = {name: part[name] for name in ("text", "logprobs") if name in part}
+        yield self._part_event(f"{_TEXT_EVENTS[kind]}.done", kind, **said)
+        yield self._part_event("content_part.done", kind, part=part)
+        yield self._done({"content": [part]}, cut_off)
+
+    def _open_call(self, origin: Origin) -> Events:
+        self._origin, self._custom = origin, CustomInput()
+        named = {"call_id": new_id("call_"), "name": origin.name}
+        named |= {"namespace": origin.namespace} if origin.namespace else {}
+        if origin.type == "function":
+            yield self._added(
+                {"type": "function_call", "id": new_id("fc_"), **named, "arguments": ""}
+            )
+        elif origin.type == "custom":
+            yield self._added(
+                {"type": "custom_tool_call", "id": new_id("ctc_"), **named, "input": ""}
+            )
+
+    def _close_call(self, text: str, cut_off: bool) -> Events:
+        origin = self._origin
+        if origin.type == "function":
+            yield self._part_event(
+                "function_call_arguments.done", "call", name=origin.name, arguments=text
+            )
+            yield self._done({"arguments": text}, cut_off)
+        elif origin.type == "custom":
+            yield self._part_event("custom_tool_call_input.done", "call", input=self._custom.text)
+            yield self._done({"input": self._custom.text}, cut_off)
+        else:  # a built-in tool's call has no events for its pieces, and no form for half of one
+            item = {"type": f"{origin.type}_call", "id": new_id("tc_"), "call_id": new_id("call_")}
+            item |= {"execution": "client"} if origin.type == "tool_search" else {}
+            with contextlib.suppress(ValueError):
+                yield self._added(item | {OPENAIS[origin.type].field: json.loads(text)})
+                yield self._done({}, cut_off=False)
+
+    def _added(self, item: Json) -> Json:
+        self._items.append(item | {"status": "in_progress"})
+        return self._item_event("added")
+
+    def _done(self, filled: Json, cut_off: bool) -> Json:
+        status = {"status": "incomplete" if cut_off else "completed"}
+        self._items[-1] = self._items[-1] | filled | status
+        return self._item_event("done")
 
     def _item_event(self, name: str) -> Json:
         place = len(self._items) - 1
@@ -116,14 +179,13 @@ class ResponseReply(BlockReply):
     def _part_event(self, event: str, kind: Kind, **fields: object) -> Json:
         fields |= {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
         fields |= {} if kind == "call" else {"content_index": 0}
-        fields |= {"logprobs": []} if event.startswith("output_text") else {}
         return self._event(event, **fields)
 
     def _event(self, event: str, **fields: object) -> Json:
         return {"type": f"response.{event}", "sequence_number": next(self._numbers), **fields}
 
 
-def _part(kind: Kind, text: str) -> Json:
+def _part(kind: Kind, text: str, logprobs: list[Json]) -> Json:
     if kind == "reasoning":
         return {"type": "reasoning_text", "text": text}
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}

@@ -3,77 +3,21 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PrivateAttr, model_validator
+from pydantic import Field, PrivateAttr
 
 from outrider.engine.answer.stream import Stream
 from outrider.engine.request import Request
 from outrider.server.apis import fields as f
-from outrider.server.apis.reply import Reply
+from outrider.server.apis.reply import Reply, new_id
 from outrider.server.apis.response_events import ResponseReply
+from outrider.server.apis.response_items import Item, added_tools, chat_of
+from outrider.server.apis.store import home_of
+from outrider.server.apis.tokens import Question, count_of
+from outrider.server.apis.toolbox import Tool, Toolbox
 from outrider.server.errors import ApiError, Json
 
-
-class Text(f.Part):
-    TYPES = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
-
-    type: str
-
-
-class Item(f.Typed):
-    WHAT = "an item"
-    TYPES = (
-        "message",
-        "reasoning",
-        "function_call",
-        "function_call_output",
-        "item_reference",
-        None,
-    )
-
-    type: str = ""
-    id: str = ""
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | f.Items[Text] = ""
-    summary: f.Items[Text] = []
-    call_id: str = ""
-    name: str = ""
-    arguments: str = ""
-    output: str | f.Items[Text] = ""
-
-    @model_validator(mode="after")
-    def _has_a_type(self) -> "Item":
-        self.type = self.type or ("item_reference" if self.id and not self.role else "message")
-        if self.type == "message" and not self.role:
-            raise ValueError("a message needs a role")
-        return self
-
-    def add_to(self, chat: list[Json]) -> None:
-        """The reasoning, text and calls of one answer are several items, but one message."""
-        if self.type == "function_call_output":
-            result = {"tool_call_id": self.call_id, "content": f.text_of(self.output)}
-            return chat.append({"role": "tool"} | result)
-        if self.type == "message" and self.role != "assistant":
-            return chat.append({"role": self.role, "content": f.text_of(self.content)})
-        if not chat or chat[-1]["role"] != "assistant":
-            chat.append({"role": "assistant", "content": ""})
-        message = chat[-1]
-        if self.type == "function_call":
-            call = f.function_call(self.call_id, self.name, self.arguments)
-            message.setdefault("tool_calls", []).append(call)
-        elif text := f.text_of(self.content or self.summary):
-            key = "content" if self.type == "message" else "reasoning_content"
-            message[key] = "\n".join(filter(None, (message.get(key), text)))
-
-
-class Tool(f.Typed):
-    WHAT = "a tool"
-    TYPES = ("function",)
-
-    type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
+_LOGPROBS = "message.output_text.logprobs"
+_OF_A_FUNCTION = {"description": None, "parameters": None, "strict": False}  # in a response
 
 
 class Format(f.Open):
@@ -107,68 +51,102 @@ class ResponsesBody(f.Chatting):
     reasoning: f.Reasoning = f.Reasoning()
     metadata: Annotated[dict[str, str], Field(max_length=16)] = {}
     background: Literal[False] = False
-    top_logprobs: Literal[0] = 0
+    top_logprobs: f.Alternatives = 0
+    include: f.List[str] = []
+    truncation: Literal["auto", "disabled"] = "disabled"
     conversation: f.Refused = None
     prompt: f.Refused = None
 
-    _history: list[Item] = PrivateAttr(default=[])
+    _history: list[Json] = PrivateAttr(default=[])
+    _toolbox: Toolbox = PrivateAttr(default_factory=Toolbox)
 
     def translated(self, served: f.Served) -> list[Request]:
-        engine, choice, self._history = served.engine, self.tool_choice, self._items(served)
+        engine, items, effort = served.engine, self._items(served), self.reasoning.effort
+        self._history = [item.as_given() for item, _ in items]
+        self._toolbox.add_all(self.tools, "tools")
+        for item, field in items:
+            self._toolbox.add_all(added_tools(item, field), f"{field}.tools")
+            effort = item.reasoning.effort or effort  # which an item may update
         chat = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in self._history:
-            item.add_to(chat)
-        if not chat:
+        if not (chat := chat + chat_of(items)):
             raise ApiError("input is empty.", "input")
-        format = self.text.format.for_engine()
+        sampling = self._sampling(
+            engine,
+            max_tokens=self.max_output_tokens,
+            response_format=self.text.format.for_engine(),
+            logprobs=self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None,
+        )
         return self._requests(
             [chat],
-            self._sampling(engine, max_tokens=self.max_output_tokens, response_format=format),
+            sampling,
             served,
-            chat_template_kwargs=self._variables(engine, self.reasoning.effort),
-            tools=[
-                f.function_tool(t.name, t.description, t.parameters, t.strict) for t in self.tools
-            ],
-            tool_choice=choice if isinstance(choice, str) else {"function": {"name": choice.name}},
+            chat_template_kwargs=self._variables(engine, effort),
             parallel_tool_calls=self.parallel_tool_calls,
+            thinking_budget=self.reasoning.max_tokens,
+            truncation=self.truncation,
+            **self._toolbox.request_fields(self.tool_choice),
         )
 
     def reply(
         self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
     ) -> Reply:
+        history = self._history if self.store else None
+        return ResponseReply(served, streams, self._echoed(), history, self._toolbox.origins)
+
+    def _echoed(self) -> Json:
+        """Hosted tools are left out here too, so that none of their secrets is stored."""
         echoed = self.model_dump(
             include={
-                *("instructions", "previous_response_id", "store", "tools", "parallel_tool_calls"),
-                *("max_output_tokens", "reasoning", "metadata", "temperature", "top_p"),
+                *("instructions", "previous_response_id", "store", "parallel_tool_calls"),
+                *("max_output_tokens", "metadata", "temperature", "top_p", "top_logprobs"),
+                "truncation",
             }
         )
         choice, format = self.tool_choice, self.text.format
-        named = choice if isinstance(choice, str) else choice.model_dump(include={"type", "name"})
         is_schema = format.type == "json_schema"
-        text = {"format": format.model_dump(by_alias=True) if is_schema else {"type": format.type}}
-        history = [item.model_dump(exclude_defaults=True) for item in self._history]
-        return ResponseReply(
-            served,
-            streams,
-            echoed | {"tool_choice": named, "text": text},
-            history if self.store else None,
-        )
+        return echoed | {
+            "id": new_id(home_of(self.previous_response_id, self.cache_salt, self.instructions)),
+            "reasoning": {"effort": self.reasoning.effort},
+            "tools": [
+                (_OF_A_FUNCTION if tool.type == "function" else {})
+                | tool.model_dump(exclude_unset=True)
+                for tool in self.tools
+                if not tool.is_hosted
+            ],
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else choice.model_dump(exclude_unset=True),
+            "text": {
+                "format": format.model_dump(by_alias=True) if is_schema else {"type": format.type}
+            },
+        }
 
-    def _items(self, served: f.Served) -> list[Item]:
-        def stored(id: str, param: str) -> list[Item]:
+    def _items(self, served: f.Served) -> list[tuple[Item, str]]:
+        """Return the whole conversation, and for each item the field that it came by."""
+
+        def stored(id: str, field: str) -> list[tuple[Item, str]]:
             if (found := served.store.get(served.caller, id)) is None:
-                message = f"{param} names {id[:80]!r}, which is not kept here. Send the items."
-                raise ApiError(message, param, 404, "previous_response_not_found")
-            return list(map(Item.model_validate, found))
+                message = f"{field} names {id[:80]!r}, which is not kept here. Send the items."
+                raise ApiError(message, field, 404, "previous_response_not_found")
+            return [(Item.model_validate(item), field) for item in found.items]
 
         earlier = self.previous_response_id
         items = stored(earlier, "previous_response_id") if earlier else []
         if isinstance(self.input, str):
-            return [*items, Item(role="user", content=self.input)]
+            return [*items, (Item(role="user", content=self.input), "input")]
         references = [item.id for item in self.input if item.type == "item_reference"]
         if len(set(references)) < len(references) or any(r.startswith("resp_") for r in references):
             raise ApiError("input may refer to each item once, and not to a response.", "input")
+        if self.input and not (last := self.input[-1]).is_known:  # an earlier one becomes a line
+            field = f"input[{len(self.input) - 1}].type"
+            raise ApiError(f"{field} is {last.type[:40]!r}, which is not supported.", field)
         for number, item in enumerate(self.input):
-            is_reference = item.type == "item_reference"
-            items += stored(item.id, f"input[{number}].id") if is_reference else [item]
+            field, is_reference = f"input[{number}]", item.type == "item_reference"
+            items += stored(item.id, f"{field}.id") if is_reference else [(item, field)]
         return items
+
+
+class InputTokensBody(ResponsesBody, Question):
+    def answer(self, served: f.Served) -> Json:
+        count = count_of(self.translated(served)[0], served, "input")
+        return {"object": "response.input_tokens", "input_tokens": count}

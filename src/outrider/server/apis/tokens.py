@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
 
+from outrider.engine.request import Request
 from outrider.server.apis import fields as f
-from outrider.server.apis.chat import Message, Tool
+from outrider.server.apis.chat import Message, Tool, chat_of, toolbox_of
 from outrider.server.errors import ApiError, Json, blamed
 
 
@@ -15,6 +16,16 @@ class Question(f.Body, abc.ABC):
 
     @abc.abstractmethod
     def answer(self, served: f.Served) -> Json: ...
+
+
+def count_of(request: Request, served: f.Served, field: str) -> int:
+    """Count the tokens of a request's prompt, which stands in this field."""
+    tools = [] if request.tool_choice == "none" else request.tools
+    with blamed(field):
+        variables = request.chat_template_kwargs
+        return len(
+            served.engine.encode(request.prompt, chat_template_kwargs=variables, tools=tools)
+        )
 
 
 class TokenizeBody(Question):
@@ -36,9 +47,9 @@ class TokenizeBody(Question):
         with blamed("messages" if text is None else "prompt"):
             if text is None:
                 tokens = engine.encode(
-                    [message.for_template() for message in self.messages],
+                    chat_of(self.messages),
                     chat_template_kwargs=self.chat_template_kwargs,
-                    tools=[tool.model_dump(exclude_unset=True) for tool in self.tools],
+                    tools=toolbox_of(self.tools).request_fields("auto")["tools"],
                 )
             else:
                 opening = self.content is None if asked is None else asked

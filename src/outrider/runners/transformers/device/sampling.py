@@ -29,7 +29,7 @@ def adjusted(logits: Tensor, by: Adjustments, further: Sequence[Sequence[int]]) 
     if by.repetition != 1 or by.presence or by.frequency:
         counts = _counts(by, further, values)
         if by.repetition != 1:
-            seen = (counts > 0).index_fill_(1, moved(np.fromiter(by.seen, np.intp), values), True)
+            seen = _repeated(by, further, counts)
             scaled = torch.where(values < 0, values * by.repetition, values / by.repetition)
             values = torch.where(seen, scaled, values)
         values -= (counts * by.frequency + by.presence) * (counts > 0)
@@ -38,6 +38,17 @@ def adjusted(logits: Tensor, by: Adjustments, further: Sequence[Sequence[int]]) 
         too_short = moved([[by.length + len(tokens) < by.min_tokens] for tokens in further], values)
         values[:, ends] = values[:, ends].masked_fill(too_short, -torch.inf)
     return values
+
+
+def _repeated(by: Adjustments, further: Sequence[Sequence[int]], counts: Tensor) -> Tensor:
+    """Tell, for each row and token, whether the repetition penalty applies."""
+    if by.window is None:
+        return (counts > 0).index_fill_(1, moved(np.fromiter(by.repeated(), np.intp), counts), True)
+    width = counts.shape[1]
+    places = [row * width + t for row, tokens in enumerate(further) for t in by.repeated(tokens)]
+    seen = torch.zeros_like(counts, dtype=torch.bool)
+    seen.view(-1).index_fill_(0, moved(np.array(places, np.intp), counts), True)
+    return seen
 
 
 def _counts(by: Adjustments, further: Sequence[Sequence[int]], like: Tensor) -> Tensor:

@@ -1,0 +1,61 @@
+"""Parts of a chat that are no text, such as images.
+
+A client sends its whole history with every turn, so refusing an old part would end the
+conversation for good. Only a part of the question that is being asked is refused.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from outrider.chat.template import Message
+from outrider.errors import OutriderError
+
+_LISTS = {"images": "image", "audio": "audio"}  # keys of a message that hold such parts
+
+
+def unreadable(kind: str, field: str) -> dict[str, str]:
+    """Return a part that stands for one that an API was given in this field."""
+    return {"type": kind, "field": field}
+
+
+def with_text_only(messages: Sequence[Message]) -> list[Message]:
+    """Put a line in the place of each part that cannot be read, or refuse it."""
+    asked = _question(messages)
+    return [
+        _with_text_only(message, number, is_asked=number == asked)
+        if isinstance(message, Mapping)
+        else message
+        for number, message in enumerate(messages, 1)
+    ]
+
+
+def _question(messages: Sequence[Message]) -> int | None:
+    """Return the number of the user's newest message, unless the assistant has dealt with it."""
+    for number, message in reversed(list(enumerate(messages, 1))):
+        role = message.get("role") if isinstance(message, Mapping) else None
+        if role == "user":
+            return number
+        if role == "assistant" and number < len(messages):  # the last one may be to be continued
+            break
+    return None
+
+
+def _with_text_only(message: Message, number: int, is_asked: bool) -> Message:
+    content = message.get("content")
+    listed = [{"type": kind} for key, kind in _LISTS.items() if message.get(key)]
+    if not (listed or isinstance(content, list)):
+        return message
+    parts = content if isinstance(content, list) else [{"text": content}] if content else []
+    texts = [_text_part(part, number, is_asked) for part in [*parts, *listed]]
+    return {k: v for k, v in message.items() if k not in _LISTS} | {"content": texts}
+
+
+def _text_part(part: Any, number: int, is_asked: bool) -> Any:
+    if not isinstance(part, Mapping) or (kind := str(part.get("type", "text"))[:40]) == "text":
+        return part
+    if is_asked:
+        field = str(part["field"]) if "field" in part else None
+        where = f"{field} is" if field else f"Message {number} has"
+        raise OutriderError(f"{where} a part of type {kind!r}. Only text can be read.", field=field)
+    name = kind.removeprefix("input_").removesuffix("_url").replace("_", " ")
+    return {"text": f"[The {name} here was left out, as this model reads only text.]"}
