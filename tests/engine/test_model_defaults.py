@@ -22,6 +22,7 @@ EVERY_OPTION = {
     "stop": ["never"],
     "stop_tokens": [7],
     "repetition_penalty": 1.1,
+    "repetition_window": 64,
     "presence_penalty": 1.5,
     "frequency_penalty": -0.5,
     "logit_bias": {40: 3},

@@ -158,6 +158,7 @@ class SamplingFlags:
     top_p: Annotated[float | None, Option(help="Keep this much of the probability.")] = None
     min_p: Annotated[float | None, Option(help="Keep tokens this likely, against the best.")] = None
     repetition_penalty: Annotated[float | None, Option(help="Scales seen tokens' logits.")] = None
+    repetition_window: Annotated[int | None, Option(help="Only the last N count as seen.")] = None
     presence_penalty: Annotated[float | None, Option(help="Lowers written tokens once.")] = None
     frequency_penalty: Annotated[float | None, Option(help="Lowers them once per use.")] = None
     logit_bias: Annotated[

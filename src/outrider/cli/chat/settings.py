@@ -14,7 +14,11 @@ from outrider.sampling.options import Sampling
 
 _OPTIONS = [f.name for f in dataclasses.fields(Sampling) if not f.name.endswith("logprobs")]
 NAMES = [*_OPTIONS, "system", "think"]
-_OLLAMAS_NAMES = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
+_OLLAMAS_NAMES = {
+    "num_predict": "max_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "repeat_last_n": "repetition_window",
+}
 _OLLAMAS_WORDS = {
     "nothink": "think off",
     "format json": 'response_format {"type": "json_object"}',

@@ -9,6 +9,8 @@ from outrider.chat.template import Message
 from outrider.errors import PromptTooLong
 from outrider.models.text.tokenizer import Tokenizer
 
+_AROUND_A_MESSAGE = 5  # tokens that a template usually adds
+
 
 def truncated(
     chat: Sequence[Message],
@@ -45,7 +47,8 @@ def truncated(
 
     if fits(opening):
         return chat
-    sizes = (len(tokenizer.encode(str(message))) for message in chat[opening:])
+    texts = (f"{each.get('content')}{each.get('tool_calls') or ''}" for each in chat[opening:])
+    sizes = (len(tokenizer.encode(text)) + _AROUND_A_MESSAGE for text in texts)
     before = dict(enumerate(itertools.accumulate(sizes, initial=0), opening))  # tokens, roughly
     steps = itertools.groupby(starts, lambda start: 4 * before[start] // most)
     cuts = [opening, *(next(group) for step, group in steps if step), *starts[-1:]]
