@@ -9,6 +9,7 @@ from outrider.chat.replies.dialect import Dialect
 from outrider.chat.template import ChatTemplate
 
 _KINDS = ["system", "developer", "user", "user", "assistant", "assistant", "calls", "calls", "tool"]
+_TAGGED = ["<tool_response>%s</tool_response>", "<|channel|>final<|message|>%s"]
 _SCHEMA = {"type": "object", "properties": {"port": {"type": "string", "description": "A port"}}}
 TOOLS = [
     {"type": "function", "function": {"name": "tide_table", "parameters": _SCHEMA}},
@@ -30,7 +31,9 @@ def history(seed):
     words = (f"word{number}x" for number in itertools.count())
     for kind in [*chance.choices(_KINDS, k=chance.randrange(7)), chance.choice(_KINDS[1::3])]:
         if kind != "calls":
-            chat.append({"role": kind, "content": next(words)})
+            is_empty = kind == "assistant" and chance.random() < 0.2
+            tags = chance.choice(["%s"] * 9 + _TAGGED)
+            chat.append({"role": kind, "content": "" if is_empty else tags % next(words)})
             continue
         calls = [
             {
@@ -40,7 +43,9 @@ def history(seed):
             }
             for _ in range(chance.choice([1, 1, 2, 3]))
         ]
-        message = {"role": "assistant", "content": chance.choice(["", next(words)])}
+        if chance.random() < 0.1:
+            calls[0]["function"]["arguments"] = chance.choice(["null", "[]", '{"cut'])
+        message = {"role": "assistant", "content": chance.choice(["", None, next(words)])}
         message |= chance.choice([{}, {"reasoning_content": "Hm."}])
         chat.append(message | {"tool_calls": calls})
         chat += [{"role": "tool", "tool_call_id": c["id"], "content": next(words)} for c in calls]

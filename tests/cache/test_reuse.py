@@ -47,7 +47,7 @@ def test_requests_that_arrive_together_read_their_shared_prefix_once(long_model)
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_a_prompt_that_differs_only_near_its_end_reuses_most_of_the_last(long_model, backend):
     engine = Engine(long_model, drafters="none", backend=backend)
-    for changed in (5, 40, 100, 250):
+    for changed in (5, 40, 100, 400):
         engine.forget()
         engine.generate(TEXT, exactly(70))
         prompt, sampling = [*TEXT[:-changed], *[1] * changed], exactly(2, logprobs=0)
@@ -78,7 +78,7 @@ def test_sliding_layers_free_what_lies_behind_their_window(tmp_path):
     sampling = exactly(300, logprobs=0, temperature=1, seed=0)
     roomy = Engine(folder, drafters="none")
     expected = roomy.generate(TEXT[:600], sampling)
-    assert roomy.status().kv_bytes <= 12 * PAGE_BYTES  # with resume points; all would take 29
+    assert roomy.status().kv_bytes <= 14 * PAGE_BYTES  # with resume points; all would take 29
     oracle = Oracle([(TEXT[:600], expected.tokens)], lambda position: position % 5 == 0)
     tight = Engine(folder, drafters=oracle, draft_tokens=6, kv_memory=5 * PAGE_BYTES)
     result = tight.generate(TEXT[:600], sampling)

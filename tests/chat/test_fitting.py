@@ -31,6 +31,10 @@ HABITS = {
     "drops text before calls": template(
         "{{ m.tool_calls | tojson if m.tool_calls else m.content }}"
     ),
+    "refuses an empty answer": template(
+        refusing="not (m.content or m.tool_calls) and m.role != 'user'"
+    ),
+    "refuses a tag": template(refusing="'<|channel|>' in m.content"),
     "drops calls": template("{{ m.content }}"),
     "drops results": template(f"{{% if m.role != 'tool' %}}{_WHOLE}{{% endif %}}"),
     "drops tools": template(tools=""),
@@ -56,17 +60,13 @@ def test_a_template_that_takes_anything_is_given_the_chat_as_it_is():
         assert re.findall(r"(system|user|assistant|tool): ", render(chat, histories.TOOLS)) == roles
 
 
-def test_each_of_several_calls_keeps_its_own_result():
+@pytest.mark.parametrize(("habit", "order"), [("shows one call", "AaBb"), ("drops tools", "ABab")])
+def test_each_of_several_calls_keeps_its_own_result(habit, order):
     calls = [{"id": id, "function": {"name": "f", "arguments": {"port": id}}} for id in "AB"]
     chat = [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": calls}]
-    chat += [{"role": "tool", "tool_call_id": id, "content": f"for {id}"} for id in "BA"]
-    text = histories.renderer(HABITS["shows one call"])[0](chat, histories.TOOLS)
-    assert re.findall(r'"port": "(.)"|for (.)', text) == [
-        ("A", ""),
-        ("", "A"),
-        ("B", ""),
-        ("", "B"),
-    ]
+    chat += [{"role": "tool", "tool_call_id": id, "content": f"for {id.lower()}"} for id in "BA"]
+    text = histories.renderer(HABITS[habit])[0](chat, histories.TOOLS)
+    assert "".join(re.findall(r'(?:"port": "|for )(\w)\b', text)) == order
 
 
 def test_a_later_turn_begins_as_the_turn_before_it_did():

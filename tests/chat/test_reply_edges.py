@@ -159,6 +159,7 @@ def test_gpt_oss_may_say_something_before_a_call_with_any_header(marked, monkeyp
             "<|channel|>final<|message|>Yes.",
             "So.\n\nYes.",
         ),
+        ("gpt-oss", f"{_THOUGHT}<|end|><|channel|>final<|message|>Yes.", "Yes."),
         ("gemma4", "So.<|channel>thought\nHm.<channel|> Yes.", "So.Yes."),
         ("gemma4", "<|channel>thought\nHm.<channel|>Yes.<channel|>", "Yes."),
         ("hermes", "<think>Hm.</think>\n</think>\nYes.", "Yes."),
@@ -197,3 +198,67 @@ def test_what_looks_like_a_call_inside_a_schemas_answer_is_content(marked, monke
     )
     result = reply_to(engine_of(marked, "lfm"), monkeypatch, text, sampling=sampling)
     assert (result.content, result.tool_calls) == (text, [])
+
+
+def _object(**properties):
+    return {"properties": properties, "required": list(properties)}
+
+
+_INTEGER, _STRING = {"type": "integer"}, {"type": "string"}
+_EITHER = {"anyOf": [_object(k={"const": "a"}, x=_INTEGER), _object(k={"const": "b"}, x=_STRING)]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "wanted", "expected"),
+    [
+        (_object(x={"type": ["string", "integer"]}), {"x": 1}, {"x": 1}),
+        (_object(x={"type": ["string", "integer"]}), {"x": 1.5}, {"x": "1.5"}),
+        (_object(x={"type": ["string", "array"], "items": _STRING}), {"x": [1]}, {"x": "[1]"}),
+        (_object(x={"enum": ["1", 2]}), {"x": 1}, {"x": "1"}),
+        (_object(x={"anyOf": [{"const": "auto"}, _INTEGER]}), {"x": 12}, {"x": 12}),
+        (_object(x={"anyOf": [{"const": "auto"}, _INTEGER]}), {"x": "aqqq"}, {"x": "auto"}),
+        (_object(x={"enum": ["lo", "long"], "maxLength": 2}), {"x": "long"}, {"x": "lo"}),
+        (_EITHER, {"x": 1, "k": "b"}, {"x": "1", "k": "b"}),
+        (_EITHER, {"k": "a", "x": 1}, {"x": 1, "k": "a"}),
+    ],
+)
+def test_a_value_without_quotes_is_read_so_that_the_call_fits(
+    marked, monkeypatch, schema, wanted, expected
+):
+    result = reply_to(engine_of(marked, "qwen3.5"), monkeypatch, call("qwen3.5", wanted), schema)
+    assert parsed(result.tool_calls)[0] == ("f", expected)
+
+
+def test_gemmas_bare_keys_may_hold_colons(marked, monkeypatch):
+    text = "<|tool_call>call:f{12:30:40,xml:name:1,'tis:2,a::b:3}<tool_call|>"
+    result = reply_to(
+        engine_of(marked, "gemma4"), monkeypatch, text, {"additionalProperties": _INTEGER}
+    )
+    assert parsed(result.tool_calls) == [("f", {"12:30": 40, "xml:name": 1, "'tis": 2, "a::b": 3})]
+
+
+def test_a_calls_json_may_be_compact_and_have_escapes(marked, monkeypatch):
+    text = '<tool_call>\n{"name":"f","arguments":{"port":"caf\\u00e9"}}\n</tool_call>'
+    result = reply_to(engine_of(marked, "hermes"), monkeypatch, text)
+    assert parsed(result.tool_calls) == [("f", {"port": "café"})]
+
+
+def test_a_second_thought_may_mention_a_call(marked, monkeypatch):
+    text = "<think>Hm.</think>\n<think>No <tool_call> here.</think>Done."
+    result = reply_to(engine_of(marked, "hermes"), monkeypatch, text)
+    assert (result.reasoning, result.content) == ("Hm.No <tool_call> here.", "Done.")
+
+
+@pytest.mark.parametrize(
+    ("between", "options"),
+    [
+        ("", {}),
+        ("<|end|>", {}),
+        (_NEXT, {"tool_choice": "required"}),
+        (_NEXT, {"sampling": Sampling(response_format={"type": "object"})}),
+    ],
+)
+def test_gpt_oss_preamble_is_content_however_it_ends(marked, monkeypatch, between, options):
+    text = f"<|channel|>commentary<|message|>Look.{between}{call('gpt-oss')}"
+    result = reply_to(engine_of(marked, "gpt-oss"), monkeypatch, text, **options)
+    assert (result.content, parsed(result.tool_calls)) == ("Look.", [("f", CORK)])

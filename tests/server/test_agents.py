@@ -161,7 +161,7 @@ def test_what_responses_lacks_is_named(post, change, param):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "hosted tool"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "is hosted"),
         ({"messages": IMAGE}, "messages[0].content[0] is a part of type 'input_image'"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"messages": [{"role": "user", "content": "a" * 5000}]}, "prompt is too long: 50"),

@@ -77,7 +77,7 @@ def test_an_image_in_a_tools_result_is_a_line(ask, writes):
             },
         ),
         (RESPONSES, {"type": "input_file", "file_data": f"data:text/csv;base64,{_DATA}"}),
-        (COMPLETIONS, {"type": "file", "file": {"filename": "tides.txt", "file_data": _DATA}}),
+        (COMPLETIONS, {"type": "file", "file": {"filename": "Makefile", "file_data": _DATA}}),
     ],
 )
 def test_what_can_be_written_as_text_is(ask, writes, path, part):
@@ -173,6 +173,8 @@ def test_truncation_drops_the_oldest_turns_but_no_instruction_or_question(respon
         responses.create(**body)
     assert responses.create(**body, truncation="auto").truncation == "auto"
     (prompt,) = writes.prompts
+    del body["max_output_tokens"]
+    assert responses.input_tokens.count(**body, truncation="auto").input_tokens < 4096
     assert [text in prompt for text in ("brief", "Old.", "New?", "#0", "#7", "#8")] == [
         1,
         0,

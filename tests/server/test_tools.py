@@ -171,6 +171,7 @@ _MANY = [FIND | {"name": f"f{number}"} for number in range(200)]
         ({"tools": [{"name": "f"}]}, "tools[0].type"),
         ({"tools": [FIND | {"type": "fucntion"}]}, "tools[0].type"),
         ({"tools": [FIND, {"type": "function"}]}, "tools[1].name"),
+        ({"tools": [{"type": "fucntion", "name": "f"}]}, "tools[0].type"),
         ({"tools": [FIND, FIND]}, "tools[1].name"),
         ({"tools": [{"type": "namespace", "name": "a"}]}, "tools[0].tools"),
         ({"tools": [HARBOUR | {"tools": [HARBOUR]}]}, "tools[0].tools[0].type"),

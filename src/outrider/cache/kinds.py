@@ -27,8 +27,8 @@ def _near_the_end(length: int) -> set[int]:
 
     A later prompt that differs only in its last n tokens then reads at most about 2n again.
     """
-    distances = (2 * PAGE_SLOTS << n for n in range((length // (4 * PAGE_SLOTS)).bit_length()))
-    return {pages_for(length - distance) * PAGE_SLOTS for distance in distances}
+    distances = (2 * PAGE_SLOTS << n for n in range((length // (2 * PAGE_SLOTS)).bit_length()))
+    return {pages_for(length - distance) * PAGE_SLOTS for distance in distances} - {0}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ past call. We find that out by rendering sample chats, and rewrite only what wou
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from outrider.chat import probes, rewrites
@@ -15,7 +15,7 @@ from outrider.chat.replies.dialect import BARE_FUNCTION, Dialect
 from outrider.chat.replies.forms import CALL_FORMS
 from outrider.chat.replies.tools import Tool
 from outrider.chat.rewrites import Chat
-from outrider.chat.template import GREETING, ChatTemplate, Message, Variables, normalised
+from outrider.chat.template import CONTINUE, GREETING, ChatTemplate, Message, Variables, normalised
 from outrider.chat.unreadable import with_text_only
 from outrider.errors import OutriderError
 
@@ -51,7 +51,9 @@ class Fitting:
             return can_write_chats and self._loses(shape, bool(listed), id, any_order)
 
         def rewritten(loses: Loses) -> Chat:
-            chat = given
+            chat = rewrites.with_results_in_order(given)
+            if loses("user", "empty", "user"):
+                chat = rewrites.without_empty_answers(chat, bool(variables.get(CONTINUE)))
             if loses("user", "assistant", "assistant", "user"):
                 chat = rewrites.with_runs_joined(chat, "assistant", after=("assistant",))
             chat = _with_roles_in_order(self._with_visible_calls(chat, loses), loses)
@@ -146,12 +148,14 @@ def _with_parsed_calls(message: Message, number: int) -> Message:
             function = call.get("function", call)  # `transformers` takes it bare too
             name, given = str(function["name"]), function.get("arguments") or {}
             arguments = _parsed(given) if isinstance(given, str) else given
+            if not isinstance(arguments, Mapping):
+                arguments = {"arguments": arguments} if arguments else {}
             calls.append({**call, "function": {"name": name, "arguments": arguments}})
     except (AttributeError, KeyError, TypeError) as error:
         raise OutriderError(
             f"Each call in message {number} needs a function with a name."
         ) from error
-    return {**message, "tool_calls": calls} if calls else message
+    return {"content": "", **message, "tool_calls": calls} if calls else message
 
 
 def _parsed(arguments: str) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from outrider.chat.replies.dialect import PROBE_TOOL
 from outrider.chat.template import ChatTemplate, Message
 
-# Each message is named by its role. The assistant's may be "call", "calls", "text+call" and so on.
+# Each message's role, or for the assistant's "call", "empty", "call", "calls" or "text+call".
 Shape = tuple[str, ...]
 
 _TEXT = re.compile(r"a_text_\d+_")
@@ -51,6 +51,8 @@ def loses(
             calls = [{**named, "type": "function", "function": each} for each in functions]
             content = "" if kind == name else next(texts)
             chat.append({"role": "assistant", "content": content, "tool_calls": calls})
+        elif name == "empty":
+            chat.append({"role": "assistant", "content": ""})
         else:
             result = {"tool_call_id": id} if name == "tool" else {}
             chat.append({"role": name, "content": next(texts), **result})

@@ -51,6 +51,29 @@ def with_runs_joined(chat: Chat, role: str, after: Sequence[str]) -> Chat:
     return [_joined(*run) if run[1:] else run[0] for run in runs]
 
 
+def without_empty_answers(chat: Chat, continues_last: bool) -> Chat:
+    """An answer that was cut off in its thought has no text."""
+    kept = [
+        message
+        for number, message in enumerate(chat, 1)
+        if message["role"] != "assistant"
+        or message["content"]
+        or message.get("tool_calls")
+        or (continues_last and number == len(chat))
+    ]
+    return kept or with_user_first(kept)
+
+
+def with_results_in_order(chat: Chat) -> Chat:
+    """Put results in the order of their calls, as many templates show no ids."""
+    rewritten: Chat = []
+    for message, results in _with_results(chat):
+        places = {str(call.get("id")): n for n, call in enumerate(message.get("tool_calls") or ())}
+        numbers = [places.get(str(result.get("tool_call_id")), len(places)) for result in results]
+        rewritten += [message, *(results[n] for _, n in sorted(zip(numbers, itertools.count())))]
+    return rewritten
+
+
 def with_stray_results_as_users(chat: Chat) -> Chat:
     """A result may have lost its call, as when a client has shortened the history."""
     rewritten: Chat = []

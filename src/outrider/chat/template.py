@@ -21,6 +21,7 @@ GREETING: list[Message] = [{"role": "user", "content": "Good morning"}]  # to tr
 CONTINUE = "continue_final_message"  # a variable: the last message is left open, to be continued
 
 _END_OF_BEGUN = "\0end of the message\0"
+_SPLITS_A_TAG = "\ue000\ue001"  # private characters, which pass through `tojson` unchanged
 _SWITCHES = ("enable_thinking", "thinking")  # Qwen's and SmolLM3's; DeepSeek's and Granite's
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
@@ -74,7 +75,14 @@ class ChatTemplate:
             conversation = list(map(_with_reasoning, conversation))
         if _needs_parts(source):
             conversation = list(map(_in_parts, conversation))
-        text = _rendered(source, given | {"messages": conversation})
+        try:
+            text = _rendered(source, given | {"messages": conversation})
+        except OutriderError:
+            # A template may look for tags in a message, and refuse it for what it finds.
+            hidden = list(map(_with_tags_hidden, conversation))
+            if hidden == conversation:
+                raise
+            text = _rendered(source, given | {"messages": hidden}).replace(_SPLITS_A_TAG, "")
         if continuing:
             if _END_OF_BEGUN not in text:
                 raise OutriderError("The chat template drops the message that is to be continued.")
@@ -139,6 +147,14 @@ def _text_of(part: object, number: int) -> str:
 
 def _in_parts(message: Message) -> Message:
     return {**message, "content": [{"type": "text", "text": message.get("content", "")}]}
+
+
+def _with_tags_hidden(message: Message) -> Message:
+    texts = {key: message.get(key) for key in ("content", *REASONING_KEYS)}
+    hidden = {
+        k: v.replace("<", f"<{_SPLITS_A_TAG}") for k, v in texts.items() if isinstance(v, str)
+    }
+    return {**message, **hidden}
 
 
 def _with_reasoning(message: Message) -> Message:

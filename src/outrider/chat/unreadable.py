@@ -30,11 +30,14 @@ def with_text_only(messages: Sequence[Message]) -> list[Message]:
 
 
 def _question(messages: Sequence[Message]) -> int | None:
-    """Return the number of the user's newest message, unless the assistant has dealt with it."""
-    for number, message in reversed(list(enumerate(messages, 1))):
-        role = message.get("role") if isinstance(message, Mapping) else None
+    """Return the number of the user's newest message, unless the assistant has dealt with it.
+
+    One that follows a tool's result does not count, as some agents send a tool's image that way.
+    """
+    roles = [message.get("role") if isinstance(message, Mapping) else None for message in messages]
+    for number, role in reversed(list(enumerate(roles, 1))):
         if role == "user":
-            return number
+            return None if number > 1 and roles[number - 2] == "tool" else number
         if role == "assistant" and number < len(messages):  # the last one may be to be continued
             break
     return None

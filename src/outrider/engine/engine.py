@@ -219,6 +219,10 @@ class Engine:
         fitted, variables = self._parts.encoder.fitted(request)
         return self.tokenizer.render(cast(Sequence[Message], fitted), variables)
 
+    def prompt_tokens(self, request: Request) -> list[int]:
+        """Return the tokens that a request would read. Outrider's own front ends call this."""
+        return self._parts.admission.prompt_tokens(request)
+
     def submit(self, request: Request) -> Stream:
         """Start a request. Outrider's own front ends call this."""
         return Stream(self._start(request))

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from llguidance import regex_to_lark
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
 from outrider.sampling.schemas.compiling import lark_problem
 from outrider.sampling.schemas.parts import Schema
@@ -18,6 +18,11 @@ def containing(pattern: str) -> str | None:
     inner = pattern.removeprefix("^")[: -1 if has_end else None]
     lexeme = f"/{before}({regex_to_lark(inner, 'dw')}){'' if has_end else '(?s:.*)'}/"
     return None if lark_problem(f"start: {lexeme}") else lexeme
+
+
+def matches(grammar: str, text: str) -> bool:
+    matcher = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_lark(grammar), log_level=0)
+    return matcher.consume_tokens(list(text.encode(errors="replace"))) and matcher.is_accepting()
 
 
 def literal(text: str) -> str:
@@ -44,6 +49,10 @@ class Rules:
             name = self._names[key] = f"{'T' if lexeme else 'r'}{len(self.lines)}"
             self.lines.append(f"{name}{'[lazy]' * lazy}: {body.strip() or json.dumps('')}")
         return self._names[key]
+
+    def grammar(self, start: str) -> str:
+        """Return the whole grammar. Its rules may use `TEXT`, which is any text."""
+        return "\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *self.lines])
 
     def recursive(self, key: Hashable, body: Callable[[], str]) -> str:
         """Return the name of the rule for this key. Its body may ask for the same rule."""

@@ -5,14 +5,31 @@ import json
 import logging
 from typing import Any
 
-from outrider.chat.replies.forms import GEMMA, JSON, PYTHON, Bracketed, Tagged
+from outrider.chat.replies.forms import (
+    BEFORE_COLON,
+    BETWEEN_COLONS,
+    GEMMA,
+    JSON,
+    PYTHON,
+    Bracketed,
+    Tagged,
+)
 from outrider.chat.replies.keys import KeyForm, key_forms
 from outrider.chat.replies.tools import Function
 from outrider.chat.replies.writing import written_value
-from outrider.sampling.lark import MOST_IN_ANY_ORDER, Rules, containing, literal, one_of
-from outrider.sampling.schemas.compiling import problem_with
+from outrider.sampling.lark import (
+    MOST_IN_ANY_ORDER,
+    Rules,
+    containing,
+    literal,
+    matches,
+    one_of,
+    regex,
+)
+from outrider.sampling.schemas import for_llguidance
+from outrider.sampling.schemas.compiling import allows_nothing, problem_with
 from outrider.sampling.schemas.formats import FORMAT_PATTERNS
-from outrider.sampling.schemas.parts import DEFINITIONS, Schema, list_at, mapping_at
+from outrider.sampling.schemas.parts import DEFINITIONS, Schema, list_at, mapping_at, subschemas
 from outrider.sampling.schemas.variants import ANY, Variants, listed_values, objects, types_of
 
 log = logging.getLogger("outrider")
@@ -22,6 +39,7 @@ _SINGLE_QUOTED = r"/'([^'\\]|\\[^u]|\\u[0-9a-fA-F]{4})*'/"
 _GAP = '" "?'  # after a comma or a key
 # Only llguidance's own grammar of JSON holds these in full. It wants keys in the schema's order.
 _HARD_KEYWORDS = ("minProperties", "maxProperties", "patternProperties", "allOf")
+_SAY_MORE_OF_KEYS = ("additionalProperties", "required", "allOf", "anyOf", "oneOf", "$ref")
 _NOTES = ("description", "title", "default", "examples")  # keywords that allow any value
 _LIMITS_OF_STRINGS = ("pattern", "format", "minLength", "maxLength")
 _LONGEST_COUNTED = 1000  # characters of a string without quotes: each takes memory in the lexer
@@ -36,8 +54,8 @@ class ArgumentRules:
         self._variants = Variants(function.schema)
         self._depth = 0
         self._comma = "" if isinstance(form, Tagged) else f'"," {_GAP}'
-        text = json.dumps(function.schema)
-        self._is_hard = any(f'"{keyword}"' in text for keyword in _HARD_KEYWORDS)
+        parts = (part for _, part in subschemas(function.schema) if isinstance(part, dict))
+        self._is_hard = any(part.keys() & _HARD_KEYWORDS for part in parts)
 
     def rule(self, exact: bool) -> str:
         form = self._form
@@ -72,7 +90,7 @@ class ArgumentRules:
         return self._rules.in_any_order([pair for pair, _ in pairs], count, comma, other)
 
     def _member(self, key: str, value: str) -> str:
-        return f"{key} {_GAP if self._comma else ''} {value}"
+        return f"{key} {_GAP if self._form in (JSON, PYTHON) else ''} {value}"
 
     def _other_member(self, variant: Schema, keys: list[KeyForm], listed: list[str]) -> str:
         """Return a member whose key is not listed."""
@@ -83,9 +101,16 @@ class ArgumentRules:
             limits = [*filter(None, [found]), *(f"~{each}" for each in taken)]
             taken += [found] if found else []
             if value := self._value(part):
-                starts = " | ".join(_other_key(form, listed, limits) for form in keys)
+                starts = " | ".join(_other_key(_without_colons(f), listed, limits) for f in keys)
                 choices.append(self._member(self._rules.add(starts, lexeme=True), value))
+                if self._form == GEMMA and not patterns and ":" not in "".join(listed):
+                    choices.append(f"{self._key_with_colons(keys[0])} {value}")
         return self._rules.add(" | ".join(choices)) if choices else ""
+
+    def _key_with_colons(self, bare: KeyForm) -> str:
+        """Each piece is a lexeme of its own, as only what follows tells it from a value."""
+        first = self._rules.add(_other_key(_without_colons(bare), [], []), lexeme=True)
+        return f'{first} ({regex(BETWEEN_COLONS.replace("*", "+"))}? ":")+'
 
     def _value(self, schema: Any) -> str:
         if not (variants := self._variants.of(schema)):
@@ -118,12 +143,16 @@ class ArgumentRules:
             return f"{self._json_or_word(schema, types)} {literal(form.end)}"
         end = form.end.rstrip()  # the reader takes the value to stop at its tag
         tag, after = end.lstrip(), literal(form.end[len(end) :])
-        texts = [self._text(variant) for variant in variants if types_of(variant) - {"null"}]
-        if "TEXT" in texts or types - {"string", "null"}:
+        texts = [self._text(each) for each in variants if types_of(each) & {"string", ANY}]
+        if "TEXT" in texts or ANY in types:
             return f"{self._rules.add(f'TEXT {literal(tag)}', lazy=True)} {after}"
         texts += ['"null"', '"None"'] * ("null" in types)
         text = f"(({' | '.join(texts)}) & ~(TEXT {literal(tag)} TEXT))"
-        return f"{self._rules.add(f'{text} {literal(end)}', lazy=True)} {after}"
+        choices = [f"{self._rules.add(f'{text} {literal(end)}', lazy=True)} {after}"]
+        others = [each for variant in variants if (each := _without_texts(variant))]
+        if others:
+            choices.append(self._value({"anyOf": others}))
+        return self._rules.add(" | ".join(choices))
 
     @functools.cached_property
     def _as_json(self) -> "ArgumentRules":
@@ -132,7 +161,7 @@ class ArgumentRules:
     def _literals(self, variant: Schema) -> list[str]:
         """Return the ways to write a value as JSON, Gemma or Python does."""
         is_python, types = self._form == PYTHON, types_of(variant)
-        if (values := listed_values(variant)) is not None:
+        if (values := _allowed_values(variant)) is not None:
             texts = [written_value(self._form, value) for value in values]
             return [self._rules.add(one_of([*texts, *map(repr, values * is_python)]), lexeme=True)]
         choices = []
@@ -178,7 +207,7 @@ class ArgumentRules:
 
     def _text(self, variant: Schema) -> str:
         """Return a lexeme for a string that is written as it is, without escapes."""
-        if (values := listed_values(variant)) is not None:
+        if (values := _allowed_values(variant)) is not None:
             return one_of(written for written in values if isinstance(written, str))
         least, most = _range(variant, "minLength", "maxLength")
         least = min(least, _LONGEST_COUNTED)
@@ -212,6 +241,43 @@ class ArgumentRules:
                 if kind in types and any(each is None or value in each for each in values):
                     choices.append(literal(repr(value)))
         return f"({' | '.join(choices)})"
+
+
+def held(function: Function) -> Function:
+    """Return the function with the schema that a grammar holds its arguments to."""
+    schema = function.schema | {"type": "object"}
+    if schema.get("properties") == {} and schema.keys().isdisjoint(_SAY_MORE_OF_KEYS):
+        schema["additionalProperties"] = False  # a tool without parameters
+    return function._replace(schema=for_llguidance(schema, function.strict, function.name))
+
+
+def fit(function: Function, arguments: str) -> bool:
+    """Tell whether these arguments, as JSON, meet the function's schema."""
+    rules = Rules()
+    start = ArgumentRules(rules, JSON, held(function)).rule(exact=True)
+    return matches(rules.grammar(start), arguments)
+
+
+def _allowed_values(variant: Schema) -> list[Any] | None:
+    """Return those of the values that it lists which also meet its other keywords."""
+    values = listed_values(variant)
+    if values is None or variant.keys() <= {"enum", "const", "type", "x-guidance", *_NOTES}:
+        return values
+    allowed = [value for value in values if not allows_nothing(variant | {"enum": [value]})]
+    return allowed or values
+
+
+def _without_texts(variant: Schema) -> Schema | None:
+    """Return a variant for its values that are neither strings nor null, if it has any."""
+    if (values := listed_values(variant)) is not None:
+        others = [value for value in values if not isinstance(value, str | None)]
+        return {"enum": others} if others else None
+    types = sorted(types_of(variant) - {"string", "null"})
+    return variant | {"type": types} if types else None
+
+
+def _without_colons(form: KeyForm) -> KeyForm:
+    return form._replace(pattern=BEFORE_COLON) if form.pattern == GEMMA.bare_key else form
 
 
 def _listed_key(key: str, forms: list[KeyForm]) -> str:

@@ -5,11 +5,13 @@ Each reader returns whether its value was whole. If not, what it has written is 
 
 import ast
 import contextlib
+import itertools
 import json
 
 import regex
 
-from outrider.chat.replies.forms import GEMMA, KEY, NO_VALUE, PYTHON, Bracketed, Tagged
+from outrider.chat.replies.argument_grammar import fit
+from outrider.chat.replies.forms import BETWEEN_COLONS, GEMMA, KEY, PYTHON, Bracketed, Tagged
 from outrider.chat.replies.scanner import BLANKS, Reading, Scanner, Write
 from outrider.chat.replies.tools import Function
 from outrider.sampling.schemas.variants import Variants
@@ -18,7 +20,11 @@ _DEEPEST = 64
 _QUOTE = rf"""(?P<quote>{regex.escape(GEMMA.quote)}|["'])"""
 _VALUE = rf"\s*(?:{_QUOTE}|(?P<bracket>[\[{{(])|(?P<word>[\w.+-]+))"
 _KEY = rf"\s*(?:{_QUOTE}|(?P<word>{PYTHON.bare_key})\s*=)"
-_GEMMAS_KEY = rf"\s*(?:{_QUOTE}|(?P<word>{GEMMA.bare_key})\s*:(?!{NO_VALUE}))"
+_GEMMAS_KEY = (
+    rf"""\s*(?:(?P<quote>{regex.escape(GEMMA.quote)}|")|"""
+    rf"(?P<word>{GEMMA.bare_key}):(?={BETWEEN_COLONS}[,{{}}\[\]<\n]))"
+)
+_MOST_IN_DOUBT = 6  # arguments of one call, whose readings are all tried
 _ESCAPE = r"\\u[0-9a-fA-F]{4}|\\[^u]"
 _JSON_ESCAPES = '"\\/bfnrtu'
 
@@ -92,29 +98,55 @@ def _quoted(scanner: Scanner, write: Write, quote: str) -> Reading[bool]:
 
 
 def _tagged(form: Tagged, function: Function, scanner: Scanner, write: Write) -> Reading[bool]:
-    """Only the tool's schema tells the number 2 from the string "2"."""
+    """Only the tool's schema tells the number 2 from the string "2".
+
+    Where it allows both, the other arguments may decide. So such an argument is written last.
+    """
     before, _, after = form.start.partition(KEY)
     start = f"{BLANKS}{_with_optional_line_ends(before)}(?P<key>(?s:.*?)){regex.escape(after)}"
-    end, comma = _with_optional_line_ends(form.end.rstrip()), ""
-    variants = Variants(function.schema)
+    end, variants = _with_optional_line_ends(form.end.rstrip()), Variants(function.schema)
+    written, in_doubt = list[str](), list[tuple[str, str]]()  # members, as JSON
+
+    def begin(member: str) -> None:
+        write(f", {member}" if written else member)
+        written.append(member)
+
+    def go_on(text: str) -> None:
+        write(text)
+        written[-1] += text
+
     write("{")
     while found := (yield from scanner.take(start)):
-        write(f"{comma}{_dumped(found['key'])}: ")
-        types, comma = variants.types_of_member(found["key"]), ", "
+        key, types = f"{_dumped(found['key'])}: ", variants.types_of_member(found["key"])
         if "null" in types and (yield from scanner.take(f"(?:null|None){end}")):
-            write("null")
+            begin(f"{key}null")
         elif types - {"null"} == {"string"}:
-            write('"')
-            if not (yield from scanner.until(end, lambda text: write(_dumped(text)[1:-1]))):
+            begin(f'{key}"')
+            if not (yield from scanner.until(end, lambda text: go_on(_dumped(text)[1:-1]))):
                 return False
-            write('"')
+            go_on('"')
         else:
             pieces: list[str] = []
             if not (yield from scanner.until(end, pieces.append)):
                 return False
-            write(_as_json("".join(pieces)))
+            value, string = _as_json(text := "".join(pieces)), _dumped(text)
+            if "string" in types and value != string:
+                in_doubt.append((key + value, key + string))
+            else:
+                begin(key + value)
+    for member in _readings_that_fit(function, written, in_doubt):
+        begin(member)
     write("}")
     return True
+
+
+def _readings_that_fit(
+    function: Function, sure: list[str], in_doubt: list[tuple[str, str]]
+) -> tuple[str, ...]:
+    """Pick one of each pair of members, so that the call fits its tool. The first goes first."""
+    readings = list(itertools.islice(itertools.product(*in_doubt), 2**_MOST_IN_DOUBT))
+    fitting = (each for each in readings if fit(function, f"{{{', '.join([*sure, *each])}}}"))
+    return next(fitting, readings[0]) if in_doubt else ()
 
 
 def _with_optional_line_ends(tag: str) -> str:

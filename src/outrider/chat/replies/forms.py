@@ -13,13 +13,14 @@ ID_PATTERN = "[a-zA-Z0-9]{9}"  # Mistral's models and templates take no other id
 class Thinking(NamedTuple):
     """In some families a reply is several messages, each with a header that says whom it is for.
 
-    There `open` is the header of a thought, `close` ends any message, and the last two are set.
+    There `open` is the header of a thought, `close` ends any message, and the other fields are set.
     """
 
     open: str
     close: str
     answer: str = ""  # the header of a message to the user
     any_header: str = ""  # a pattern
+    preamble: str = ""  # the header of what the model says before a call, if that has its own
 
 
 class Bracketed(NamedTuple):
@@ -41,9 +42,9 @@ class Tagged(NamedTuple):
 
 JSON = Bracketed("{}", ": ", ", ", '"')
 PYTHON = Bracketed("()", "=", ", ", '"', r"""[^\s=,)\]}"']([^=\n]*[^=\s])?""")
-# A colon belongs to one of Gemma's keys, as in `xml:lang`, if no value could begin after it.
-NO_VALUE = r"""[^\s<\[{0-9tfnTFN"'-]"""
-_GEMMAS_KEY = rf"""[^\s:,)\]}}"'](([^:\n]|:{NO_VALUE})*([^:\s]|:{NO_VALUE}))?"""
+# One of Gemma's keys may hold colons, as `12:30` does. It ends at the last before its value.
+BEFORE_COLON, BETWEEN_COLONS = r"""[^\s:,)\]}"][^:\n]*""", r"[^:,{}\[\]<\n]*"
+_GEMMAS_KEY = f"{BEFORE_COLON}(:{BETWEEN_COLONS})*"
 GEMMA = Bracketed("{}", ":", ",", '<|"|>', _GEMMAS_KEY)  # its strings have no escapes
 
 
@@ -74,6 +75,7 @@ THINKING = (
         "<|end|><|start|>assistant",
         f"<|channel|>{varying('final', 'final|commentary')}{varying('', _CONTENT_TYPE)}<|message|>",
         r"(?: to=[^\s<]{1,150} ?)?<\|channel\|>[^\n]{0,200}?<\|message\|>",
+        "<|channel|>commentary<|message|>",
     ),
     Thinking(  # Muse Glimmer
         " to=self<|message|>",
@@ -86,6 +88,8 @@ THINKING = (
 )
 
 OBJECT_HEAD = f'{{"name": "{NAME}", "arguments": '
+_GAP = varying(" ", " ?")
+_HEAD = f'{{"name":{_GAP}"{NAME}",{_GAP}"arguments":{_GAP}'  # the same, with or without its blanks
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _CHANNEL = f"<|channel|>{varying('commentary', 'commentary|analysis')}"
 _ID_MARK = varying(f"[CALL_ID]{ID}", rf"(\[CALL_ID\]{ID_PATTERN})?")
@@ -117,7 +121,7 @@ CALL_FORMS = {
     "mistral3.2": CallForm("[TOOL_CALLS]", f"{NAME}{_ID_MARK}[ARGS]", JSON, between="[TOOL_CALLS]"),
     "nemo": CallForm(
         "[TOOL_CALLS]",
-        OBJECT_HEAD,
+        _HEAD,
         JSON,
         tail=f"{_ID_MEMBER}}}",
         between=", ",
@@ -140,7 +144,7 @@ CALL_FORMS = {
         tail="</atem:invoke>\n</atem:function_calls>",
         between="<|eom|><|start|>assistant",
     ),
-    "hermes": CallForm(_OPEN, f"\n{OBJECT_HEAD}", JSON, f"}}\n{_CLOSE}", f"\n{_OPEN}"),
+    "hermes": CallForm(_OPEN, f"\n{_HEAD}", JSON, f"}}\n{_CLOSE}", f"\n{_OPEN}"),
     "llama3": CallForm(
         "{",
         f'"name": "{NAME}", "parameters": ',
@@ -150,7 +154,7 @@ CALL_FORMS = {
         only_at_start=True,
     ),
     # SmolLM2's. A model whose template knows no tools is taught this one.
-    "list": CallForm(_OPEN, OBJECT_HEAD, JSON, "}", ", ", lead="[", closing=f"]{_CLOSE}"),
+    "list": CallForm(_OPEN, _HEAD, JSON, "}", ", ", lead="[", closing=f"]{_CLOSE}"),
 }
 
 # What a template writes, in a chat with tools and a call, that gives its form away. The first

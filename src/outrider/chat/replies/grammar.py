@@ -3,18 +3,17 @@
 import re
 from collections.abc import Iterable
 
-from outrider.chat.replies.argument_grammar import ArgumentRules
+from outrider.chat.replies.argument_grammar import ArgumentRules, held
 from outrider.chat.replies.forms import CALL_FORMS, NAME, CallForm, Thinking
 from outrider.chat.replies.parts import Phase
 from outrider.chat.replies.scanner import with_gaps
 from outrider.chat.replies.tools import Function, Tools
 from outrider.chat.replies.varying import converted, usual
 from outrider.sampling.lark import Rules, literal, regex
-from outrider.sampling.schemas import Schema, for_llguidance
+from outrider.sampling.schemas import Schema
 
 _BLANKS = r"/\s{0,8}/"
 _GAP = r"/\s{1,4}/?"  # after a thought or a call
-_SAY_MORE_OF_KEYS = ("additionalProperties", "required", "allOf", "anyOf", "oneOf", "$ref")
 
 
 def reply_grammar(
@@ -30,8 +29,7 @@ def reply_grammar(
     """
     rules = Rules()
     write = _in_messages if thinking and thinking.answer else _in_one_text
-    start = write(rules, thinking, phase, form, tools, answer)
-    return "\n".join([f"start: {start}", "TEXT: /(?s:.*)/", *rules.lines])
+    return rules.grammar(write(rules, thinking, phase, form, tools, answer))
 
 
 def _in_one_text(
@@ -63,15 +61,18 @@ def _in_one_text(
             choices.append(f"{trigger} {calls}")
         return rules.add(" | ".join(choices))
 
-    start = body("TEXT")
-    if thinking and phase in (Phase.MAY_THINK, Phase.THINKING):
-        opening = r"/\s*/ " * is_free + literal(thinking.open) if phase is Phase.MAY_THINK else ""
-        unclosed = rules.add(f"{opening} TEXT", lexeme=True)
-        thought = rules.add(f"{unclosed} {literal(thinking.close)}", lazy=True)
-        start = f"{thought} {'' if is_free else _GAP} {start} | {unclosed}"
-        if opening:  # a trigger inside the thought must not count
-            start += " | " + body(rules.add(f"TEXT & ~{unclosed}", lexeme=True))
-    return start
+    if not thinking or phase is Phase.ANSWERING:
+        return body("TEXT")
+    close = literal(thinking.close)
+    opened = rules.add(rf"{'/[[:space:]]*/' * is_free} {literal(thinking.open)} TEXT", lexeme=True)
+    after = "reply" if is_free else f"{_GAP} {body('TEXT')}"  # a free reply may think again
+    # A trigger inside a thought must not count.
+    no_thought = body(rules.add(f"TEXT & ~{opened}", lexeme=True))
+    thought = rules.add(f"{opened} {close}", lazy=True)
+    rules.lines.append(f"reply: {thought} {after} | {opened} | {no_thought}")
+    if phase is Phase.THINKING:
+        return f"{rules.add(f'TEXT {close}', lazy=True)} {after} | TEXT"
+    return "reply" if is_free or phase is Phase.MAY_THINK else body("TEXT")
 
 
 def _in_messages(
@@ -84,15 +85,21 @@ def _in_messages(
 ) -> str:
     """Thoughts and messages to the user may follow one another, until calls or the end."""
     assert thinking is not None
-    text = f"({rules.add(f'TEXT {literal(thinking.close)}', lazy=True)} message | TEXT)"
+    closed = rules.add(f"TEXT {literal(thinking.close)}", lazy=True)
+    text, preamble = f"({closed} message | TEXT)", literal(thinking.preamble)
+    # Where the answer is no free text, a preamble must lead to a call.
+    is_free = answer is None and not (tools and tools.required)
+    has_preamble = bool(preamble and tools and tools.callable and not is_free)
     choices = [f"{literal(thinking.open)} {text}"]
     if not (tools and tools.required):
-        header = rules.add(_exactly(thinking.answer), lexeme=True)
+        header = f"({_exactly(thinking.answer)})" + f" & ~{preamble}" * has_preamble
+        header = rules.add(header, lexeme=True)
         choices.append(f"{header} {text if answer is None else rules.json(answer)}")
     calls = []
     if form and tools and tools.callable:
         trigger = _trigger(form) if form.exact else rules.add(_trigger(form), lazy=True)
         calls.append(f"{trigger} {_Calls(rules, form, tools).rule(opens_by_head=False)}")
+        choices += [f"{preamble} {closed} {calls[0]}"] * has_preamble
     rules.lines.append(f"message: {' | '.join(choices + calls)}")
     if phase is not Phase.ANSWERING:
         return text if phase is Phase.THINKING else "message"
@@ -185,8 +192,6 @@ class _Calls:
         return f'{self._rules.add(" | ".join(spaced), lazy=True)} " "?'
 
     def _arguments(self, function: Function) -> str:
-        schema = function.schema | {"type": "object"}
-        if schema.get("properties") == {} and schema.keys().isdisjoint(_SAY_MORE_OF_KEYS):
-            schema["additionalProperties"] = False  # a tool without parameters
-        held = function._replace(schema=for_llguidance(schema, function.strict, function.name))
-        return ArgumentRules(self._rules, self._form.arguments, held).rule(self._form.exact)
+        return ArgumentRules(self._rules, self._form.arguments, held(function)).rule(
+            self._form.exact
+        )

@@ -38,6 +38,7 @@ def key_forms(form: Bracketed | Tagged, nested: bool, exact: bool = True) -> lis
     if form == GEMMA:
         return [
             KeyForm("", ":", form.bare_key, never=form.quote),
+            _in_double_quotes(":"),
             KeyForm(form.quote, f"{form.quote}:", "(?s:.*)", never=form.quote),
         ]
     if form == JSON:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import regex
 
@@ -38,10 +38,11 @@ class ReplyReader:
         self._thinking, self._phase, self._is_free = thinking, phase, is_free
         self._form, self._functions = form, functions or {}
         self._first_call = self._call_pattern(form.trigger + form.lead) if form else _NEVER
+        tags = regex.split("(?=<)", thinking.close) if thinking and thinking.answer else []
+        self._some_of_close = "".join(f"(?:{regex.escape(tag)})?" for tag in tags if tag)
         self._scanner, self._parts = Scanner(), list[Part]()
         self._special: set[int] = set()  # places in the text of the characters of special tokens
         self._is_cut_off = False
-        self._write_reasoning = functools.partial(self._write, "reasoning")
         self._reading = self._read()
 
     def add(self, text: str, mark: str = "") -> list[Part]:
@@ -99,9 +100,19 @@ class ReplyReader:
             if not found["open"]:
                 yield from self._read_calls(found)
             elif thinking and self._holds_special_token(found):
-                yield from self._read_thought(BLANKS + loosely(thinking.close))
+                yield from self._read_later_thought(thinking, calls)
             else:
-                self._write_content(found[0], just_read=True)
+                self._write_content(found[0], scanner.position - len(found[0]))
+
+    def _read_later_thought(self, thinking: Thinking, calls: str) -> Reading[None]:
+        """The grammar takes a thought amid the content for content, and so holds calls in it."""
+        scanner, self.is_thinking = self._scanner, True
+        end = rf"(?P<close>{BLANKS}{loosely(thinking.close)}\s*)"
+        yield from scanner.take(r"\s*")
+        found = yield from scanner.until(f"{calls}|{end}", self._write_reasoning)
+        self.is_thinking = False
+        if found and not found["close"]:
+            yield from self._read_calls(found)
 
     def _read_messages(self, thinking: Thinking) -> Reading[None]:
         """Read a reply in which each message has a header, until its calls or its end."""
@@ -109,8 +120,9 @@ class ReplyReader:
         header = thinking.open if self.is_thinking else None  # of the message that is open
         if self._is_free:
             header = thinking.answer if self._phase is Phase.ANSWERING else header
-            # A message may lack its closing mark.
-            end += f"|(?P<header>{loosely(thinking.open)}|{_with_blanks(thinking.answer)})"
+            # A message may lack its closing mark, or some of the tags in that.
+            headers = f"{loosely(thinking.open)}|{_with_blanks(thinking.answer)}"
+            end += f"|{self._some_of_close}(?P<header>{headers})"
         while True:
             if header is None:
                 if head := (yield from scanner.take(self._first_call)):
@@ -123,7 +135,7 @@ class ReplyReader:
                     scanner.text = ""  # the reply has ended inside a header
             if _is_header_of(thinking.open, header):
                 found = yield from self._read_thought(end)
-            elif self._is_free:
+            elif self._is_free or (self._functions and header == thinking.preamble):
                 found = yield from self._read_message(end)
             else:
                 return
@@ -135,36 +147,40 @@ class ReplyReader:
         scanner = self._scanner
         if self.content_spans and not (yield from scanner.take(r"\Z")):
             self._parts.append(Part("content", "\n\n"))
-        while found := (yield from scanner.until(end, self._write_content)):
-            if not found["header"] or self._holds_special_token(found):
+        while found := (yield from self._read_text(end, self._write_content)):
+            if not found.groupdict().get("header") or self._holds_special_token(found):
                 break
-            self._write_content(found[0], just_read=True)
+            self._write_content(found[0], scanner.position - len(found[0]))
         return found
 
     def _read_thought(self, end: str) -> Reading[Found]:
-        """Read up to the pattern `end`, and return its match.
-
-        A call in a thought is only a mention, unless the reply ends right after it. So from a
-        call's head on, the text is held back until that is known.
-        """
         scanner, self.is_thinking = self._scanner, True
         yield from scanner.take(r"\s*")
-        found = yield from scanner.until(
-            f"(?P<call>{self._first_call})|{end}", self._write_reasoning
-        )
-        if found and found["call"]:
-            held = [found[0]]
-            found = yield from scanner.until(end, held.append)
-            text = "".join(held)
-            calls = "" if found or self._is_cut_off else self.last_calls(text)
-            thought = text.removesuffix(calls)
-            self._parts += [Part("reasoning", thought)] if thought else []
-            scanner.text = calls + scanner.text
-            if calls:
-                yield from self._read_calls((yield from scanner.take(self._first_call)))
+        found = yield from self._read_text(end, self._write_reasoning)
         self.is_thinking = False
         if not (self._thinking and self._thinking.answer):  # there a header may begin with a blank
             yield from scanner.take(r"\s*")
+        return found
+
+    def _read_text(self, end: str, write: Callable[..., None]) -> Reading[Found]:
+        """Read a thought or a message up to the pattern `end`, and return its match.
+
+        A call in there is only a mention, unless the reply ends right after it. So from a call's
+        head on, the text is held back until that is known.
+        """
+        scanner, call = self._scanner, f"{self._some_of_close}(?P<call>{self._first_call})"
+        found = yield from scanner.until(f"{end}|{call}", write)
+        if not (found and found["call"]):
+            return found
+        start, held, head = scanner.position - len(found[0]), [found[0]], found
+        found = yield from scanner.until(end, held.append)
+        text = "".join(held)
+        calls = "" if found or self._is_cut_off else self.last_calls(text)
+        if len(text) - len(calls) > head.start("call") - head.start():
+            write(text.removesuffix(calls), start)
+        if calls:
+            scanner.text = calls
+            yield from self._read_calls((yield from scanner.take(self._first_call)))
         return found
 
     def _read_calls(self, head: Found) -> Reading[None]:
@@ -205,11 +221,11 @@ class ReplyReader:
         end = self._scanner.position
         return not self._special.isdisjoint(range(end - len(just_read[0]), end))
 
-    def _write_content(self, text: str, just_read: bool = False) -> None:
-        """The text is what the scanner is about to read, or else has `just_read`."""
-        start = self._scanner.position - len(text) * just_read
-        if self._is_unfinished_mark(text):
+    def _write_content(self, text: str, start: int | None = None) -> None:
+        """The text is what the scanner is about to read, unless it stood at an earlier `start`."""
+        if start is None and self._is_unfinished_mark(text):
             return
+        start = self._scanner.position if start is None else start
         span = range(start, start + len(text))
         if self._is_free and not self._special.isdisjoint(span):
             text = "".join(itertools.compress(text, (n not in self._special for n in span)))
@@ -217,8 +233,12 @@ class ReplyReader:
             self.content_spans.append(span)
             self._parts.append(Part("content", text))
 
+    def _write_reasoning(self, text: str, start: int | None = None) -> None:
+        if start is not None or not self._is_unfinished_mark(text):
+            self._write("reasoning", text)
+
     def _write(self, kind: Kind, text: str) -> None:
-        if text and not (kind == "reasoning" and self._is_unfinished_mark(text)):
+        if text:
             self._parts.append(Part(kind, text))
 
     def _is_unfinished_mark(self, text: str) -> bool:

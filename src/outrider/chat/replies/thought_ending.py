@@ -16,7 +16,7 @@ class ThoughtEnding:
     Args:
         is_open: Whether the prompt has opened a thought.
         budget: The most tokens of thinking, if there is a limit.
-        may_end: Tells whether the reply may end with this thought, although it was never closed.
+        may_end: Tells whether the reply may end with this text, and is told if that is a thought.
     """
 
     def __init__(
@@ -26,7 +26,7 @@ class ThoughtEnding:
         is_open: bool,
         end_tokens: Collection[int],
         budget: int | None,
-        may_end: Callable[[str], bool],
+        may_end: Callable[[str, bool], bool],
     ) -> None:
         self._tokenizer, self._thinking, self._is_open = tokenizer, thinking, is_open
         self._end_tokens, self._budget, self._may_end = end_tokens, budget, may_end
@@ -36,7 +36,8 @@ class ThoughtEnding:
         self._closing: deque[int] = deque()  # what is left of a closing mark that we have begun
 
     def instead_of(self, token: int) -> int:
-        if self._is_open and not self._closing and self._must_close(token):
+        is_in_message = self._is_open or bool(self._thinking.answer)
+        if is_in_message and not self._closing and self._must_close(token):
             self._closing += self._tokenizer.encode(self._thinking.close)
         return self._closing.popleft() if self._closing else token
 
@@ -53,8 +54,8 @@ class ThoughtEnding:
 
     def _must_close(self, token: int) -> bool:
         if token in self._end_tokens:
-            return not self._may_end(self._text)
-        if self._budget is None or self._spent < self._budget:
+            return not self._may_end(self._text, self._is_open)
+        if self._budget is None or not self._is_open or self._spent < self._budget:
             return False
         close = self._thinking.close
         is_closing = any(self._text.endswith(close[:length]) for length in range(1, len(close)))

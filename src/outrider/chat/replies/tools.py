@@ -40,6 +40,8 @@ class Tools:
         if not isinstance(given, list | tuple) or len(given) > MOST_TOOLS:
             raise OutriderError(f"tools must be a list of at most {MOST_TOOLS}.")
         tools = [tool_of(tool) if callable(tool) else tool for tool in given]
+        if re.search(r"[\ud800-\udfff]", _as_text(tools)):
+            raise OutriderError("tools has text that is no valid Unicode.")
         functions = {function.name: function for function in map(_function, tools)}
         if len(functions) < len(tools):
             raise OutriderError("tools has two with the same name.")
@@ -62,6 +64,14 @@ class Tools:
             "tool_choice must be auto or none, or else ask for functions that are in tools.",
             field="tool_choice",
         )
+
+
+def _as_text(tools: Sequence[Tool]) -> str:
+    with contextlib.suppress(
+        TypeError, ValueError, RecursionError
+    ):  # `_function` says what is wrong
+        return json.dumps(tools, ensure_ascii=False)
+    return ""
 
 
 def _function(tool: Tool) -> Function:

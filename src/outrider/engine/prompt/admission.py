@@ -80,6 +80,10 @@ class Admission:
             self._limit_reuse(sequence, client, request.prompt if is_chat(request.prompt) else ())
         return sequence
 
+    def prompt_tokens(self, request: Request) -> list[int]:
+        request = self._truncated(request, self._options(request.sampling).max_tokens)
+        return self._encoder.encode(*self._encoder.fitted(request))
+
     def _truncated(self, request: Request, max_tokens: int | None) -> Request:
         """A chat that is cut short leaves up to a quarter of the context for its answer."""
         if request.truncation not in ("auto", "disabled"):
@@ -124,7 +128,7 @@ class Admission:
         tokenizer = self._encoder.tokenizer
         if (budget is None and not rules.may_end_in) or not (form := tokenizer.dialect.thinking):
             return None
-        may_end = rules.may_end_in or (lambda thought: True)
+        may_end = rules.may_end_in or (lambda text, is_thought: True)
         return ThoughtEnding(tokenizer, form, rules.is_thinking, self.end_tokens, budget, may_end)
 
     def _limit_reuse(

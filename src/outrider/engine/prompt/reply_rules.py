@@ -24,8 +24,8 @@ class ReplyRules(NamedTuple):
     format: Format | None
     splitting: Splitting | None = None
     is_thinking: bool = False  # whether the prompt has opened a thought
-    # Tells whether the reply may end inside a thought with this text. None if it always may.
-    may_end_in: Callable[[str], bool] | None = None
+    # As `ThoughtEnding`'s `may_end`, or None if the reply may end anywhere.
+    may_end_in: Callable[[str, bool], bool] | None = None
 
 
 @about("response_format")
@@ -65,10 +65,10 @@ def reply_rules(
         return ReplyRules(format, Splitting(reader, marks, "content"))
     from outrider.sampling.grammar import schema_of
 
-    def may_end_in(thought: str) -> bool:
+    def may_end_in(text: str, is_thought: bool) -> bool:
         """It may if it ends with calls that fit their tools, or with none and no answer is due."""
-        if not (tools and (calls := reader.last_calls(thought).strip())):
-            return is_free
+        if not (tools and (calls := reader.last_calls(text).strip())):
+            return is_free or not is_thought
         required = dataclasses.replace(tools, required=True)
         matcher = compiled(_reply_format(None, Phase.HAS_THOUGHT, form, required, None), marks)
         return matcher.accepts(calls) or matcher.accepts(f" {calls}")

@@ -23,6 +23,8 @@ MOST_OPTIONAL = 2000  # properties of one object: compiling takes time by the sq
 
 # With one way to space it, all text between two values is forced, and no answer loops on blanks.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Otherwise a model that means `\u00e9` is pushed into the escape of a control character.
+_ESCAPES = {"json_allow_general_unicode_escapes": True}
 
 
 def for_llguidance(schema: Mapping[str, Any], strict: bool, tool: str | None = None) -> Schema:
@@ -36,7 +38,7 @@ def for_llguidance(schema: Mapping[str, Any], strict: bool, tool: str | None = N
     try:
         _check_size(dict(schema))
         known = with_known_keywords(closed(dict(schema), forgiving))
-        known["x-guidance"] = _SPACING | {"lenient": not strict}
+        known["x-guidance"] = _SPACING | _ESCAPES | {"lenient": not strict}
         held = known if strict else relaxed(known, subject, forgiving)
         with_sets = with_listed_sets(held)
         problem = problem_with(with_sets)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, PrivateAttr, model_validator
 
+from outrider.chat.replies.tools import NAME_PATTERN
 from outrider.chat.template import CONTINUE
 from outrider.chat.unreadable import unreadable
 from outrider.engine.answer.stream import Stream
@@ -94,7 +95,7 @@ def chat_of(messages: Sequence[Message]) -> list[Json]:
 
 
 class Function(f.Open):
-    name: str
+    name: Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
@@ -130,6 +131,8 @@ class Tool(f.Open):
     @model_validator(mode="after")
     def _has_its_field(self) -> "Tool":
         named = {"function", "custom", "allowed_tools"}
+        if self.type == "namespace":
+            raise ValueError("only the Responses API has namespaces")
         if self.type in named and self.type not in self.model_fields_set:
             raise ValueError(f"{self.type} is required")
         if self.type not in named and (given := named & self.model_fields_set):

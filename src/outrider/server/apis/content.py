@@ -4,7 +4,6 @@ import base64
 import contextlib
 import io
 import json
-import mimetypes
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,8 +19,8 @@ from outrider.server.errors import Json
 _TEXTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _TEXT_MEDIA = re.compile(r"text/|application/(.*\+)?(x-)?(json|xml|yaml|javascript|sh|sql|toml)\b")
 _OF_HOSTED_TOOLS = re.compile(r".*_tool_(use|result|listing)|tool_(addition|removal)")
-_MEANS_NOTHING = re.compile(r"(.*_)?id|type|status|signature|cache_control|encrypted_.*")
-_DATA = re.compile(r"\S{1000}")  # such as an image in base64
+_MEANS_NOTHING = re.compile(r"(.*_)?id|status|signature|cache_control|encrypted_.*")
+_BASE64 = re.compile(r"[A-Za-z0-9+/=]{1000,}")  # such as an image
 
 
 class Part(f.Open):
@@ -56,7 +55,7 @@ def text_part(text: str) -> Json:
 
 def as_line(record: Json) -> str:
     """Describe a record of something that we do not do, such as a hosted tool's call."""
-    fields = _readable(record)
+    fields = _readable({key: value for key, value in record.items() if key != "type"})
     kind = str(record.get("type"))[:40].replace("_", " ")
     return f"[{kind}: {json.dumps(fields, ensure_ascii=False)}]" if fields else f"[{kind}]"
 
@@ -76,7 +75,9 @@ def _parts(part: Any, field: str) -> Iterator[Json]:
         case {"type": "document", "source": {"type": "content", "content": content}}:
             yield from _headed(part, _parts(content, f"{field}.source.content"))
         case _ if (content := _text_of_file(part)) is not None:
-            yield from _headed(part.get("file") or part, iter([text_part(content)]))
+            yield from _headed(
+                part["file"] if part["type"] == "file" else part, iter([text_part(content)])
+            )
         case {"type": str(kind)} if _OF_HOSTED_TOOLS.fullmatch(kind):
             yield text_part(as_line(part))
         case _:
@@ -94,17 +95,21 @@ def _text_of_file(part: Any) -> str | None:
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             return text
         case {"type": "document", "source": {"media_type": str(media), "data": str(data)}}:
-            name = ""
-        case {"type": "file", "file": {"file_data": str(url)} as file} | (
-            {"type": "input_file", "file_data": str(url)} as file
-        ):
+            pass
+        case {"type": "file", "file": {"file_data": str(url)}} | {
+            "type": "input_file",
+            "file_data": str(url),
+        }:
             header, _, data = url.rpartition(",")  # of a data URL; or it is bare base64
-            media, name = header.removeprefix("data:"), str(file.get("filename"))
+            media = header.removeprefix("data:")
         case _:
             return None
-    if _TEXT_MEDIA.match(media) or _TEXT_MEDIA.match(mimetypes.guess_type(name)[0] or ""):
-        with contextlib.suppress(ValueError, OutriderError):
-            return read_stream(io.BytesIO(base64.b64decode(data)), "A file in a request")
+    with contextlib.suppress(ValueError, OutriderError):
+        content = base64.b64decode(data)
+        if _TEXT_MEDIA.match(media):
+            return read_stream(io.BytesIO(content), "A file in a request")
+        if b"\0" not in content and not content.startswith(b"%PDF"):  # it may be source code
+            return content.decode("utf-8-sig")
     return None
 
 
@@ -113,4 +118,4 @@ def _readable(value: Any) -> Any:
         return {k: _readable(v) for k, v in value.items() if not _MEANS_NOTHING.fullmatch(k)}
     if isinstance(value, list):
         return list(map(_readable, value))
-    return "…" if isinstance(value, str) and _DATA.match(value) else value
+    return _BASE64.sub("…", value) if isinstance(value, str) else value

@@ -57,15 +57,13 @@ def rename_as_openais(values: Json) -> None:
     renamed = dict(options or {})
     for name, value in list((renamed | values).items()):
         if name in _LIMITS and value is not None:
-            is_limitless = isinstance(value, int) and value < 0
-            renamed |= (
-                {}
-                if "max_completion_tokens" in values
-                else {"max_tokens": -1 if is_limitless else value}
-            )
+            if values.get("max_completion_tokens") is None:
+                renamed["max_tokens"] = -1 if isinstance(value, int) and value < 0 else value
         elif name in _OUR_NAMES:
             renamed[_OUR_NAMES[name]] = value
         elif name in _SCHEMAS and value not in ("", None):
+            if not (isinstance(value, dict) or value == "json"):
+                raise ApiError(f'{name} must be a JSON schema, or "json".', name)
             described = {"type": "json_schema", "json_schema": {"schema": value}}
             renamed["response_format"] = {"type": "json_object"} if value == "json" else described
     values |= {name: value for name, value in renamed.items() if values.get(name) is None}

@@ -87,8 +87,9 @@ class Tool(f.Open):
         given["parameters"] = self.input_schema
         if builtin := ANTHROPICS.get(self.type.rpartition("_")[0]):
             given |= {"description": builtin.description, "parameters": builtin.parameters}
-        kind = "function" if builtin or self.type == "custom" else self.type
-        return toolbox.Tool(type=kind, **given)
+        if builtin or self.type == "custom":
+            return toolbox.Tool(type="function", **given)
+        return toolbox.Tool(type=self.type, parameters=self.input_schema)
 
 
 class ToolChoice(f.Open):
@@ -154,10 +155,9 @@ class MessagesBody(f.Chatting):
         return MessageReply(served, streams)
 
     def _tool_fields(self) -> Json:
-        box, tools = toolbox.Toolbox(), [tool.flat() for tool in self.tools]
-        box.add_all(tools, "tools")
-        name = self.tool_choice.name
-        named = next((t for t in tools if t.name == name), toolbox.Tool(type="function", name=name))
+        box, name = toolbox.Toolbox(), self.tool_choice.name
+        box.add_all([tool.flat() for tool in self.tools], "tools")
+        named = next((tool for tool in self.tools if tool.name == name), Tool(name=name)).flat()
         return box.request_fields(_CHOICES.get(self.tool_choice.type, named))
 
     @property

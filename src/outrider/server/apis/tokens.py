@@ -20,12 +20,8 @@ class Question(f.Body, abc.ABC):
 
 def count_of(request: Request, served: f.Served, field: str) -> int:
     """Count the tokens of a request's prompt, which stands in this field."""
-    tools = [] if request.tool_choice == "none" else request.tools
     with blamed(field):
-        variables = request.chat_template_kwargs
-        return len(
-            served.engine.encode(request.prompt, chat_template_kwargs=variables, tools=tools)
-        )
+        return len(served.engine.prompt_tokens(request))
 
 
 class TokenizeBody(Question):

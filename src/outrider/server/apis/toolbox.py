@@ -28,7 +28,8 @@ log = logging.getLogger("outrider.progress")
 
 INPUT = "input"  # the parameter of a custom tool
 
-_SCHEMA_FIELDS = {"parameters", "input_schema", "function", "custom", "format"}
+# No hosted tool has any of these, so a tool that does and has an unknown type is a mistake.
+_SCHEMA_FIELDS = {"name", "parameters", "input_schema", "function", "custom", "format"}
 
 
 class InputFormat(f.Open):
@@ -107,7 +108,9 @@ class Toolbox:
 
     def _add(self, tool: Tool, field: str, namespace: str | None) -> str | None:
         if tool.is_hosted:
-            if tool.type not in OPENAIS and _SCHEMA_FIELDS & tool.model_fields_set:
+            if not tool.type or (
+                tool.type not in OPENAIS and _SCHEMA_FIELDS & tool.model_fields_set
+            ):
                 message = f"{field}.type is {tool.type[:40]!r}, which is no type of tool."
                 raise ApiError(message, f"{field}.type")
             self._hosted[ascii(tool.type[:40])] = None
@@ -139,6 +142,8 @@ class Toolbox:
             return choice
         mode, chosen = "required", [choice]
         if choice.type == "allowed_tools":
+            if "tools" not in choice.model_fields_set:
+                raise ApiError("tool_choice.tools is required.", "tool_choice.tools")
             mode, chosen = choice.mode, choice.tools
         names = [name for tool in chosen for name in self._named(tool)]
         if mode == "required" and chosen and not names:
@@ -222,6 +227,8 @@ def _pattern(custom: Tool, field: str) -> str | None:
     definition, field = custom.format.definition, f"{field}.definition"
     if not 0 < len(definition) <= LONGEST_FORMAT:
         raise ApiError(f"{field} must have 1 to {LONGEST_FORMAT:,} characters.", field)
+    if definition.encode(errors="replace").decode() != definition:
+        raise ApiError(f"{field} is no valid Unicode.", field)
     if custom.format.syntax == "regex":
         if not containing(definition):
             raise ApiError(f"{field} is no regular expression that a grammar can hold.", field)
@@ -238,5 +245,7 @@ def _pattern(custom: Tool, field: str) -> str | None:
 
 
 def _hosted_demanded() -> ApiError:
-    message = "tool_choice demands a hosted tool, and this server runs none. Let the client run it."
+    message = (
+        "tool_choice demands a tool that is hosted or not in tools. This server runs no tools."
+    )
     return ApiError(message, "tool_choice")
