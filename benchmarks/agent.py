@@ -127,12 +127,16 @@ def loop(file: Path, system: str, args) -> None:
 
 def restart(file: Path, system: str, args) -> None:
     """A salt of its own makes the first run cold, whatever the cache holds."""
-    chat = [{"role": "system", "content": system}, {"role": "user", "content": questions()[0]}]
+    first, other = (
+        [{"role": "system", "content": system}, {"role": "user", "content": question}]
+        for question in (TURNS[0][1], TURNS[1][1])
+    )
     salt, runs = str(time.time()), []
     for _ in range(2):
-        with ours(file, args.threads, "--prompt-cache", 2) as post:
-            first, more = (ask(post, chat, most, cache_salt=salt) for most in (1, 64))
-            runs.append((first[2], more[0]))
+        with ours(file, args.threads) as post:
+            timed, more = (ask(post, first, most, cache_salt=salt) for most in (1, 64))
+            ask(post, other, 1, cache_salt=salt)  # the second conversation has it kept
+            runs.append((timed[2], more[0]))
     (cold, text), (warm, again) = runs
     print(
         f"First token: {cold:.1f} s cold, and {warm:.2f} s after a restart: {warm / cold:.3f}x, "

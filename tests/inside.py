@@ -1,5 +1,7 @@
 """The parts of an engine that tests watch or disturb. Only this file knows where they are."""
 
+import time
+
 
 def runner_of(engine):
     return engine._parts.runner
@@ -27,3 +29,9 @@ def drafters_of(engine):
 
 def estimates_of(engine):
     return scheduler_of(engine)._planner.estimates
+
+
+def settle(engine):
+    """Wait until it has nothing left to read ahead."""
+    while worker_of(engine).call(lambda: scheduler_of(engine).ahead.busy):
+        time.sleep(0.005)

@@ -3,8 +3,10 @@
 import numpy as np
 
 from outrider import Sampling
+from outrider.cache.budget import Budget
 from outrider.engine.answer.text import AnswerText
 from outrider.engine.request import Request
+from outrider.engine.scheduling.reading_ahead import ReadingAhead
 from outrider.engine.scheduling.scheduler import Scheduler
 from outrider.engine.scheduling.sequence import RequestSequence
 from outrider.runners.limits import PassLimits
@@ -51,7 +53,8 @@ class Rig:
         self.script, self.cost = list(script), cost
         self.now, self.passes, self.deepest, self.states = 0.0, [], 0, []
         self.planner = Planner(256, self.clock, draft_tokens, estimates=estimates)
-        self.scheduler = Scheduler(self, self.planner, 64, prefill_chunk, prefill_chunk)
+        ahead = ReadingAhead(self, self.planner, Budget(0))
+        self.scheduler = Scheduler(self, self.planner, ahead, 64, prefill_chunk, prefill_chunk)
 
     @property
     def answers(self):

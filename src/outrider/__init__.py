@@ -3,6 +3,7 @@
 from outrider.chat.replies.parts import ToolCall
 from outrider.drafters import Drafter, Guess
 from outrider.engine.answer.async_stream import AsyncStream
+from outrider.engine.answer.prefill import Prefill
 from outrider.engine.answer.results import Chunk, Result, Score
 from outrider.engine.answer.stream import Stream
 from outrider.engine.context import Context
@@ -29,6 +30,7 @@ __all__ = [
     "Metrics",
     "Model",
     "OutriderError",
+    "Prefill",
     "Result",
     "Sampling",
     "Score",

@@ -118,6 +118,7 @@ TRAINING = Format(
     retired={"training-v1": _OF_A_MODEL},
 )
 PROMPTS = Format("prompts-v2", private=True, sync=False, retired={"prompts-v1": _PROMPT_FILE})
+INSTRUCTIONS = Format("instructions-v1", private=True, sync=False)  # files as in PROMPTS
 PAIR_CHOICE = Format("pairs", version=2, migrations={1: {"kind": "model", "models_only": True}})
 PAIR_TRIAL = Format("pairs", version=1)
 ESTIMATES = Format("planner-v1", sync=False)
@@ -140,19 +141,20 @@ IN_CACHE = [each for each in list(globals().values()) if isinstance(each, Format
 _IDLE_SECONDS = 3600  # a writer of an earlier release, or on another machine, may hold no lock
 
 
-def prompts_folder(cache: Path) -> Path:
+def prompts_folder(cache: Path, format: Format = PROMPTS) -> Path:
     """Each release has its own, as another may compute other keys and values from the same text."""
     from importlib.metadata import version  # slow to import
 
-    return PROMPTS.path(cache, version("outrider"))
+    return format.path(cache, version("outrider"))
 
 
 def tidy(cache: Path) -> None:
     """Remove what earlier releases and killed processes left, and make users' text private."""
     with contextlib.suppress(OSError):  # whoever needs the cache will say what is wrong with it
-        for folder in _folders(cache / PROMPTS.folder, "[0-9]*"):
-            if folder != prompts_folder(cache):
-                _remove(folder, _PROMPT_FILE)
+        for format in (PROMPTS, INSTRUCTIONS):
+            for folder in _folders(cache / format.folder, "[0-9]*"):
+                if folder != prompts_folder(cache, format):
+                    _remove(folder, _PROMPT_FILE)
         for format in IN_CACHE:
             for name, glob in format.retired.items():
                 if glob:

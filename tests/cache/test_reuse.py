@@ -19,13 +19,6 @@ from tests.runners.test_transformers import MODELS, SAMPLING, generated
 TEXT = [2 + n * n % 307 for n in range(900)]
 
 
-@pytest.fixture(scope="module", params=["llama", "gemma4_text", "mistral", "qwen3_5_text"])
-def long_model(request, tmp_path_factory):
-    """Their layers are full; full, sliding and shared; all sliding; and full and recurrent."""
-    model = tiny.RANDOM_MODELS[request.param](max_position_embeddings=1024)
-    return tiny.save(model, tmp_path_factory.mktemp(request.param))
-
-
 def counting_rows(engine):
     runner, rows = runner_of(engine), []
     forward = runner.forward

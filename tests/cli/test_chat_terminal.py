@@ -150,3 +150,37 @@ def test_an_answer_looks_the_same_however_it_is_split(monkeypatch, cuts):
     ends = [0, *sorted(cuts), len(LONG)]
     pieces = [LONG[start:end] for start, end in itertools.pairwise(ends)]
     assert drawn(pieces, monkeypatch) == drawn([LONG], monkeypatch)
+
+
+def test_typing_is_taken_while_the_model_loads_and_is_read_before_enter(
+    marked, tmp_path, monkeypatch
+):
+    go, read = tmp_path / "go", tmp_path / "read"
+    waiting = f"""
+import pathlib
+from outrider.engine.scheduling.reading_ahead import ExpectedPrompt
+start, end = Engine.__init__, ExpectedPrompt.end
+def slowly(*given, **options):
+    while not pathlib.Path({str(go)!r}).exists():
+        time.sleep(0.02)
+    start(*given, **options)
+Engine.__init__ = slowly
+noted = pathlib.Path({str(read)!r})
+ExpectedPrompt.end = lambda p: noted.write_text(str(p.mailbox.tokens_read)) and end(p)
+main()"""
+    monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path / "cache"))
+    script = SCRIPTED.replace("\nmain()", waiting)
+    with terminal(
+        [sys.executable, "-c", script, "chat", marked, "--drafters", "none", "Yes."]
+    ) as shown:
+        shown.wait_for(">")
+        shown.type(PASTE.format("The tide " * 30 + "\nis"))
+        shown.wait_for("  is")
+        go.touch()
+        shown.wait_for("/help")
+        shown.type(" high?")
+        shown.wait_for(lambda _: read.exists() and int(read.read_text() or 0) > 280)
+        shown.type("\r")
+        shown.wait_for_prompt(DONE)
+        assert shown.text.count("is high?") == shown.text.count("> The tide") == 1
+        assert messages(shown, tmp_path / "c.json") == ["The tide " * 30 + "\nis high?", "Yes."]

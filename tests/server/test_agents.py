@@ -163,7 +163,7 @@ def test_what_responses_lacks_is_named(post, change, param):
     [
         ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "is hosted"),
         ({"messages": IMAGE}, "messages[0].content[0] is a part of type 'input_image'"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
         ({"messages": [{"role": "user", "content": "a" * 5000}]}, "prompt is too long: 50"),
     ],
 )

@@ -3,6 +3,7 @@ import math
 import re
 import shutil
 import signal
+import time
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -10,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from outrider import Engine
 from outrider.errors import OutriderError
 from outrider.server.models import Entry, Models
+from tests.inside import runner_of
 from tests.server.chat_page import SCREENS, ChatPage, on_screen
 from tests.server.unreliable import CHAT, KEY, MARKDOWN, UnreliableServer
 from tests.serving import serving
@@ -602,3 +604,21 @@ class TestSeveralModels:
         chat.button("Try again").click()
         expect(chat.answer.locator("p")).to_have_text("Here.")
         assert front.bodies[CHAT][-1]["model"] == "us/sound"
+
+
+def test_a_draft_is_read_before_it_is_sent_and_a_long_prompt_shows_its_progress(
+    chat, engine, writes, monkeypatch
+):
+    writes("One.", "Two.")
+    before = engine.metrics
+    chat.message.fill("tide " * 100)
+    chat.until(lambda: engine.metrics.read_ahead_tokens > before.read_ahead_tokens + 500)
+    chat.ask("tide " * 100 + "?")
+    assert engine.metrics.used_ahead_tokens > before.used_ahead_tokens + 500
+    forward = runner_of(engine).forward
+    monkeypatch.setattr(
+        runner_of(engine), "forward", lambda feeds: time.sleep(0.2) or forward(feeds)
+    )
+    chat.send("moon " * 300)
+    expect(chat.status).to_have_text(re.compile(r"Reading [\d,]+ of 2,0\d\d tokens…"))
+    chat.wait()

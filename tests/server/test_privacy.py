@@ -12,7 +12,7 @@ from outrider.cache.kinds import PAGE_SLOTS
 from outrider.server.app import Settings, make_app
 from outrider.server.models import Models
 from tests import tiny
-from tests.inside import runner_of, scheduler_of, worker_of
+from tests.inside import runner_of, scheduler_of, settle, worker_of
 from tests.serving import serving
 
 CHAT, RAW = "/v1/chat/completions", "/v1/completions"
@@ -39,7 +39,9 @@ class Callers:
 
     def post(self, path=CHAT, address="127.0.0.1", headers=None, **body):
         client = TestClient(self.app, client=(address, 1))
-        return client.post(path, headers=headers, json={"max_tokens": 2} | body)
+        response = client.post(path, headers=headers, json={"max_tokens": 2} | body)
+        settle(self.engine)
+        return response
 
 
 @pytest.fixture
@@ -176,9 +178,9 @@ def test_a_right_guess_at_a_prompt_looks_like_a_wrong_one(start, template):
 
     def seen(form, probe, secret):
         callers.engine.forget()
-        # An answer that happened to end at once would leave less in the cache.
-        callers.post(messages=[opening, user(secret)], min_tokens=2).raise_for_status()
-        tries = [callers.post(**form(probe + end), max_tokens=1) for end in ("", " ", "!")]
+        fixed = {"logit_bias": {"66": 100}}  # another answer would leave another size in the cache
+        callers.post(messages=[opening, user(secret)], **fixed).raise_for_status()
+        tries = [callers.post(**form(probe + end), max_tokens=1, **fixed) for end in ("", " ", "!")]
         return list(map(cached, tries)), callers.engine.status().kv_bytes
 
     for form in forms:

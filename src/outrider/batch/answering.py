@@ -45,6 +45,7 @@ class Task:
             as_asked(engine, row.prompt, self.raw or row.raw, None if row.raw else self.system),
             dataclasses.replace(self.sampling, **own),
             prediction=self.prediction,
+            read_ahead=False,
             chat_template_kwargs=pinned(self.date) if self.date else None,
             **tools,
         )

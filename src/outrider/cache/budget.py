@@ -1,7 +1,8 @@
 """One memory budget for the caches of all of an engine's models."""
 
+import contextlib
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _LEAST_KEPT = 16  # blocks that a bounded cache may keep; on torch, running sequences hold none
@@ -16,7 +17,9 @@ class Budget:
         self.idle = 0  # of those, held by a prefix tree alone
         self.bound_idle = False  # if set, `idle` stays within the most that sequences have held
         self._most_held = 0
-        self._idle_blocks: OrderedDict[Block, None] = OrderedDict()  # least recently used first
+        self.clock = 0  # counts the times that a block has become idle
+        self._idle_blocks: OrderedDict[Block, int] = OrderedDict()  # with that time, oldest first
+        self._spared_from: int | None = None
         self._deferred: deque[Callable[[], None]] = deque()
 
     def make_room(self, size: int) -> bool:
@@ -24,9 +27,20 @@ class Budget:
         self.collect()
         if size and self.used - self.idle + size > self.limit:
             return False
+        if self._spared_from is not None and not self._has_older(self.used + size - self.limit):
+            return False
         while self.used + size > self.limit and self._idle_blocks:
             self._evict_oldest()
         return True
+
+    @contextlib.contextmanager
+    def sparing(self, since: int) -> Iterator[None]:
+        """In here, evict no block that has been used since this time of the `clock`."""
+        before, self._spared_from = self._spared_from, since
+        try:
+            yield
+        finally:
+            self._spared_from = before
 
     def defer(self, cleanup: Callable[[], None]) -> None:
         """Leave work for the engine's thread. Any thread may call this, even in a finalizer."""
@@ -41,12 +55,21 @@ class Budget:
         while self._idle_blocks:
             self._evict_oldest()
 
+    def _has_older(self, size: int) -> bool:
+        """Tell whether the blocks that need not be spared add up to this size."""
+        for block, used_at in self._idle_blocks.items():
+            if size <= 0 or used_at >= (self._spared_from or 0):
+                break
+            size -= block.size
+        return size <= 0
+
     def _evict_oldest(self) -> None:
         next(iter(self._idle_blocks)).uncache()
 
     def _add_idle(self, block: "Block") -> None:
         self._most_held = max(self._most_held, self.used - self.idle, _LEAST_KEPT * block.size)
-        self._idle_blocks[block] = None
+        self._idle_blocks[block] = self.clock
+        self.clock += 1
         self.idle += block.size
         while self.bound_idle and self.idle > self._most_held:
             self._evict_oldest()

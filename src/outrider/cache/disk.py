@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import logging
 import os
+import shutil
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
@@ -40,10 +41,14 @@ Bytes = NDArray[np.uint8]
 class PromptFiles:
     """Processes may share the folder. A file that cannot be read or written costs only time."""
 
-    def __init__(self, folder: Path, limit: int, model: str) -> None:
+    def __init__(self, folder: Path, limit: int, model: str, share_of_disk: float = 1) -> None:
+        """The files take at most `limit` bytes, and this share of the space that they could."""
         self.model, self._folder, self._limit = model, folder, limit
-        self._has_warned = False
-        with trying_to("keep prompts in", folder):
+        self._share_of_disk, self._has_warned = share_of_disk, False
+
+    def prepare(self) -> None:
+        """Bring the folder within its limit now, or say why it cannot be used."""
+        with trying_to("keep prompts in", self._folder):
             self._make_folder()
             self._make_room(0, time.time_ns())
 
@@ -105,7 +110,9 @@ class PromptFiles:
         for entry in os.scandir(self._folder):
             with contextlib.suppress(FileNotFoundError):
                 files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-        room = self._limit - sum(own for _, own, _ in files)
+        taken = sum(own for _, own, _ in files)
+        on_disk = (shutil.disk_usage(self._folder).free + taken) * self._share_of_disk
+        room = min(self._limit, int(on_disk)) - taken
         for used, own, path in sorted(files):
             if room >= size or used >= used_before:
                 break
@@ -137,11 +144,14 @@ class _Names:
 
 
 class DiskBackedTree(PrefixTree):
-    """Writes what is cached to files, and reads from them what memory lacks."""
+    """Writes what is cached to files, and reads from them what memory lacks.
 
-    def __init__(self, budget: Budget, files: PromptFiles) -> None:
+    Unless it `writes_all`, it writes only what it is told to `keep`, which is whole pages.
+    """
+
+    def __init__(self, budget: Budget, files: PromptFiles, writes_all: bool) -> None:
         super().__init__(budget)
-        self._files = files
+        self._files, self._writes_all = files, writes_all
         # A recurrent layer's state is saved as a snapshot at one exact length. So with such layers
         # a stored text may end in the middle of a page, while without them only full pages count.
         self._has_snapshots = False
@@ -178,6 +188,23 @@ class DiskBackedTree(PrefixTree):
         block_for: Callable[[int], Block | None],
     ) -> Blocks:
         blocks = super().insert(tokens, salt, kind, first_page, block_for)
+        if self._writes_all:
+            self._write(tokens, salt, kind, blocks)
+        return blocks
+
+    def keep(self, tokens: Sequence[int], salt: Hashable, kinds: Iterable[CacheKind]) -> None:
+        """Write as many of these tokens' pages as memory has."""
+        found = super().match(tokens, salt, kinds, Ends(len(tokens)))
+        try:
+            for kind, blocks in found.blocks.items() if found.length % PAGE_SLOTS == 0 else ():
+                self._write(tokens[: found.length], salt, kind, blocks)
+        finally:
+            for blocks in found.blocks.values():
+                release(blocks)
+
+    def _write(
+        self, tokens: Sequence[int], salt: Hashable, kind: CacheKind, blocks: Blocks
+    ) -> None:
         if len(tokens) >= SHORTEST and isinstance(kind, StoredKind):
             names = _Names(self._files.model, salt, tokens)
             kept = blocks if self._has_snapshots else blocks[: len(tokens) // PAGE_SLOTS]
@@ -188,13 +215,13 @@ class DiskBackedTree(PrefixTree):
                     if block
                 }
             )
-        return blocks
 
     def _longest_stored(
         self, names: _Names, kinds: Sequence[StoredKind], shortest: int, longest: int
     ) -> int:
         """Return the longest length above `shortest` whose files are all there, or 0."""
-        files, step = self._files.names(), 1 if self._has_snapshots else PAGE_SLOTS
+        files = self._files.names()
+        step = 1 if self._has_snapshots and self._writes_all else PAGE_SLOTS
         for length in range(longest // step * step, shortest, -step):
             needed = ((kind, page) for kind in kinds for page in reversed(_pages(kind, length)))
             if all(names.of(kind, page, length) in files for kind, page in needed):

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from typer import Argument, Option
 
@@ -85,7 +85,8 @@ class EngineFlags(SourceFlags):
         int | None, Option(help="Bits of a key or a value: 16 (the default) or 8.")
     ] = None
     prompt_cache: Annotated[
-        float | None, Option(metavar="GB", help="Keep long prompts' caches on the disk too.")
+        float | None,
+        Option(metavar="GB", help="Keep all long prompts' caches on the disk; 0 keeps none."),
     ] = None
     prefill_chunk: Annotated[int | None, Option(help="Most prompt tokens in one pass.")] = None
     trust_remote_code: Annotated[
@@ -94,6 +95,11 @@ class EngineFlags(SourceFlags):
     confirm: Annotated[
         bool, Option("--confirm", "--yes", help="Agree to download a draft model above 3 GB.")
     ] = False
+
+    def keeping_system_prompts(self) -> Self:
+        """Return the flags of `serve` and `chat`, which do that unless --prompt-cache is given."""
+        chosen: Any = "system" if self.prompt_cache is None else self.prompt_cache
+        return dataclasses.replace(self, prompt_cache=chosen)
 
     def engine(self, source: str, drafters: str) -> Engine:
         return self.recipe(source, drafters)(confirm=self.ask)

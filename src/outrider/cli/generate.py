@@ -57,7 +57,7 @@ def generate(
     asked = as_asked(engine, text, raw, system)
 
     display = Display(engine, show_guesses)
-    with engine.stream(asked, sampling, prediction=expected) as stream:
+    with engine.stream(asked, sampling, prediction=expected, read_ahead=False) as stream:
         display.introduce()
         if not as_json:
             display.write(stream)

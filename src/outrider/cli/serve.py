@@ -57,7 +57,7 @@ def serve(
         from outrider.server import process
         from outrider.server.app import Settings, make_app
         from outrider.server.models import Models
-    keys = _keys(api_key)
+    keys, engine_flags = _keys(api_key), engine_flags.keeping_system_prompts()
     model, *others = models = list(dict.fromkeys(models))
     if others and (name or ray or memory_flags.memory or memory_flags.observe):
         raise OutriderError("--name, --ray, --memory and --observe serve one model. Name only one.")

@@ -7,7 +7,7 @@ import logging
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast
 
 from outrider.chat.replies.tools import AnyTool
 from outrider.chat.template import Message, Variables
@@ -18,6 +18,7 @@ from outrider.drafters.protocol import Drafter
 from outrider.engine.active_drafters import Drafters, listed
 from outrider.engine.answer.async_stream import AsyncStream
 from outrider.engine.answer.mailbox import Mailbox
+from outrider.engine.answer.prefill import Prefill
 from outrider.engine.answer.results import Result, Score, Status
 from outrider.engine.answer.stream import Stream
 from outrider.engine.context import Context
@@ -53,6 +54,7 @@ class Engine:
         kv_memory: Bytes for the caches of all models, with earlier prefixes.
             By default, half of what is free.
         prompt_cache: Keep long prompts' caches on the disk too, in up to so many gigabytes.
+            With "system", keep only the long system prompts that several conversations begin with.
         prefill_chunk: The most prompt tokens in one pass. By default 48, and more for a request
             that is alone.
         offline: Never use the network.
@@ -73,7 +75,7 @@ class Engine:
         max_context: int | None = None,
         max_sequences: int = 16,
         kv_memory: int | None = None,
-        prompt_cache: float | None = None,
+        prompt_cache: float | Literal["system"] | None = None,
         prefill_chunk: int | None = None,
         offline: bool = False,
         confirm: Confirm | None = None,
@@ -88,7 +90,9 @@ class Engine:
             optional_number("prefill_chunk", prefill_chunk, 1, 1024),
             optional_number("threads", threads, 1, 1024),
             optional_number("kv_memory", kv_memory, 1),
-            None if prompt_cache is None else real_number("prompt_cache", prompt_cache, 1e-6, 1e6),
+            "system"
+            if prompt_cache == "system"
+            else real_number("prompt_cache", prompt_cache or 0, 0, 1e6),
             offline,
             confirm,
         )
@@ -247,6 +251,18 @@ class Engine:
         """As `stream`, for a coroutine."""
         return AsyncStream(functools.partial(self.submit, request))
 
+    @takes_fields_of(Request)
+    def prefill(self, request: Request) -> Prefill:
+        """Read a prompt into the cache while the engine is idle, so that its request starts sooner.
+
+        It takes what `generate` takes, and returns at once.
+        """
+        return Prefill(self._expect(request))
+
+    def submit_prefill(self, request: Request) -> Stream:
+        """As `prefill`, with an answer of no tokens. Outrider's own front ends call this."""
+        return Stream(self._expect(request))
+
     def score(
         self, text: str | Sequence[int], *, after: Prompt | None = None, top: int = 0
     ) -> Score:
@@ -282,7 +298,9 @@ class Engine:
         chosen, sequences = self._drafters(drafters), []
         for number, (prompt, each) in enumerate(zip(prompts, options, strict=True), 1):
             try:
-                sequences.append(self._parts.admission.admit(Request(prompt, each), chosen))
+                sequences.append(
+                    self._parts.admission.admit(Request(prompt, each, read_ahead=False), chosen)
+                )
             except OutriderError as error:
                 raise OutriderError(f"Prompt {number}: {error}") from error
         self._parts.worker.submit(functools.partial(self._parts.scheduler.add, sequences))
@@ -307,6 +325,7 @@ class Engine:
 
     def forget(self, *, prefixes: bool = True) -> None:
         """Drop what is kept of earlier text: the drafters' memory, and the target's `prefixes`."""
+        self._parts.worker.call(self._parts.scheduler.ahead.drop_all)
         if self._parts.memory_files:
             self._parts.memory_files.forget()
         for drafter in self._parts.active.loaded:
@@ -327,6 +346,14 @@ class Engine:
         sequence = self._parts.admission.admit(request, self._drafters(request.drafters))
         self._parts.worker.submit(functools.partial(self._parts.scheduler.add, [sequence]))
         return sequence.mailbox
+
+    def _expect(self, request: Request) -> Mailbox:
+        prompt = self._parts.admission.expected(request, self._drafters(request.drafters))
+        if len(prompt.tokens) > 1:
+            self._parts.worker.submit(functools.partial(self._parts.scheduler.ahead.add, prompt))
+        else:
+            prompt.end()
+        return prompt.mailbox
 
     def _drafters(self, drafters: Drafters | None) -> list[Drafter]:
         if isinstance(drafters, str):  # an active drafter's name stands for it, not for a new one

@@ -3,10 +3,13 @@
 import functools
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
-from outrider.cache import disk
-from outrider.chat.template import ChatTemplate
+from outrider import stored
+from outrider.cache import disk, instructions
+from outrider.chat.template import CONTINUE, ChatTemplate
 from outrider.drafters.lookup import Lookup
 from outrider.drafters.lookup.merging import MemoryFiles
 from outrider.drafters.protocol import RunningTarget, Target
@@ -17,11 +20,15 @@ from outrider.engine.active_drafters import (
     listed,
     warn_of_unused,
 )
+from outrider.engine.answer.results import Result
 from outrider.engine.prompt.admission import Admission
 from outrider.engine.prompt.encoder import Encoder
 from outrider.engine.prompt.model_defaults import model_options
+from outrider.engine.request import is_chat
 from outrider.engine.scheduling.chunked_prefill import PREFILL_CHUNK
+from outrider.engine.scheduling.reading_ahead import ReadingAhead
 from outrider.engine.scheduling.scheduler import Scheduler
+from outrider.engine.scheduling.sequence import RequestSequence
 from outrider.engine.scheduling.worker import Worker
 from outrider.engine.stored_estimates import StoredEstimates
 from outrider.errors import OutriderError
@@ -54,7 +61,7 @@ class Settings:
     prefill_chunk: int | None
     threads: int | None
     kv_memory: int | None
-    prompt_cache: float | None
+    prompt_cache: float | Literal["system"]
     offline: bool
     confirm: Confirm | None
 
@@ -75,8 +82,7 @@ class Parts:
 
         runner = self.runner = loader.runner(model, checkpoint)  # only now is much downloaded
         _check_context(settings.max_context, name, runner.max_context)
-        if settings.prompt_cache:
-            _keep_prompts(runner, checkpoint, model, settings.prompt_cache)
+        keep_instructions = _keep_prompts(runner, checkpoint, model, settings.prompt_cache)
         log_advice(model, checkpoint)
         if runner.compatibility.undo is Undo.NONE:
             log.warning("%s cannot take guesses back. %s.", name, runner.compatibility)
@@ -94,12 +100,18 @@ class Parts:
             runner.compatibility.trees,
             self._stored.estimates if self._stored else None,
         )
-        self.scheduler = Scheduler(runner, planner, settings.max_sequences, chunk, lone_chunk)
+        ahead = ReadingAhead(runner, planner, self.runtime.budget)
+        self.scheduler = Scheduler(
+            runner, planner, ahead, settings.max_sequences, chunk, lone_chunk
+        )
         self.scheduler.on_answer = self._stored.note_answer if self._stored else None
         self.worker = Worker(self.scheduler)
         self.encoder = Encoder(name, tokenizer, runner.vocab_size, runner.max_context)
         answers = self.scheduler.recent_answers
         self.admission = Admission(options, self.encoder, runner, chunk, answers)
+        self.admission.keeps_instructions = keep_instructions is not None
+        self.scheduler.after_request = keep_instructions
+        self.scheduler.after_answer = functools.partial(_expect_next_turn, self.admission, ahead)
 
         load_draft = Loader(self.runtime, offline, runner.max_context + MOST_GUESSES).load
         inside = RunningTarget(
@@ -142,13 +154,46 @@ class Parts:
         self.scheduler.on_solo_answer = None  # this ends a cycle, so the weights are freed at once
 
 
-def _keep_prompts(runner: ModelRunner, checkpoint: Checkpoint, model: Model, size: float) -> None:
-    if not isinstance(runner, KeepsPromptsOnDisk):
-        return log.warning("Only the native backend can keep prompts on the disk.")
+def _expect_next_turn(
+    admission: Admission, ahead: ReadingAhead, answered: RequestSequence, result: Result
+) -> None:
+    request = answered.request
+    is_continued = (request.chat_template_kwargs or {}).get(CONTINUE)
+    if request.read_ahead and request.cache_prompt and is_chat(request.prompt) and not is_continued:
+        chat = list(request.prompt)  # the caller is about to add to it
+        make = functools.partial(admission.next_turn, answered, chat, result)
+        ahead.add_next_turn(answered.salt, make)
+
+
+def _keep_prompts(
+    runner: ModelRunner, checkpoint: Checkpoint, model: Model, size: float | Literal["system"]
+) -> Callable[[RequestSequence], None] | None:
+    """If only system prompts are kept, return what to call after each request."""
+    if not (size and isinstance(runner, KeepsPromptsOnDisk)):
+        if size and size != "system":
+            log.warning("Only the native backend can keep prompts on the disk.")
+        return None
     # All that the keys and values depend on. Some models' RoPE depends on the context.
-    identity = checkpoint.label, checkpoint.version(), runner.setting, runner.max_context
-    files = disk.PromptFiles(prompts_folder(model.cache), int(size * 1e9), ascii(identity))
-    runner.keep_prompts_in(files)
+    identity = ascii((checkpoint.label, checkpoint.version(), runner.setting, runner.max_context))
+    if size != "system":
+        files = disk.PromptFiles(prompts_folder(model.cache), int(size * 1e9), identity)
+        files.prepare()
+        runner.keep_prompts_in(files, writes_all=True)
+        return None
+    folder = prompts_folder(model.cache, stored.INSTRUCTIONS)
+    files = disk.PromptFiles(
+        folder, instructions.LARGEST_FOLDER, identity, instructions.SHARE_OF_DISK
+    )
+    runner.keep_prompts_in(files, writes_all=False)
+    seen = instructions.SeenInstructions(folder)
+
+    def keep_if_common(request: RequestSequence) -> None:
+        if found := request.instructions:
+            tokens = request.text.tokens[: found.length]
+            if seen.is_common(tokens, request.salt, found.conversation):
+                runner.keep_on_disk(tokens, request.salt, request.text.prompt_length)
+
+    return keep_if_common
 
 
 def _check_context(asked: int | None, name: str, held: int) -> None:

@@ -44,6 +44,7 @@ class Request:
     # Requests with different salts share no cached prefix and no drafter's memory.
     cache_salt: str | Client | None = None
     cache_prompt: bool = True  # if False, the whole prompt is read anew
+    read_ahead: bool = True  # whether to read the start of a chat's next turn after the answer
     chat_template_kwargs: Variables | None = None
     # These three are as in OpenAI's API, and a tool may also be a plain function.
     tools: Sequence[AnyTool] | None = None

@@ -1,6 +1,6 @@
 """What only some runners can do. A runner has an ability by having its methods."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from outrider import _core
@@ -20,7 +20,11 @@ Path = tuple[int, ...]  # guessed tokens after the committed ones
 
 @runtime_checkable
 class KeepsPromptsOnDisk(Protocol):
-    def keep_prompts_in(self, files: PromptFiles) -> None: ...
+    def keep_prompts_in(self, files: PromptFiles, writes_all: bool) -> None:
+        """Read prefixes from these files. Unless it `writes_all`, only `keep_on_disk` writes."""
+
+    def keep_on_disk(self, tokens: Sequence[int], salt: Hashable, prompt_length: int) -> None:
+        """Write the cache of these tokens, with which a prompt of that length began."""
 
 
 @runtime_checkable

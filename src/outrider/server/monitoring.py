@@ -25,6 +25,8 @@ _GAUGES = {
 _TOTALS = {
     "prompt_tokens": "Tokens in prompts",
     "cached_tokens": "Of those, found in the prefix cache",
+    "read_ahead_tokens": "Tokens of prompts that were read before they were sent",
+    "used_ahead_tokens": "Of those, found in the prefix cache by a request",
     "output_tokens": "Tokens written",
     "steps": "Passes after prefill, per sequence",
     "drafted": "Guesses checked",

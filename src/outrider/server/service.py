@@ -57,16 +57,20 @@ class Service:
 
     async def answer(self, request: HttpRequest, kind: type[Generating]) -> Response:
         arrived, held, streams = time.perf_counter(), contextlib.ExitStack(), list[Stream]()
+        only_reads = False
 
         def done(status: int) -> None:
-            answers = [stream.result().metrics for stream in streams] if status == 200 else []
+            is_answer = status == 200 and not only_reads
+            answers = [stream.result().metrics for stream in streams] if is_answer else []
             for stream in streams:
                 stream.cancel()
             held.close()
-            self.monitor.note(status, time.perf_counter() - arrived, answers)
+            if not only_reads:  # a page sends several of those a second
+                self.monitor.note(status, time.perf_counter() - arrived, answers)
 
         with _on_failure(done):
             fields = await self._read(request, kind, held)
+            only_reads = fields.only_reads
             must_load = self.models.find(fields.model).engine is None
             caller = request.state.caller
             starting = asyncio.ensure_future(self._start(fields, caller, streams, held))
@@ -89,8 +93,9 @@ class Service:
             raise ApiError(f"This server holds at most {self._most} sequences. Lower n.", "n")
         self._queue(len(requests) - 1, held)
         with blamed(fields.PROMPT_FIELD, fields.OWN_NAMES):
+            submit = Engine.submit_prefill if fields.only_reads else _submit
             await self._in_thread(
-                lambda: streams.extend(_submit(served.engine, each) for each in requests)
+                lambda: streams.extend(submit(served.engine, each) for each in requests)
             )
         self._watch(streams, held)
         return await self._in_thread(lambda: fields.reply(served, requests, streams))

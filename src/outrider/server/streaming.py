@@ -23,6 +23,7 @@ log = logging.getLogger("outrider")
 
 HUNG_UP = 499  # only for the metrics and the log; nobody is there to receive it
 KEEP_ALIVE = 5.0  # seconds between a stream's signs of life
+PROGRESS = 0.25  # seconds between two reports on a prompt that is being read
 
 InThread = Callable[[Callable[[], Any]], Awaitable[Any]]
 
@@ -90,9 +91,9 @@ class EventResponse(EventSourceResponse):
         try:
             yield written(reply.opening())
             self._alive = reply.keep_alive
-            async with contextlib.aclosing(_merged(reply.streams)) as chunks:
-                async for choice, chunk in chunks:
-                    yield await self._step(reply, choice, chunk)
+            async with contextlib.aclosing(_merged(reply.streams, reply.shows_progress)) as chunks:
+                async for each in chunks:
+                    yield await self._step(reply, *each) if each else written(reply.progress())
             self._alive = lambda: KEEP_ALIVE_COMMENT  # nothing may follow the closing events
             status, last = 200, await self._in_thread(lambda: written(reply.closing()))
         except Exception as error:
@@ -109,8 +110,13 @@ class EventResponse(EventSourceResponse):
         return written(events)
 
 
-async def _merged(streams: Sequence[Stream]) -> AsyncGenerator[tuple[int, Chunk], None]:
-    """Yield the chunks of all streams as they arrive, each with its stream's number."""
+async def _merged(
+    streams: Sequence[Stream], ticks: bool
+) -> AsyncGenerator[tuple[int, Chunk] | None, None]:
+    """Yield the chunks of all streams as they arrive, each with its stream's number.
+
+    With `ticks`, yield None now and then until the first one.
+    """
     arrived: asyncio.Queue[tuple[int, Chunk] | Exception] = asyncio.Queue()
 
     async def read(choice: int) -> None:
@@ -123,8 +129,14 @@ async def _merged(streams: Sequence[Stream]) -> AsyncGenerator[tuple[int, Chunk]
     readers, running = [asyncio.create_task(read(n)) for n in range(len(streams))], len(streams)
     try:
         while running:
-            if isinstance(arrival := await arrived.get(), Exception):
+            try:
+                arrival = await asyncio.wait_for(arrived.get(), PROGRESS if ticks else None)
+            except TimeoutError:
+                yield None
+                continue
+            if isinstance(arrival, Exception):
                 raise arrival
+            ticks = False
             running -= bool(arrival[1].finish_reason)
             yield arrival
     finally:

@@ -77,6 +77,8 @@ class Metrics(_Counts):
     requests: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
+    read_ahead_tokens: int = 0  # read before any request asked for them; only in an engine's sums
+    used_ahead_tokens: int = 0  # of the cached tokens, those that were read ahead
     output_tokens: int = 0
     decoded_tokens: int = 0  # the output, less each request's first token
     steps: int = 0  # the target's passes after prefill

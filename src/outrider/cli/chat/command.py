@@ -1,10 +1,11 @@
 """The command, which reads from a terminal or from a pipe."""
 
+import contextlib
 import io
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -18,6 +19,10 @@ from outrider.engine.answer.results import Chunk
 from outrider.engine.answer.stream import Stream
 from outrider.errors import OutriderError
 from outrider.files.text import stream_lines
+from outrider.models.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from outrider.cli.chat.editor import Editor
 
 
 def chat(
@@ -28,7 +33,9 @@ def chat(
     plain: Annotated[
         bool, Option("--plain", help="Show answers as written, not as Markdown.")
     ] = False,
-    history: Annotated[bool, Option(help="Keep what you type for later chats.")] = True,
+    history: Annotated[
+        bool, Option(help="Keep what you type, and long system prompts, for later.")
+    ] = True,
     drafters: flags.Drafters = "auto",
     sampling_flags: flags.SamplingFlags,
     memory_flags: flags.MemoryFlags,
@@ -38,19 +45,28 @@ def chat(
     conversation = Conversation(sampling_flags.sampling(), system)
     target = engine_flags.model(model)
     engine_flags.check_template(model, system)
-    engine = engine_flags.engine(model, drafters)
-    if not engine.chat_template:
-        raise OutriderError(f"{model} has no chat template. Give one with --chat-template.")
-    memory_flags.load(engine)
+    editor = None
+    if sys.stdin and sys.stdin.isatty() and sys.stdout.isatty():
+        editor = _editor(stored.HISTORY.path(target.cache, "chat") if history else None)
+    with contextlib.ExitStack() as typing:
+        if editor and Checkpoint.find(target, engine_flags.offline).is_downloaded():
+            typing.enter_context(editor.taking_keys_meanwhile())
+
+        def ask(question: str) -> bool:
+            typing.close()
+            return engine_flags.ask(question)
+
+        own = engine_flags.keeping_system_prompts() if history else engine_flags
+        engine = own.recipe(model, drafters)(confirm=ask)
+        if not engine.chat_template:
+            raise OutriderError(f"{model} has no chat template. Give one with --chat-template.")
+        memory_flags.load(engine)
     display = Display(engine, show_guesses)
     display.introduce()
     note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D ends the chat.")
-    if sys.stdin and sys.stdin.isatty() and sys.stdout.isatty():
-        typed = stored.HISTORY.path(target.cache, "chat") if history else None
-        lines, show = _on_terminal(display if plain or show_guesses else None, typed)
-    else:
-        lines, show = _on_pipe(display)
-    session = Session(engine, target.name, conversation, show)
+    show = _on_terminal(editor, display if plain or show_guesses else None) if editor else None
+    session = Session(engine, target.name, conversation, show or (lambda _, c: display.write(c)))
+    lines = editor.turns(session.read_ahead) if editor else _piped_lines()
     try:
         for line in filter(None, lines):
             if line in EXITS:
@@ -60,21 +76,23 @@ def chat(
         memory_flags.save(engine)
 
 
-def _on_pipe(display: Display) -> tuple[Iterable[str], Show]:
+def _piped_lines() -> Iterable[str]:
     buffer = sys.stdin.buffer if sys.stdin else io.BytesIO()
-    lines = map(str.rstrip, stream_lines(getattr(buffer, "raw", buffer), "Standard input"))
-    return lines, lambda _, chunks: display.write(chunks)
+    return map(str.rstrip, stream_lines(getattr(buffer, "raw", buffer), "Standard input"))
 
 
-def _on_terminal(plain: Display | None, history: Path | None) -> tuple[Iterable[str], Show]:
-    from outrider.cli.chat.editor import Editor  # these two are slow to import
-    from outrider.cli.chat.rendering import with_progress, write_markdown
+def _editor(history: Path | None) -> "Editor":
+    from outrider.cli.chat.editor import Editor  # slow to import
 
     names = {usage.split()[0]: None for usage in COMMANDS}
-    editor = Editor(names | {"/set": set(settings.NAMES)}, history)
+    return Editor(names | {"/set": set(settings.NAMES)}, history)
+
+
+def _on_terminal(editor: "Editor", plain: Display | None) -> Show:
+    from outrider.cli.chat.rendering import with_progress, write_markdown  # slow to import
 
     def show(stream: Stream, chunks: Iterator[Chunk]) -> None:
         with editor.holding_keys():
             (plain.write if plain else write_markdown)(with_progress(stream, chunks))
 
-    return editor.turns(), show
+    return show

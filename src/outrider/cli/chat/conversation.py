@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from outrider.chat.replies.parts import text_of
-from outrider.chat.template import THINK, THOUGHT, Message
+from outrider.chat.template import THINK, THOUGHT, Message, Variables
+from outrider.engine.answer.prefill import Prefill
 from outrider.engine.answer.results import Chunk
 from outrider.engine.answer.stream import Stream
 from outrider.engine.engine import Engine
@@ -45,9 +46,25 @@ class Conversation:
 
         With `before`, the question stands in the place of that turn.
         """
+        prompt, start = self._prompt(engine, question, before)
+        sampling = self._sampling_for(attempt)
+        return engine.stream(prompt, sampling, chat_template_kwargs=self._variables), start
+
+    def read_ahead(self, engine: Engine, draft: str) -> Prefill:
+        """Have the engine read what it would be sent if this were the next question."""
+        prompt, _ = self._prompt(engine, draft, None)
+        return engine.prefill(prompt, chat_template_kwargs=self._variables)
+
+    @property
+    def _variables(self) -> Variables:
+        return {} if self.think is None else {"enable_thinking": self.think}
+
+    def _prompt(
+        self, engine: Engine, question: str, before: int | None
+    ) -> tuple[list[Message], int]:
         wanted = self.sampling.max_tokens or _ANSWER_ROOM
         longest = engine.max_context - min(wanted, engine.max_context // 4)
-        variables = {} if self.think is None else {"enable_thinking": self.think}
+        variables = self._variables
 
         def prompt(start: int) -> list[Message]:
             return [*self.messages(start, before), {"role": "user", "content": question}]
@@ -61,8 +78,7 @@ class Conversation:
 
         starts = range(len(self.turns[:before]))
         start = 0 if fits(0) else bisect.bisect_left(starts, True, key=fits)
-        sampling = self._sampling_for(attempt)
-        return engine.stream(prompt(start), sampling, chat_template_kwargs=variables), start
+        return prompt(start), start
 
     def _sampling_for(self, attempt: int) -> Sampling:
         # A template finds an earlier answer's thinking by its tags, so those must be in the text.

@@ -1,19 +1,25 @@
 """Reading a turn from a terminal, with line editing, history and completion."""
 
 import contextlib
+import os
 import re
+import signal
 import sys
 import termios
+import threading
 import tty
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, cast
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import NestedCompleter
+from prompt_toolkit.document import Document
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.patch_stdout import StdoutProxy
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from outrider.cli.terminal import note
@@ -21,6 +27,8 @@ from outrider.files.writing import make_private
 
 _QUOTES = '"""'  # around several typed lines, as in Ollama
 _QUOTED = re.compile(rf"(?P<command>/set system\s+)?{_QUOTES}(?P<rest>.*)", re.DOTALL)
+
+_PAUSE = 0.3  # seconds between two looks at what has been typed
 
 _keys = KeyBindings()
 
@@ -45,6 +53,16 @@ class _History(FileHistory):
             super().store_string(string)
 
 
+class _Notes(StdoutProxy):
+    def isatty(self) -> bool:
+        """A bar would fight with the prompt for the last line, so progress comes as lines."""
+        return False
+
+
+class _Interrupted(Exception):
+    """Ends the prompt that is shown while the model loads."""
+
+
 class Editor:
     def __init__(self, completions: Mapping[str, Any], history: Path | None) -> None:
         self._session = PromptSession[str](
@@ -59,22 +77,75 @@ class Editor:
             complete_style=CompleteStyle.READLINE_LIKE,
             enable_suspend=True,
         )
+        self._early: Future[str] | None = None  # a turn that was entered while the model loaded
+        self._begun = Document()  # or else what had been typed by then
 
-    def turns(self) -> Iterator[str]:
-        """Yield each until Ctrl-D. A pasted block waits for Enter, and is one turn."""
+    @contextlib.contextmanager
+    def taking_keys_meanwhile(self) -> Iterator[None]:
+        """Let the user begin to type. Notes appear above the prompt."""
+        app, started = self._session.app, threading.Event()
+
+        def prompt() -> str:
+            try:
+                return self._session.prompt(pre_run=started.set, handle_sigint=False)
+            except KeyboardInterrupt:
+                os.kill(os.getpid(), signal.SIGINT)  # it stops the loading, on the main thread
+                raise
+            finally:
+                started.set()
+
+        def interrupt() -> None:
+            if app.is_running and not app.is_done:
+                app.erase_when_done, self._begun = True, app.current_buffer.document
+                app.exit(exception=_Interrupted)
+
+        with self.holding_keys(), ThreadPoolExecutor(1) as thread:
+            self._early = thread.submit(prompt)
+            started.wait()
+            try:
+                with _Notes(raw=True) as notes, contextlib.redirect_stderr(cast(TextIO, notes)):
+                    yield
+            finally:
+                with contextlib.suppress(AttributeError, RuntimeError):  # its loop has ended
+                    cast(Any, app.loop).call_soon_threadsafe(interrupt)
+        app.erase_when_done = False
+
+    def turns(self, on_pause: Callable[[str], None]) -> Iterator[str]:
+        """Yield each until Ctrl-D. A pasted block waits for Enter, and is one turn.
+
+        `on_pause` is told what has been typed so far, at the start and a few times a second.
+        """
         while True:
             try:
-                text = self._session.prompt().rstrip()
+                yield _turn(self._next(on_pause))
             except EOFError:
                 return
             except KeyboardInterrupt:
                 if not self._session.default_buffer.text:
                     note("To end the chat, press Ctrl-D.")
-                continue
-            found = _QUOTED.match(text)
-            if found and text.endswith(_QUOTES) and text.count(_QUOTES) == 2:
-                text = (found["command"] or "") + found["rest"].removesuffix(_QUOTES)
-            yield text.rstrip().lstrip("\n")  # a first line keeps its indentation
+
+    def _next(self, on_pause: Callable[[str], None]) -> str:
+        early, self._early = self._early, None
+        with contextlib.suppress(_Interrupted):
+            if early:
+                return early.result()
+        begun, self._begun, has_ended = self._begun, Document(), threading.Event()
+
+        def watch() -> None:
+            told, text = None, begun.text
+            while True:
+                if text != told:
+                    on_pause(_turn(told := text))
+                if has_ended.wait(_PAUSE):
+                    return
+                text = self._session.default_buffer.text
+
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(watch)
+            try:
+                return self._session.prompt(default=begun)
+            finally:
+                has_ended.set()
 
     @contextlib.contextmanager
     def holding_keys(self) -> Iterator[None]:
@@ -92,6 +163,13 @@ class Editor:
             output.disable_bracketed_paste()
             output.flush()
             termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
+
+
+def _turn(typed: str) -> str:
+    found = _QUOTED.match(text := typed.rstrip())
+    if found and text.endswith(_QUOTES) and text.count(_QUOTES) == 2:
+        text = (found["command"] or "") + found["rest"].removesuffix(_QUOTES)
+    return text.rstrip().lstrip("\n")  # a first line keeps its indentation
 
 
 def _history(path: Path | None) -> History:

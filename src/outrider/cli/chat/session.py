@@ -1,5 +1,6 @@
 """What each line of a chat does: a question is answered, and a command is carried out."""
 
+import contextlib
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from outrider.chat.template import THOUGHT
 from outrider.cli.chat import saved, settings
 from outrider.cli.chat.conversation import Conversation, Turn, remembered
 from outrider.cli.terminal import agrees, aside, gain_line, note
+from outrider.engine.answer.prefill import Prefill
 from outrider.engine.answer.results import Chunk
 from outrider.engine.answer.stream import Stream
 from outrider.engine.engine import Engine
@@ -50,6 +52,7 @@ class Session:
         self._left_out = 0  # of the oldest turns, for the last answer
         self._file: Path | None = None  # where it was last saved, or loaded from
         self._saved_turns: list[Turn] = []
+        self._prefill: Prefill | None = None
 
     def take(self, line: str) -> None:
         """Neither an error nor Ctrl-C ends the chat."""
@@ -59,6 +62,14 @@ class Session:
             note(f"Error: {error}")
         except KeyboardInterrupt:
             note("Stopped.")
+
+    def read_ahead(self, draft: str) -> None:
+        """Read the conversation and what has been typed. If that fails, so will the question."""
+        with contextlib.suppress(OutriderError):
+            earlier, question = self._prefill, "" if _COMMAND.fullmatch(draft) else draft
+            self._prefill = self._conversation.read_ahead(self._engine, question)
+            if earlier:
+                earlier.cancel()
 
     def _carry_out(self, line: str) -> None:
         turns, found = self._conversation.turns, _COMMAND.fullmatch(line)

@@ -1,23 +1,28 @@
 """From a request to the sequence that answers it, refusing what is wrong before any work starts."""
 
-import contextlib
 import dataclasses
 import functools
 import time
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
+from outrider.cache.ends import ANYWHERE
+from outrider.cache.instructions import Instructions
 from outrider.chat.replies.thought_ending import ThoughtEnding
-from outrider.chat.template import CONTINUE, Message, Variables
+from outrider.chat.template import CONTINUE, Message
 from outrider.drafters.forced import Forced
 from outrider.drafters.protocol import Drafter
+from outrider.engine.answer.results import Result
 from outrider.engine.answer.text import AnswerText
 from outrider.engine.prompt.encoder import Encoder
+from outrider.engine.prompt.expecting import Expecting
 from outrider.engine.prompt.model_defaults import ModelOptions
 from outrider.engine.prompt.privacy import RecentAnswers, drafters_salt
 from outrider.engine.prompt.reply_rules import Format, ReplyRules, reply_rules
 from outrider.engine.prompt.truncation import truncated
 from outrider.engine.request import Client, Request, is_chat
+from outrider.engine.scheduling.prompted import PromptedSequence
+from outrider.engine.scheduling.reading_ahead import ExpectedPrompt
 from outrider.engine.scheduling.sequence import RequestSequence
 from outrider.errors import AnswerTooLong, OutriderError, PromptTooLong, about, optional_number
 from outrider.models.text.vocabulary import Vocabulary
@@ -25,7 +30,6 @@ from outrider.runners.protocol import ModelRunner
 from outrider.sampling.options import Sampling, drawn_seed, with_defaults
 from outrider.sampling.sampler import Sampler
 from outrider.speculation.drafter import Text
-from outrider.tokens import shared_length
 
 if TYPE_CHECKING:
     from outrider.sampling.grammar import Grammars, Matcher
@@ -48,11 +52,14 @@ class Admission:
         self._suppressed = {token: -100.0 for token in model.suppressed if token < size}
         self._encoder, self._target, self._prefill_chunk = encoder, target, prefill_chunk
         self._forced, self._recent_answers = Forced(), recent_answers
+        self._expecting = Expecting(encoder)
+        self.keeps_instructions = False  # whether the disk may keep system prompts
 
     def admit(self, request: Request, drafters: list[Drafter]) -> RequestSequence:
         arrived, tokenizer = time.perf_counter(), self._encoder.tokenizer
         options = self._options(request.sampling)
-        prompt, variables = self._encoder.fitted(self._truncated(request, options.max_tokens))
+        request = self._truncated(request, options.max_tokens)
+        prompt, variables = self._encoder.fitted(request)
         text = self._text(request, self._encoder.encode_to_answer(prompt, variables), options)
         rules = ReplyRules(format := options.format)
         if is_chat(prompt):
@@ -74,11 +81,53 @@ class Admission:
         )
         limit = self._limit(len(text.tokens), options.max_tokens)
         sequence = RequestSequence(request, text, drafters, sampler, answer, limit, arrived)
-        if text.messages and not self._target.resumes_anywhere:
-            sequence.likely_branches = self._likely_branches(text, variables)
-        if isinstance(client := request.cache_salt, Client) and not client.is_one_person:
-            self._limit_reuse(sequence, client, request.prompt if is_chat(request.prompt) else ())
+        sequence.instructions = self._plan_reuse(sequence, request)
         return sequence
+
+    def expected(self, request: Request, drafters: list[Drafter]) -> ExpectedPrompt:
+        """Return a prompt to read ahead. Of one that is too long, nothing will be read."""
+        options = self._options(request.sampling)
+        request = self._truncated(request, options.max_tokens)
+        try:
+            tokens = self._encoder.encode_to_answer(*self._encoder.fitted(request))
+            self._limit(len(tokens), 1)
+        except PromptTooLong:
+            return ExpectedPrompt(self._text(request, [], options), [])
+        prompt = ExpectedPrompt(self._text(request, tokens, options), drafters)
+        self._plan_reuse(prompt, request)
+        is_shared = prompt.ends is not ANYWHERE
+        if is_chat(request.prompt) and (is_shared or not self._target.resumes_anywhere):
+            end = self._expecting.end_of_draft(request, request.prompt, tokens)
+            prompt.likely_branches.append(end)
+            if is_shared:
+                # Each pause in the typing would end a message, and a stranger who looks like this
+                # client could then find out the text a few letters at a time.
+                prompt.tokens = tokens[: prompt.ends.round_down(end) + 1]
+        return prompt
+
+    def next_turn(
+        self, answered: RequestSequence, chat: Sequence[Message], result: Result
+    ) -> ExpectedPrompt | None:
+        """Return the start of the prompt that will follow this answer to a chat."""
+        request = answered.request
+        tokens = self._expecting.next_turn(request, chat, result)
+        if not 1 < len(tokens) < min(self._encoder.max_context, self._capacity):
+            return None
+        prompt = ExpectedPrompt(self._text(request, tokens, Sampling()), answered.all_drafters)
+        self._limit_reuse(prompt, request, [result.message])
+        return prompt
+
+    def _plan_reuse(self, sequence: PromptedSequence, request: Request) -> Instructions | None:
+        self._limit_reuse(sequence, request, request.prompt if is_chat(request.prompt) else ())
+        if not is_chat(chat := request.prompt):
+            return None
+        tokens, found = sequence.text.tokens, None
+        if self.keeps_instructions:
+            found = self._expecting.instructions(request, chat, tokens)
+        if not self._target.resumes_anywhere:
+            branches = self._expecting.branches(request, chat, tokens)
+            sequence.likely_branches = [*branches, found.length] if found else branches
+        return found
 
     def prompt_tokens(self, request: Request) -> list[int]:
         request = self._truncated(request, self._options(request.sampling).max_tokens)
@@ -92,7 +141,7 @@ class Admission:
             return request
 
         def count(chat: Sequence[Message]) -> int:
-            fitted = self._encoder.fitted(dataclasses.replace(request, prompt=chat))
+            fitted = self._encoder.fitted(request, chat)
             return len(self._encoder.encode_to_answer(*fitted))
 
         room = min(self._encoder.max_context, self._capacity)
@@ -132,9 +181,11 @@ class Admission:
         return ThoughtEnding(tokenizer, form, rules.is_thinking, self.end_tokens, budget, may_end)
 
     def _limit_reuse(
-        self, sequence: RequestSequence, client: Client, messages: Sequence[Message]
+        self, sequence: PromptedSequence, request: Request, messages: Sequence[Message]
     ) -> None:
         """Keep a request from finding out what strangers who look like its client have written."""
+        if not isinstance(client := request.cache_salt, Client) or client.is_one_person:
+            return
         text = sequence.text
         listed = self._encoder.tokenizer.boundaries.message_ends(text.tokens)
         sequence.ends = self._recent_answers.ends(client.salt, text.tokens, messages, listed)
@@ -164,21 +215,6 @@ class Admission:
             self._encoder.check_characters("The prediction", prediction)
             prediction = prediction[: _USUAL_TOKEN * self._encoder.max_context]
         return self._encoder.loose_tokens("prediction", prediction)[: self._encoder.max_context]
-
-    def _likely_branches(self, text: Text, variables: Variables) -> list[int]:
-        """Find where two kinds of later prompt would part from this one.
-
-        One asks another question after the same history. The other is the next turn, for which a
-        template may write the start of this answer differently, as when it drops the thinking.
-        """
-        *earlier, last = text.messages
-        next_turn = [{"role": role, "content": "."} for role in ("assistant", "user")]
-        branches = []
-        for chat in ([*earlier, {**last, "content": "."}], [*text.messages, *next_turn]):
-            with contextlib.suppress(OutriderError):
-                other = self._encoder.encode(chat, variables)
-                branches.append(shared_length(text.tokens, other))
-        return branches
 
     def _keeping_markers(self, options: Sampling, lark: object) -> Sampling:
         """A special token that a grammar quotes is part of the text that it describes."""

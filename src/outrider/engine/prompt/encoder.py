@@ -37,17 +37,20 @@ class Encoder:
     vocab_size: int
     max_context: int
 
-    def fitted(self, request: Request) -> tuple[Prompt, Variables]:
-        """Return a request's prompt and variables. A chat's are as its template needs them."""
-        tools = request.checked_tools
-        if is_chat(request.prompt):
+    def fitted(self, request: Request, instead: Prompt | None = None) -> tuple[Prompt, Variables]:
+        """Return a request's prompt, or another `instead`, and its variables.
+
+        A chat's are as its template needs them.
+        """
+        tools, prompt = request.checked_tools, request.prompt if instead is None else instead
+        if is_chat(prompt):
             offered, variables = tools.offered if tools else (), request.chat_template_kwargs
             if not isinstance(variables, Mapping | None):
                 raise OutriderError("chat_template_kwargs must be a mapping of names to values.")
-            return self.tokenizer.fitting.fitted(request.prompt, variables, offered)
+            return self.tokenizer.fitting.fitted(prompt, variables, offered)
         if tools:
             raise OutriderError("tools need a prompt that is a list of messages.", field="tools")
-        return request.prompt, {}
+        return prompt, {}
 
     def encode(self, prompt: Prompt, variables: Variables) -> list[int]:
         """Encode what `fitted` has returned."""

@@ -1,7 +1,6 @@
 """Continuous batching: which requests are in the next step, and who waits when memory is short."""
 
 import contextlib
-import logging
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 
@@ -9,11 +8,12 @@ from outrider.cache.ends import ANYWHERE
 from outrider.drafters.protocol import Drafter
 from outrider.engine.active_drafters import release_text, remember_answer
 from outrider.engine.answer.mailbox import Mailbox
-from outrider.engine.answer.results import Chunk
+from outrider.engine.answer.results import Chunk, Result
 from outrider.engine.prompt.privacy import RecentAnswers
 from outrider.engine.scheduling.chunked_prefill import plans_for
+from outrider.engine.scheduling.reading_ahead import ReadingAhead
 from outrider.engine.scheduling.sequence import RequestSequence
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutriderError
 from outrider.runners.protocol import ModelRunner, ModelState
 from outrider.speculation.batch import Batch, Plan
 from outrider.speculation.drafter import Text
@@ -21,8 +21,6 @@ from outrider.speculation.metrics import Metrics
 from outrider.speculation.planner.planner import Planner
 from outrider.speculation.step import step
 from outrider.tokens import shared_length
-
-log = logging.getLogger("outrider")
 
 _WORTH_WAITING = 16  # tokens of a shared prefix; below this, recomputing is quicker than waiting
 
@@ -34,15 +32,18 @@ class Scheduler:
         self,
         target: ModelRunner,
         planner: Planner,
+        ahead: ReadingAhead,
         max_sequences: int,
         prefill_chunk: int,
         lone_chunk: int,
     ) -> None:
         """`lone_chunk` takes the place of `prefill_chunk` while there is only one request."""
-        self.metrics = Metrics()
+        self._ended = Metrics()
         self.on_solo_answer: Callable[[Metrics, list[Drafter]], None] | None = None
         self.on_answer: Callable[[], None] | None = None
-        self.recent_answers = RecentAnswers()
+        self.after_answer: Callable[[RequestSequence, Result], None] | None = None
+        self.after_request: Callable[[RequestSequence], None] | None = None  # once its reader knows
+        self.recent_answers, self.ahead = RecentAnswers(), ahead
         self._target, self._planner = target, planner
         self._prefill_chunk, self._lone_chunk = prefill_chunk, lone_chunk
         self._limits = target.pass_limits(max_sequences, max(prefill_chunk, lone_chunk))
@@ -54,6 +55,10 @@ class Scheduler:
         self._running: list[RequestSequence] = []
 
     @property
+    def metrics(self) -> Metrics:
+        return self._ended + Metrics(read_ahead_tokens=self.ahead.tokens_read)
+
+    @property
     def busy(self) -> bool:
         return bool(self._requests)
 
@@ -62,14 +67,21 @@ class Scheduler:
         return len(self._running), len(self._requests) - len(self._running)
 
     def state_of(self, text: Text) -> ModelState:
-        return next(r.state for r in self._running if r.text is text and r.state)
+        sequences = (*self._running, *filter(None, [self.ahead.current]))
+        return next(each.state for each in sequences if each.text is text and each.state)
 
     def add(self, requests: Iterable[RequestSequence]) -> None:
         for request in requests:
             self._requests[request.mailbox], self._waiting[request] = request, None
             request.mailbox.report_cancellation_to(self._cancelled)
+            if self.ahead.busy:
+                self.ahead.give_way_to(request.salt, request.text.tokens)
 
     def step(self) -> None:
+        if self.ahead.busy:
+            self.ahead.drop_cancelled()
+            if self.ahead.busy and not self._requests:
+                return self.ahead.step()
         for _ in range(len(self._cancelled)):
             if request := self._requests.get(self._cancelled.popleft()):
                 self._cancel(request)
@@ -94,6 +106,7 @@ class Scheduler:
                         self._deliver(request, plan)
 
     def abort(self, error: BaseException) -> None:
+        self.ahead.drop_all()
         for request in list(self._requests.values()):
             self._end(request, error=error)
 
@@ -137,7 +150,7 @@ class Scheduler:
     def _keep_running(self, request: RequestSequence) -> None:
         """Make room for a request's next rows. The oldest always goes on, so all end in time."""
         if request.state and len(request.text.tokens) > request.state.longest:
-            self._release(request)
+            request.release()
             self._open(request)
         if request.state is None or self._reserve(request):
             return
@@ -154,7 +167,7 @@ class Scheduler:
 
     def _preempt_youngest(self) -> None:
         youngest = self._running.pop()
-        self._release(youngest)
+        youngest.release()
         self._wait_first(youngest)  # its tokens will be read again
 
     def _admit_waiting(self) -> None:
@@ -173,7 +186,7 @@ class Scheduler:
         self._open(request)
         leader, shared = self._leader_of(request)
         if leader and leader.state and shared - request.read >= _WORTH_WAITING:
-            self._release(request)
+            request.release()
             if leader.read < shared:
                 leader.resume_points |= leader.state.resume_points(
                     len(leader.text.tokens) - 1, [shared]
@@ -188,7 +201,7 @@ class Scheduler:
             del self._waiting[request]
             self._running.append(request)
             return True
-        self._release(request)
+        request.release()
         if not self._running:  # a draft model loaded since has shrunk the budget
             raise OutriderError("The request no longer fits in kv_memory.")
         return False
@@ -203,12 +216,12 @@ class Scheduler:
 
     def _open(self, request: RequestSequence) -> None:
         tokens = request.text.tokens
-        request.state = self._target.open(tokens[:-1], request.salt, request.reusable, request.ends)
-        request.resume_points = request.state.resume_points(
-            len(tokens) - 1, request.likely_branches
-        )
+        request.open(self._target, tokens[:-1], request.reusable)
         if not request.written:
             request.metrics.cached_tokens = request.read
+            request.metrics.used_ahead_tokens += self.ahead.used_by(
+                request.salt, tokens, request.read
+            )
 
     def _reserve(self, request: RequestSequence, chunk: int | None = None) -> bool:
         assert request.state is not None
@@ -227,15 +240,6 @@ class Scheduler:
     def _wait_first(self, request: RequestSequence) -> None:
         self._waiting[request] = None
         self._waiting.move_to_end(request, last=False)
-
-    def _release(self, request: RequestSequence, share: bool = True) -> None:
-        state, request.state = request.state, None
-        release_text(request.all_drafters, request.text)
-        try:
-            if state:
-                state.close(share)
-        except Exception as error:  # the answer does not depend on what is kept of it
-            log.warning("A sequence could not be cached: %s.", first_line(error))
 
     @contextlib.contextmanager
     def _failing(self, requests: list[RequestSequence]) -> Iterator[None]:
@@ -259,10 +263,11 @@ class Scheduler:
         self._waiting.pop(request, None)
         self._following.pop(request, None)
         self._running = [other for other in self._running if other is not request]
-        self.metrics += request.metrics
+        self._ended += request.metrics
         self._limits.note_ended_request(is_idle=not self._requests)
+        result = request.result() if last else None
         try:
-            self._release(request, share=error is None)  # a failed pass may have left it half done
+            request.release(share=error is None)  # a failed pass may have left it half done
             if request.written and error is None and request.ends is not ANYWHERE:
                 self.recent_answers.add(request)
             if last:
@@ -273,5 +278,9 @@ class Scheduler:
                 self.on_answer()
             if last and request.ran_alone and self.on_solo_answer:
                 self.on_solo_answer(request.metrics, request.all_drafters)
+            if result and self.after_answer:
+                self.after_answer(request, result)
         finally:
-            request.mailbox.end(last, request.result() if last else None, error)
+            request.mailbox.end(last, result, error)
+        if request.written and error is None and self.after_request:
+            self.after_request(request)

@@ -3,21 +3,19 @@
 import sys
 from typing import Any
 
-from outrider.cache.ends import ANYWHERE
+from outrider.cache.instructions import Instructions
 from outrider.chat.replies.parts import Part, calls_in, merged, text_of
 from outrider.drafters.protocol import Drafter
-from outrider.engine.answer.mailbox import Mailbox
 from outrider.engine.answer.results import Checked, Chunk, FinishReason, Piece, Result
 from outrider.engine.answer.text import AnswerText
 from outrider.engine.request import Request, Scoring
-from outrider.runners.protocol import ModelState
+from outrider.engine.scheduling.prompted import PromptedSequence
 from outrider.sampling.sampler import Logprob, Sampler, logprob_of
 from outrider.speculation.drafter import Text
-from outrider.speculation.sequence import Sequence
 from outrider.speculation.tree import Node, Tree
 
 
-class RequestSequence(Sequence):
+class RequestSequence(PromptedSequence):
     def __init__(
         self,
         request: Request,
@@ -30,18 +28,12 @@ class RequestSequence(Sequence):
     ) -> None:
         """`limit` is the most tokens that it may write."""
         super().__init__(text, drafters, now)
-        self.all_drafters = drafters  # with those that have failed, which may still hold memory
-        self.salt = text.salt  # of its prefixes; drafters may get another
-        self.ends = ANYWHERE  # where it may take up a cached prefix
         self.most_rows = sys.maxsize  # of its prompt in one pass, where memory allows no more
-        self.likely_branches: list[int] = []  # where later prompts may part from this one
-        self.resume_points: set[int] = set()  # where its prefill pauses and is shared
         self.awaited: set[int] = set()  # lengths of its prompt that other requests wait for
-        self.state: ModelState | None = None  # None while it waits for memory
-        self.mailbox = Mailbox(text.prompt_length)
+        self.instructions: Instructions | None = None  # if the disk may keep its system prompt
         self.finish_reason: FinishReason | None = None
         self.ran_alone = True  # whether no other request has shared a pass with it
-        self._request, self._sampler, self._answer, self._limit = request, sampler, answer, limit
+        self.request, self._sampler, self._answer, self._limit = request, sampler, answer, limit
         self._options = sampler.options  # the request's, with the model's defaults
         self._prompt_logprobs: list[Logprob] = []
         self._pieces: list[Piece] = []
@@ -61,11 +53,6 @@ class RequestSequence(Sequence):
         return self._answer.parts
 
     @property
-    def read(self) -> int:
-        """Count the tokens that the target has read."""
-        return len(self.state.tokens) if self.state else 0
-
-    @property
     def unread(self) -> int:
         """Count the tokens that the target has to read before the root."""
         return len(self.text.tokens) - 1 - self.read
@@ -74,9 +61,9 @@ class RequestSequence(Sequence):
     def reusable(self) -> int:
         """Count the first tokens that may come from the prefix cache."""
         if self.scores_prompt:
-            unscored = self._request.unscored_tokens if isinstance(self._request, Scoring) else 1
+            unscored = self.request.unscored_tokens if isinstance(self.request, Scoring) else 1
             return unscored + len(self._prompt_logprobs) - 1
-        return len(self.text.tokens) - 1 if self._request.cache_prompt or self.written else 0
+        return len(self.text.tokens) - 1 if self.request.cache_prompt or self.written else 0
 
     @property
     def scores_prompt(self) -> bool:

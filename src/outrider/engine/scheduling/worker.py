@@ -5,6 +5,7 @@ and Ctrl-C, which Python raises in the main thread, never leaves a step half don
 """
 
 import atexit
+import contextlib
 import os
 import threading
 import weakref
@@ -71,7 +72,7 @@ class Worker:
     def _work(self) -> None:
         while True:
             with self._submitting:
-                if not self._jobs and not self._scheduler.busy:
+                if not (self._jobs or self._scheduler.busy or self._scheduler.ahead.busy):
                     self._awake = False
                     return
             with self._working:
@@ -89,6 +90,9 @@ class Worker:
             self._scheduler.abort(error)
 
     def _pause_if_idle(self) -> bool:
+        if self._awake and not self._scheduler.busy:  # it may be reading ahead, or be about to
+            with contextlib.suppress(OutriderError):
+                self.call(self._scheduler.ahead.drop_all)
         # A request's reader hears of its end just before the step that ended it returns.
         return not self._scheduler.busy and self._working.acquire(timeout=1)
 

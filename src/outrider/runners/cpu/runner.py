@@ -24,7 +24,7 @@ from outrider.models.model import Model
 from outrider.runners.cpu.cut_head import CutHead
 from outrider.runners.cpu.partial import PartialPasses
 from outrider.runners.cpu.programs import Programs
-from outrider.runners.cpu.state import PagedState
+from outrider.runners.cpu.state import PagedState, salt_for
 from outrider.runners.cpu.weight_cache import cached_weights, format_name
 from outrider.runners.limits import PassLimits
 from outrider.runners.runtime import Runtime
@@ -89,8 +89,7 @@ class CpuRunner:
         most: int | None = None,
         ends: Ends = ANYWHERE,
     ) -> PagedState:
-        limits = self._passes.programs.by_longest_text
-        longest = min(n for n in limits if n > len(tokens))  # one more token follows these
+        longest = self._longest(len(tokens))
         return PagedState(
             tokens[:most], salt, self._kinds(), self._prefixes, self._recurrent, ends, longest
         )
@@ -99,8 +98,13 @@ class CpuRunner:
         prefixes, longest = PrefixTree(Budget(1 << 62)), min(self._passes.programs.by_longest_text)
         return PagedState([], None, self._kinds(), prefixes, self._recurrent, longest=longest)
 
-    def keep_prompts_in(self, files: PromptFiles) -> None:
-        self._prefixes = DiskBackedTree(self._prefixes.budget, files)
+    def keep_prompts_in(self, files: PromptFiles, writes_all: bool) -> None:
+        self._prefixes = DiskBackedTree(self._prefixes.budget, files, writes_all)
+
+    def keep_on_disk(self, tokens: Sequence[int], salt: Hashable, prompt_length: int) -> None:
+        assert isinstance(self._prefixes, DiskBackedTree)
+        kinds = [*self._kinds(), *filter(None, [self._recurrent])]
+        self._prefixes.keep(tokens, salt_for(salt, self._longest(prompt_length - 1)), kinds)
 
     def forget(self) -> None:
         self._prefixes.clear()
@@ -126,6 +130,10 @@ class CpuRunner:
         return self._runtime.program(
             tables, self.architecture.attention.heads, recurrent.shape if recurrent else None
         )
+
+    def _longest(self, length: int) -> int:
+        """Return the longest text of the program that reads one more token after so many."""
+        return min(n for n in self._passes.programs.by_longest_text if n > length)
 
     def _kinds(self) -> list[PagedKind]:
         hidden = [HiddenStates(self._kept, self.hidden_size)] if self._kept else []

@@ -27,6 +27,11 @@ class Slot:
     vector: FloatArray | None = None  # the last stage's output; after the pass, the head's input
 
 
+def salt_for(salt: Hashable, longest: int) -> Hashable:
+    """Some models' RoPE has other factors in a longer text, so their keys are cached apart."""
+    return (salt, longest) if longest < sys.maxsize else salt
+
+
 class PagedState:
     to_replay = 0
 
@@ -41,8 +46,7 @@ class PagedState:
         longest: int = sys.maxsize,
     ) -> None:
         self.longest = longest
-        if longest < sys.maxsize:  # RoPE has other factors in a longer text, so their keys differ
-            salt = salt, longest
+        salt = salt_for(salt, longest)
         self._kinds = [*kinds, recurrent] if recurrent else kinds
         match = prefixes.match(tokens, salt, self._kinds, ends)
         self.tokens = list(tokens[: match.length])

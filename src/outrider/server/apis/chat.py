@@ -20,7 +20,7 @@ from outrider.server.apis.reply import Reply
 from outrider.server.apis.toolbox import INPUT
 from outrider.server.errors import ApiError, Json
 
-Limit = f.Count | Literal[-1]
+Limit = f.Limit | Literal[-1]
 # llama.cpp's and Groq's ways to return reasoning.
 ReasoningFormat = Literal["auto", "deepseek", "parsed", "none", "raw", "deepseek-legacy", "hidden"]
 _IN_CONTENT = ("none", "raw", "deepseek-legacy")
@@ -194,7 +194,7 @@ class ChatBody(f.Chatting, WithChoices):
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
         sampling = self._sampling(
             served.engine,
-            max_tokens=next(iter(limits), None),
+            max_tokens=next(iter(limits), None) or None,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             **self._shared_options(),
         )
@@ -217,6 +217,10 @@ class ChatBody(f.Chatting, WithChoices):
             reasoning_in_content=self.include_reasoning and self.reasoning_format in _IN_CONTENT,
         )
         return ChatReply(served, self, requests, streams, layout)
+
+    @property
+    def only_reads(self) -> bool:
+        return 0 in (self.max_tokens, self.max_completion_tokens)
 
     def _tool_fields(self) -> Json:
         choice = self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.flat()

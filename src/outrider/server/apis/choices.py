@@ -49,6 +49,7 @@ class WithChoices(f.Generating):
     model_config = ConfigDict(extra="forbid")
 
     stream_options: StreamOptions = StreamOptions()
+    return_progress: bool = False  # as in llama.cpp
     n: Annotated[int, Field(ge=1, le=f.MOST_CHOICES)] = 1
     best_of: f.Count | None = None
     stop: str | f.List[str] | None = None
@@ -102,6 +103,7 @@ class ChoicesReply(Reply):
         self._engine, self._options, self._n = served.engine, body.stream_options, body.n
         self._sampling, self._began = requests[0].sampling or Sampling(), time.perf_counter()
         self._head = {"id": new_id(self.ID), "created": int(time.time()), "model": served.name}
+        self.shows_progress = body.return_progress
         self._head["seed"] = self._sampling.seed
 
     @abc.abstractmethod
@@ -119,6 +121,10 @@ class ChoicesReply(Reply):
         if self._options.include_steps:
             event["step"] = step_of(self._engine, chunk, time.perf_counter() - self._began)
         yield event
+
+    def progress(self) -> Events:
+        total, read = self.streams[0].prompt_tokens, self.streams[0].prompt_tokens_read
+        yield self._event([]) | {"prompt_progress": {"total": total, "processed": read}}
 
     def closing(self) -> Events:
         if self._options.include_usage:

@@ -32,6 +32,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Repetition = Annotated[float, Field(ge=0.01, le=100)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
+Limit = Annotated[int, Field(ge=0)]  # of an answer's tokens
 Budget = Annotated[int, Field(ge=0)]  # tokens of thinking
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -135,6 +136,11 @@ class Generating(Body, abc.ABC):
         seeds = [derived_seed(sampling.seed or 0, choice) for choice in range(1, n)]
         samplings = [sampling, *(dataclasses.replace(sampling, seed=seed) for seed in seeds)]
         return [Request(prompt, each, **own) for prompt in prompts for each in samplings]
+
+    @property
+    def only_reads(self) -> bool:
+        """Whether it is a chat with a limit of 0 tokens, whose prompt is to be read ahead."""
+        return False
 
     @property
     def _shows_guesses(self) -> bool:

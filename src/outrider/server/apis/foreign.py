@@ -25,7 +25,7 @@ _OFF: dict[str, tuple[Any, ...]] = {
 _CANNOT_AFFECT_THE_ANSWER = {
     *("metadata", "store", "service_tier", "verbosity", "usage"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control"),
-    *("keep_alive", "timings_per_token", "return_progress", "id_slot", "n_keep", "request_id"),
+    *("keep_alive", "timings_per_token", "id_slot", "n_keep", "request_id"),
     *("priority", "provider", "transforms", "extra_body", "extra_headers", "timeout", "ttl"),
     *("promptCacheKey", "reasoningSummary", "textVerbosity", "client_metadata", "session_id"),
     *("spaces_between_special_tokens", "n_cache_reuse", "backend_sampling", "penalize_newline"),

@@ -118,7 +118,7 @@ class MessagesBody(f.Chatting):
     thinking: f.Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None  # its earlier name
-    max_tokens: f.Count | None = None
+    max_tokens: f.Limit | None = None
     stop_sequences: f.List[str] = []
     thread: f.Refused = None
     compaction: f.Refused = None
@@ -131,7 +131,7 @@ class MessagesBody(f.Chatting):
             format = {"type": "json_schema", "json_schema": {"schema": asked.json_schema}}
         stop = self.stop_sequences or None
         sampling = self._sampling(
-            engine, max_tokens=self.max_tokens, stop=stop, response_format=format
+            engine, max_tokens=self.max_tokens or None, stop=stop, response_format=format
         )
         system = [self.system] if isinstance(self.system, str) else [b.text for b in self.system]
         system = [text for text in system if not text.startswith(_BILLING) or "\n" in text.strip()]
@@ -153,6 +153,10 @@ class MessagesBody(f.Chatting):
         self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
     ) -> Reply:
         return MessageReply(served, streams)
+
+    @property
+    def only_reads(self) -> bool:
+        return self.max_tokens == 0
 
     def _tool_fields(self) -> Json:
         box, name = toolbox.Toolbox(), self.tool_choice.name

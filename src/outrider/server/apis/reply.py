@@ -35,6 +35,7 @@ class Reply(abc.ABC):
 
     def __init__(self, streams: Sequence[Stream]) -> None:
         self.streams = streams  # one for each choice
+        self.shows_progress = False
 
     @abc.abstractmethod
     def whole(self, answers: Sequence[Sequence[Chunk]]) -> Json: ...
@@ -50,6 +51,10 @@ class Reply(abc.ABC):
 
     @abc.abstractmethod
     def failure(self, error: ApiError) -> Events: ...
+
+    def progress(self) -> Events:
+        """Say how much of the prompt has been read, if it `shows_progress`."""
+        return iter(())
 
     def keep_alive(self) -> ServerSentEvent:
         return KEEP_ALIVE_COMMENT

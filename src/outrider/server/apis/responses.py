@@ -46,7 +46,7 @@ class ResponsesBody(f.Chatting):
     tools: f.Items[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    max_output_tokens: f.Count | None = None
+    max_output_tokens: f.Limit | None = None
     text: TextConfig = TextConfig()
     reasoning: f.Reasoning = f.Reasoning()
     metadata: Annotated[dict[str, str], Field(max_length=16)] = {}
@@ -72,7 +72,7 @@ class ResponsesBody(f.Chatting):
             raise ApiError("input is empty.", "input")
         sampling = self._sampling(
             engine,
-            max_tokens=self.max_output_tokens,
+            max_tokens=self.max_output_tokens or None,
             response_format=self.text.format.for_engine(),
             logprobs=self.top_logprobs if self.top_logprobs or _LOGPROBS in self.include else None,
         )
@@ -92,6 +92,10 @@ class ResponsesBody(f.Chatting):
     ) -> Reply:
         history = self._history if self.store else None
         return ResponseReply(served, streams, self._echoed(), history, self._toolbox.origins)
+
+    @property
+    def only_reads(self) -> bool:
+        return self.max_output_tokens == 0
 
     def _echoed(self) -> Json:
         """Hosted tools are left out here too, so that none of their secrets is stored."""

@@ -21,6 +21,10 @@ export async function chosenModel(signal) {
   return models.find((model) => model.id === byId("model").value);
 }
 
+export function loadedModel() {
+  return models.find((model) => model.id === byId("model").value && model.loaded);
+}
+
 export async function check() {
   clearTimeout(timer);
   const mine = ++tries;

@@ -28,6 +28,12 @@ export function ask(question, racing) {
   return true;
 }
 
+/** What the server would be sent with this question, or null if none could be sent now. */
+export function fieldsWith(question) {
+  if (running || !settings.areValid()) return null;
+  return settings.fields([...views.flatMap((view) => view.turn.messages), { role: "user", content: question }]);
+}
+
 export function stop() {
   running?.abort();
 }
@@ -71,10 +77,14 @@ async function run() {
   const { turn } = view;
   const fields = settings.fields(views.slice(0, -1).flatMap((each) => each.turn.messages));
   const { signal } = setRunning(new AbortController());
-  let [lastStep, isLoading] = [performance.now(), false];
-  const showProgress = () => view.showProgress((performance.now() - lastStep) / 1000, isLoading);
+  let [lastStep, isLoading, reading] = [performance.now(), false, null];
+  const showProgress = () => view.showProgress((performance.now() - lastStep) / 1000, isLoading, reading);
+  const onReading = (progress) => {
+    reading = progress;
+    showProgress();
+  };
   const onStep = (answer) => {
-    [lastStep, isLoading] = [performance.now(), false];
+    [lastStep, isLoading, reading] = [performance.now(), false, null];
     view.update();
     showProgress();
     inspector.follow(view.answers.find((each) => each.answer === answer));
@@ -89,7 +99,7 @@ async function run() {
   try {
     const model = await connection.chosenModel(signal);
     isLoading = !model.loaded;
-    turn.state = await turn.write(fields, model, signal, onStep);
+    turn.state = await turn.write(fields, model, signal, onStep, onReading);
     connection.check();
   } catch (problem) {
     turn.state = signal.aborted ? "stopped" : "failed";

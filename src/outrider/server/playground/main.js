@@ -3,6 +3,7 @@
 import * as store from "./chat/store.js";
 import * as connection from "./connection.js";
 import * as conversation from "./conversation.js";
+import * as readingAhead from "./reading-ahead.js";
 import { byId, sendOnEnter } from "./view/dom.js";
 import { showLegend } from "./view/legend.js";
 import * as notices from "./view/notices.js";
@@ -42,4 +43,5 @@ addEventListener("keydown", ({ key, isComposing }) => {
 prompt.value ||= store.load("draft") ?? "";
 showLegend();
 conversation.restore();
+readingAhead.start();
 connection.check();

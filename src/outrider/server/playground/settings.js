@@ -13,6 +13,8 @@ const form = byId("settings");
 const inputs = [...form.elements];
 const firstInvalid = () => inputs.find((input) => !input.validity.valid);
 
+export const areValid = () => !firstInvalid();
+
 /** Return whether all is valid. If not, show the field that is not. */
 export function check() {
   const invalid = firstInvalid();

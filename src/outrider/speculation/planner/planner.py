@@ -99,6 +99,11 @@ class Planner:
         costs = self._costs.at(batch.context)
         return costs.seconds(batch.roots) if batch.roots and costs.knows(batch.roots) else 0.0
 
+    def plain_pass_seconds(self, context: int) -> float:
+        """Estimate a pass of one row, or return 0 if none has been timed."""
+        costs = self._costs.at(context)
+        return costs.seconds(1) if costs.knows(1) else 0.0
+
     def _selection(self, batch: Batch) -> Selection | None:
         if self._fixed == 0 or not batch.most_guesses:
             return None

@@ -27,15 +27,21 @@ export async function markdown(text) {
   return (await jsonOf(response)).blocks;
 }
 
-/** Yield the events of a chat completion that hold a step. */
-export async function* steps(fields, signal) {
-  const body = { ...fields, stream: true, stream_options: { include_steps: true } };
+/** Have the server read a chat into its cache. If that fails, so will the real request. */
+export function readAhead(fields, signal) {
+  call("v1/chat/completions", { ...fields, max_tokens: 0 }, signal).catch(() => {});
+}
+
+/** Yield the events of a chat completion that hold a step. `onReading` hears of a long prompt. */
+export async function* steps(fields, signal, onReading) {
+  const body = { ...fields, stream: true, return_progress: true, stream_options: { include_steps: true } };
   for await (const line of linesOf(await call("v1/chat/completions", body, signal))) {
     if (!line.startsWith("data:")) continue; // a blank line, or a comment that keeps it alive
     const data = line.slice("data:".length).trim();
     if (data === "[DONE]") return;
     const event = await jsonOf(new Response(data));
     if (event.error) throw refusal(event.error);
+    if (event.prompt_progress) onReading(event.prompt_progress);
     if (event.step) yield event;
   }
   throw new Problem("connection", HUNG_UP);

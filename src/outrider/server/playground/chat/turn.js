@@ -41,11 +41,11 @@ export class Turn {
    * Answer, race or continue, and return the state in which that ended.
    * `fields` holds the settings and the earlier messages, and `model` is an entry of /v1/models.
    */
-  async write(fields, model, signal, onStep) {
+  async write(fields, model, signal, onStep, onReading) {
     const ask = async (answer, messages, more) => {
       const request = { ...fields, ...more, model: model.id, messages: [...fields.messages, ...messages] };
       let previous = null;
-      for await (const event of api.steps(request, signal)) {
+      for await (const event of api.steps(request, signal, onReading)) {
         answer.add(stepOf(event, previous));
         previous = event;
         onStep(answer);

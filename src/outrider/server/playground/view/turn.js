@@ -39,7 +39,11 @@ export class TurnView {
   }
 
   /** Say what a running turn waits for. `silence` is the seconds since its last step. */
-  showProgress(silence, isLoading) {
+  showProgress(silence, isLoading, reading) {
+    if (reading?.processed) {
+      const [read, total] = [reading.processed, reading.total].map((count) => count.toLocaleString("en"));
+      return setText(this.#status, `Reading ${read} of ${total} tokens…`);
+    }
     const { plain, answer, kept } = this.turn;
     const racing = plain && (answer.steps.length ? "Racing, with guesses…" : "Racing, without guesses first…");
     const waiting = isLoading ? "Loading the model…" : "Waiting for the server…";
