@@ -17,6 +17,7 @@ from outrider import Engine, Model, Result, Sampling
 from outrider.tables import markdown
 
 PASTED_TOKENS, SECONDS_A_WORD, READ_A_SECOND, PAUSE = 1500, 1.0, 4, 0.3
+OLLAMAS_ANSWER = 64  # tokens at most; only its first is timed
 QUESTIONS = [
     "I do not know this part of Python well. Could you tell me in a few plain sentences what "
     "the text above is mainly about?",
@@ -70,7 +71,7 @@ def conversation(engine: Engine, text: str, sampling: Sampling, ollama) -> list[
 def person(engine: Engine, file: Path, args) -> None:
     sampling = Sampling(temperature=0, max_tokens=args.max_tokens)
     with contextlib.ExitStack() as running:
-        given = file, engine.tokenizer, args.threads, 4096, args.max_tokens
+        given = file, engine.tokenizer, args.threads, 4096, min(args.max_tokens, OLLAMAS_ANSWER)
         ollama = args.ollama and running.enter_context(ollama_mode(args.ollama, *given))
         if ollama:
             ollama(engine.encode([{"role": "user", "content": "Say hello."}]))
@@ -106,6 +107,7 @@ def interruption(engine: Engine, file: Path, args) -> None:
 
 
 def idle(engine: Engine, file: Path, args) -> None:
+    engine.forget()
     engine.prefill("Nothing follows this.").wait()
     time.sleep(0.1)
     before = time.process_time()
