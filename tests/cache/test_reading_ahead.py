@@ -1,5 +1,6 @@
 """Prompts that are read before they are sent."""
 
+import functools
 import os
 import threading
 import time
@@ -10,6 +11,7 @@ import pytest
 from outrider import Engine, Model, OutriderError
 from outrider.cache import instructions
 from outrider.engine.scheduling.reading_ahead import MOST_OF_A_CLIENT
+from outrider.server.app import Settings
 from tests import scripted, tiny
 from tests.cache.test_reuse import TEXT
 from tests.engine.test_same_output import PAGE_BYTES
@@ -287,3 +289,35 @@ class TestSystemPromptsOnTheDisk:
     def test_the_files_keep_to_their_share_of_the_disk(self, cached, monkeypatch):
         monkeypatch.setattr(instructions, "SHARE_OF_DISK", 1e-12)
         assert ([cached(text) for text in "123"], cached.files()) == ([0, 0, 0], [])
+
+
+def test_typing_leaves_little_more_in_the_cache_than_sending_does(long_model):
+    typed, sent = (Engine(long_model, drafters="none") for _ in range(2))
+    for length in range(0, 200, 2):
+        typed.prefill([user(ESSAY[:length])]).wait()
+    for engine in (typed, sent):
+        metrics = engine.generate([user(ESSAY[:200])], exactly(1), read_ahead=False).metrics
+        assert (metrics.prompt_tokens - metrics.cached_tokens < 15) == (engine is typed)
+    assert typed.status().kv_bytes <= 2 * sent.status().kv_bytes
+
+
+def test_another_conversation_with_the_same_system_prompt_leaves_it_alone(roomy):
+    engine = Engine(roomy, drafters="none")
+    gate, reading = Turnstile(engine), engine.prefill(TEXT)
+    gate.wait_in_pass()
+    stream = engine.stream([*TEXT[:200], 7], exactly(1))
+    gate.open()
+    assert stream.result() and reading.wait(60) and reading.tokens_read == len(TEXT) - 1
+
+
+def test_it_takes_no_place_in_the_servers_queue(roomy):
+    engine = Engine(roomy, drafters="none")
+    gate, body = Turnstile(engine), {"messages": [user(ESSAY)], "stream": True}
+    with (
+        scripted.served_here(engine, Settings(1)) as url,
+        httpx2.Client(base_url=url, trust_env=False) as client,
+    ):
+        ask = functools.partial(client.stream, "POST", "/v1/chat/completions")
+        with ask(json=body | {"max_tokens": 0}), ask(json=body | {"max_tokens": 1}) as real:
+            gate.open()
+            assert real.status_code == 200

@@ -123,24 +123,21 @@ def test_markdown_is_rendered_and_keeps_its_colours_and_steps(chat, writes):
     assert chat.page.evaluate("navigator.clipboard.readText()") == RICH
 
 
-def test_every_token_has_the_step_and_colour_that_the_server_gave_it(chat, writes):
+def test_every_token_has_the_step_and_colour_that_the_server_gave_it(chat, front, writes):
+    def words(tokens):
+        return [token for token in tokens if re.fullmatch("[a-z😀]", token[0])]
+
     writes("<think>😀 to be or</think>😀 *to be* or `to be`\n\n- 😀 to be or not")
-    with chat.page.expect_response(f"**{CHAT}") as answered:
-        chat.ask("Hello")
+    chat.ask("Hello")
     expect(chat.answer.locator("li")).to_have_text("😀 to be or not")
-    events = [json.loads(line[6:]) for line in answered.value.text().split("\n") if "step" in line]
-    sent = [
+    sent = words(
         [piece["text"], step, bool(piece["drafter"])]
-        for step, event in enumerate(events)
+        for step, event in enumerate(front.steps)
         for piece in event["step"]["pieces"]
-    ]
-    shown = chat.find("[data-step]").evaluate_all(
-        "all => all.map(s => [s.textContent, Number(s.dataset.step), s.matches('.by')])"
     )
-    words = [
-        [token for token in each if re.fullmatch("[a-z😀]", token[0])] for each in (sent, shown)
-    ]
-    assert words[0] == words[1] and any(guessed for *_, guessed in words[1])
+    shown = "all => all.map(s => [s.textContent, Number(s.dataset.step), s.matches('.by')])"
+    chat.until(lambda: words(chat.find("[data-step]").evaluate_all(shown)) == sent)
+    assert any(guessed for *_, guessed in sent)
 
 
 def test_an_answer_parsed_step_by_step_equals_one_parsed_at_once(chat, front, writes):

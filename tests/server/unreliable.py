@@ -22,6 +22,7 @@ class UnreliableServer:
         self.hanging = set()  # paths that get no answer while they are in here
         self.replies = {}  # by path: the status and text that are sent in place of the app's
         self.bodies = {CHAT: [], MARKDOWN: []}
+        self.steps = []  # the events that held one
         self.hang_ups = 0  # of answers that were held back
         self.port, self._models = 0, models
         self.start()
@@ -67,13 +68,16 @@ class UnreliableServer:
             message = await receive()
             body.extend(message.get("body", b""))
             if path in self.bodies and message.get("more_body") is False:
-                self.bodies[path].append(json.loads(body))
+                fields = json.loads(body)
+                self.bodies[path] += [] if fields.get("max_tokens") == 0 else [fields]  # no drafts
             self.hang_ups += message["type"] == "http.disconnect" and steps > self.steps_allowed
             return message
 
         async def sending(message):
             nonlocal steps
-            steps += b'"step"' in message.get("body", b"")
+            if b'"step"' in (data := message.get("body", b"")):
+                steps += 1
+                self.steps.append(json.loads(data.removeprefix(b"data: ")))
             while steps > self.steps_allowed:
                 await asyncio.sleep(0.01)
             await send(message)

@@ -20,6 +20,7 @@ class Budget:
         self.clock = 0  # counts the times that a block has become idle
         self._idle_blocks: OrderedDict[Block, int] = OrderedDict()  # with that time, oldest first
         self._spared_from: int | None = None
+        self._newly_cached: list[Block] | None = None
         self._deferred: deque[Callable[[], None]] = deque()
 
     def make_room(self, size: int) -> bool:
@@ -41,6 +42,15 @@ class Budget:
             yield
         finally:
             self._spared_from = before
+
+    @contextlib.contextmanager
+    def noting_cached(self, blocks: "list[Block]") -> Iterator[None]:
+        """Add to this list each block that a prefix tree takes in here."""
+        self._newly_cached = blocks
+        try:
+            yield
+        finally:
+            self._newly_cached = None
 
     def defer(self, cleanup: Callable[[], None]) -> None:
         """Leave work for the engine's thread. Any thread may call this, even in a finalizer."""
@@ -111,6 +121,8 @@ class Block:
         """Note that a prefix tree has taken this block, which must be held."""
         self.uncache()  # the tree may have had it when fewer of its tokens were written
         self.cached_tokens, self._on_uncache = tokens, on_uncache
+        if self._budget._newly_cached is not None:
+            self._budget._newly_cached.append(self)
 
     def uncache(self) -> None:
         if self._on_uncache is None:

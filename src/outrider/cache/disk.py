@@ -81,9 +81,12 @@ class PromptFiles:
         try:
             self._write(new, now)
         except (OSError, OutriderError) as error:
-            if not self._has_warned:
-                log.warning("A prompt could not be kept on the disk: %s.", first_line(error))
-            self._has_warned = True
+            self.warn_once(error)
+
+    def warn_once(self, error: Exception) -> None:
+        if not self._has_warned:
+            log.warning("A prompt could not be kept on the disk: %s.", first_line(error))
+        self._has_warned = True
 
     def _write(self, blocks: dict[str, tuple[int, Bytes]], now: int) -> None:
         if not blocks:

@@ -6,11 +6,12 @@ a digest of each recent system prompt, with two bytes that tell its first conver
 
 import hashlib
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from outrider import stored
+from outrider.errors import OutriderError
 
 FEWEST_TOKENS = 1024
 LARGEST_FOLDER = 4_000_000_000  # bytes
@@ -26,8 +27,8 @@ class Instructions(NamedTuple):
 
 
 class SeenInstructions:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / _SEEN_FILE
+    def __init__(self, folder: Path, on_failure: Callable[[Exception], None]) -> None:
+        self._path, self._on_failure = folder / _SEEN_FILE, on_failure
 
     def is_common(self, tokens: Sequence[int], salt: Hashable, conversation: str) -> bool:
         """Note a conversation, and tell whether another has begun with these tokens."""
@@ -39,5 +40,8 @@ class SeenInstructions:
         seen = stored.INSTRUCTIONS.read(self._path, lambda record: dict(record["seen"])) or {}
         if key not in seen:
             latest = [*seen.items(), (key, mark)][-_MOST_SEEN:]
-            stored.INSTRUCTIONS.try_write(self._path, {"seen": latest})
+            try:
+                stored.INSTRUCTIONS.write(self._path, {"seen": latest})
+            except OutriderError as error:
+                self._on_failure(error)
         return bool(seen.get(key, mark) != mark)

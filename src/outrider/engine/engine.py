@@ -90,9 +90,7 @@ class Engine:
             optional_number("prefill_chunk", prefill_chunk, 1, 1024),
             optional_number("threads", threads, 1, 1024),
             optional_number("kv_memory", kv_memory, 1),
-            "system"
-            if prompt_cache == "system"
-            else real_number("prompt_cache", prompt_cache or 0, 0, 1e6),
+            _prompt_cache(prompt_cache),
             offline,
             confirm,
         )
@@ -372,6 +370,14 @@ class Engine:
         if self._parts.memory_files is None:
             raise OutriderError("This engine has no lookup memory. Add lookup to its drafters.")
         return self._parts.memory_files
+
+
+def _prompt_cache(given: object) -> float | Literal["system"]:
+    if given == "system":
+        return "system"
+    return real_number(
+        'prompt_cache, unless it is "system",', 0 if given is None else given, 0, 1e6
+    )
 
 
 def _target_model(target: Model | Source, **options: Any) -> Model:

@@ -185,7 +185,7 @@ def _keep_prompts(
         folder, instructions.LARGEST_FOLDER, identity, instructions.SHARE_OF_DISK
     )
     runner.keep_prompts_in(files, writes_all=False)
-    seen = instructions.SeenInstructions(folder)
+    seen = instructions.SeenInstructions(folder, files.warn_once)
 
     def keep_if_common(request: RequestSequence) -> None:
         if found := request.instructions:

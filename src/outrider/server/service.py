@@ -98,7 +98,11 @@ class Service:
                 lambda: streams.extend(submit(served.engine, each) for each in requests)
             )
         self._watch(streams, held)
-        return await self._in_thread(lambda: fields.reply(served, requests, streams))
+        reply = await self._in_thread(lambda: fields.reply(served, requests, streams))
+        if fields.only_reads:  # it must keep no request from its place in the queue, or its model
+            held.close()
+            self._watch(streams, held)
+        return reply
 
     async def _read(self, request: HttpRequest, kind: type[B], held: contextlib.ExitStack) -> B:
         if request.method == "GET":

@@ -1,6 +1,7 @@
 """The command, which reads from a terminal or from a pipe."""
 
 import contextlib
+import dataclasses
 import io
 import sys
 from collections.abc import Iterable, Iterator
@@ -56,8 +57,8 @@ def chat(
             typing.close()
             return engine_flags.ask(question)
 
-        own = engine_flags.keeping_system_prompts() if history else engine_flags
-        engine = own.recipe(model, drafters)(confirm=ask)
+        own = engine_flags if history else dataclasses.replace(engine_flags, prompt_cache=0)
+        engine = own.keeping_system_prompts().recipe(model, drafters)(confirm=ask)
         if not engine.chat_template:
             raise OutriderError(f"{model} has no chat template. Give one with --chat-template.")
         memory_flags.load(engine)

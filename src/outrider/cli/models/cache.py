@@ -57,7 +57,7 @@ def cache(
 
 
 def _entries(folder: Path, kind: str) -> list[Path]:
-    if kind == stored.PROMPTS.kind:  # its thousands of files have no names worth showing
+    if kind in (stored.PROMPTS.kind, stored.INSTRUCTIONS.kind):  # no file has a telling name
         return [folder] * folder.exists()
     paths = [path for path in sorted(folder.glob("*")) if path.suffix != ".lock"]
     return list(filter(Path.is_dir, paths)) if kind == stored.HEADS.kind else paths

@@ -91,7 +91,7 @@ def _as_sent_back(chat: Sequence[Message], result: Result) -> Message:
     """Some clients send an answer's reasoning back, and some do not. Earlier answers show which."""
     answers = [message for message in chat if message["role"] == "assistant"]
     message = result.message
-    if not answers or any(answers[-1].get(key) for key in REASONING_KEYS):
+    if not answers or any(answer.get(key) for answer in answers for key in REASONING_KEYS):
         return message
     message.pop("reasoning_content", None)
     has_tags = THOUGHT in str(answers[-1].get("content")) and not result.tool_calls

@@ -8,10 +8,11 @@ import logging
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any
 
-from outrider.cache.budget import Budget
+from outrider.cache.budget import Block, Budget
 from outrider.cache.ends import ANYWHERE
 from outrider.cache.kinds import PAGE_SLOTS
 from outrider.drafters.protocol import Drafter
@@ -43,6 +44,7 @@ class ExpectedPrompt(PromptedSequence):
     def __init__(self, text: Text, drafters: list[Drafter]) -> None:
         super().__init__(text, drafters, time.perf_counter())
         self.tokens = text.tokens  # of which all but the last are read
+        self.draft = range(0)  # the tokens of a last message that may still be being typed
         self.since = 0  # the budget's clock when it was made
 
     def pick(self, output: Any) -> int:
@@ -70,13 +72,29 @@ class _Expectation:
     salt: Hashable
     tokens: list[int]
     span: range = range(0)
+    leftovers: list[Block] = field(default_factory=list)  # that were cached for a draft's end
 
 
-def _are_one_conversation(one: list[int], other: list[int]) -> bool:
-    """Only whole pages count, so that the outcome tells no more of a text than the cache does."""
-    shorter = min(len(one), len(other))
-    pages = max(shorter - _CHANGING_END, shorter // 2) // PAGE_SLOTS
-    return shared_length(one, other) >= max(1, pages) * PAGE_SLOTS
+def _replaces(newer: list[int], older: list[int]) -> bool:
+    """Tell whether a prompt goes on from an older one, or changes only its end.
+
+    Only whole pages count, so that the outcome tells no more of a text than the cache does.
+    """
+    pages = max(len(older) - _CHANGING_END, len(older) // 2) // PAGE_SLOTS
+    return shared_length(newer, older) >= max(1, pages) * PAGE_SLOTS
+
+
+def _is_redrafted(older: _Expectation, prompt: ExpectedPrompt) -> bool:
+    """A prompt that is too short to tell counts as an earlier draft. It is soon read again."""
+    return len(older.tokens) <= _CHANGING_END or _replaces(prompt.tokens, older.tokens)
+
+
+def _uncache_unless_held(blocks: list[Block]) -> list[Block]:
+    """Keep a draft from leaving a page at each pause in its typing. Return the held blocks."""
+    for block in blocks:
+        if not block.holders:
+            block.uncache()
+    return [block for block in blocks if block.holders]
 
 
 class ReadingAhead:
@@ -108,7 +126,7 @@ class ReadingAhead:
         self._pause()
         for each in list(self._waiting):
             known = each.tokens if isinstance(each, ExpectedPrompt) else None
-            if each.salt == salt and known and _are_one_conversation(known, tokens):
+            if each.salt == salt and known and _replaces(tokens, known):
                 self._end(each)
 
     def used_by(self, salt: Hashable, tokens: list[int], cached: int) -> int:
@@ -119,6 +137,8 @@ class ReadingAhead:
             if shared >= len(each.tokens) - 1:
                 self._unused.pop(salt, None)
             end = min(cached, shared, each.span.stop)
+            if end > each.span.start:
+                each.leftovers = []  # some are a request's now
             used.update(range(each.span.start, end))
             each.span = range(max(each.span.start, end), each.span.stop)  # none counts twice
         return len(used)
@@ -196,7 +216,8 @@ class ReadingAhead:
         prompt.mailbox.tokens_read, self.tokens_read = end, self.tokens_read + count
         self._expectations[-1].span = range(self._expectations[-1].span.start, end)
         if end in prompt.resume_points:
-            prompt.state.share()
+            with self._noting_leftovers(prompt):
+                prompt.state.share()
         if count == self._rows:
             self._fit_rows(batch)
         return True
@@ -235,21 +256,32 @@ class ReadingAhead:
         start = prompt.mailbox.tokens_read = prompt.read
         known = prompt.tokens[: start + 1]
         prompt.text = dataclasses.replace(prompt.text, tokens=known, prompt_length=len(known))
+        leftovers: list[Block] = []
         for each in list(self._expectations):
-            if each.salt == prompt.salt and _are_one_conversation(each.tokens, prompt.tokens):
+            if each.salt == prompt.salt and _is_redrafted(each, prompt):
                 self._expectations.remove(each)
+                leftovers += _uncache_unless_held(each.leftovers)
                 start = (
                     min(start, each.span.start) if each.span and each.span.stop >= start else start
                 )
         self._expectations.append(
-            _Expectation(prompt.salt, prompt.tokens, range(start, prompt.read))
+            _Expectation(prompt.salt, prompt.tokens, range(start, prompt.read), leftovers)
         )
 
     def _pause(self, share: bool = True) -> None:
         prompt, self.current = self.current, None
         if prompt:
-            with self._budget.sparing(prompt.since):
+            with self._budget.sparing(prompt.since), self._noting_leftovers(prompt):
                 prompt.release(share)
+
+    def _noting_leftovers(self, prompt: ExpectedPrompt) -> AbstractContextManager[None]:
+        """What is cached inside a draft's page, or after its text, is of no use once it changes."""
+        read, draft = prompt.read, prompt.draft
+        is_passing = (
+            draft.stop and read >= draft.start and (read % PAGE_SLOTS or read >= draft.stop)
+        )
+        leftovers = self._expectations[-1].leftovers if is_passing and self._expectations else []
+        return self._budget.noting_cached(leftovers)
 
     def _end(self, prompt: ExpectedPrompt | _NextTurn) -> None:
         if prompt is self.current:

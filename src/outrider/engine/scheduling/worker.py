@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -20,6 +21,8 @@ from outrider.errors import OutriderError
 
 T = TypeVar("T")
 Job = tuple[Callable[[], Any], Future[Any]]
+
+_POLL = 0.002  # seconds
 
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 _paused_for_fork = threading.local()
@@ -85,6 +88,9 @@ class Worker:
         if self._refusal:  # not raised here, as its traceback would keep the engine in memory
             return self._scheduler.abort(OutriderError(self._refusal))
         try:
+            if not self._scheduler.busy and any(other._scheduler.busy for other in list(_workers)):
+                self._scheduler.ahead.drop_cancelled()
+                return time.sleep(_POLL)  # reading ahead would slow another engine's request
             self._scheduler.step()
         except BaseException as error:  # readers must hear of it, or they would wait forever
             self._scheduler.abort(error)

@@ -90,7 +90,7 @@ class ResponsesBody(f.Chatting):
     def reply(
         self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
     ) -> Reply:
-        history = self._history if self.store else None
+        history = self._history if self.store and not self.only_reads else None
         return ResponseReply(served, streams, self._echoed(), history, self._toolbox.origins)
 
     @property
