@@ -75,7 +75,7 @@ class UnreliableServer:
 
         async def sending(message):
             nonlocal steps
-            if b'"step"' in (data := message.get("body", b"")):
+            if path == CHAT and b'"step"' in (data := message.get("body", b"")):
                 steps += 1
                 self.steps.append(json.loads(data.removeprefix(b"data: ")))
             while steps > self.steps_allowed:
