@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from outrider.chat.replies.forms import ID_PATTERN
 from outrider.chat.template import REASONING_KEYS, Message
@@ -11,13 +11,22 @@ from outrider.chat.template import REASONING_KEYS, Message
 Chat = list[Message]
 
 
+def opening_systems(chat: Sequence[Message]) -> Chat:
+    """Return the system's messages that a chat begins with. It need not have been checked yet."""
+
+    def is_systems(message: Message) -> bool:
+        return isinstance(message, Mapping) and message.get("role") in ("system", "developer")
+
+    return list(itertools.takewhile(is_systems, chat))
+
+
 def with_opening_systems_joined(chat: Chat) -> Chat:
-    opening = _opening_systems(chat)
+    opening = opening_systems(chat)
     return [_joined(*opening), *chat[len(opening) :]] if opening else chat
 
 
 def with_later_systems_as_users(chat: Chat) -> Chat:
-    start = len(_opening_systems(chat))
+    start = len(opening_systems(chat))
     return chat[:start] + [
         {**message, "role": "user"} if message["role"] == "system" else message
         for message in chat[start:]
@@ -26,7 +35,7 @@ def with_later_systems_as_users(chat: Chat) -> Chat:
 
 def without_system_role(chat: Chat) -> Chat:
     """Put the system's text at the start of the user's first message."""
-    if not _opening_systems(chat):
+    if not opening_systems(chat):
         return chat
     count = 2 if chat[1:] and chat[1]["role"] == "user" else 1
     return [{**_joined(*chat[:count]), "role": "user"}, *chat[count:]]
@@ -34,7 +43,7 @@ def without_system_role(chat: Chat) -> Chat:
 
 def with_user_first(chat: Chat) -> Chat:
     """Put an empty message of the user's before an assistant who speaks first, or speaks alone."""
-    start = len(_opening_systems(chat))
+    start = len(opening_systems(chat))
     if chat[start:] and chat[start]["role"] == "user":
         return chat
     return [*chat[:start], {"role": "user", "content": ""}, *chat[start:]]
@@ -141,10 +150,6 @@ def with_text_or_reasoning(message: Message) -> Message:
     """Before a call, gpt-oss's template has room for only one of the two."""
     is_crowded = message.get("tool_calls") and message.get("content")
     return {k: v for k, v in message.items() if not (is_crowded and k in REASONING_KEYS)}
-
-
-def _opening_systems(chat: Chat) -> Chat:
-    return list(itertools.takewhile(lambda message: message["role"] == "system", chat))
 
 
 def _joined(*messages: Message) -> Message:

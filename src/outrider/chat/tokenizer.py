@@ -105,7 +105,9 @@ class ChatTokenizer(Tokenizer):
         """
         chats = [{"role": "system", "content": "."}, *GREETING], GREETING
         turns = "".join(self.template.attempt(chat, add_generation_prompt=False) for chat in chats)
-        marks = {usual(mark) for mark in (self.dialect.thinking or ())[:3] if mark}
+        thinking = self.dialect.thinking
+        own = (thinking.open, thinking.close, thinking.answer) if thinking else ()
+        marks = {usual(mark) for mark in own if mark}
         for form in _texts_in((self.dialect.thinking, self.dialect.calls)):
             for text in re.split(f"{NAME}|{KEY}|{ID}", usual(form)):
                 held = [marker for marker in markers if marker in text]

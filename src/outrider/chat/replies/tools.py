@@ -66,6 +66,11 @@ class Tools:
         )
 
 
+def is_free_text(format: object, tools: Tools | None) -> bool:
+    """Tell whether a reply may be any text, as it is held neither to a format nor to a call."""
+    return format is None and not (tools and tools.required)
+
+
 def _as_text(tools: Sequence[Tool]) -> str:
     with contextlib.suppress(
         TypeError, ValueError, RecursionError

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from outrider.cache.instructions import FEWEST_TOKENS, Instructions
 from outrider.cache.kinds import PAGE_SLOTS
+from outrider.chat.rewrites import opening_systems
 from outrider.chat.template import REASONING_KEYS, THOUGHT, Message
 from outrider.engine.answer.results import Result
 from outrider.engine.prompt.encoder import Encoder
@@ -61,7 +62,7 @@ class Expecting:
         self, request: Request, chat: Sequence[Message], tokens: list[int]
     ) -> Instructions | None:
         """Find the whole pages of a long system prompt and its tools, with no word of a user's."""
-        opening = list(itertools.takewhile(lambda m: m["role"] in ("system", "developer"), chat))
+        opening = opening_systems(chat)
         tools = request.checked_tools
         if len(tokens) < FEWEST_TOKENS or not (opening or tools):
             return None

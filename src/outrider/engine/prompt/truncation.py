@@ -5,6 +5,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
+from outrider.chat.rewrites import opening_systems
 from outrider.chat.template import Message
 from outrider.errors import PromptTooLong
 from outrider.models.text.tokenizer import Tokenizer
@@ -27,7 +28,7 @@ def truncated(
     in their places as it grows.
     """
     roles = [message.get("role") if isinstance(message, Mapping) else None for message in chat]
-    opening = len(list(itertools.takewhile(lambda role: role in ("system", "developer"), roles)))
+    opening = len(opening_systems(chat))
     question = max((n for n, role in enumerate(roles) if role == "user"), default=0)
     # A call stays with its results, and an earlier question with its answer.
     starts = [

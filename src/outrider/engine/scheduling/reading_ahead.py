@@ -223,7 +223,7 @@ class ReadingAhead:
         return True
 
     def _fit_rows(self, batch: Batch) -> None:
-        if plain := self._planner.plain_pass_seconds(batch.context):
+        if plain := self._planner.pass_seconds(1, batch.context):
             passes = (batch.ended - batch.started) / plain
             if passes > _LONGEST_CHUNK:
                 self._rows = max(_FEWEST_ROWS, self._rows // 2)

@@ -96,13 +96,12 @@ class Planner:
 
     def plain_seconds(self, batch: Batch) -> float:
         """Estimate this batch's step without guesses, or return 0 if none has been timed."""
-        costs = self._costs.at(batch.context)
-        return costs.seconds(batch.roots) if batch.roots and costs.knows(batch.roots) else 0.0
+        return self.pass_seconds(batch.roots, batch.context) if batch.roots else 0.0
 
-    def plain_pass_seconds(self, context: int) -> float:
-        """Estimate a pass of one row, or return 0 if none has been timed."""
+    def pass_seconds(self, rows: int, context: int) -> float:
+        """Estimate a pass of so many rows, or return 0 if none has been timed."""
         costs = self._costs.at(context)
-        return costs.seconds(1) if costs.knows(1) else 0.0
+        return costs.seconds(rows) if costs.knows(rows) else 0.0
 
     def _selection(self, batch: Batch) -> Selection | None:
         if self._fixed == 0 or not batch.most_guesses:
