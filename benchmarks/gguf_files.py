@@ -1,12 +1,14 @@
 """A model as GGUF, quantised by llama.cpp itself, so that the peer runs the same checkpoint."""
 
 import difflib
+import functools
 import heapq
 from pathlib import Path
 
 from outrider import Model
 from outrider.convert.job import write_gguf
 from outrider.models.checkpoint import Checkpoint
+from outrider.runners.cpu.calibration import importance_on
 
 CALIBRATION = heapq.__about__ + difflib.SequenceMatcher.__doc__  # not the text that is scored
 PEER_FORMAT = {"q8": "Q8_0", "q4": "Q4_0", "Q8_0": "Q8_0", "Q4_K_M": "Q4_K_M"}
@@ -18,7 +20,9 @@ def gguf_file(name: str, weights: str) -> Path:
     checkpoint, kind = Checkpoint.find(model, offline=False), PEER_FORMAT.get(weights, weights)
     path = model.cache / "benchmarks" / f"{checkpoint.short_name}-{kind}.gguf"
     if not path.exists() and weights == "calibrated":
-        write_gguf(Model(name, weights="q4"), path, text=CALIBRATION)
+        write_gguf(
+            Model(name, weights="q4"), path, (), functools.partial(importance_on, CALIBRATION, None)
+        )
     if not path.exists():
         import llama_cpp
 

@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from outrider import Engine, _core
+from outrider.models.gguf import llama_library
 from tests.hub import Hub, running
 
 # Tests start many processes, and each would otherwise compile all of Outrider again.
@@ -43,6 +44,13 @@ def tiny():
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     os.environ["OUTRIDER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def without_llama_cpp(request, monkeypatch):
+    """Only `make test-full` installs it, and the other tests must not depend on whether it has."""
+    if not request.node.get_closest_marker("full"):
+        monkeypatch.setattr(llama_library, "is_installed", lambda: False)
 
 
 @pytest.fixture(scope="session")

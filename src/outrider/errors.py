@@ -15,8 +15,8 @@ class OutriderError(Exception):
         self.field = field  # the option of a request that is at fault, if one is
 
 
-class NotNative(OutriderError):
-    """The native backend cannot run a model, though torch may."""
+class Unsupported(OutriderError):
+    """One backend cannot run a model, though another may."""
 
 
 class PromptTooLong(OutriderError):

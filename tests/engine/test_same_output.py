@@ -188,7 +188,7 @@ def test_guesses_change_nothing_with_keys_and_values_of_8_bits(target, draft, pl
     result = Engine(model, drafters=f"model:{draft}", draft_tokens=6).generate(PROMPT, SEEDED)
     assert result.logprobs == expected.logprobs != plain.generate(PROMPT, SEEDED).logprobs
     assert 0 < result.metrics.accepted < result.metrics.drafted
-    with pytest.raises(OutriderError, match="Only the native backend has kv_bits"):
+    with pytest.raises(OutriderError, match="torch backend has no kv_bits"):
         Engine(model, backend="torch")
     with pytest.raises(OutriderError, match="kv_bits must be 8 or 16"):
         Model(target, kv_bits=4)

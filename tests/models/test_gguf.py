@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 import struct
@@ -17,6 +18,7 @@ from outrider.convert.job import write_gguf
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf.pretokenizers import PRE_TOKENIZERS
 from outrider.models.gguf.vocabulary import tokenizer_files
+from outrider.runners.cpu.calibration import importance_on
 from tests import tiny
 from tests.runners.test_cpu import LONG, TOKENS, TOLERANCE, error, load, read
 
@@ -150,7 +152,10 @@ def test_a_pattern_picks_a_format_and_other_types_are_converted(target, tmp_path
 def test_calibration_brings_the_logits_closer(target, tmp_path):
     exact, errors = read(load(target, "bf16"), TOKENS), []
     for text in (None, tiny.topics["objects"]):
-        write_gguf(Model(target, weights="q4"), path := tmp_path / f"{bool(text)}.gguf", text=text)
+        calibration = text and functools.partial(importance_on, text, None)
+        write_gguf(
+            Model(target, weights="q4"), path := tmp_path / f"{bool(text)}.gguf", (), calibration
+        )
         errors.append((read(load(path, None), TOKENS) - exact).std())
     assert errors[1] < errors[0]
 
@@ -316,7 +321,7 @@ def test_convert_keeps_the_sampling_defaults(folder):
 
 
 def test_every_pre_tokenizer_loses_no_text_and_smaug_splits_as_llama_3_does(file, tmp_path):
-    metadata, text = Checkpoint.find(Model(file), True).gguf._metadata, "It's 12345 types;\n\n 漢é"
+    metadata, text = Checkpoint.find(Model(file), True).gguf.metadata, "It's 12345 types;\n\n 漢é"
     words = {}
     for name, splitting in PRE_TOKENIZERS.items():
         metadata.values["tokenizer.ggml.pre"] = name

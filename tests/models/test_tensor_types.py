@@ -133,7 +133,7 @@ def test_fp8_takes_the_scale_of_its_matrix_or_expert(tmp_path, family):
 def test_a_scale_that_is_no_number_or_has_another_shape_is_refused(file, tmp_path):
     number, blocks, _ = random_blocks("TQ2_0")
     scales = {"blk.0.ffn_down.scale": np.ones(ROWS, np.float32)}
-    with pytest.raises(OutriderError, match="Only one scale for each matrix"):
+    with pytest.raises(OutriderError, match="only one scale for each matrix"):
         Engine(with_blocks(file, tmp_path / "a.gguf", number, blocks, **scales))
     blocks[5, -2:] = 0xFF
     with pytest.raises(OutriderError, match=f"{NAME} holds NaN"):

@@ -20,7 +20,7 @@ from outrider.architectures.qwen3 import Qwen3
 from outrider.architectures.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from outrider.architectures.qwen3_moe import Qwen3Moe
 from outrider.architectures.smollm3 import SmolLm3
-from outrider.errors import NotNative, OutriderError
+from outrider.errors import OutriderError, Unsupported
 from outrider.files.config import Config
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
@@ -46,6 +46,7 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "qwen3_5_moe_text": Qwen35Moe,
     "smollm3": SmolLm3,
 }
+NOT_NATIVE = "outrider_not_native"  # in the config of a GGUF file: why it cannot run here
 WRAPPERS = {  # models that also see images, and their text model unless its section names another
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
@@ -69,6 +70,8 @@ class Configured(Protocol):
 
 
 def architecture_of(checkpoint: Configured, max_context: int | None = None) -> Architecture:
+    if why := checkpoint.config.get(NOT_NATIVE):
+        raise Unsupported(why)
     classes = str(checkpoint.config.get("architectures", ""))
     if task := re.search(r"For(?!CausalLM|ConditionalGeneration)\w+", classes):
         raise OutriderError(
@@ -77,14 +80,14 @@ def architecture_of(checkpoint: Configured, max_context: int | None = None) -> A
     config = text_config(checkpoint.config)
     family = str(config.get("model_type"))
     if family not in ARCHITECTURES:
-        raise NotNative(
+        raise Unsupported(
             f"{checkpoint.short_name} has the architecture {family!r}, which the native backend "
             "lacks."
         )
     quantised = config.section("quantization_config")
     method = quantised.get("quant_method")
     if quantised.values and method != "fp8" and (method, family) != ("mxfp4", "gpt_oss"):
-        raise NotNative(
+        raise Unsupported(
             f"{checkpoint.short_name} is already quantised, in a form that is not ours."
         )
     return ARCHITECTURES[family](config, max_context)

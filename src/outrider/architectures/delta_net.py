@@ -8,7 +8,7 @@ from outrider import _core
 from outrider.architectures.caches import Recurrence
 from outrider.architectures.listing import Listing
 from outrider.architectures.weight import Slice, Weight, parameter
-from outrider.errors import NotNative
+from outrider.errors import Unsupported
 from outrider.files.config import Config
 
 _QKV, _Z = "linear_attn.in_proj_qkv", "linear_attn.in_proj_z"
@@ -26,7 +26,7 @@ def _shape_of(config: Config) -> Recurrence:
         or value_size % 16
         or not 2 <= taps <= _core.MOST_TAPS
     ):
-        raise NotNative(
+        raise Unsupported(
             f"In {config.path}, linear_num_value_heads must be a multiple of linear_num_key_heads, "
             "linear_key_head_dim of 8 and linear_value_head_dim of 16, and linear_conv_kernel_dim "
             f"from 2 to {_core.MOST_TAPS}."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from outrider import _core
 from outrider.architectures.listing import Listing
 from outrider.architectures.weight import Slice, Weight
-from outrider.errors import NotNative
+from outrider.errors import Unsupported
 
 MOST_EXPERTS = 1024
 
@@ -28,7 +28,7 @@ class Experts:
 
     def __post_init__(self) -> None:
         if self.inner % 8:
-            raise NotNative(f"An expert's intermediate size is {self.inner}, no multiple of 8.")
+            raise Unsupported(f"An expert's intermediate size is {self.inner}, no multiple of 8.")
 
     def replace(self, dense: dict[str, Weight], hidden: int) -> dict[str, Weight]:
         others = {name: w for name, w in dense.items() if name not in ("gate_up", "down")}

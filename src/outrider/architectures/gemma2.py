@@ -10,7 +10,7 @@ from outrider.architectures.llama import Llama, defaults
 from outrider.architectures.protocol import Rule
 from outrider.architectures.rope import FULL, SLIDING
 from outrider.architectures.weight import Weight
-from outrider.errors import NotNative
+from outrider.errors import Unsupported
 from outrider.files.config import Config
 
 
@@ -47,7 +47,7 @@ class Gemma2(Llama):
 
     def rule(self, layer: int, context: int) -> Rule:
         if self.config.get("use_bidirectional_attention"):
-            raise NotNative(
+            raise Unsupported(
                 f"{self.config.path} has use_bidirectional_attention, which is not run."
             )
         scale = 1 / math.sqrt(self.config.number("query_pre_attn_scalar", 256, 1e-3, 1e9))

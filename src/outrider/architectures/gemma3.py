@@ -7,7 +7,7 @@ from outrider.architectures.llama import defaults
 from outrider.architectures.qwen3 import head_norms
 from outrider.architectures.rope import FULL, SLIDING, rope_settings
 from outrider.architectures.weight import Weight
-from outrider.errors import NotNative
+from outrider.errors import Unsupported
 from outrider.files.config import Config
 
 
@@ -22,7 +22,7 @@ class Gemma3(Gemma2):
     def __init__(self, config: Config, max_context: int | None = None) -> None:
         super().__init__(config, max_context)
         if self.config.get("attn_logit_softcapping"):
-            raise NotNative(f"{config.path} has attn_logit_softcapping, which Gemma 3 lacks.")
+            raise Unsupported(f"{config.path} has attn_logit_softcapping, which Gemma 3 lacks.")
 
     def rope(self, layer: int) -> Config:
         config, window = self.config, self.window(layer)

@@ -14,7 +14,7 @@ from outrider.architectures.protocol import AttentionShape, Rule
 from outrider.architectures.qwen3 import head_norms
 from outrider.architectures.rope import FULL, SLIDING, rope_of_layer_type
 from outrider.architectures.weight import Weight, parameter
-from outrider.errors import NotNative
+from outrider.errors import Unsupported
 from outrider.files.config import Config
 
 _ROPE = {
@@ -47,7 +47,7 @@ class Gemma4(Gemma2):
         self._input_size = int(config.number("hidden_size_per_layer_input", 0, 0, 1 << 14))
         self._input_tokens = int(config.number("vocab_size_per_layer_input", 262_144, 0, 1 << 24))
         if self._input_size % 8 or (self._input_size and self._input_tokens < self.vocab_size):
-            raise NotNative(
+            raise Unsupported(
                 f"In {config.path}, hidden_size_per_layer_input must be a multiple of 8, and "
                 "vocab_size_per_layer_input at least vocab_size."
             )
@@ -79,7 +79,9 @@ class Gemma4(Gemma2):
         size = own.count("head_dim", usual.head_size, 1024)
         unknown = own.values.keys() - {"num_key_value_heads", "head_dim"}
         if unknown or size % 8 or usual.heads % kv_heads:
-            raise NotNative(f"{own.path} has a per_layer_config or global heads that are not run.")
+            raise Unsupported(
+                f"{own.path} has a per_layer_config or global heads that are not run."
+            )
         return replace(usual, kv_heads=kv_heads, head_size=size)
 
     def _own_settings(self, layer: int) -> Config:
@@ -100,7 +102,7 @@ class Gemma4(Gemma2):
             return super().cache(layer)
         alike = [n for n in range(self._first_shared) if self.kind(n) == self.kind(layer)]
         if not alike or self.shape(alike[-1]) != self.shape(layer):
-            raise NotNative(
+            raise Unsupported(
                 f"In {self.config.path}, layer {layer} has no earlier one to share keys with."
             )
         return SharedKeyValues(alike[-1])

@@ -11,7 +11,7 @@ from outrider.architectures.gguf_family import GgufFamily
 from outrider.architectures.listing import Listing
 from outrider.architectures.protocol import AttentionShape, Ports, Rule, Weights
 from outrider.architectures.weight import Weight
-from outrider.errors import NotNative
+from outrider.errors import Unsupported
 from outrider.files.config import Config
 
 _ARITHMETIC = {  # the values that we implement, the default first
@@ -48,9 +48,9 @@ class Gpt2:
         self.caches = Caches([KeyValues(heads, size)] * layers, self.max_context)
         for key, known in _ARITHMETIC.items():
             if (value := config.get(key, known[0])) not in known:
-                raise NotNative(f"{config.path} has {key} {value!r}; only {known[0]} is run.")
+                raise Unsupported(f"{config.path} has {key} {value!r}; only {known[0]} is run.")
         if self.hidden_size % (8 * heads) or size > 1024 or self.inner % 8:
-            raise NotNative(
+            raise Unsupported(
                 f"In {config.path}, n_inner and n_embd / n_head must be multiples of 8, "
                 "the latter at most 1,024."
             )

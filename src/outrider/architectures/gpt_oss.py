@@ -10,7 +10,7 @@ from outrider.architectures.listing import Listing
 from outrider.architectures.llama import Llama, defaults
 from outrider.architectures.rope import rope_settings
 from outrider.architectures.weight import Slice, Weight, parameter
-from outrider.errors import NotNative
+from outrider.errors import Unsupported
 from outrider.files.config import Config
 
 _ROPE = {
@@ -76,7 +76,7 @@ class GptOss(Llama):
         )
         self._mxfp4 = config.section("quantization_config").get("quant_method") == "mxfp4"
         if self._mxfp4 and (self.hidden_size % 32 or self.experts.inner % 32):
-            raise NotNative(f"{config.path} has MXFP4 weights whose rows are no multiple of 32.")
+            raise Unsupported(f"{config.path} has MXFP4 weights whose rows are no multiple of 32.")
 
     def rope(self, layer: int) -> Config:
         return rope_settings(self.config, _ROPE)

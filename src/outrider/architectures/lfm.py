@@ -13,7 +13,7 @@ from outrider.architectures.llama import Llama, defaults
 from outrider.architectures.qwen3 import head_norms
 from outrider.architectures.rope import FULL, SLIDING, rope_of_layer_type, sections_in_gguf
 from outrider.architectures.weight import Slice, Weight, parameter
-from outrider.errors import NotNative
+from outrider.errors import Unsupported
 from outrider.files.config import Config
 
 _CONV = "conv"
@@ -100,7 +100,7 @@ class Lfm2(Llama):
         }
         self.taps = config.count("conv_L_cache")
         if not 2 <= self.taps <= _core.MOST_TAPS:
-            raise NotNative(f"conv_L_cache in {config.path} is not from 2 to {_core.MOST_TAPS}.")
+            raise Unsupported(f"conv_L_cache in {config.path} is not from 2 to {_core.MOST_TAPS}.")
         super().__init__(Config(config.path, config.values | usual_names), max_context)
         self.only("conv_bias", False)
         self.only("attention_bias", False)

@@ -12,7 +12,7 @@ from outrider.architectures.listing import Listing
 from outrider.architectures.protocol import AttentionShape, Ports, Rule, Weights
 from outrider.architectures.rope import FULL, SLIDING, original_context, rope_of, rope_settings
 from outrider.architectures.weight import Slice, Weight
-from outrider.errors import NotNative
+from outrider.errors import Unsupported
 from outrider.files.config import Config
 
 
@@ -58,7 +58,7 @@ class Llama:
         self.only(*self.ACTIVATION)
         self.only("is_causal", True)
         if self.hidden_size % 8 or self.inner % 8 or size % 8 or heads % kv_heads:
-            raise NotNative(
+            raise Unsupported(
                 f"In {config.path}, hidden_size, intermediate_size and head_dim must be multiples "
                 "of 8, and num_attention_heads a multiple of num_key_value_heads."
             )
@@ -74,7 +74,7 @@ class Llama:
     def only(self, key: str, *known: object) -> None:
         """Refuse a setting that we do not implement. The first known value is the default."""
         if (value := self.config.get(key, known[0])) not in known:
-            raise NotNative(f"{self.config.path} has {key} {value!r}; only {known[0]} is run.")
+            raise Unsupported(f"{self.config.path} has {key} {value!r}; only {known[0]} is run.")
 
     def shape(self, layer: int) -> AttentionShape:
         return self.attention
@@ -100,7 +100,7 @@ class Llama:
         if not (kinds := self.config.get("layer_types")):
             return usual
         if not isinstance(kinds, list) or layer >= len(kinds) or kinds[layer] not in known:
-            raise NotNative(f"{self.config.path} has layer_types that are not run natively.")
+            raise Unsupported(f"{self.config.path} has layer_types that are not run natively.")
         return str(kinds[layer])
 
     def window_if(self, layer: int, slides: bool) -> int:

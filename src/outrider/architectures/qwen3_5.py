@@ -14,7 +14,7 @@ from outrider.architectures.qwen3 import head_norms
 from outrider.architectures.qwen3_moe import qwen_experts, sparse_layers
 from outrider.architectures.rope import FULL
 from outrider.architectures.weight import Weight
-from outrider.errors import NotNative
+from outrider.errors import Unsupported
 from outrider.files.config import Config
 
 _LINEAR = "linear_attention"
@@ -163,7 +163,7 @@ class Qwen35Moe(Qwen35):
             self._sparse = set(range(self.attention.layers))
         self._shared_inner = config.count("shared_expert_intermediate_size", 512, 1 << 23)
         if self._shared_inner % 8:
-            raise NotNative(
+            raise Unsupported(
                 f"shared_expert_intermediate_size in {config.path} is no multiple of 8."
             )
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from decimal import Context, Decimal
 from typing import Any, NamedTuple
 
-from outrider.errors import NotNative, OutriderError, real_number
+from outrider.errors import OutriderError, Unsupported, real_number
 from outrider.files.config import Config
 
 SLIDING, FULL = "sliding_attention", "full_attention"  # layer types, which may differ in RoPE
@@ -42,7 +42,9 @@ def rope_of_layer_type(config: Config, kind: str, usual: Mapping[str, Any]) -> C
     sections = Config(config.path, config.section("rope_parameters").values or dict(usual))
     has_own = kind in sections.values and not sections.values.keys() - {SLIDING, FULL}
     if not has_own or config.get("rope_scaling"):
-        raise NotNative(f"{config.path} needs rope_parameters by layer type, and no rope_scaling.")
+        raise Unsupported(
+            f"{config.path} needs rope_parameters by layer type, and no rope_scaling."
+        )
     longest = {"max_position_embeddings": config.get("max_position_embeddings")}
     own = {"rope_parameters": sections.section(kind).values}
     return rope_settings(Config(config.path, longest | own))
@@ -64,7 +66,7 @@ def rope_of(rope: Config, head_size: int, max_context: int, partial: bool = Fals
         whole = _powers(theta, head_size // 2)
         return Rope([f / factor if pair < turning else 0.0 for pair, f in enumerate(whole)])
     if share != 1 and not partial:
-        raise NotNative(f"{rope.path} has a partial_rotary_factor, which its family lacks here.")
+        raise Unsupported(f"{rope.path} has a partial_rotary_factor, which its family lacks here.")
     plain = _powers(theta, int(head_size * share) // 2)
     if kind == "default":
         return Rope(plain)
@@ -77,7 +79,7 @@ def rope_of(rope: Config, head_size: int, max_context: int, partial: bool = Fals
         return _yarn(rope, plain, theta)
     if kind in _LONG_ROPE:
         return _longrope(rope, plain, max_context)
-    raise NotNative(
+    raise Unsupported(
         f"{rope.path} asks for the RoPE scaling {kind!r}, which the native backend lacks."
     )
 

@@ -1,6 +1,6 @@
 """How an architecture describes the tensors that it needs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -60,3 +60,17 @@ def parameter(name: str, size: int) -> Weight:
 def same_shape(one: Sequence[int], other: Sequence[int]) -> bool:
     """Axes of length 1 do not count, as a convolution has one in safetensors and none in GGUF."""
     return [n for n in one if n != 1] == [n for n in other if n != 1]
+
+
+FormatOf = Callable[[Weight, str], str]  # given a matrix and the name of one of its parts
+
+
+def uniform(format: str) -> FormatOf:
+    def format_of(weight: Weight, part: str) -> str:
+        if weight.exact:
+            return "bf16"
+        if weight.own_format and format in ("q8", "q5", "q4"):  # larger, or less exact
+            return weight.own_format
+        return "q8" if weight.sensitive and format == "q4" else format
+
+    return format_of

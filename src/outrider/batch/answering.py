@@ -32,6 +32,7 @@ class Task:
     system: str | None = None
     prediction: str | None = None
     date: datetime.date | None = None  # that the chat template takes for today
+    on_gpu: bool = False  # whether llama.cpp may take the model to a GPU unasked
 
     def start(self, engine: Engine, row: InputRow) -> Stream:
         if row.error:

@@ -181,7 +181,11 @@ def _answer(job: Job, journal: Journal, answerer: Answerer) -> None:
     if "date" not in journal.facts:  # so that a job's prompts stay the same past midnight
         journal.note({"date": str(job.task.date or datetime.date.today())})
     date = datetime.date.fromisoformat(journal.facts["date"])
-    task = dataclasses.replace(job.task, sampling=sampling, date=date)
+    if "on_gpu" not in journal.facts or not done:  # a job keeps the runner that it began on
+        journal.note({"on_gpu": job.task.on_gpu and not done})
+    task = dataclasses.replace(
+        job.task, sampling=sampling, date=date, on_gpu=journal.facts["on_gpu"]
+    )
     answers = answerer(task, journal.pending(job.limit))
     with contextlib.closing(answers), progress_bar("Answering") as show:
         for count, (number, answer) in enumerate(answers, done + 1):

@@ -43,6 +43,15 @@ class Budget:
         finally:
             self._spared_from = before
 
+    def spares(self, used_at: int) -> bool:
+        """Tell whether `sparing` now protects what became idle at this time."""
+        return self._spared_from is not None and used_at >= self._spared_from
+
+    def tick(self) -> int:
+        """Return the time for something that has just become idle."""
+        self.clock += 1
+        return self.clock - 1
+
     @contextlib.contextmanager
     def noting_cached(self, blocks: "list[Block]") -> Iterator[None]:
         """Add to this list each block that a prefix tree takes in here."""
@@ -78,8 +87,7 @@ class Budget:
 
     def _add_idle(self, block: "Block") -> None:
         self._most_held = max(self._most_held, self.used - self.idle, _LEAST_KEPT * block.size)
-        self._idle_blocks[block] = self.clock
-        self.clock += 1
+        self._idle_blocks[block] = self.tick()
         self.idle += block.size
         while self.bound_idle and self.idle > self._most_held:
             self._evict_oldest()

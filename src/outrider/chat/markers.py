@@ -47,12 +47,17 @@ def unguarded(text: str) -> str:
 
 class Markers:
     def __init__(
-        self, tokenizer: tokenizers.Tokenizer, tokens: Iterable[int], reply_marks: Iterable[str]
+        self,
+        tokenizer: tokenizers.Tokenizer,
+        copy: Callable[[], tokenizers.Tokenizer],
+        tokens: Iterable[int],
+        reply_marks: Iterable[str],
     ) -> None:
         """`reply_marks` are the texts in which a marker stays a token in an assistant's content."""
         longest_first = sorted(reply_marks, key=len, reverse=True)
         self._reply_marks = re.compile(f"({_any_of(longest_first)})")
         self._tokenizer, added = tokenizer, tokenizer.get_added_tokens_decoder()
+        self._copy = copy
         self._markers = {token: added[token] for token in tokens}
         self._first_characters = sorted({marker.content[0] for marker in self._markers.values()})
 
@@ -140,7 +145,7 @@ class Markers:
     @functools.cached_property
     def _with_aliases(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         """A copy of the tokenizer that knows each marker only by an alias, and the aliases' ids."""
-        twin, aliases = tokenizers.Tokenizer.from_str(self._tokenizer.to_str()), []
+        twin, aliases = self._copy(), []
         for token, marker in self._markers.items():
             flags = {name: getattr(marker, name) for name in ("lstrip", "rstrip", "normalized")}
             aliases.append(tokenizers.AddedToken(_alias(token), **flags))

@@ -31,7 +31,9 @@ _SAMPLE_CHATS: list[list[Message]] = [
 
 
 class ChatTokenizer(Tokenizer):
-    def __init__(self, path: Path, model: Model | None = None, gguf: bool = False) -> None:
+    def __init__(
+        self, path: Path, model: Model | None = None, gguf: Checkpoint | None = None
+    ) -> None:
         """`model` has the user's choices for the template."""
         super().__init__(path, gguf)
         model = model or Model(path)
@@ -44,7 +46,7 @@ class ChatTokenizer(Tokenizer):
         cls, model: Model, checkpoint: Checkpoint, offline: bool, convert: bool = False
     ) -> Self:
         path = find_tokenizer(model, checkpoint, offline, convert)
-        return cls(path, model, gguf=checkpoint.gguf is not None)
+        return cls(path, model, checkpoint if checkpoint.gguf else None)
 
     @functools.cached_property
     def dialect(self) -> Dialect:
@@ -95,7 +97,7 @@ class ChatTokenizer(Tokenizer):
 
         added = self._added.items()
         markers = {t: a.content for t, a in added if a.special or parts_turns(a.content)}
-        return Markers(self._inner, markers, self._reply_marks(markers.values()))
+        return Markers(self._inner, self.copy, markers, self._reply_marks(markers.values()))
 
     def _reply_marks(self, markers: Collection[str]) -> set[str]:
         """Return the texts with which the model marks its thinking and its calls.

@@ -2,7 +2,6 @@
 
 import csv
 import dataclasses
-import functools
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -78,22 +77,25 @@ def batch(
     source = Input(input, column, prompt, id_column, _names(keep or []), sheet)
     job.check_files(source, output)
 
+    def flags_for(task: Task) -> flags.EngineFlags:
+        return engine_flags if task.on_gpu else engine_flags.off_llama_cpp(model)
+
     def here(
         task: Task, rows: Iterator[tuple[int, InputRow]]
     ) -> Generator[tuple[int, Answer], None, None]:
-        engine = engine_flags.engine(model, drafters)
+        engine = flags_for(task).engine(model, drafters)
         memory_flags.load(engine)
         Display(engine).introduce()
         yield from answer_rows(engine, task, rows, engine_flags.max_sequences)
         memory_flags.save(engine)
 
-    answerer: job.Answerer = here
+    def on_ray(
+        task: Task, rows: Iterator[tuple[int, InputRow]]
+    ) -> Generator[tuple[int, Answer], None, None]:
+        return answer_on_ray(str(ray), flags_for(task).recipe(model, drafters), workers, task, rows)
+
     if ray is not None:
         from outrider.cluster.batching import answer_on_ray
-
-        answerer = functools.partial(
-            answer_on_ray, ray, engine_flags.recipe(model, drafters), workers
-        )
 
     engine_flags.check_template(model, system, raw)
     checkpoint = Checkpoint.find(target, engine_flags.offline)
@@ -108,10 +110,12 @@ def batch(
     tokenizer = Loader(Runtime(1, cache=target.cache), engine_flags.offline).tokenizer(
         target, checkpoint
     )
+    task = dataclasses.replace(task, on_gpu=engine_flags.takes_gpu(model))
     files = fingerprints(target, checkpoint, tokenizer.path)
     former = [[checkpoint.origin(), version] for version in checkpoint.former_versions()]
     ended = job.run(
-        job.Job(source, output, task, facts, files, field_types, former, limit), answerer
+        job.Job(source, output, task, facts, files, field_types, former, limit),
+        here if ray is None else on_ray,
     )
     note(_summary(output, ended))
 

@@ -1,5 +1,6 @@
 """`outrider convert`."""
 
+import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -29,6 +30,7 @@ def convert(
 ) -> None:
     """Write a model as a GGUF file, which llama.cpp opens too."""
     from outrider.convert.job import TYPES, write_gguf
+    from outrider.runners.cpu.calibration import importance_on
 
     patterns = [(glob, format) for glob, _, format in (t.rpartition("=") for t in tensor or [])]
     for glob, format in patterns:
@@ -36,12 +38,13 @@ def convert(
             raise OutriderError(f"--tensor takes GLOB=FORMAT, with one of {', '.join(TYPES)}.")
     if output.is_dir() or (output.exists() and not force):
         raise OutriderError(f"{output} exists. Name another file or, to replace one, give --force.")
+    threads = optional_number("threads", threads, 1, 1024)
     write_gguf(
         source_flags.model(model, weights=weights),
         output,
         patterns,
-        read_text(calibrate) if calibrate else None,
-        optional_number("threads", threads, 1, 1024),
+        functools.partial(importance_on, read_text(calibrate), threads) if calibrate else None,
+        threads,
         source_flags.offline,
     )
     note(f"Wrote {output} ({size_text(output.stat().st_size)}).")

@@ -20,7 +20,7 @@ from outrider.errors import OutriderError, first_line, optional_number
 from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.runners.loading import Loader
+from outrider.runners.loading import Loader, claims_on
 from outrider.runners.runtime import Runtime
 from outrider.sampling.options import Sampling
 
@@ -75,7 +75,7 @@ class EngineFlags(SourceFlags):
     draft_tokens: Annotated[
         int | None, Option(help="Check up to this many guesses a step, whatever they cost.")
     ] = None
-    backend: Annotated[str | None, Option(help="native or torch.")] = None
+    backend: Annotated[str | None, Option(help="native, llama.cpp or torch.")] = None
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps.")] = None
     threads: Threads = None
     max_context: Annotated[int | None, Option(help="Most tokens in prompt and answer.")] = None
@@ -100,6 +100,15 @@ class EngineFlags(SourceFlags):
         """Return the flags of `serve` and `chat`, which do that unless --prompt-cache is given."""
         chosen: Any = "system" if self.prompt_cache is None else self.prompt_cache
         return dataclasses.replace(self, prompt_cache=chosen)
+
+    def takes_gpu(self, source: str) -> bool:
+        """Tell whether the model would go to llama.cpp's GPU unasked."""
+        model = self.model(source)
+        return bool(claims_on(model, Checkpoint.find(model, self.offline)))
+
+    def off_llama_cpp(self, source: str) -> Self:
+        """Return flags with which it stays on the runner that it would have without a GPU."""
+        return dataclasses.replace(self, device="cpu") if self.takes_gpu(source) else self
 
     def engine(self, source: str, drafters: str) -> Engine:
         return self.recipe(source, drafters)(confirm=self.ask)

@@ -14,6 +14,7 @@ from typer import Option
 from outrider import _core, stored
 from outrider.cli import flags
 from outrider.errors import OutriderError, first_line, needs_extra
+from outrider.models.gguf import llama_library
 from outrider.models.model import Model, cache_folder
 from outrider.runners import machine
 from outrider.runners.kernel_choice import kernel_set
@@ -58,14 +59,14 @@ def selftest(
                 with report.section("Its speed"):
                     time_steps(report, Path(scratch), chosen, compiles)
         else:
-            _test_native(report, Path(scratch), timings)
+            _test_gguf(report, Path(scratch), timings)
     verdict = f"{report.failures} failed" if report.failures else "All passed"
     report.show(f"\n{verdict}, in {report.seconds:.0f} s.")
     if report.failures:
         raise OutriderError("A check failed. Please report it, with all that is printed above.")
 
 
-def _test_native(report: Report, folder: Path, timings: bool) -> None:
+def _test_gguf(report: Report, folder: Path, timings: bool) -> None:
     from outrider.selftest.guessing import check_guessing, small_models  # slow to import
     from outrider.selftest.kernels import check_kernels
     from outrider.selftest.passes import time_passes
@@ -80,6 +81,15 @@ def _test_native(report: Report, folder: Path, timings: bool) -> None:
     if timings:
         with report.section("The cost of a pass"):
             time_passes(report, folder, threads)
+    if llama_library.is_installed():
+        from outrider.selftest import llama_cpp
+
+        with report.section("The llama.cpp backend"):
+            llama_cpp.describe(report)
+            llama_cpp.check_tokens(report, models)
+        if timings:
+            with report.section("The cost of a pass on llama.cpp"):
+                llama_cpp.time_passes(report, folder)
 
 
 @contextlib.contextmanager

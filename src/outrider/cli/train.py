@@ -44,7 +44,7 @@ def train(
     engine_flags.check_template(model, raw=raw)
     batch = max(engine_flags.max_sequences, corpus.AT_ONCE)
     engine_flags = dataclasses.replace(engine_flags, max_sequences=batch, draft_tokens=0)
-    engine = engine_flags.engine(model, "none")
+    engine = engine_flags.off_llama_cpp(model).engine(model, "none")
     encoded = [line.tokens(engine, raw) for line in lines or []]
     folder, accuracy = job.train(
         engine, job.Job(kind.value, seconds, encoded or None, output, force, most_bytes, raw)

@@ -1,11 +1,11 @@
 """From a checkpoint to a GGUF file, a tensor at a time."""
 
-import dataclasses
 import fnmatch
 import logging
 import math
+import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,25 +19,25 @@ from outrider.architectures import architecture_of
 from outrider.architectures.drafters.mtp import PREFIX, MtpLayer
 from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Architecture
-from outrider.architectures.weight import Weight
+from outrider.architectures.weight import Weight, uniform
 from outrider.chat.tokenizer import ChatTokenizer
-from outrider.convert.calibration import MOST_TOKENS, measure_importance, weighted_q4
 from outrider.convert.metadata import model_metadata, sampling_metadata
 from outrider.convert.vocabulary import tokenizer_metadata
+from outrider.convert.weighted_q4 import weighted_q4
 from outrider.errors import OutriderError, size_text
 from outrider.files.writing import write_whole
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf.names import Naming
 from outrider.models.model import Model
 from outrider.models.weights import mtp_files
-from outrider.models.weights.tensors import Tensors, finite
+from outrider.models.weights.tensors import Tensors, check_shapes, finite
 from outrider.progress import progress_bar
-from outrider.runners.cpu.runner import CpuRunner
-from outrider.runners.cpu.weights import check_shapes, uniform
-from outrider.runners.runtime import Runtime
 from outrider.sampling.logits import FloatArray
 
 log = logging.getLogger("outrider")
+
+# Returns, for each weight, how much each of its inputs matters.
+Calibration = Callable[[Model, Checkpoint, ChatTokenizer], dict[str, FloatArray]]
 
 TYPES = {"q8": "Q8_0", "q5": "Q5_0", "q4": "Q4_0", "bf16": "BF16", "f16": "F16", "f32": "F32"}
 _ROWS_AT_ONCE = 32  # few enough to stay in cache while scales are tried
@@ -111,34 +111,33 @@ def write_gguf(
     model: Model,
     output: Path,
     patterns: Sequence[tuple[str, str]] = (),
-    text: str | None = None,
+    calibration: Calibration | None = None,
     threads: int | None = None,
     offline: bool = False,
+    notes: Mapping[str, str] | None = None,
 ) -> None:
-    """Convert a model, and calibrate its 4-bit scales on `text` if that is given.
+    """Convert a model, with `notes` as further metadata. A `calibration` guides its 4-bit scales.
 
     Each pattern is a glob for tensors' names, and a format. The last that matches counts.
     """
-    checkpoint, runtime = Checkpoint.find(model, offline), Runtime(threads, cache=model.cache)
+    checkpoint = Checkpoint.find(model, offline)
     format = model.weights or "q8"
     with_mtp = mtp_files.may_have_mtp(checkpoint) and mtp_files.has_mtp(checkpoint)
     plan = FilePlan(model, checkpoint, offline, format, patterns, with_mtp)
     planned = plan.tensors
-    plan.metadata |= sampling_metadata(checkpoint)
+    plan.metadata |= sampling_metadata(checkpoint) | dict(notes or {})
     file_type = f"MOSTLY_{TYPES[format]}".replace("MOSTLY_F32", "ALL_F32")
     plan.metadata["general.file_type"] = int(gguf.LlamaFileType[file_type])
-    if text is not None and all(tensor.format != "q4" for tensor in planned.values()):
+    if calibration and all(tensor.format != "q4" for tensor in planned.values()):
         raise OutriderError("Calibration chooses 4-bit scales, but no tensor is q4. Set --weights.")
     tensors = checkpoint.tensors()
     check_shapes(tensors, plan.weights.values())
 
-    with write_whole(output) as file, ThreadPoolExecutor(runtime.threads) as pool:
+    with write_whole(output) as file, ThreadPoolExecutor(threads or os.cpu_count()) as pool:
         sizes = {name: math.prod(tensor.byte_shape) for name, tensor in planned.items()}
         if (size := sum(sizes.values())) > (free := shutil.disk_usage(output.parent).free):
             raise OutriderError(f"{output} needs {size_text(size)}, but {size_text(free)} is free.")
-        importance = {}
-        if text is not None:
-            importance = _calibrate(checkpoint, model, runtime, plan.tokenizer, text)
+        importance = calibration(model, checkpoint, plan.tokenizer) if calibration else {}
         writer = plan.start_file(Path(file.name))
         with progress_bar("Writing") as show:
             for name, tensor in planned.items():
@@ -181,17 +180,6 @@ def _plan_tensors(
     if odd:
         log.warning("%s and %d more have no whole blocks, so they stay bf16.", odd[0], len(odd) - 1)
     return planned
-
-
-def _calibrate(
-    checkpoint: Checkpoint, model: Model, runtime: Runtime, tokenizer: ChatTokenizer, text: str
-) -> dict[str, FloatArray]:
-    tokens = tokenizer.encode(text[: 20 * MOST_TOKENS], opening=True)[:MOST_TOKENS]
-    if len(tokens) < 64:
-        raise OutriderError(f"The text to calibrate on has {len(tokens)} tokens. Give 64 or more.")
-    runner = CpuRunner(checkpoint, dataclasses.replace(model, weights="q8"), runtime)
-    with progress_bar("Calibrating") as show:
-        return measure_importance(runner, tokens, show)
 
 
 def _encoded(

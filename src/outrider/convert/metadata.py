@@ -10,7 +10,7 @@ from outrider.architectures import ARCHITECTURES
 from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Architecture
 from outrider.architectures.rope import rope_of, yarn_magnitude
-from outrider.engine.prompt.model_defaults import model_defaults
+from outrider.chat.model_defaults import model_defaults
 from outrider.errors import OutriderError
 from outrider.files.config import Config
 from outrider.models.checkpoint import Checkpoint

@@ -17,6 +17,7 @@ from outrider.models.model import Model
 
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 _SCALES = {"Q4_K": {0: 6e-5, 2: 4.5e-4}, "Q6_K": {208: 1.5e-5}}  # by their place in a block
+_SCALES |= {"IQ3_XXS": {0: 1e-4}}
 
 LLAMA_8B = {"model_type": "llama", "vocab_size": 128_256, "num_hidden_layers": 32}
 LLAMA_8B |= {"hidden_size": 4096, "intermediate_size": 14_336}

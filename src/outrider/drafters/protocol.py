@@ -31,8 +31,14 @@ class RunningTarget:
 
     @property
     def runner_with_states(self) -> HasHiddenStates:
+        return self.states_for("Training")
+
+    def states_for(self, purpose: str) -> HasHiddenStates:
         if not isinstance(self.runner, HasHiddenStates):
-            raise OutriderError("A learned drafter needs hidden states, which this backend lacks.")
+            raise OutriderError(
+                f"{purpose} needs the target's hidden states, which only the native and torch "
+                "backends show."
+            )
         return self.runner
 
 

@@ -5,18 +5,23 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
 
 from outrider.drafters.forms import Form, split_list
 from outrider.drafters.learned.assistant import Assistant
+from outrider.drafters.learned.heads import Heads
 from outrider.drafters.learned.mtp import Mtp
 from outrider.drafters.learned.trained import trained_heads
 from outrider.drafters.model import DraftModel
+from outrider.drafters.model.self_draft import SelfDraft
 from outrider.drafters.protocol import Drafter, Target, variants_of
 from outrider.drafters.registry import drafter_class, known_drafters, parse_drafter
 from outrider.errors import OutriderError, first_line
+from outrider.models.checkpoint import Checkpoint
 from outrider.pairing.automatic import Draft
 from outrider.pairing.general import Trial
 from outrider.pairing.shipped import Shipped
+from outrider.runners.abilities import HasHiddenStates
 from outrider.speculation.drafter import Text, can
 from outrider.speculation.metrics import Metrics
 
@@ -43,6 +48,16 @@ def listed(drafters: Drafters) -> list[str | Drafter]:
     if "none" in items and len(items) > 1:
         raise OutriderError("none means no drafter at all, so it cannot be listed with others.")
     return [] if items == ["none"] else items
+
+
+def needs_native(drafters: Drafters, target: Checkpoint, cache: Path) -> bool:
+    """Tell whether a drafter is named that reads more of the target than llama.cpp shows."""
+    named = (item for item in listed(drafters) if item != "auto")
+    for each in (parse_drafter(item) if isinstance(item, str) else item for item in named):
+        is_own_mtp = isinstance(each, Mtp) and each.is_published_with(target, cache)
+        if isinstance(each, Heads | SelfDraft) and not is_own_mtp:
+            return True
+    return False
 
 
 def release_text(drafters: Sequence[Drafter], text: Text) -> None:
@@ -96,6 +111,10 @@ class ActiveDrafters:
         with self._loading:
             return list(self._loaded.values())
 
+    @property
+    def _shows_states(self) -> bool:
+        return isinstance(self._target.host and self._target.host.runner, HasHiddenStates)
+
     def choose(self, drafters: Drafters) -> Chosen:
         by_name: dict[str, tuple[Drafter, str]] = {}
         with self._loading:
@@ -138,6 +157,8 @@ class ActiveDrafters:
         chosen, what = [], "a drafter of its own"
         try:
             for candidate in self._shipped.wanted():
+                if candidate.source and not self._shows_states:
+                    continue
                 what = candidate.form
                 self._shipped.check_download(candidate)
                 chosen.append((self._load(candidate.form), candidate.reason))
@@ -147,7 +168,7 @@ class ActiveDrafters:
 
     def _trained_heads(self) -> Chosen:
         host = self._target.host
-        if host and (found := trained_heads(host.cache, host.checkpoint)):
+        if host and self._shows_states and (found := trained_heads(host.cache, host.checkpoint)):
             try:
                 heads = drafter_class(found[0]).from_form(Form(found[0], str(found[1]), {}))
                 heads.name = "trained mtp" if found[0] == "mtp" else found[0]  # beside its own

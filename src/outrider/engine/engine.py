@@ -95,7 +95,7 @@ class Engine:
             confirm,
         )
         listed(drafters)  # a wrong name is refused before a long download
-        parts = Parts(model, settings)
+        parts = Parts(model, settings, drafters)
         self._open_parts: Parts | None = parts
         self._closing = threading.RLock()
         try:

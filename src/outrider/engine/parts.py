@@ -9,6 +9,7 @@ from typing import Literal
 
 from outrider import stored
 from outrider.cache import disk, instructions
+from outrider.chat.model_defaults import model_options
 from outrider.chat.template import CONTINUE, ChatTemplate
 from outrider.drafters.lookup import Lookup
 from outrider.drafters.lookup.merging import MemoryFiles
@@ -18,12 +19,12 @@ from outrider.engine.active_drafters import (
     Chosen,
     Drafters,
     listed,
+    needs_native,
     warn_of_unused,
 )
 from outrider.engine.answer.results import Result
 from outrider.engine.prompt.admission import Admission
 from outrider.engine.prompt.encoder import Encoder
-from outrider.engine.prompt.model_defaults import model_options
 from outrider.engine.request import is_chat
 from outrider.engine.scheduling.chunked_prefill import PREFILL_CHUNK
 from outrider.engine.scheduling.reading_ahead import ReadingAhead
@@ -69,11 +70,14 @@ class Settings:
 class Parts:
     """All that an open engine holds."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: Settings, drafters: Drafters) -> None:
         self.runtime = Runtime(settings.threads, settings.kv_memory, model.cache)
         self._model, offline = model, settings.offline
         checkpoint = self._checkpoint = Checkpoint.find(model, offline)
-        name, loader = checkpoint.short_name, Loader(self.runtime, offline, settings.max_context)
+        keeps_all_prompts = settings.prompt_cache not in (0, "system")
+        stays = keeps_all_prompts or needs_native(drafters, checkpoint, model.cache)
+        loader = Loader(self.runtime, offline, settings.max_context, heeds_claims=not stays)
+        name = checkpoint.short_name
         tokenizer = loader.tokenizer(model, checkpoint)
         options = model_options(checkpoint, tokenizer)
         _note_template(model, checkpoint, tokenizer.template)
@@ -83,7 +87,8 @@ class Parts:
         runner = self.runner = loader.runner(model, checkpoint)  # only now is much downloaded
         _check_context(settings.max_context, name, runner.max_context)
         keep_instructions = _keep_prompts(runner, checkpoint, model, settings.prompt_cache)
-        log_advice(model, checkpoint)
+        if not runner.on_gpu:
+            log_advice(model, checkpoint)
         if runner.compatibility.undo is Undo.NONE:
             log.warning("%s cannot take guesses back. %s.", name, runner.compatibility)
 
@@ -113,7 +118,8 @@ class Parts:
         self.scheduler.after_request = keep_instructions
         self.scheduler.after_answer = functools.partial(_expect_next_turn, self.admission, ahead)
 
-        load_draft = Loader(self.runtime, offline, runner.max_context + MOST_GUESSES).load
+        longest = runner.max_context + MOST_GUESSES
+        load_draft = Loader(self.runtime, offline, longest, heeds_claims=runner.on_gpu).load
         inside = RunningTarget(
             runner, self.scheduler.state_of, self.runtime, checkpoint, model.cache, offline
         )

@@ -72,7 +72,7 @@ class Speculator:
         self._fixed = optional_number("draft_tokens", draft_tokens, 0, MOST_GUESSES)
         threads = optional_number("threads", threads, 1, 1024)
         cache = target.cache if isinstance(target, Model) else None
-        loader = Loader(Runtime(threads, cache=cache), offline)
+        loader = Loader(Runtime(threads, cache=cache), offline, heeds_claims=False)
         loader.runtime.budget.bound_idle = True  # there is no kv_memory to bound a draft's cache
         self._target, active = _target_and_drafters(target, loader)
         self._chosen = active.choose(drafters)

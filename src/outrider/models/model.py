@@ -35,9 +35,10 @@ class Model:
             What exists on the disk comes first. Or a model that `transformers` has loaded.
         revision: A branch, tag or commit on the hub.
         weights: "q8" (the default), "q5", "q4" or "bf16" natively, and "bf16", "f16" or
-            "f32" on torch. Unset, torch and a GGUF file keep their own values.
-        kv_bits: 16 (the default), or 8 to halve the keys and values on the native backend.
-        backend: "native" or "torch". By default native, wherever it can run the model.
+            "f32" on torch. llama.cpp has all six. Unset, torch and a GGUF file keep their own.
+        kv_bits: 16 (the default), or 8 to halve the keys and values. Torch has only 16.
+        backend: "native", "llama.cpp" or "torch". By default llama.cpp if that is installed and
+            sees a GPU, and otherwise native, wherever it can run the model.
         device: "cpu", "cuda", "cuda:1" or "mps".
         tokenizer: A tokenizer.json, a folder, a hub name or a loaded tokenizer.
         chat_template: A Jinja template, or a file that holds one.

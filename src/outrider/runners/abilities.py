@@ -9,6 +9,7 @@ from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Weights
 from outrider.cache.disk import PromptFiles
 from outrider.cache.kinds import FullAttention
+from outrider.models.checkpoint import Checkpoint
 from outrider.runners.cpu.partial import PartialPasses
 from outrider.runners.cpu.state import PagedState
 from outrider.runners.cpu.weights import MappedWeights
@@ -101,3 +102,9 @@ class DraftNetwork(NamedTuple):
 class RunsDraftLayers(Protocol):
     def draft_layers(self, network: DraftNetwork) -> DraftLayers | None:
         """Run a drafter's layers beside the target's states. Return None if our core is faster."""
+
+
+@runtime_checkable
+class RunsOwnMtp(Protocol):
+    def mtp_layer(self, files: Checkpoint | None) -> DraftLayers:
+        """Run the MTP layer in these files, or with None the one in the model's own."""

@@ -1,14 +1,16 @@
 """Choosing a model's backend, and loading it there."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 from outrider.chat.tokenizer import ChatTokenizer
-from outrider.errors import OutriderError
+from outrider.errors import OutriderError, Unsupported
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.runners.cpu import backend as cpu_backend
+from outrider.runners.llama_cpp import backend as llama_backend
 from outrider.runners.protocol import ModelRunner
 from outrider.runners.runtime import Runtime
 from outrider.runners.transformers import backend as torch_backend
@@ -21,8 +23,11 @@ class Backend(Protocol):
 
     CONVERTS_TOKENIZERS: bool  # whether its libraries can make a missing tokenizer.json
 
+    def claim(self, model: Model, checkpoint: Checkpoint) -> str | None:
+        """Say why it should be tried before the others, though the user has not asked for it."""
+
     def obstacle(self, model: Model, checkpoint: Checkpoint) -> str | None:
-        """Say why it cannot run a model, so that the next backend is tried."""
+        """Say why it cannot run a model, so that the next backend is tried. "" says nothing."""
 
     def check(self, model: Model, checkpoint: Checkpoint, why: str) -> None:
         """Refuse what would fail after the download. `why` says why it was chosen, if unasked."""
@@ -38,10 +43,17 @@ class Backend(Protocol):
         max_context: int | None,
         offline: bool,
     ) -> ModelRunner:
-        """Check the fit in memory, and only then download the weights."""
+        """Check the fit in memory, and only then download the weights.
+
+        If it raises `Unsupported`, the next backend is tried.
+        """
 
 
-BACKENDS: dict[str, Backend] = {"native": cpu_backend, "torch": torch_backend}  # the best first
+BACKENDS: dict[str, Backend] = {  # the best first
+    "native": cpu_backend,
+    "torch": torch_backend,
+    "llama.cpp": llama_backend,
+}
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,7 @@ class Loader:
     runtime: Runtime
     offline: bool
     max_context: int | None = None
+    heeds_claims: bool = True  # if not, a model that our own kernels can run stays on them
 
     def load(self, model: Model) -> tuple[ModelRunner, ChatTokenizer]:
         checkpoint = Checkpoint.find(model, self.offline)
@@ -56,14 +69,28 @@ class Loader:
         return self.runner(model, checkpoint), tokenizer
 
     def tokenizer(self, model: Model, checkpoint: Checkpoint) -> ChatTokenizer:
-        convert = BACKENDS[_chosen(model, checkpoint)[0]].CONVERTS_TOKENIZERS
+        name, _ = next(_candidates(model, checkpoint, {}, []))
+        convert = BACKENDS[name].CONVERTS_TOKENIZERS
         return ChatTokenizer.load(model, checkpoint, self.offline, convert)
 
     def runner(self, model: Model, checkpoint: Checkpoint) -> ModelRunner:
-        name, why = _chosen(model, checkpoint)
-        if why:
-            log.info("%sUsing the %s backend.", why, name)
-        return BACKENDS[name].load(model, checkpoint, self.runtime, self.max_context, self.offline)
+        obstacles: list[str] = []
+        claims = claims_on(model, checkpoint) if self.heeds_claims else {}
+        for name, why in _candidates(model, checkpoint, claims, obstacles):
+            if why:
+                log.info("%sUsing the %s backend.", why, name)
+            try:
+                load = BACKENDS[name].load
+                return load(model, checkpoint, self.runtime, self.max_context, self.offline)
+            except Unsupported as error:
+                obstacles.append(str(error))
+        raise AssertionError("The candidates end with an error.")
+
+
+def claims_on(model: Model, checkpoint: Checkpoint) -> dict[str, str]:
+    """Return the backends that go first for this model unasked, each with its reason."""
+    asked = () if model.backend else BACKENDS.items()
+    return {name: why for name, each in asked if (why := each.claim(model, checkpoint))}
 
 
 def log_advice(model: Model, checkpoint: Checkpoint) -> None:
@@ -76,15 +103,23 @@ def runs_natively(model: Model, checkpoint: Checkpoint) -> bool:
     return BACKENDS["native"].obstacle(model, checkpoint) is None
 
 
-def _chosen(model: Model, checkpoint: Checkpoint) -> tuple[str, str]:
-    """Return the backend's name, and the obstacles to those that were tried before it."""
+def _candidates(
+    model: Model, checkpoint: Checkpoint, claims: dict[str, str], obstacles: list[str]
+) -> Iterator[tuple[str, str]]:
+    """Yield the backends to try, each with the reason for it. After the last, raise an error.
+
+    The caller adds to the `obstacles` if one turns out not to run the model after all.
+    """
     if model.backend not in (None, *BACKENDS):
         raise OutriderError(f"backend must be {' or '.join(BACKENDS)}, not {model.backend!r}.")
-    why = ""
-    for name in [model.backend] if model.backend else BACKENDS:
-        if (obstacle := BACKENDS[name].obstacle(model, checkpoint)) is None:
-            BACKENDS[name].check(model, checkpoint, why)
-            return name, why
-        why += f"{obstacle} "
-    able = [name for name, each in BACKENDS.items() if not each.obstacle(model, checkpoint)]
-    raise OutriderError(f"{why}Use backend={able[0]}." if able else why.strip())
+    names = [model.backend] if model.backend else [*dict.fromkeys([*claims, *BACKENDS])]
+    for name in names:
+        if (obstacle := BACKENDS[name].obstacle(model, checkpoint)) is not None:
+            obstacles.append(obstacle)
+            continue
+        why = "".join(f"{each} " for each in (*obstacles, claims.get(name)) if each)
+        BACKENDS[name].check(model, checkpoint, why)
+        yield name, why
+    others = (name for name in BACKENDS if name not in names)
+    able = [f"Use backend={n}." for n in others if BACKENDS[n].obstacle(model, checkpoint) is None]
+    raise OutriderError(" ".join(filter(None, obstacles + able[:1])))

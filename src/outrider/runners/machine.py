@@ -29,6 +29,17 @@ def description(root: Path = Path("/")) -> str:
     return ", ".join([*facts, f"{round(psutil.virtual_memory().total / 2**30)} GiB"])
 
 
+def gpu_device(root: Path = Path("/")) -> str | None:
+    """Name the kind of GPU that this machine seems to have, without loading any driver."""
+    is_apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+    return "cuda" if nvidia_files(root) else "mps" if is_apple else None
+
+
+def nvidia_files(root: Path) -> list[str]:
+    files = [*root.glob("dev/nvidia[0-9]*"), *root.glob("usr/lib/wsl/lib/libcuda.so.1")]
+    return sorted(path.name for path in files)
+
+
 def usable_cores(root: Path = Path("/")) -> int:
     """Count the cores in our affinity mask, within the cgroup's quota."""
     if hasattr(os, "sched_getaffinity"):

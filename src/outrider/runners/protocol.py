@@ -75,6 +75,7 @@ class ModelRunner(Passes, Protocol):
     lone_chunk: int  # the prompt tokens to read in one pass, when no other request waits for it
     pool: _core.Pool | None  # threads that may share the sampling too
     compatibility: Compatibility
+    on_gpu: bool
     resumes_anywhere: bool  # False if a prefix is reusable only at its resume points
 
     def pass_limits(self, sequences: int, prefill_rows: int) -> PassLimits:

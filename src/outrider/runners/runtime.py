@@ -53,6 +53,9 @@ class Runtime:
         if not checkpoint.is_downloaded():
             log.info("%s fits: it %s, and %s is free.", name, needs, free)
 
+    def has_room(self, size: int) -> bool:
+        return size <= self._spare
+
     def add_weights(self, weights: object, size: int) -> None:
         """Count these bytes as taken for as long as `weights` lives."""
         self._take(size)
@@ -60,10 +63,14 @@ class Runtime:
 
     def prefix_tree(self, owner: object, budget: Budget | None = None) -> PrefixTree:
         """Return a tree whose blocks leave the budget when its owner is dropped."""
-        tree = PrefixTree(budget or self.budget)
-        self._budgets.add(tree.budget)
+        tree = PrefixTree(self.own_budget(budget) if budget else self.budget)
         weakref.finalize(owner, tree.budget.defer, tree.clear)
         return tree
+
+    def own_budget(self, budget: Budget) -> Budget:
+        """Let `evict_prefixes` reach a GPU's budget too."""
+        self._budgets.add(budget)
+        return budget
 
     def evict_prefixes(self) -> bool:
         """Evict all models' cached prefixes, and say whether there were any."""

@@ -63,7 +63,7 @@ def small_models(folder: Path) -> dict[str, Model]:
 
 
 def plain_answers(model: Model) -> list[Result]:
-    with Engine(model, drafters="none", threads=1, offline=True) as engine:
+    with Engine(model, backend="native", drafters="none", threads=1, offline=True) as engine:
         return list(map(engine.generate, PROMPTS, SAMPLINGS))
 
 
@@ -71,7 +71,9 @@ def check_guessing(report: Report, models: dict[str, Model], threads: int) -> No
     for name, model in models.items():
         plain = plain_answers(model)
         drafter = KnownAnswers(result.tokens for result in plain)
-        with Engine(model, drafters=drafter, draft_tokens=9, threads=threads) as engine:
+        with Engine(
+            model, backend="native", drafters=drafter, draft_tokens=9, threads=threads
+        ) as engine:
             guessed = engine.generate_many(PROMPTS, SAMPLINGS)
         same = [r.logprobs for r in guessed] == [r.logprobs for r in plain]
         check_same(report, f"{name}: the same tokens and logprobs", same, engine)

@@ -45,7 +45,7 @@ class Heads(Drafter):
             raise OutriderError(f"This {self.name} serves another engine. Make a new one.")
         if self._fetched_for is not target:
             self._target, self._host = target, target.host_for(self)
-            self._runner = self._host.runner_with_states
+            self._runner = self._host.states_for(self.name)
             self._fetch()
             self._fetched_for = target
 

@@ -4,6 +4,7 @@ It reads the target's final state, and borrows the target's embedding and output
 """
 
 import dataclasses
+from pathlib import Path
 from typing import Self
 
 from outrider.architectures import architecture_of
@@ -12,13 +13,16 @@ from outrider.architectures.drafters.protocol import DraftPorts
 from outrider.drafters.forms import Form, parameters_of, typed
 from outrider.drafters.learned.autoregressive import Autoregressive
 from outrider.drafters.learned.draft_cache import DraftCache, states_of
+from outrider.drafters.learned.draft_head import DraftHead
+from outrider.drafters.learned.on_device import OnDevice
 from outrider.drafters.learned.subset import SubsetHead
 from outrider.drafters.learned.trained import find_heads, trained_heads
+from outrider.drafters.protocol import Target
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model, PathName
 from outrider.models.weights import mtp_files
-from outrider.runners.abilities import DraftNetwork
+from outrider.runners.abilities import DraftNetwork, RunsOwnMtp
 from outrider.runners.cpu.weight_cache import cached_weights
 
 
@@ -65,6 +69,26 @@ class Mtp(Autoregressive):
         options = {"weights": self._format, "revision": self.revision}
         given = {name: value for name, value in options.items() if value}
         return str(Form(type(self).name, self.source if self._is_named else None, given))
+
+    def is_published_with(self, target: Checkpoint, cache: Path) -> bool:
+        return not self._is_named and mtp_files.comes_with_mtp(target, cache)
+
+    def prefetch_weights(self, target: Target) -> None:
+        host = target.host_for(self)
+        if not isinstance(host.runner, RunsOwnMtp) or self._loaded:
+            return super().prefetch_weights(target)
+        self._host = host
+        self._files = self._checkpoint() if self._is_named else self._targets_own()
+        self._files.shards()
+
+    def load(self, target: Target) -> None:
+        host = target.host_for(self)
+        if not isinstance(host.runner, RunsOwnMtp):
+            return super().load(target)
+        self.prefetch_weights(target)
+        layer = host.runner.mtp_layer(None if self._files is host.checkpoint else self._files)
+        self._stand_in, self._head = OnDevice(self.name, host, layer, None), DraftHead()
+        self._loaded = True
 
     def _fetch(self) -> None:
         host, runner = self._host, self._runner

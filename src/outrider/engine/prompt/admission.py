@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from outrider.cache.ends import ANYWHERE
 from outrider.cache.instructions import Instructions
+from outrider.chat.model_defaults import ModelOptions
 from outrider.chat.replies.thought_ending import ThoughtEnding
 from outrider.chat.template import CONTINUE, Message
 from outrider.drafters.forced import Forced
@@ -16,7 +17,6 @@ from outrider.engine.answer.results import Result
 from outrider.engine.answer.text import AnswerText
 from outrider.engine.prompt.encoder import Encoder
 from outrider.engine.prompt.expecting import Expecting
-from outrider.engine.prompt.model_defaults import ModelOptions
 from outrider.engine.prompt.privacy import RecentAnswers, drafters_salt
 from outrider.engine.prompt.reply_rules import Format, ReplyRules, reply_rules
 from outrider.engine.prompt.truncation import truncated

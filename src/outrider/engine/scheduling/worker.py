@@ -125,6 +125,11 @@ def _run(job: Callable[[], T], future: Future[T]) -> None:
         future.set_exception(error)
 
 
+# Handlers run in reverse order. This makes `weakref` register its own now, so that its finalizers
+# free a library's memory only after the passes have ended.
+weakref.finalize(_workers, lambda: None)
+
+
 @atexit.register
 def _finish_steps() -> None:
     """The interpreter must not shut down under a pass that is still running."""

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider import _core, stored
+from outrider.architectures.gguf_family import GgufFamily
 from outrider.architectures.weight import Weight, same_shape
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutriderError, Unsupported, first_line
 from outrider.files.config import Config, damaged
 from outrider.models.gguf import generation, ollama, settings, vocabulary
 from outrider.models.gguf.header import Stored, read_header
@@ -54,35 +55,56 @@ class GgufFile:
         self.paths, self._hub = list(paths), hub
         self.parts = [p.relative_to(hub.folder).as_posix() if hub else p.name for p in paths]
         headers = [read_header(p, self._size(p), functools.partial(self._read, p)) for p in paths]
-        self._metadata, self._stored, further_settings = ollama.translated(
-            Config(paths[0], headers[0].metadata),
-            {name: tensor for header in headers for name, tensor in header.tensors.items()},
-        )
+        tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
+        self._as_written = Config(paths[0], headers[0].metadata), tensors
+        self.metadata, self._stored, further_settings = ollama.translated(*self._as_written)
+        self.architecture = str(self.metadata.get("general.architecture"))
         self.tokenizer_key = f"{headers[0].digest}-{_TOKENIZER_VERSION}"
-        if (parts := self._metadata.get("split.count", 1)) not in (0, len(paths)):
+        if (parts := self.metadata.get("split.count", 1)) not in (0, len(paths)):
             raise OutriderError(
                 f"{paths[0]} is one of {parts} parts. Keep their names, as in -00001-of-00002.gguf."
             )
-        config = settings.config_of(self._metadata, self._stored, self._vector)
+        try:
+            self._check_types()
+            config = settings.config_of(self.metadata, self._stored, self._vector)
+        except Unsupported as why:
+            config = settings.outline_of(self.metadata, why)
         self.config = Config(config.path, config.values | further_settings)
-        self.generation = generation.config_of(self._metadata)
-        _, self._family = settings.family_of(self._metadata)
-        blocks = self._metadata.count(f"{self._family.name}.block_count", most=1024)
-        layers = self.config.count("num_hidden_layers", blocks)  # which leaves an MTP layer out
-        self._naming = Naming(self._family, layers, self.config.get("head_dim"))
+        self.generation = generation.config_of(self.metadata)
+
+    @functools.cached_property
+    def tensor_sizes(self) -> dict[str, int]:
+        return {name: tensor.bytes for name, tensor in self._stored.items()}
+
+    @property
+    def is_float32(self) -> bool:
+        return all(tensor.type.name == "F32" for tensor in self._stored.values())
+
+    @property
+    def has_mtp_layer(self) -> bool:
+        """Whether it has one under llama.cpp's names."""
+        return any(".nextn.eh_proj." in name for name in self._stored)
+
+    @property
+    def is_in_ollamas_dialect(self) -> bool:
+        return ollama.changes_model(self._as_written, (self.metadata, self._stored))
+
+    def setting(self, key: str) -> object:
+        """Return one of the architecture's own keys, such as "block_count"."""
+        return self.metadata.get(f"{self.architecture}.{key}")
 
     @property
     def origins(self) -> list[str]:
         """The names that the file gives its model and those that it was made from."""
         keys = ("general.name", "general.base_model.0.repo_url", "general.base_model.0.name")
-        names = [str(name) for key in keys if (name := self._metadata.get(key))]
+        names = [str(name) for key in keys if (name := self.metadata.get(key))]
         return [name.removeprefix("https://huggingface.co/") for name in names]
 
     def has(self, name: str) -> bool:
         return self._place(name)[0] in self._stored
 
     def write_tokenizer(self, folder: Path) -> None:
-        for name, content in vocabulary.tokenizer_files(self._metadata).items():
+        for name, content in vocabulary.tokenizer_files(self.metadata).items():
             stored.TOKENIZERS.write(folder / name, json.dumps(content).encode())
 
     def check_all_read(self, weights: Collection[Weight]) -> None:
@@ -94,7 +116,9 @@ class GgufFile:
         for name in sorted(self._stored.keys() - read - set(settings.ROPE_TENSORS)):
             is_beside = name.startswith((*_ENCODERS, _MTP))
             if not is_beside and not self._family.unused(self.config, name):
-                raise OutriderError(f"{self.paths[0]} has the tensor {name}, which is not run.")
+                raise Unsupported(
+                    f"{self.paths[0]} has the tensor {name}, which the native backend does not run."
+                )
 
     def check(self, name: str, weight: Weight) -> None:
         place, shape = self._find(name), weight.shape(name)
@@ -111,9 +135,9 @@ class GgufFile:
         scales = self._scales_name(place)
         count = 1 if place.expert is None else place.tensor.shape[0]
         if scales and self._stored[scales].shape != (count,):
-            raise OutriderError(
+            raise Unsupported(
                 f"{scales} in {place.tensor.path} has the shape {self._stored[scales].shape}. "
-                "Only one scale for each matrix is run."
+                "The native backend runs only one scale for each matrix."
             )
 
     def type_of(self, name: str) -> TensorType:
@@ -159,6 +183,21 @@ class GgufFile:
         values = values[self._naming.rows(name, start, stop)]
         return values if place.name.startswith(_MTP) else self._naming.from_file(name, values)
 
+    @functools.cached_property
+    def _family(self) -> GgufFamily:
+        return settings.family_of(self.metadata)[1]
+
+    @functools.cached_property
+    def _naming(self) -> Naming:
+        blocks = self.metadata.count(f"{self._family.name}.block_count", most=1024)
+        layers = self.config.count("num_hidden_layers", blocks)  # which leaves an MTP layer out
+        return Naming(self._family, layers, self.config.get("head_dim"))
+
+    def _check_types(self) -> None:
+        for name, tensor in self._stored.items():
+            if not tensor.type.block_bytes:
+                raise Unsupported(f"{name[:80]} in {tensor.path} has {tensor.type.name}.")
+
     def _scales_name(self, place: _Place) -> str | None:
         """Name the tensor that multiplies a whole matrix, or each expert's, as FP8 files have."""
         name = f"{place.name.removesuffix('.weight')}.scale"
@@ -195,9 +234,9 @@ class GgufFile:
         layer, _, role = wanted.removesuffix(".weight").rpartition(".")
         fused = f"{layer}.{_FUSED_OTHERWISE.get(role)}.weight"
         if role in _FUSED_OTHERWISE and fused in self._stored:
-            raise OutriderError(
-                f"{self.paths[0]} has the fused tensor {fused}, which is not run. "
-                f"Use a file that has {wanted}."
+            raise Unsupported(
+                f"{self.paths[0]} has the fused tensor {fused}, where the native backend needs "
+                f"{wanted}."
             )
         raise OutriderError(f"{self.paths[0]} lacks the tensor {wanted}. Fetch it again.")
 

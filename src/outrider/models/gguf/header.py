@@ -15,7 +15,7 @@ import xxhash
 
 from outrider.errors import OutriderError
 from outrider.files.config import damaged
-from outrider.models.gguf.tensor_types import TENSOR_TYPES, TensorType
+from outrider.models.gguf.tensor_types import TENSOR_TYPES, TensorType, unknown_type
 
 LONGEST_HEADER = 256 << 20  # bytes
 MOST_ENTRIES = 1 << 16  # keys, or tensors
@@ -38,6 +38,10 @@ class Stored:
     @property
     def row_bytes(self) -> int:
         return self.shape[-1] // self.type.block_values * self.type.block_bytes
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape[:-1]) * self.row_bytes
 
 
 class Header(NamedTuple):
@@ -82,7 +86,7 @@ class _Reader:
             tensor = stored[name] = Stored(self._path, first + offset, shape, kind)
             if not all(shape) or shape[-1] % kind.block_values or offset % alignment:
                 raise damaged(self._path, f"{name[:80]} has an impossible shape or offset")
-            if tensor.start + math.prod(shape[:-1]) * tensor.row_bytes > self._size:
+            if tensor.start + tensor.bytes > self._size:
                 raise damaged(self._path, f"{name[:80]} lies past its end")
         return Header(metadata, stored, digest)
 
@@ -91,11 +95,7 @@ class _Reader:
         if not 1 <= dimensions <= 4:
             raise damaged(self._path, f"{name[:80]} has {dimensions} dimensions")
         shape, kind = self._numbers("Q", dimensions)[::-1], self._number("I")
-        if kind not in TENSOR_TYPES:
-            raise OutriderError(
-                f"{name[:80]} in {self._path} has the unknown tensor type {kind}. Use another file."
-            )
-        return name, shape, TENSOR_TYPES[kind], self._number("Q")
+        return name, shape, TENSOR_TYPES.get(kind) or unknown_type(kind), self._number("Q")
 
     def _value(self, kind: int) -> Any:
         if kind != _ARRAY:

@@ -15,6 +15,8 @@ from typing import Any
 from outrider.files.config import Config
 from outrider.models.gguf.header import Stored
 
+Header = tuple[Config, Mapping[str, Stored]]  # the metadata and the tensors
+
 _ARCHITECTURE, _TEMPLATE = "general.architecture", "tokenizer.chat_template"
 _TOKENIZER = "tokenizer.ggml."
 _GEMMA3_TEMPLATE = (  # a system message opens the user's next turn
@@ -275,6 +277,16 @@ def translated(
     kept = {key: value for key, value in file.own.items() if key not in differences.ignored}
     own = {f"{file.metadata[_ARCHITECTURE]}.{key}": value for key, value in kept.items()}
     return Config(metadata.path, file.metadata | own), file.tensors, file.config
+
+
+def changes_model(before: Header, after: Header) -> bool:
+    """Tell whether `translated` has changed more than the tokenizer, which llama.cpp would miss."""
+
+    def gist(metadata: Config, tensors: Mapping[str, Stored]) -> object:
+        unimportant = re.compile(r"tokenizer\.|.*\.expert_feed_forward_length")
+        return {k: v for k, v in metadata.values.items() if not unimportant.match(k)}, tensors
+
+    return gist(*before) != gist(*after)
 
 
 def _correct_any_family(file: Contents) -> None:

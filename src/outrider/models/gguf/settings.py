@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from outrider.architectures import ARCHITECTURES
+from outrider.architectures import ARCHITECTURES, NOT_NATIVE
 from outrider.architectures.gguf_family import KEYS, GgufFamily
-from outrider.errors import OutriderError
-from outrider.files.config import Config
+from outrider.errors import OutriderError, Unsupported
+from outrider.files.config import Config, damaged
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 # The keys beside a family's own that we understand. A file that sets any other is refused.
@@ -32,10 +32,24 @@ def family_of(metadata: Config) -> tuple[str, GgufFamily]:
     for model_type, architecture in ARCHITECTURES.items():
         if architecture.GGUF.name == name:
             return model_type, architecture.GGUF
-    known = ", ".join(dict.fromkeys(each.GGUF.name for each in ARCHITECTURES.values()))
-    raise OutriderError(
-        f"{metadata.path} has the architecture {str(name)[:40]!r}. From GGUF we run: {known}."
+    raise Unsupported(
+        f"{metadata.path} has the architecture {str(name)[:40]!r}, which the native backend lacks."
     )
+
+
+def outline_of(metadata: Config, why: Unsupported) -> Config:
+    """Return the little that is read of a file which only llama.cpp can run."""
+    name = metadata.get("general.architecture")
+    if not isinstance(name, str):
+        raise damaged(metadata.path, "it names no architecture")
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    values = {
+        "model_type": name,
+        "max_position_embeddings": metadata.get(f"{name}.context_length") or None,
+        "hidden_size": metadata.get(f"{name}.embedding_length"),
+        "vocab_size": len(tokens) if isinstance(tokens, list) else None,
+    }
+    return Config(metadata.path, values | {NOT_NATIVE: str(why)})
 
 
 def config_of(
@@ -47,16 +61,20 @@ def config_of(
     own = Config(path, {k.removeprefix(prefix): v for k, v in items if k.startswith(prefix)})
     for key in sorted(own.values.keys() - KEYS.keys() - keys.keys() - _READ_APART):
         if own.get(key) and not key.startswith(("vision.", "audio.", "mm.")):
-            raise OutriderError(f"{path} sets {prefix}{key[:80]}, which is not run.")
+            raise Unsupported(f"{path} sets {prefix}{key[:80]}, which the native backend lacks.")
     if any(key.startswith("prism.hadamard.") for key in metadata.values):
-        raise OutriderError(f"{path} has rotated weights (prism.hadamard), which are not run.")
+        raise Unsupported(
+            f"{path} has rotated weights (prism.hadamard), which the native backend lacks."
+        )
     if own.get("attention.causal") is False:
         raise OutriderError(f"{path} turns {prefix}attention.causal off, so it writes no text.")
 
     width = own.count("embedding_length") // own.count("attention.head_count")
     size = own.count("attention.key_length", width)
     if own.count("attention.value_length", size) != size:
-        raise OutriderError(f"{path} has values and keys of different lengths, which is not run.")
+        raise Unsupported(
+            f"{path} has values and keys of two lengths, which the native backend lacks."
+        )
     values = {name: own.get(key) for key, name in keys.items() if key in own.values}
     tokens = metadata.get("tokenizer.ggml.tokens")
     values["vocab_size"] = own.get("vocab_size", len(tokens) if isinstance(tokens, list) else None)

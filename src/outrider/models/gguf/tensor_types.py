@@ -66,3 +66,8 @@ TENSOR_TYPES = {  # by their number in a file
     42: TensorType("Q2_0", 64, 18, _q2_0),
     43: TensorType("F8_E4M3", 1, 1, _f8_e4m3),
 }
+
+
+def unknown_type(number: int) -> TensorType:
+    """Stand in for a type that only a newer llama.cpp may know. Its tensors count as empty."""
+    return TensorType(f"the unknown tensor type {number}", 1, 0, _leading_scale)

@@ -17,6 +17,7 @@ STRIP_KEY = "tokenizer.outrider.{}_token_ids"  # ours: the tokens that have lstr
 SPACE = "\u2581"
 PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
+_LEFT_TO_LLAMA_CPP = PreTokenizer((), whole_words=True)  # see llama_splitter.py
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file names none
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -77,6 +78,7 @@ def tokenizer_files(metadata: Config) -> dict[str, dict[str, Any]]:
         for key, role in _ROLES.items()
         if (named := _role_token(metadata, key)) is not None and named < len(pieces)
     }
+    splitting = None
     if kind == "llama":
         spec, adds_bos = _sentencepiece(metadata, ids, types), True
     elif kind in ("gpt2", "gemma4"):
@@ -99,6 +101,8 @@ def tokenizer_files(metadata: Config) -> dict[str, dict[str, Any]]:
     texts = {token: text for token, text in texts.items() if SPACE not in text or kind == "gpt2"}
     texts |= {token: "" for token, each in enumerate(types) if each == TokenType.UNUSED}
     config = roles | {"chat_template": _templates(metadata), "outrider_token_texts": texts}
+    if splitting is _LEFT_TO_LLAMA_CPP:
+        config["outrider_unknown_pre_tokenizer"] = str(metadata.get(f"{PREFIX}pre"))[:40]
     return {"tokenizer_config.json": config, "tokenizer.json": spec}
 
 
@@ -141,12 +145,7 @@ def _pre_tokenizer(metadata: Config) -> PreTokenizer:
     name = "gemma4" if metadata.get(f"{PREFIX}model") == "gemma4" else metadata.get(f"{PREFIX}pre")
     if not name:
         log.warning("%s names no pre-tokenizer, so its tokens may be off.", metadata.path.name)
-    if (name := str(name or "default")) not in PRE_TOKENIZERS:
-        raise OutriderError(
-            f"{metadata.path} has the unknown pre-tokenizer {name[:40]!r}. "
-            "Name the model's tokenizer.json with tokenizer."
-        )
-    return PRE_TOKENIZERS[name]
+    return PRE_TOKENIZERS.get(str(name or "default"), _LEFT_TO_LLAMA_CPP)
 
 
 def _bpe(metadata: Config, splitting: PreTokenizer) -> dict[str, Any]:

@@ -12,11 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import tokenizers
+from tokenizers import pre_tokenizers
 
 from outrider.errors import OutriderError, first_line
 from outrider.files.config import Config, damaged
 from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint, locate, required
+from outrider.models.gguf import llama_library
+from outrider.models.gguf.llama_splitter import LlamaSplitter
 from outrider.models.loaded import converted_tokenizer, name_of, saved
 from outrider.models.model import Model
 from outrider.models.text.long_texts import token_list
@@ -30,8 +33,8 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
-    def __init__(self, path: Path, gguf: bool = False) -> None:
-        """With `gguf`, a text opens as it does in llama.cpp."""
+    def __init__(self, path: Path, gguf: Checkpoint | None = None) -> None:
+        """If it is for a `gguf` file, a text opens as it does in llama.cpp."""
         self.path, self._gguf = required(path), gguf
         try:
             self._inner = _parsed(read_text(path, "utf-8-sig"))
@@ -52,6 +55,19 @@ class Tokenizer:
         older = Config.read(path.with_name("special_tokens_map.json"), optional=True)
         self._roles = _special_tokens(older) | _special_tokens(config)
         self._own_texts = config.section("outrider_token_texts").values  # by id, from a GGUF file
+        self._splitter: object = None
+        if gguf and (unknown := config.get("outrider_unknown_pre_tokenizer")):
+            self._splitter = _splitter_for(gguf, unknown)
+            self._inner = self.copy()
+
+    def copy(self) -> tokenizers.Tokenizer:
+        """Return the library's tokenizer, as an object that may be changed."""
+        if not self._splitter:
+            return tokenizers.Tokenizer.from_str(self._inner.to_str())
+        twin = tokenizers.Tokenizer.from_file(str(self.path))  # a splitter cannot be serialised
+        steps = [twin.pre_tokenizer, pre_tokenizers.PreTokenizer.custom(self._splitter)]
+        twin.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        return twin
 
     @property
     def size(self) -> int:
@@ -172,6 +188,15 @@ def find_tokenizer(model: Model, checkpoint: Checkpoint, offline: bool, convert:
     else:
         folder = locate(chosen, None, model.cache, offline)[0]
     return folder / file
+
+
+def _splitter_for(gguf: Checkpoint, name: str) -> LlamaSplitter:
+    if not llama_library.is_installed():
+        raise OutriderError(
+            f"{gguf.short_name} has the unknown pre-tokenizer {name!r}. Name its tokenizer.json "
+            f"with tokenizer, or let llama.cpp read it. {llama_library.INSTALL}"
+        )
+    return LlamaSplitter(gguf.shards, lambda text: bytes(map(_BYTE_OF.__getitem__, text)))
 
 
 @contextlib.contextmanager

@@ -19,13 +19,16 @@ _ALWAYS, _SOMETIMES = "qwen3_5", "qwen3_next"
 
 
 def has_mtp(checkpoint: Checkpoint) -> bool:
+    if checkpoint.gguf and checkpoint.gguf.has_mtp_layer:
+        return True
     with contextlib.suppress(OutriderError):  # a model that the user has loaded has no files
         return checkpoint.has_tensor(_FIRST_TENSOR)
     return False
 
 
 def may_have_mtp(checkpoint: Checkpoint) -> bool:
-    return str(checkpoint.config.get("model_type")).startswith((_ALWAYS, _SOMETIMES))
+    is_ours = str(checkpoint.config.get("model_type")).startswith((_ALWAYS, _SOMETIMES))
+    return is_ours or bool(checkpoint.gguf and checkpoint.gguf.has_mtp_layer)
 
 
 def is_published_with_mtp(checkpoint: Checkpoint) -> bool:

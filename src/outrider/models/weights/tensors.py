@@ -3,7 +3,7 @@
 import json
 import pickle
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -236,3 +236,9 @@ def load_pickle(path: Path) -> dict[str, Any]:
         ) from error
     except Exception as error:  # torch raises many kinds for a damaged file
         raise damaged(path, first_line(error)) from error
+
+
+def check_shapes(tensors: Tensors, weights: Iterable[Weight]) -> None:
+    for weight in weights:
+        for name in weight.parts:
+            tensors.check(name, weight)

@@ -1,7 +1,7 @@
 """The `native` backend: which models our core runs, and loading one."""
 
 from outrider.architectures import architecture_of
-from outrider.errors import NotNative
+from outrider.errors import Unsupported
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.runners.cpu.runner import CpuRunner
@@ -9,6 +9,10 @@ from outrider.runners.runtime import Runtime
 
 CONVERTS_TOKENIZERS = False
 _FORMATS = ("q8", "q5", "q4", "bf16")
+
+
+def claim(model: Model, checkpoint: Checkpoint) -> None:
+    """It needs none, as it is the first of the backends."""
 
 
 def obstacle(model: Model, checkpoint: Checkpoint) -> str | None:
@@ -20,7 +24,7 @@ def obstacle(model: Model, checkpoint: Checkpoint) -> str | None:
         return f"The native backend has no weights={model.weights}."
     try:
         architecture_of(checkpoint)
-    except NotNative as error:
+    except Unsupported as error:
         return str(error)
     return None
 

@@ -20,9 +20,9 @@ from outrider.errors import OutriderError, size_text
 from outrider.files.failures import MOVE_THE_CACHE, check_disk_space, trying_to
 from outrider.files.writing import remove_abandoned
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.weights.tensors import Tensors, finite
+from outrider.models.weights.tensors import Tensors, check_shapes, finite
 from outrider.progress import progress_bar
-from outrider.runners.cpu.weights import SPAN, Layout, MappedWeights, Placement, check_shapes
+from outrider.runners.cpu.weights import SPAN, Layout, MappedWeights, Placement
 
 log = logging.getLogger("outrider.progress")
 

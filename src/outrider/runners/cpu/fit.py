@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from outrider.architectures.weight import Weight
+from outrider.architectures.weight import Weight, uniform
 from outrider.errors import size_text
-from outrider.runners.cpu.weights import Layout, uniform
+from outrider.runners.cpu.weights import Layout
 
 _GGUF_BITS = {"Q4_K_M": 4.9, "Q3_K_M": 4.0, "Q2_K": 3.2}  # a weight, roughly, over a whole file
 

@@ -34,6 +34,7 @@ from outrider.speculation.undo import Compatibility, Undo
 
 
 class CpuRunner:
+    on_gpu = False
     compatibility = Compatibility(
         Undo.FULL, True, "the native backend keeps each node's keys apart"
     )

@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from outrider import stored
-from outrider.architectures.weight import Weight
-from outrider.errors import OutriderError
+from outrider.architectures.weight import Weight, uniform
+from outrider.errors import OutriderError, Unsupported, size_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.last_use import note_use
+from outrider.models.weights.tensors import check_shapes
 from outrider.runners.cpu.fit import format_that_fits
-from outrider.runners.cpu.weights import Layout, MappedWeights, check_shapes, uniform
+from outrider.runners.cpu.weights import Layout, MappedWeights
 from outrider.runners.runtime import Runtime
 
 log = logging.getLogger("outrider")
@@ -36,6 +37,12 @@ def cached_weights(
     runtime: Runtime,
 ) -> MappedWeights:
     layout = _layout(checkpoint, wanted, format)
+    is_widened = checkpoint.gguf and not format and not runtime.has_room(layout.size)
+    if is_widened and runtime.has_room(checkpoint.weights_size()):
+        raise Unsupported(
+            f"The native backend would widen {checkpoint.short_name} to "
+            f"{size_text(layout.size)}, which is more than is free."
+        )
     format = format_name(checkpoint, format)
     advice = functools.partial(format_that_fits, wanted, is_gguf=bool(checkpoint.gguf))
     runtime.check_room(checkpoint, layout.size, format, advice)

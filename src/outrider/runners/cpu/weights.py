@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import mmap
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,31 +20,10 @@ import numpy as np
 import xxhash
 
 from outrider import _core
-from outrider.architectures.weight import Weight
+from outrider.architectures.weight import FormatOf, Weight
 from outrider.errors import OutriderError, first_line
-from outrider.models.weights.tensors import Tensors
 
 SPAN = 64 << 20
-
-
-FormatOf = Callable[[Weight, str], str]  # given a matrix and the name of one of its parts
-
-
-def uniform(format: str) -> FormatOf:
-    def format_of(weight: Weight, part: str) -> str:
-        if weight.exact:
-            return "bf16"
-        if weight.own_format and format in ("q8", "q5", "q4"):  # larger, or less exact
-            return weight.own_format
-        return "q8" if weight.sensitive and format == "q4" else format
-
-    return format_of
-
-
-def check_shapes(tensors: Tensors, weights: Iterable[Weight]) -> None:
-    for weight in weights:
-        for name in weight.parts:
-            tensors.check(name, weight)
 
 
 @dataclass(frozen=True)

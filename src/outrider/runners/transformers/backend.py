@@ -14,11 +14,15 @@ CONVERTS_TOKENIZERS = True
 _FIRST_PROCESS = os.getpid()
 
 
+def claim(model: Model, checkpoint: Checkpoint) -> None:
+    """It uses a GPU only when asked to, as it would hold the weights in 16 bits there."""
+
+
 def obstacle(model: Model, checkpoint: Checkpoint) -> str | None:
     if checkpoint.gguf:
-        return "GGUF runs only on the native backend."
+        return "The torch backend does not run GGUF files." * bool(model.backend)
     if model.kv_bits == 8:
-        return "Only the native backend has kv_bits=8."
+        return "The torch backend has no kv_bits=8."
     if model.backend is None and model.weights in ("q8", "q5", "q4"):
         return "Leave weights unset to run it on torch."
     return None

@@ -41,7 +41,8 @@ class TransformersRunner:
         limits = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len"))
         own = next((n for n in limits if isinstance(n, int) and n > 0), _UNBOUNDED_CONTEXT)
         self.max_context = min(own, max_context or own)
-        self.lone_chunk = 192 if self._network.device.type == "cpu" else 1024
+        self.on_gpu: bool = self._network.device.type != "cpu"
+        self.lone_chunk = 1024 if self.on_gpu else 192
         self._kind, self.compatibility = probe(self._network, name)
         # On a CPU, launching costs little and rows of padding cost much.
         on_cuda = self._network.device.type == "cuda"
@@ -50,7 +51,7 @@ class TransformersRunner:
         self.setting = f"{self.format} on {device}, torch {torch.__version__}"
         fixed = on_cuda and self.compatibility.trees and not self._network.original_context
         self.fixed_step = probe_fixed_step(self._network) if fixed else None
-        self.reader = None if self._network.device.type == "cpu" else Reader()
+        self.reader = Reader() if self.on_gpu else None
         self.resumes_anywhere = self._kind.kind.resumes_mid_page
         self._prefixes = runtime.prefix_tree(self, _device_budget(self._network.device, runtime))
 

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import os
-import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 from outrider.errors import size_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
+from outrider.runners.machine import gpu_device, nvidia_files
 from outrider.runners.remembered import remembered
 
 _HEADROOM = 1.2  # times the weights, for keys, values and a pass
@@ -22,19 +22,14 @@ _ASK_TORCH = {
 
 def unused_gpu(model: Model, checkpoint: Checkpoint, root: Path = Path("/")) -> str | None:
     """Return a line that says how to use it, if there is one."""
-    has_chosen = model.device or model.backend == "native" or model.loaded is not None
-    if has_chosen or checkpoint.gguf:  # GGUF runs only on the native backend
-        return None
-    files = [*root.glob("dev/nvidia[0-9]*"), *root.glob("usr/lib/wsl/lib/libcuda.so.1")]
-    cards = sorted(path.name for path in files)
-    is_apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")
-    if not (device := "cuda" if cards else "mps" if is_apple else None):
+    has_chosen = model.device or model.backend not in (None, "torch") or model.loaded is not None
+    if has_chosen or checkpoint.gguf or not (device := gpu_device(root)):
         return None
     flags = f"--device {device}" + " without --weights" * (model.weights in ("q8", "q5", "q4"))
     if not ((torch := importlib.util.find_spec("torch")) and torch.origin):
         return f"This machine has a GPU. To use it, install outrider[torch] and give {flags}."
     install = torch.origin, Path(torch.origin).stat().st_mtime_ns
-    setting = cards, install, os.environ.get("CUDA_VISIBLE_DEVICES")
+    setting = nvidia_files(root), install, os.environ.get("CUDA_VISIBLE_DEVICES")
     memory = remembered(model.cache, device, setting, lambda: _memory_of(device))
     if _HEADROOM * checkpoint.weights_size() > memory:
         return None

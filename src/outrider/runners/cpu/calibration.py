@@ -1,20 +1,22 @@
-"""Choosing 4-bit scales by how much each input matters: its mean square on some text."""
+"""Measuring how much each input of a matrix matters: its mean square on some text."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-import numpy as np
-from numpy.typing import NDArray
-
 from outrider import _core
+from outrider.chat.tokenizer import ChatTokenizer
+from outrider.errors import OutriderError
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.model import Model
+from outrider.progress import progress_bar
 from outrider.runners.cpu.runner import CpuRunner
+from outrider.runners.runtime import Runtime
 from outrider.sampling.logits import FloatArray
 from outrider.speculation.runner import Feed
 
-MOST_TOKENS = 16_384
+_MOST_TOKENS = 16_384
 _WINDOW, _CHUNK = 256, 64  # tokens in each separate sequence, and in each pass
-# The scales that are tried, as the number of steps from 0 to a block's largest weight.
-_STRETCHES = np.linspace(6.5, 9.25, 12, dtype=np.float32)
 
 
 class _Listener:
@@ -44,7 +46,19 @@ class _Listener:
         self._program.multiply(x, *others, **options)
 
 
-def measure_importance(
+def importance_on(
+    text: str, threads: int | None, model: Model, checkpoint: Checkpoint, tokenizer: ChatTokenizer
+) -> dict[str, FloatArray]:
+    tokens = tokenizer.encode(text[: 20 * _MOST_TOKENS], opening=True)[:_MOST_TOKENS]
+    if len(tokens) < 64:
+        raise OutriderError(f"The text to calibrate on has {len(tokens)} tokens. Give 64 or more.")
+    runtime = Runtime(threads, cache=model.cache)
+    runner = CpuRunner(checkpoint, dataclasses.replace(model, weights="q8"), runtime)
+    with progress_bar("Calibrating") as show:
+        return _measure(runner, tokens, show)
+
+
+def _measure(
     runner: CpuRunner, tokens: Sequence[int], show: Callable[[float], None]
 ) -> dict[str, FloatArray]:
     """Return (inputs,) for each weight of the architecture, but for those of experts."""
@@ -65,24 +79,3 @@ def measure_importance(
             state.commit(range(len(chunk)))
             show((first + start) / len(tokens))
     return {name: total / len(tokens) for name, total in zip(listener.taps, sums, strict=True)}
-
-
-def weighted_q4(values: FloatArray, importance: FloatArray) -> NDArray[np.uint8]:
-    """Return rows of Q4_0. Each block takes the scale with the least weighted squared error."""
-    x = values.reshape(len(values), -1, 32)
-    # The root tempers what a short text says, and the floor keeps any input from being ignored.
-    weights = np.sqrt(importance + 1e-3 * np.median(importance) + 1e-20).reshape(-1, 32)
-    weighted = x * weights
-    extreme = np.take_along_axis(x, np.abs(x).argmax(axis=-1)[..., None], axis=-1)
-    unit = x / np.where(extreme == 0, 1, -extreme)
-    scales, best = np.zeros(x.shape[:2], np.float32), np.zeros(x.shape[:2], np.float32)
-    for stretch in _STRETCHES:
-        steps = np.clip(np.rint(unit * stretch), -8, 7)
-        along = np.einsum("rbi,rbi->rb", weighted, steps)
-        fitted = along / (np.einsum("rbi,bi->rb", steps * steps, weights) + 1e-30)
-        scales = np.where(fitted * along > best, fitted, scales)
-        best = np.maximum(fitted * along, best)
-    stored = scales.astype(np.float16)[..., None]
-    nibbles = (np.clip(np.rint(x / np.where(stored == 0, 1, stored)), -8, 7) + 8).astype(np.uint8)
-    blocks = [stored.view(np.uint8), nibbles[..., :16] | nibbles[..., 16:] << 4]
-    return np.concatenate(blocks, axis=-1).reshape(len(values), -1)
