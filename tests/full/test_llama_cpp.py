@@ -20,6 +20,7 @@ from tests.cli.test_housekeeping import outrider
 from tests.full import converters
 from tests.inside import budget_of, runner_of, settle
 from tests.llama_cells import work_at_random
+from tests.models.test_tensor_types import INPUTS, ROWS, file, with_blocks  # noqa: F401
 
 pytestmark = [pytest.mark.full, pytest.mark.download]
 
@@ -272,6 +273,13 @@ def test_an_unknown_pre_tokenizer_is_left_to_llama_cpp(files, monkeypatch, tmp_p
 def test_a_damaged_file_gets_an_error_and_no_abort(key, value, files, tmp_path):
     path = edited(files["olmo2"], tmp_path / "m.gguf", f"olmo2.{key}", value)
     with pytest.raises(OutriderError, match=r"llama.cpp cannot run .*m.gguf: \w"):
+        Engine(path)
+
+
+def test_a_matrix_of_whole_numbers_gets_an_error_and_no_crash(file, tmp_path):  # noqa: F811
+    blocks = np.zeros((ROWS, INPUTS), np.uint8)
+    path = with_blocks(file, tmp_path / "m.gguf", int(gguf.GGMLQuantizationType.I8), blocks)
+    with pytest.raises(OutriderError, match=r"tensor type 24.*llama.cpp cannot run"):
         Engine(path)
 
 

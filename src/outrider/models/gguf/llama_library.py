@@ -22,7 +22,7 @@ REBUILD = f"To build it for one, run CMAKE_ARGS=-DGGML_CUDA=on {_REINSTALL}, or 
 _NEEDED = (
     *("llama_process", "llama_batch_ext_add_seq", "llama_batch_ext_set_embd_state", "llama_embd"),
     *("llama_n_rs_seq", "llama_set_embeddings_nextn", "llama_state_seq_get_data_ext"),
-    *("LLAMA_CONTEXT_TYPE_MTP", "LLAMA_LOAD_MODE_NONE"),
+    "LLAMA_CONTEXT_TYPE_MTP",
 )
 _ERROR = 4  # as ggml's log level
 _GPU_KINDS = (1, 2)  # as ggml's device types: with memory of its own, and integrated

@@ -1,7 +1,8 @@
 """Opening a file in another process first.
 
-llama.cpp aborts the whole process on some damaged files. So a child reads the header, and builds
-the graph of a pass, without any weights. That takes about a second, once for each file.
+llama.cpp aborts the whole process on some damaged files. So a child maps the file and runs a few
+tokens on the CPU, once for each file. That takes a second or two beside reading it, which then need
+not be done again.
 """
 
 import re
@@ -9,13 +10,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from outrider.errors import OutriderError, Unsupported, first_line
 from outrider.models.gguf.llama_library import library, take_error
+from outrider.runners import machine
 from outrider.runners.llama_cpp.context import Context, LoadedModel
-from outrider.runners.llama_cpp.memory import CELL_STEP, Size
+from outrider.runners.llama_cpp.memory import CELL_STEP, BatchRow, Size
 from outrider.runners.remembered import remembered
 
-_LONGEST = 120  # seconds
+_LONGEST = 1800  # seconds
 _ABORT = re.compile(r"(?m)^\S+\.(?:c|cpp|h):\d+: (.+)$|what\(\):\s*(.+)")
 
 
@@ -38,7 +42,8 @@ def check_opens(paths: list[Path], cache: Path, is_mtp: bool = False) -> None:
 
 def _cause(ended: "subprocess.CompletedProcess[str]") -> str:
     if ended.returncode > 0:
-        return first_line(OutriderError(ended.stderr.strip().rpartition("\n")[2]))
+        last = ended.stderr.strip().rpartition("\n")[2]
+        return first_line(OutriderError(last.rpartition("Error: ")[2]))
     found = _ABORT.search(ended.stderr)
     detail = f" at {first_line(OutriderError(found[1] or found[2]))}" if found else ""
     return f"it crashes{detail}. The file may be damaged"
@@ -46,17 +51,20 @@ def _cause(ended: "subprocess.CompletedProcess[str]") -> str:
 
 def _open(paths: list[Path], is_mtp: bool) -> str | None:
     llama = library()
-    options = {"no_alloc": True, "load_mode": llama.LLAMA_LOAD_MODE_NONE, "load_mtp": is_mtp}
     try:
-        model = LoadedModel(paths, [], **options)
+        model = LoadedModel(paths, [], use_extra_bufts=False, load_mtp=is_mtp)
     except OutriderError as error:
         return str(error)
     if llama.llama_model_has_encoder(model.handle) or llama.llama_model_is_diffusion(model.handle):
         return "it is no causal language model"
-    context = Context(model, threads=1, kv_bits=16, is_mtp=is_mtp)
+    context = Context(model, threads=machine.usable_cores(), kv_bits=16, is_mtp=is_mtp)
     if not context.resize(Size(CELL_STEP, 1)):
         return take_error()
-    return None if context.is_causal else "it is no causal language model"
+    if not context.is_causal:
+        return "it is no causal language model"
+    state = np.zeros(model.state_size, np.float32) if is_mtp else None
+    context.decode([BatchRow(0, position, [0], True, state) for position in range(2)])
+    return None
 
 
 if __name__ == "__main__":
