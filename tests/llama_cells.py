@@ -36,6 +36,7 @@ class Cells:
         assert all(id < size.ids for cell in self.full for id in cell.ids)
         assert len(self.full) <= size.cells and len(self.sliding) <= self._sliding_cells(size)
         self.size, self.can_undo = size, {}
+        self.unpin()
         return True
 
     def decode(self, rows):
@@ -57,7 +58,8 @@ class Cells:
     def remove(self, id, start=0):
         if self.is_recurrent:
             state = self.states.get(id, ())
-            if start and len(state) - start > min(self.rollback, self.can_undo.get(id, 0)):
+            can_undo = self.can_undo.get(id, 0)  # one less than the rows of its last pass
+            if start and len(state) - start > can_undo * (can_undo <= self.rollback):
                 return False
             if start < len(state):
                 assert not start or id not in self.moved, "llama.cpp would take another's state"
@@ -71,6 +73,13 @@ class Cells:
             if source in cell.ids and start <= cell.position < stop:
                 cell.ids.add(target)
         self.states[target] = ("a state that may have a rollback pending",) * self.is_recurrent
+
+    def pin(self, id, start, stop):
+        for cell in self.sliding:
+            cell.ids |= {"pin"} if id in cell.ids and start <= cell.position < stop else set()
+
+    def unpin(self):
+        self.sliding = _without(self.sliding, "pin", 0)
 
     def first_position(self, id):
         cells = self.sliding if self.window else self.full
@@ -111,7 +120,11 @@ class Cells:
     def _make_room(self, rows):
         """As llama.cpp does, overwrite cells that have one id and that its window has left."""
         last = {id: self._last(id) for id in range(self.size.ids)}
-        lone = ((cell, *cell.ids) for cell in self.sliding if len(cell.ids) == 1)
+        lone = (
+            (cell, *cell.ids)
+            for cell in self.sliding
+            if len(cell.ids) == 1 and "pin" not in cell.ids
+        )
         stale = [(cell, id) for cell, id in lone if cell.position <= last[id] + 1 - self.window]
         if len(self.sliding) - len(stale) + rows > self._sliding_cells(self.size):
             return False
@@ -122,7 +135,7 @@ class Cells:
         return True
 
     def _sliding_cells(self, size):
-        return min(size.cells, whole_cells(self.window * size.ids + MOST_ROWS))
+        return min(size.cells, whole_cells(self.window * (size.ids + 1) + MOST_ROWS))
 
     def _last(self, id):
         cells = self.sliding if self.window else self.full

@@ -159,7 +159,8 @@ def test_every_family_has_a_case():
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_file_from_llama_cpps_converter_is_the_same_model(name, checkpoints, converted):
-    assert_same_model(converted(checkpoints[name]), checkpoints[name])
+    assert_same_model(path := converted(checkpoints[name]), checkpoints[name])
+    assert not Checkpoint.find(Model(path), True).gguf.is_in_ollamas_dialect
 
 
 @pytest.mark.parametrize(

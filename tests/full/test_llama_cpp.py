@@ -15,6 +15,7 @@ from outrider import Engine, Model, OutriderError, Sampling
 from outrider.drafters import Drafter, Guess
 from outrider.models.gguf import llama_library
 from outrider.runners.llama_cpp import context, loading
+from outrider.runners.llama_cpp.mtp import MtpState
 from tests import published, shipped, tiny
 from tests.cli.test_housekeeping import outrider
 from tests.full import converters
@@ -180,25 +181,25 @@ def test_each_drafter_leaves_the_tokens_unchanged(family, drafter, files):
     assert_some_accepted(engine)
 
 
-def test_the_mtp_layer_guesses_as_transformers_does(files, tmp_path):
+def test_the_mtp_layer_guesses_as_transformers_does(files, tmp_path, monkeypatch):
     path, settings = files["qwen3_5_text"], FAMILIES["qwen3_5_text"][1] | _LONG
     model = tiny.rounded(tiny.random_model("qwen3_5_text", **settings)).requires_grad_(False)
     reference = shipped.save_mtp(tmp_path, model)
     assert "mtp" in engine_on(path, drafters="auto").drafters
     engine = engine_on(path, drafters="mtp", draft_tokens=3)
     assert [each.tokens for each in engine.generate_many(PROMPTS, GREEDY)] == plain_answers(path)
-    ranks = []
-    for prompt in PROMPTS:
-        text = list(prompt)
-        for chunk in list(engine.stream(prompt, GREEDY))[:8]:
-            line = []
-            for guess in chunk.tree:
-                logits = reference(text, line)
-                ranks.append(int((logits > logits[guess.token]).sum()))
-                line.append(guess.token)
-            text += chunk.tokens
-    # Where two guesses are about as likely, the planner may take the second.
-    assert len(ranks) > 50 and ranks.count(0) > 0.9 * len(ranks) and max(ranks) < 3
+    errors, logits = [], MtpState.logits
+
+    def compared(state, target, tokens, paths):
+        rows = logits(state, target, tokens, paths)
+        for path, row in rows.items():
+            errors.append((len(path), abs(row.values - reference(tokens, path).numpy()).max()))
+        return rows
+
+    monkeypatch.setattr(MtpState, "logits", compared)
+    engine.generate_many(PROMPTS, Sampling(max_tokens=8, temperature=0))
+    assert {depth for depth, _ in errors} == {0, 1, 2}
+    assert max(error for _, error in errors) < 0.01
 
 
 @pytest.mark.parametrize("drafter", ["self", "eagle:somewhere", "medusa:somewhere"])
@@ -319,6 +320,12 @@ def test_a_gpu_is_taken_unasked_unless_something_needs_our_kernels(gpu, files, t
     assert not on_gpu(Model(path, device="cpu")) and not on_gpu(path, backend="native")
     assert not on_gpu(path, prompt_cache=1) and not on_gpu(path, weights="q4")
     assert not on_gpu(path, "self(skip=1)")
+
+
+def test_a_draft_follows_its_target_to_a_named_gpu(gpu, files):
+    path = files["llama"]
+    Engine(Model(path, device="cuda:0"), drafters=f"model:{path.with_suffix('')}")
+    assert gpu[1:] == [3, 3]
 
 
 def test_a_small_gpu_gets_the_layers_that_fit(gpu, files, caplog):

@@ -60,7 +60,7 @@ def test_every_row_sees_its_own_text_whatever_came_before(kind, limit):
     def check(text, seen):
         assert seen.tolist() == text
 
-    for seed in range(2):
+    for seed in range(15, 22, 3):
         passes = passes_on(Cells(**KINDS[kind]), limit)
         assert work_at_random(passes, check, seed, longest=150) > 0
         budget = passes.allocation.budget
@@ -89,6 +89,28 @@ def test_a_short_chain_is_rolled_back_and_a_long_one_restored():
     assert state.commit([0, 1]).checkpoints == 1 and state.to_replay == 2
     assert seen_by(passes, state, [7], [-1]) == [[7]]
     assert state.commit([0]).replayed == 2
+
+
+def test_guesses_behind_replayed_tokens_get_a_snapshot_as_they_cannot_be_rolled_back():
+    passes = passes_on(Cells(rollback=3))
+    state, _ = read(passes, TEXT)
+    seen_by(passes, state, [1] * 7, range(-1, 6))
+    state.commit([0, 1])
+    seen_by(passes, state, [2] * 3, range(-1, 2))
+    state.commit([0])
+    assert state.to_replay == 3
+
+
+def test_a_window_survives_a_step_that_takes_several_passes():
+    passes = passes_on(cells := Cells(window=4))
+    states = [read(passes, [n, *TEXT[:30]])[0] for n in range(16)]  # which leaves no spare id
+    before = cells.passes
+    assert all(state.reserve(4) for state in states)
+    passes.forward([Feed(state, [1, 2, 3, 4], [-1, 0, 1, 0], 4) for state in states])
+    assert cells.passes > before + 1
+    for state in states:
+        state.commit([0])
+        assert state.to_replay == 0
 
 
 def test_a_window_survives_many_rejections_in_a_cache_that_it_outgrows():
@@ -164,6 +186,15 @@ def test_reading_ahead_evicts_nothing_that_was_used_since():
     with passes.allocation.budget.sparing(0):
         assert not passes.open([]).reserve(100)
     assert passes.open([]).reserve(100)
+
+
+def test_reading_ahead_goes_on_from_where_it_paused_and_never_owns_the_whole_cache():
+    passes, leftovers = passes_on(Cells()), []
+    budget = passes.allocation.budget
+    with budget.sparing(0), budget.noting_cached(leftovers):
+        reuse(passes, TEXT)
+        assert [reuse(passes, [*TEXT[:95], 0]), reuse(passes, TEXT * 2)] == [95, 100]
+    assert not leftovers
 
 
 def test_a_long_text_takes_the_memory_of_spare_ids():

@@ -181,6 +181,8 @@ def _answer(job: Job, journal: Journal, answerer: Answerer) -> None:
     if "date" not in journal.facts:  # so that a job's prompts stay the same past midnight
         journal.note({"date": str(job.task.date or datetime.date.today())})
     date = datetime.date.fromisoformat(journal.facts["date"])
+    if done and journal.facts.get("on_gpu") and not job.task.on_gpu:
+        log.warning("This job began on a GPU, and goes on without. Near ties may fall otherwise.")
     if "on_gpu" not in journal.facts or not done:  # a job keeps the runner that it began on
         journal.note({"on_gpu": job.task.on_gpu and not done})
     task = dataclasses.replace(

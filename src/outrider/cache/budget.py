@@ -55,11 +55,11 @@ class Budget:
     @contextlib.contextmanager
     def noting_cached(self, blocks: "list[Block]") -> Iterator[None]:
         """Add to this list each block that a prefix tree takes in here."""
-        self._newly_cached = blocks
+        before, self._newly_cached = self._newly_cached, blocks
         try:
             yield
         finally:
-            self._newly_cached = None
+            self._newly_cached = before
 
     def defer(self, cleanup: Callable[[], None]) -> None:
         """Leave work for the engine's thread. Any thread may call this, even in a finalizer."""

@@ -16,12 +16,11 @@ from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, needs_extra, optional_number, whole_number
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.hub.short_names import shortened
+from outrider.models.model import SHARE_OF_16_BITS
 from outrider.runners.machine import usable_memory
 
 if TYPE_CHECKING:
     from outrider.server.models import Models
-
-_SHARE_OF_16_BITS = {None: 0.54, "q8": 0.54, "q5": 0.35, "q4": 0.32, "f32": 2.0}
 
 
 def serve(
@@ -118,7 +117,7 @@ def _on_demand(
 
     def estimate(source: str) -> int:
         checkpoint = Checkpoint.find(own.model(source), own.offline)
-        share = 1 if checkpoint.gguf else _SHARE_OF_16_BITS.get(own.weights, 1)
+        share = 1 if checkpoint.gguf else SHARE_OF_16_BITS[own.weights or "q8"]
         return int(share * checkpoint.weights_size())
 
     entries = [

@@ -37,7 +37,7 @@ class RunningTarget:
         if not isinstance(self.runner, HasHiddenStates):
             raise OutriderError(
                 f"{purpose} needs the target's hidden states, which only the native and torch "
-                "backends show."
+                "backends show. Load the model with one of those as its backend."
             )
         return self.runner
 

@@ -11,6 +11,7 @@ from outrider import stored
 from outrider.cache import disk, instructions
 from outrider.chat.model_defaults import model_options
 from outrider.chat.template import CONTINUE, ChatTemplate
+from outrider.chat.tokenizer import ChatTokenizer
 from outrider.drafters.lookup import Lookup
 from outrider.drafters.lookup.merging import MemoryFiles
 from outrider.drafters.protocol import RunningTarget, Target
@@ -40,7 +41,7 @@ from outrider.pairing.automatic import Confirm, automatic_draft
 from outrider.pairing.shipped import Shipped
 from outrider.runners import machine
 from outrider.runners.abilities import KeepsPromptsOnDisk
-from outrider.runners.loading import Loader, log_advice
+from outrider.runners.loading import Loader, beside, log_advice
 from outrider.runners.protocol import ModelRunner
 from outrider.runners.runtime import Runtime
 from outrider.speculation.drafter import AddsRows
@@ -85,6 +86,7 @@ class Parts:
         _check_context(settings.max_context, name, stated if isinstance(stated, int) else 0)
 
         runner = self.runner = loader.runner(model, checkpoint)  # only now is much downloaded
+        tokenizer.prepare()
         _check_context(settings.max_context, name, runner.max_context)
         keep_instructions = _keep_prompts(runner, checkpoint, model, settings.prompt_cache)
         if not runner.on_gpu:
@@ -119,7 +121,11 @@ class Parts:
         self.scheduler.after_answer = functools.partial(_expect_next_turn, self.admission, ahead)
 
         longest = runner.max_context + MOST_GUESSES
-        load_draft = Loader(self.runtime, offline, longest, heeds_claims=runner.on_gpu).load
+        drafts = Loader(self.runtime, offline, longest, heeds_claims=runner.on_gpu)
+
+        def load_draft(draft: Model) -> tuple[ModelRunner, ChatTokenizer]:
+            return drafts.load(beside(draft, model, checkpoint))
+
         inside = RunningTarget(
             runner, self.scheduler.state_of, self.runtime, checkpoint, model.cache, offline
         )

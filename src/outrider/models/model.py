@@ -22,7 +22,9 @@ class Loaded(Protocol):
 
 Source = PathName | Loaded
 
-_WEIGHTS = ("q8", "q5", "q4", "bf16", "f16", "f32")
+# The formats of weights, each with its size against that of a 16-bit checkpoint.
+SHARE_OF_16_BITS = {"q8": 0.54, "q5": 0.35, "q4": 0.32, "bf16": 1.0, "f16": 1.0, "f32": 2.0}
+_WEIGHTS = tuple(SHARE_OF_16_BITS)
 _DEVICE = re.compile(r"cpu|(cuda|mps|xpu)(:\d{1,2})?")
 
 

@@ -1,5 +1,6 @@
 """Choosing a model's backend, and loading it there."""
 
+import dataclasses
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -66,7 +67,9 @@ class Loader:
     def load(self, model: Model) -> tuple[ModelRunner, ChatTokenizer]:
         checkpoint = Checkpoint.find(model, self.offline)
         tokenizer = self.tokenizer(model, checkpoint)
-        return self.runner(model, checkpoint), tokenizer
+        runner = self.runner(model, checkpoint)
+        tokenizer.prepare()
+        return runner, tokenizer
 
     def tokenizer(self, model: Model, checkpoint: Checkpoint) -> ChatTokenizer:
         name, _ = next(_candidates(model, checkpoint, {}, []))
@@ -85,6 +88,16 @@ class Loader:
             except Unsupported as error:
                 obstacles.append(str(error))
         raise AssertionError("The candidates end with an error.")
+
+
+def beside(draft: Model, target: Model, checkpoint: Checkpoint) -> Model:
+    """If a target names one of llama.cpp's GPUs, put its draft there too."""
+    is_there = target.device not in (None, "cpu") and (
+        checkpoint.gguf or target.backend == "llama.cpp"
+    )
+    if is_there and draft.backend is None and draft.device in (None, target.device):
+        return dataclasses.replace(draft, backend="llama.cpp", device=target.device)
+    return draft
 
 
 def claims_on(model: Model, checkpoint: Checkpoint) -> dict[str, str]:

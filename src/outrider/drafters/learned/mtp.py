@@ -107,6 +107,8 @@ class Mtp(Autoregressive):
         target, cache = self._host.checkpoint, self._host.cache
         if published := mtp_files.own_mtp(target, cache):
             return published
+        if isinstance(self._host.runner, RunsOwnMtp):
+            raise OutriderError(f"{target.short_name} has no MTP layer that llama.cpp can run.")
         if trained := trained_heads(cache, target, ["mtp"]):
             return find_heads(Model(trained[1]), offline=True)
         if mtp_files.is_published_with_mtp(target):

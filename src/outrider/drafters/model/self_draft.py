@@ -49,7 +49,9 @@ class SelfDraft(Drafter):
         """The search for layers takes seconds. Its result is stored, so a second call is quick."""
         host = target.host_for(self)
         if not isinstance(host.runner, RunsSomeLayers):
-            raise OutriderError("self needs the native backend. Choose another drafter.")
+            raise OutriderError(
+                "self needs the native backend. Load the model with backend=native."
+            )
         self._model, self._state_of = host.runner, host.state_of
         last = self._model.layers - 1
         for layer in self.exits or ():

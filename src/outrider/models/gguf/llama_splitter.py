@@ -23,6 +23,9 @@ class LlamaSplitter:
         """`paths` may download the file. `bytes_of` undoes the byte-level spelling."""
         self._paths, self._bytes_of = paths, bytes_of
 
+    def load(self) -> None:
+        _ = self._vocab
+
     def pre_tokenize(self, text: PreTokenizedString) -> None:
         text.split(self._split)
 

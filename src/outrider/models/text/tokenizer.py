@@ -55,10 +55,15 @@ class Tokenizer:
         older = Config.read(path.with_name("special_tokens_map.json"), optional=True)
         self._roles = _special_tokens(older) | _special_tokens(config)
         self._own_texts = config.section("outrider_token_texts").values  # by id, from a GGUF file
-        self._splitter: object = None
+        self._splitter: LlamaSplitter | None = None
         if gguf and (unknown := config.get("outrider_unknown_pre_tokenizer")):
             self._splitter = _splitter_for(gguf, unknown)
             self._inner = self.copy()
+
+    def prepare(self) -> None:
+        """Load what needs the whole model's file, so that a failure does not wait for a text."""
+        if self._splitter:
+            self._splitter.load()
 
     def copy(self) -> tokenizers.Tokenizer:
         """Return the library's tokenizer, as an object that may be changed."""

@@ -60,7 +60,8 @@ class Allocation:
 
     def release(self) -> None:
         if self._block and self._block.holders:
-            self._block.cache(1, self._evict)
+            with self.budget.noting_cached([]):  # or reading ahead would take it for its own
+                self._block.cache(1, self._evict)
             self._block.release()
 
     def free(self) -> None:

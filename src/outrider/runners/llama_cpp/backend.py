@@ -16,9 +16,6 @@ CONVERTS_TOKENIZERS = False
 def claim(model: Model, checkpoint: Checkpoint) -> str | None:
     if model.device or not llama_library.may_see_gpu() or obstacle(model, checkpoint) is not None:
         return None
-    # llama.cpp misreads some files of Ollama's own converter, and refuses most of the others.
-    if checkpoint.gguf and checkpoint.gguf.is_in_ollamas_dialect:
-        return None
     try:
         gpus = llama_library.gpus()
     except OutriderError:  # a broken install must not stop what runs without it
@@ -27,6 +24,10 @@ def claim(model: Model, checkpoint: Checkpoint) -> str | None:
 
 
 def obstacle(model: Model, checkpoint: Checkpoint) -> str | None:
+    if checkpoint.gguf and checkpoint.gguf.is_in_ollamas_dialect:
+        return (
+            f"Ollama's own converter wrote {checkpoint.short_name}, so llama.cpp would misread it."
+        )
     if checkpoint.gguf:
         return "llama.cpp runs a GGUF file's own types. Drop weights." if model.weights else None
     if model.backend is None and (model.device or model.loaded is not None):

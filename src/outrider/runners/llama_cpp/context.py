@@ -66,7 +66,7 @@ class Context:
         self._lent = weakref.WeakSet[ArrayRow]()  # rows that still lie in llama.cpp's buffer
         self._context: Any = None
         self._batch: Any = None
-        self._shows_states = False
+        self._shows_states = self._has_pins = False
 
     @property
     def rollback(self) -> int:
@@ -80,6 +80,7 @@ class Context:
         llama, before = self._llama, self.size
         if not self._context:
             return self._create(size)
+        self.unpin()
         content = np.empty(llama.llama_state_get_size(self._context), np.uint8)
         llama.llama_state_get_data(self._context, content.ctypes.data_as(_BYTES), len(content))
         self.free()  # first, as a GPU may have no room for both
@@ -125,6 +126,14 @@ class Context:
     def copy(self, source: int, target: int, start: int, stop: int) -> None:
         self._llama.llama_memory_seq_cp(self._memory, source, target, start, stop)
 
+    def pin(self, id: int, start: int, stop: int) -> None:
+        self._has_pins = True
+        self.copy(id, self.size.ids, start, stop)
+
+    def unpin(self) -> None:
+        if self._has_pins:
+            self._has_pins = not self.remove(self.size.ids)
+
     def first_position(self, id: int) -> int:
         return int(self._llama.llama_memory_seq_pos_min(self._memory, id))
 
@@ -145,7 +154,7 @@ class Context:
 
     def _create(self, size: Size) -> bool:
         llama = self._llama
-        self._params.n_ctx, self._params.n_seq_max = size
+        self._params.n_ctx, self._params.n_seq_max = size.cells, size.ids + bool(self._model.window)
         if not (context := llama.llama_init_from_model(self._model.handle, self._params)):
             return False
         self._context, self.size, self._shows_states = context, size, False

@@ -12,7 +12,7 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf.file import GgufFile
 from outrider.models.gguf.llama_library import Gpu, free_memory, library, take_error
 from outrider.models.last_use import note_use
-from outrider.models.model import Model
+from outrider.models.model import SHARE_OF_16_BITS, Model
 from outrider.runners.llama_cpp.allocation import Allocation
 from outrider.runners.llama_cpp.context import Context, LoadedModel, NotLoaded
 from outrider.runners.llama_cpp.converted import converted
@@ -44,6 +44,10 @@ class LoadedRunner(LlamaRunner):
     ) -> None:
         self._name, self._cache = checkpoint.short_name, model.cache
         self._gpus, self._runtime = gpus, runtime
+        format = "gguf" if checkpoint.gguf else model.weights or "q8"
+        if not checkpoint.gguf:  # its true size is known only after the download
+            size = int(checkpoint.weights_size() * SHARE_OF_16_BITS[format])
+            runtime.check_room(checkpoint, max(0, size - self._gpu_room()), format, _smaller_file)
         file = self._file = checkpoint.gguf or converted(
             model, checkpoint, runtime.threads, offline
         )
@@ -52,7 +56,6 @@ class LoadedRunner(LlamaRunner):
         context = min(stated, max_context or stated)
         tokens, room = min(context, max_context or _USUAL_CONTEXT), self._gpu_room()
         split = split_for(file, room, tokens, self._kv_bits, runtime.kv_memory)
-        format = "gguf" if checkpoint.gguf else model.weights or "q8"
         size = sum(file.tensor_sizes.values())
         runtime.check_room(checkpoint, size - split.gpu_bytes, format, _smaller_file)
         checkpoint.shards()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from outrider.sampling.logits import FloatArray, Row
 
 MOST_ROWS, MOST_OUTPUTS = 512, 128  # of one call; the buffers for a pass grow with these
-MOST_IDS = MOST_OUTPUTS  # llama.cpp keeps a row of logits for each
+MOST_IDS = MOST_OUTPUTS - 1  # llama.cpp keeps a row of logits for each, and one more id pins cells
 CELL_STEP = 256  # llama.cpp rounds the number of cells up to this
 
 Snapshot = NDArray[np.uint8]
@@ -57,6 +57,11 @@ class Memory(Protocol):
     def copy(self, source: int, target: int, start: int, stop: int) -> None:
         """Give the cells of `source` at these positions the id `target` too. No data moves."""
 
+    def pin(self, id: int, start: int, stop: int) -> None:
+        """Keep a sliding window from reusing these cells until `unpin`, by a second id."""
+
+    def unpin(self) -> None: ...
+
     def first_position(self, id: int) -> int:
         """Return the oldest position that a sliding window's cache still has."""
 
@@ -94,9 +99,10 @@ class Layout:
         return bool(self.recurrent_state or self.window.tokens)
 
     def bytes_for(self, size: Size) -> int:
-        window_cells = min(size.cells, whole_cells(self.window.tokens * size.ids + MOST_ROWS))
+        ids = size.ids + bool(self.window.tokens)  # with the one that pins
+        window_cells = min(size.cells, whole_cells(self.window.tokens * ids + MOST_ROWS))
         attention = self.cell * size.cells + self.window_cell * window_cells
-        return attention + self.recurrent_state * size.ids
+        return attention + self.recurrent_state * ids
 
 
 def whole_cells(cells: int) -> int:

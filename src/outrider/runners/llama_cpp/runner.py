@@ -105,7 +105,9 @@ class LlamaRunner(Passes):
     ) -> None:
         super().__init__(allocation, host_budget)
         self.vocab_size, self.max_context, self.format, self.setting, self.on_gpu = model
-        self.lone_chunk = MOST_ROWS - 1 if model.on_gpu else 256  # the root joins a last chunk
+        self.lone_chunk = (
+            MOST_ROWS - 1 if model.on_gpu else 256
+        )  # a prompt's last token comes on top
         self.compatibility = compatibility(allocation.layout, rollback)
         self.resumes_anywhere = not allocation.layout.needs_snapshots
 

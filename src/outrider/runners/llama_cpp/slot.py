@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from outrider.cache.budget import Block
+from outrider.cache.kinds import PAGE_SLOTS
 from outrider.runners.llama_cpp.memory import HiddenState, Layout, Memory, Snapshot
 from outrider.speculation.undo import UndoCost
 
@@ -15,7 +16,7 @@ class Branch:
 
     id: int
     held: int = 0  # committed tokens
-    nodes: list[int] = field(default_factory=list)  # only once it holds all of those
+    nodes: list[int] = field(default_factory=list)  # empty unless it holds all committed tokens
 
     @property
     def length(self) -> int:
@@ -38,7 +39,8 @@ class Slot:
         self.snapshots: dict[int, Block] = {}  # by length; they are idle in the budget
         self.final_states: dict[int, HiddenState] = {}  # by position, for an MTP layer
         self.idle_since: int | None = None  # on the budget's clock
-        self.may_roll_back = True  # False once its recurrent state may have been moved
+        # False after a pass of several other sequences, for which llama.cpp may move its state.
+        self.may_roll_back = True
         self.undo_cost = UndoCost()
         self._before_guesses: tuple[int, Snapshot] | None = None  # with its length
         self._memory, self._layout = memory, layout
@@ -71,16 +73,13 @@ class Slot:
         is_cut = self.may_roll_back and self._memory.remove(branch.id, length)
         if not (is_cut and self._has_window(branch, length)):
             length = self.restore(branch, length if branch is self.main else 0)
-        branch.held = min(branch.held, length)
-        del branch.nodes[length - branch.held :]
+        self._shorten(branch, length)
 
     def restore(self, branch: Branch, most: int) -> int:
         """Go back to the last snapshot up to this length, or else to no tokens. Return where."""
         start, length = time.perf_counter(), self.last_snapshot(most)
         data = self.snapshots[length].value if length else None
-        if self._before_guesses and self._before_guesses[0] > most:
-            self._before_guesses = None
-        elif self._before_guesses and self._before_guesses[0] >= length:
+        if self._before_guesses and length <= self._before_guesses[0] <= most:
             length, data = self._before_guesses
         if data is None or not self._memory.restore(branch.id, data):
             length = 0
@@ -105,7 +104,7 @@ class Slot:
 
     def empty(self, branch: Branch) -> None:
         self._memory.remove(branch.id)
-        branch.held, branch.nodes = 0, []
+        self._shorten(branch, 0)
 
     def drop_spares(self) -> None:
         while self.spares:
@@ -118,6 +117,16 @@ class Slot:
         if main.length and not memory.restore(main.id, memory.snapshot(main.id)):
             self.empty(main)
             self.offered = 0
+
+    def _shorten(self, branch: Branch, length: int) -> None:
+        if branch is self.main and self._before_guesses and self._before_guesses[0] > length:
+            self._before_guesses = None
+        if branch is self.main and length < branch.held:
+            # What is read from here on takes new cells, which no other slot shares.
+            first, self.reserved = length // PAGE_SLOTS, length
+            self.pages[first:] = [object() for _ in self.pages[first:]]
+        branch.held = min(branch.held, length)
+        del branch.nodes[length - branch.held :]
 
     def _has_window(self, branch: Branch, length: int) -> bool:
         window = self._layout.window

@@ -48,7 +48,7 @@ class Slots:
             length = ends.round_down(shared)
             seen = max(seen, length)
             if self.layout.needs_snapshots and shared == slot.main.held and slot.can_resume(shared):
-                length = shared  # it was offered only because it is one of its own sequence's ends
+                length = shared  # with the slot's whole text matched, there is nothing to probe
             elif not slot.can_resume(length):
                 length = slot.last_snapshot(shared)
             if length > best.length or (length == best.length > 0 and _is_spent(slot, length)):
@@ -59,12 +59,14 @@ class Slots:
         """Start a sequence on a match. Return None if no id can be had."""
         self._allocation.hold()
         source, length = match.slot, match.length
-        id = None if source and _is_spent(source, length) else self._id_for_sequence(source)
+        may_take = source is not None and (self._may_evict(source) or _ends_at(source, length))
+        takes_over = source and may_take and _is_spent(source, length)
+        id = None if takes_over else self._id_for_sequence(source)
         if id is not None:
             self._slots.append(slot := Slot(id, salt, self.memory, self.layout))
-            if source in self._slots and source:
+            if source:
                 self._fork(source, slot, length)
-        elif source in self._slots and source and self._may_evict(source):
+        elif source and may_take:
             slot, source.idle_since = source, None
             slot.cut(slot.main, length)
         else:
@@ -104,6 +106,7 @@ class Slots:
         slot.pages[length // PAGE_SLOTS :] = [object()] * (length % PAGE_SLOTS > 0)
         slot.reserved, slot.offered = length, min(slot.offered, length)
         slot.answer_ends = {end for end in slot.answer_ends if end <= length}
+        slot.final_states = {n: state for n, state in slot.final_states.items() if n < length}
         self._drop_snapshots(slot, after=length)
 
     def keep_snapshot(self, slot: Slot) -> None:
@@ -116,6 +119,7 @@ class Slots:
                 block.release()
 
     def close(self, slot: Slot, share: bool) -> None:
+        self.memory.unpin()
         slot.drop_spares()
         if share:
             self.truncate(slot, slot.offered)
@@ -133,6 +137,7 @@ class Slots:
             slot.may_roll_back = False
 
     def trim_windows(self) -> None:
+        self.memory.unpin()
         for slot in self._slots:
             slot.drop_spares()
         for slot in self._slots:
@@ -152,11 +157,12 @@ class Slots:
         self.memory.copy(source.main.id, slot.main.id, 0, length)
         if self.layout.recurrent_state or not has_state:
             for each in self._slots:
-                each.spares = [s for s in each.spares if s.nodes or not self.memory.remove(s.id)]
+                if not any(spare.nodes for spare in each.spares):
+                    each.drop_spares()  # or the window's cache may have no cells for the snapshot
             length = slot.restore(slot.main, length)
         slot.main.held = slot.offered = length
         slot.tokens, slot.pages = source.tokens[:length], source.pages[: pages_for(length)]
-        slot.final_states, slot.answer_ends = dict(source.final_states), set(source.answer_ends)
+        slot.final_states, slot.answer_ends = source.final_states, set(source.answer_ends)
 
     def _id_for_sequence(self, source: Slot | None) -> int | None:
         """Find an id without evicting the `source` of the sequence's prefix."""
@@ -212,7 +218,7 @@ class Slots:
             slot.empty(slot.main)
 
     def _cells(self, slots: Iterable[Slot]) -> int:
-        """Count the cells that these slots need. Restored windows share none."""
+        """Count the cells that these slots need. Each needs a whole window of its own."""
         lists = [slot.pages for slot in slots]
         window = self.layout.window.tokens and self.layout.window.tokens + MOST_ROWS
         windows = sum(min(window, PAGE_SLOTS * len(pages)) for pages in lists)
@@ -261,6 +267,10 @@ class Slots:
     def _release_if_idle(self) -> None:
         if len(self._idle()) == len(self._slots):
             self._allocation.release()
+
+
+def _ends_at(slot: Slot, length: int) -> bool:
+    return slot.idle_since is not None and slot.main.held == length
 
 
 def _is_spent(slot: Slot, length: int) -> bool:

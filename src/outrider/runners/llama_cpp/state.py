@@ -19,7 +19,8 @@ from outrider.speculation.runner import Feed
 from outrider.speculation.undo import UndoCost
 from outrider.tokens import shared_length
 
-_REPLAYED = -1  # in place of a node: the row is a committed token that is read again
+# In place of a node, for a committed token that is read again because a restored snapshot lost it.
+_REPLAYED = -1
 
 
 @dataclass
@@ -80,9 +81,15 @@ class LlamaState:
         self._leaves = [node for node in nodes if node not in inner]
         self._logits = dict.fromkeys(nodes[len(nodes) - feed.outputs :])
         if layout.recurrent_state:
-            can_roll_back = feed.outputs - 1 <= self._slots.memory.rollback
-            if first or len(self._leaves) > 1 or not can_roll_back:
+            # llama.cpp can roll back only within a pass that is short as a whole.
+            is_short = self.to_replay + len(nodes) <= self._slots.memory.rollback + 1
+            if first or len(self._leaves) > 1 or (feed.outputs > 1 and not is_short):
                 self._slot.save_before_guesses()
+        elif layout.window.tokens and (first or feed.outputs > 1):
+            # A later pass could overwrite what has left the window only if the guesses are right.
+            start = layout.window.first_visible(len(self.tokens))
+            stop = layout.window.first_visible(len(self.tokens) + len(self._parents))
+            self._slots.memory.pin(self._slot.main.id, start, stop)
 
     def chain_length(self) -> int:
         """Count the feed's rows with those to replay, or return 0 unless they simply follow on."""
@@ -134,6 +141,7 @@ class LlamaState:
 
     def abandon(self) -> None:
         """A pass has failed halfway, so nothing is known of the cells."""
+        self._slots.memory.unpin()
         self._slot.drop_spares()
         self._slot.empty(self._slot.main)
         self._slot.offered, self._leaves = 0, []
@@ -142,6 +150,7 @@ class LlamaState:
         if not (slot := self.slot):
             return None
         first, path = len(self.tokens), list(path)
+        self._slots.memory.unpin()
         if slot.spares:
             best = max([slot.main, *slot.spares], key=lambda branch: self._common(branch, path))
             slot.spares = [branch for branch in (slot.main, *slot.spares) if branch is not best]
