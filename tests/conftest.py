@@ -44,6 +44,7 @@ def tiny():
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     os.environ["OUTRIDER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["OLLAMA_MODELS"] = str(tmp_path_factory.mktemp("ollama"))
 
 
 @pytest.fixture(autouse=True)

@@ -33,7 +33,7 @@ class Server:
             assert process.poll() is None, log.read_text()
             time.sleep(0.05)
         self.url, self.port = found[1], int(found[2])
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
 
     def send(self, path, body=None, **headers):
         """Return the connection, with the answer unread."""
@@ -86,13 +86,13 @@ def serving(model, *flags, key="sesame", python=sys.executable, name="m"):
         "-m",
         "outrider",
         "serve",
-        model,
+        *[model] * bool(model),
         "--port",
         "0",
         *["--name", name] * bool(name),
     ]
     with tempfile.NamedTemporaryFile() as log:
-        arguments = map(str, [*command, "--api-key", key, *flags])
+        arguments = map(str, [*command, *["--api-key", key] * bool(key), *flags])
         process = subprocess.Popen(list(arguments), stdout=log, stderr=log)
         try:
             yield Server(process, Path(log.name), key)

@@ -2,6 +2,7 @@
 
 from outrider.chat.replies.parts import ToolCall
 from outrider.drafters import Drafter, Guess
+from outrider.embedding.models import Embedder, Ranked, Reranker
 from outrider.engine.answer.async_stream import AsyncStream
 from outrider.engine.answer.prefill import Prefill
 from outrider.engine.answer.results import Chunk, Result, Score
@@ -25,12 +26,15 @@ __all__ = [
     "Context",
     "Drafter",
     "DrafterMetrics",
+    "Embedder",
     "Engine",
     "Guess",
     "Metrics",
     "Model",
     "OutriderError",
     "Prefill",
+    "Ranked",
+    "Reranker",
     "Result",
     "Sampling",
     "Score",

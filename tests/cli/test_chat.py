@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outrider import Sampling
+from outrider import Engine, Sampling
 from outrider.cli.chat import saved, settings
 from outrider.cli.chat.conversation import Conversation, Turn
 from tests import scripted
@@ -85,7 +85,19 @@ def test_ollamas_spellings_of_settings(words, setting):
 def test_a_mistyped_command_does_not_reach_the_model(target):
     text, notes = chat(target, "/sav trip", "/clear all", "/show info", "/save no/such")
     assert not text and notes.count("is no command") == 3 and "no folder no" in notes
-    assert chat(target, "/think about it")[0]
+    assert not chat(target, "/think about it", "/no_think")[0]
+    assert chat(target, "//think about it")[0] != chat(target, "///think about it")[0]
+    assert chat(target, "/usr/bin is a folder")[0]
+
+
+def test_the_chat_goes_on_with_another_model_or_if_that_fails_with_its_own(target, draft, plain):
+    first = plain.generate(HELLO, Sampling(max_tokens=8)).text
+    history = [*HELLO, {"role": "assistant", "content": first}, {"role": "user", "content": "More"}]
+    own, other = (Engine(m).generate(history, Sampling(max_tokens=8)).text for m in (target, draft))
+    assert own != other
+    assert chat(target, "Hello", f"/model {draft}", "More")[0] == f"{first}\n{other}\n"
+    text, notes = chat(target, "Hello", f"/model {target / 'nothing'}", "More")
+    assert text == f"{first}\n{own}\n" and "Error" in notes
 
 
 def test_a_line_that_starts_with_a_space_is_a_turn_and_keeps_its_indentation(target, tmp_path):

@@ -61,33 +61,46 @@ def _run(command, **options):
 
 
 @contextlib.contextmanager
-def ollama(home):
-    """Serve on loopback. Yield a function that runs `ollama create`, and copies the file."""
-    program = _from_conda_forge("ollama", "ollama")
+def ollama_server(home):
+    """Serve on loopback, and yield the environment for its clients."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = free.getsockname()
     own = {"HOME": str(home), "OLLAMA_MODELS": str(home / "models"), "OLLAMA_NO_CLOUD": "1"}
     environment = os.environ | own | {"OLLAMA_HOST": "{}:{}".format(*address)}
 
+    with (home / "log").open("w") as log:
+        server = subprocess.Popen(
+            [ollama_program(), "serve"], env=environment, stdout=log, stderr=log
+        )
+    try:
+        while not _listens(address):
+            assert server.poll() is None, (home / "log").read_text()
+            time.sleep(0.1)
+        yield environment
+    finally:
+        server.terminate()
+        server.wait()
+
+
+@contextlib.contextmanager
+def ollama(home):
+    """Yield a function that runs `ollama create`, and copies the file."""
+
     def create(folder, path, *options):
         (home / "Modelfile").write_text(f"FROM {folder}\n")
-        _run([program, "create", "tiny", *options], env=environment, cwd=home)
+        _run([ollama_program(), "create", "tiny", *options], env=environment, cwd=home)
         manifest = json.loads(next(home.glob("models/manifests/*/*/tiny/latest")).read_text())
         layer = next(each for each in manifest["layers"] if each["mediaType"].endswith(".model"))
         blob = home / "models" / "blobs" / layer["digest"].replace(":", "-")
         return shutil.copy(blob, path)  # the next model takes its place
 
-    with (home / "log").open("w") as log:
-        server = subprocess.Popen([program, "serve"], env=environment, stdout=log, stderr=log)
-    try:
-        while not _listens(address):
-            assert server.poll() is None, (home / "log").read_text()
-            time.sleep(0.1)
+    with ollama_server(home) as environment:
         yield create
-    finally:
-        server.terminate()
-        server.wait()
+
+
+def ollama_program():
+    return _from_conda_forge("ollama", "ollama")
 
 
 def _listens(address):

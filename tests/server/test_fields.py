@@ -210,7 +210,7 @@ def test_too_many_fields_are_refused_but_json_inside_a_text_is_no_field(post):
 
 @pytest.mark.parametrize(
     ("path", "advice"),
-    [("/v1/v1/messages", "leave that out"), ("/api/chat", "Ollama"), ("/v1/embeddings", "POST")],
+    [("/v1/v1/messages", "leave that out"), ("/v1/audio/speech", "POST")],
 )
 def test_a_wrong_path_gets_advice_that_fits_it(post, path, advice):
     assert (answer := post(path)).status_code == 404 and advice in answer.text

@@ -1,6 +1,7 @@
 """What a model's own files say about sampling and stopping."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from outrider.chat.replies.forms import CALL_ENDS
@@ -28,7 +29,17 @@ class ModelOptions(NamedTuple):
 
 def model_options(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> ModelOptions:
     sampling, ends = model_defaults(checkpoint.generation), _end_tokens(checkpoint, tokenizer)
+    if checkpoint.ollama:
+        stop, markers = stops_apart(sampling.stop or (), tokenizer)
+        sampling, ends = dataclasses.replace(sampling, stop=stop or None), ends.union(markers)
     return ModelOptions(sampling, ends, list(checkpoint.generation.token_ids("suppress_tokens")))
+
+
+def stops_apart(stops: Iterable[str], tokenizer: ChatTokenizer) -> tuple[list[str], list[int]]:
+    """Part Ollama's stop strings from those that spell a special token, which has no text here."""
+    tokens = {text: tokenizer.special_token(text) for text in stops if text}
+    markers = [token for token in tokens.values() if token is not None]
+    return [text for text, token in tokens.items() if token is None], markers
 
 
 def model_defaults(generation: Config) -> Sampling:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
+from outrider.chat import modelfile
 from outrider.chat.boundaries import Boundaries
 from outrider.chat.fitting import Fitting
 from outrider.chat.markers import Markers, unguarded
@@ -16,6 +17,7 @@ from outrider.chat.template import GREETING, ChatTemplate, Message, Variables, t
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
+from outrider.models.purpose import wrong_purpose
 from outrider.models.text.tokenizer import Tokenizer, encoding_errors, find_tokenizer
 
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
@@ -38,6 +40,9 @@ class ChatTokenizer(Tokenizer):
         super().__init__(path, gguf)
         model = model or Model(path)
         sources = template_sources(model.chat_template, self._config)
+        if own := gguf and gguf.ollama:
+            sources = sources if model.chat_template else modelfile.templates_of(own, sources)
+            sources = modelfile.with_opening(own, sources)
         self.template = ChatTemplate(sources, self._roles, model.think, model.day)
         self._last_chat: tuple[str, list[int]] = "", []  # several answers may share one prompt
 
@@ -45,6 +50,8 @@ class ChatTokenizer(Tokenizer):
     def load(
         cls, model: Model, checkpoint: Checkpoint, offline: bool, convert: bool = False
     ) -> Self:
+        if checkpoint.gguf and checkpoint.purpose != "completion":
+            raise wrong_purpose(checkpoint.short_name, checkpoint.purpose)
         path = find_tokenizer(model, checkpoint, offline, convert)
         return cls(path, model, checkpoint if checkpoint.gguf else None)
 

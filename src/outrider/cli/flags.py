@@ -13,20 +13,22 @@ from typing import Annotated, Any, Self
 from typer import Argument, Option
 
 from outrider.chat.template import GREETING
-from outrider.cli.terminal import agrees
+from outrider.cli.terminal import Display, agrees
 from outrider.drafters.registry import known_drafters
+from outrider.embedding.models import Embedder, EncoderModel, Reranker
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, first_line, optional_number
 from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
+from outrider.models.purpose import Purpose
 from outrider.runners.loading import Loader, claims_on
 from outrider.runners.runtime import Runtime
 from outrider.sampling.options import Sampling
 
 _MODEL_OPTIONS = [field.name for field in dataclasses.fields(Model)[1:]]
 
-_MODEL_HELP = "A short name such as smollm3, a hub name, a folder, a GGUF file or repo:Q4_K_M."
+_MODEL_HELP = "A short name such as smollm3, a hub name, a folder, a GGUF file or ollama:NAME."
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
 ModelNames = Annotated[list[str], Argument(metavar="MODEL...", help=_MODEL_HELP)]
@@ -52,6 +54,7 @@ ShowGuesses = Annotated[
 class SourceFlags:
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
     tokenizer: Annotated[str | None, Option(help="A tokenizer.json, folder or hub name.")] = None
+    adapter: Annotated[str | None, Option(help="A LoRA adapter: PEFT's folder, or GGUF.")] = None
     chat_template: Annotated[str | None, Option(help="A Jinja template, or its file.")] = None
     think: Annotated[
         bool | None, Option("--think/--no-think", help="By default, the template decides.")
@@ -100,6 +103,18 @@ class EngineFlags(SourceFlags):
         """Return the flags of `serve` and `chat`, which do that unless --prompt-cache is given."""
         chosen: Any = "system" if self.prompt_cache is None else self.prompt_cache
         return dataclasses.replace(self, prompt_cache=chosen)
+
+    def purpose_of(self, source: str) -> Purpose:
+        return Checkpoint.find(self.model(source), self.offline).purpose
+
+    def loaded(self, source: str, drafters: str, asks: bool = True) -> Engine | EncoderModel:
+        """Load a model of any kind. Unless it `asks`, no question is put on the terminal."""
+        if (purpose := self.purpose_of(source)) != "completion":
+            kind = Reranker if purpose == "rerank" else Embedder
+            return kind(self.model(source), threads=self.threads, offline=self.offline)
+        engine = self.engine(source, drafters) if asks else self.recipe(source, drafters)()
+        Display(engine).introduce()
+        return engine
 
     def takes_gpu(self, source: str) -> bool:
         """Tell whether the model would go to llama.cpp's GPU unasked."""

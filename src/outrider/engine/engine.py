@@ -167,6 +167,10 @@ class Engine:
         """The memory that the weights of the target and its drafters take."""
         return self._parts.runtime.weight_bytes
 
+    @property
+    def on_gpu(self) -> bool:
+        return self._parts.runner.on_gpu
+
     def status(self) -> Status:
         """Say what the engine holds, as of the end of the running step."""
         parts = self._parts

@@ -37,6 +37,7 @@ from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.last_use import note_use
 from outrider.models.model import Model
+from outrider.models.ollama_store import ollama_models
 from outrider.pairing.automatic import Confirm, automatic_draft
 from outrider.pairing.shipped import Shipped
 from outrider.runners import machine
@@ -82,6 +83,7 @@ class Parts:
         tokenizer = loader.tokenizer(model, checkpoint)
         options = model_options(checkpoint, tokenizer)
         _note_template(model, checkpoint, tokenizer.template)
+        _note_ollamas_like(checkpoint)
         stated = checkpoint.config.text_model().get("max_position_embeddings")
         _check_context(settings.max_context, name, stated if isinstance(stated, int) else 0)
 
@@ -211,6 +213,13 @@ def _keep_prompts(
 def _check_context(asked: int | None, name: str, held: int) -> None:
     if asked and 0 < held < asked:
         raise OutriderError(f"max_context is {asked:,}, but {name} holds {held:,} tokens.")
+
+
+def _note_ollamas_like(checkpoint: Checkpoint) -> None:
+    if not checkpoint.is_downloaded():
+        for each in ollama_models():
+            if checkpoint.name in each.origins:
+                log.warning("Ollama has this model already. To use that, name %s.", each.source)
 
 
 def _note_template(model: Model, checkpoint: Checkpoint, template: ChatTemplate) -> None:

@@ -1,11 +1,12 @@
 """A model's files on the disk, whether they came from a folder or from the hub."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,18 +15,21 @@ from outrider import stored
 from outrider.errors import OutriderError, first_line, needs_extra
 from outrider.files.config import Config, damaged
 from outrider.files.text import read_text
-from outrider.models import file_names, versions
+from outrider.models import file_names, ollama_store, versions
 from outrider.models.file_names import WEIGHT_FILES
 from outrider.models.hub.client import Repository
 from outrider.models.hub.short_names import suggestion
 from outrider.models.hub.snapshot import HubName, find_commit
 from outrider.models.loaded import saved
 from outrider.models.model import Model, PathName
+from outrider.models.ollama_store import OllamaModel
+from outrider.models.purpose import Purpose, purpose_of_folder
 from outrider.models.versions import Version, short_digest
 from outrider.models.weights.tensors import PickledShards, Shards, Tensors
 
 if TYPE_CHECKING:
     from outrider.models.gguf.file import GgufFile
+    from outrider.models.weights.lora import Adapter, Change, Rows
 
 _ENCODER = re.compile(
     r"(model\.)?(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|multi_modal_projector)\."
@@ -44,18 +48,34 @@ class Checkpoint:
     cache: Path
     gguf: "GgufFile | None" = None  # then the folder is in the cache, and holds only its tokenizer
     prefix: str = ""  # if set, only the files that hold tensors with such names are fetched
+    adapter: "Adapter | None" = None
+    ollama: OllamaModel | None = None
 
     @classmethod
     def find(cls, model: Model, offline: bool) -> "Checkpoint":
+        found = cls._find(model, offline)
+        if model.adapter is None:
+            return found
+        if model.loaded is not None or found.adapter:
+            has = "has an adapter already" if found.adapter else "is already loaded"
+            raise OutriderError(f"{found.short_name} {has}, so it takes no adapter.")
+        return dataclasses.replace(found, adapter=_find_adapter(model.adapter, model, offline))
+
+    @classmethod
+    def _find(cls, model: Model, offline: bool) -> "Checkpoint":
         if (loaded := model.loaded) is not None:
             settings = getattr(loaded, "config", None), getattr(loaded, "generation_config", None)
             folder, hub = saved(model.name, *settings), None
+        elif model.name.startswith(ollama_store.PREFIX) and not os.path.exists(model.name):
+            return cls._from_ollama(model)
         elif paths := _local_gguf(model):
             return cls.from_gguf(model, paths, None)
         else:
             folder, hub, parts = locate(model.name, model.revision, model.cache, offline)
             if parts:
                 return cls.from_gguf(model, [folder / part for part in parts], hub)
+            if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+                return cls._base_with(folder, hub, model, offline)
         if not os.path.lexists(folder / "config.json"):
             raise _lacks("config.json", folder, hub)
         return cls(
@@ -68,18 +88,56 @@ class Checkpoint:
         )
 
     @classmethod
+    def _from_ollama(cls, model: Model) -> "Checkpoint":
+        from outrider.models.weights.lora import Adapter  # slow to import
+
+        own = ollama_store.find_in_store(model.name.removeprefix(ollama_store.PREFIX))
+        if model.revision is not None:
+            raise OutriderError(f"{model.name} has no revisions. Drop the revision.")
+        if len(own.adapters) > 1:
+            raise OutriderError(f"{model.name} has several adapters, and only one can be merged.")
+        found = cls.from_gguf(model, [own.weights], None)
+        generation = Config(found.generation.path, found.generation.values | own.sampling)
+        adapter = Adapter(own.adapters[0], is_gguf=True) if own.adapters else None
+        return dataclasses.replace(found, generation=generation, adapter=adapter, ollama=own)
+
+    @classmethod
+    def _base_with(
+        cls, folder: Path, hub: Repository | None, model: Model, offline: bool
+    ) -> "Checkpoint":
+        """Return the base model of the adapter in this folder, with that adapter."""
+        from outrider.models.adapters import adapter_in, base_of  # slow to import
+
+        adapter, name = adapter_in(folder, hub, []), base_of(folder)
+        try:
+            if os.path.exists(Path(name, "adapter_config.json")) or name == model.name:
+                raise OutriderError("It is an adapter too.")
+            base = cls._find(dataclasses.replace(model, source=name, revision=None), offline)
+        except OutriderError as error:
+            message = f"{model.name} is an adapter for {name[:200]}, which cannot be used. {error}"
+            raise OutriderError(message) from error
+        return dataclasses.replace(base, adapter=adapter)
+
+    @classmethod
     def from_gguf(cls, model: Model, paths: list[Path], hub: Repository | None) -> "Checkpoint":
         from outrider.models.gguf.file import GgufFile  # slow to import
 
         file = GgufFile(paths, hub)
         folder = stored.TOKENIZERS.path(model.cache, file.tokenizer_key)
-        if model.tokenizer is None and not (folder / "tokenizer.json").exists():
+        has_tokenizer = model.tokenizer is not None or (folder / "tokenizer.json").exists()
+        if file.purpose == "completion" and not has_tokenizer:
             file.write_tokenizer(folder)
             _remove_other_releases_tokenizers(folder)
         return cls(model.name, folder, file.config, file.generation, hub, model.cache, file)
 
     @property
+    def purpose(self) -> Purpose:
+        return self.gguf.purpose if self.gguf else purpose_of_folder(self.folder, self.config)
+
+    @property
     def short_name(self) -> str:
+        if self.ollama:
+            return self.ollama.name.removesuffix(":latest")
         if self.gguf:
             return self.gguf.paths[0].stem
         return self.name.rpartition("/")[2] if self.hub else self.folder.name
@@ -87,6 +145,9 @@ class Checkpoint:
     @property
     def label(self) -> str:
         """A name for this model's files in the cache."""
+        if self.adapter:
+            base = dataclasses.replace(self, adapter=None).label
+            return _label(base.rpartition("-")[0], (base, str(self.adapter.path)))
         if self.gguf:
             return gguf_label(self.gguf.paths[0])
         if self.hub:
@@ -96,6 +157,8 @@ class Checkpoint:
     @property
     def full_name(self) -> str:
         """A name that finds this model from any folder."""
+        if self.ollama:
+            return self.ollama.source
         if self.hub:
             return f"{self.hub.name}:{self.gguf.parts[0]}" if self.gguf else self.hub.name
         return str(self.gguf.paths[0] if self.gguf else self.folder)
@@ -104,7 +167,11 @@ class Checkpoint:
     def origins(self) -> list[str]:
         """Its name, and those of the models that it says it was made from."""
         if self.gguf:
-            return [self.short_name, *self.gguf.origins]
+            return [
+                self.short_name,
+                *self.gguf.origins,
+                *(self.ollama.origins if self.ollama else ()),
+            ]
         named = [self.name if self.hub else self.short_name, *_base_models(self.folder)]
         return [name for name in (*named, str(self.config.get("_name_or_path", ""))) if name]
 
@@ -130,12 +197,31 @@ class Checkpoint:
 
     @functools.cached_property
     def _version(self) -> Version:
-        if self.hub and not self.gguf:
-            return Version(self.folder.name)
+        files = self.adapter.files if self.adapter else []
+        if self.gguf or not self.hub:  # otherwise the label has the commit
+            files = [self.config.path, *self.shards(), *files]
         record = stored.FILE_HASHES.path(self.cache, f"{self.label}.json")
-        return versions.version_of([self.config.path, *self.shards()], record, not self.prefix)
+        if not files:
+            return Version(self.folder.name)
+        return versions.version_of(files, record, not self.prefix)
+
+    @functools.cached_property
+    def adapted(self) -> "Mapping[str, tuple[Change, Rows]]":
+        """The tensors that its adapter changes. Reading this refuses one that does not fit."""
+        if self.adapter is None:
+            return {}
+        from outrider.models.adapters import changed_tensors
+
+        return changed_tensors(self.adapter, self, self.gguf is not None)
 
     def tensors(self) -> Tensors:
+        if not self.adapter:
+            return self._own_tensors()
+        from outrider.models.weights.lora import Merged
+
+        return Merged(self._own_tensors(), self.adapted)
+
+    def _own_tensors(self) -> Tensors:
         if self.gguf:
             self.shards()
             return self.gguf
@@ -156,7 +242,7 @@ class Checkpoint:
             return self.gguf.has(name)
         if self._index:
             return name in self._index.section("weight_map").values
-        return self.tensors().has(name)
+        return self._own_tensors().has(name)
 
     def shards(self, with_encoders: bool = False) -> list[Path]:
         """Return the weight files, downloading them if need be."""
@@ -242,6 +328,16 @@ def _base_models(folder: Path) -> list[str]:
         bases = card.get("base_model") if isinstance(card, dict) else None
         return [b for b in (bases if isinstance(bases, list) else [bases]) if isinstance(b, str)]
     return []
+
+
+def _find_adapter(source: PathName, model: Model, offline: bool) -> "Adapter":
+    from outrider.models.adapters import adapter_in  # slow to import
+
+    path = Path(os.path.abspath(os.path.expanduser(source)))
+    if not path.is_file():
+        return adapter_in(*locate(source, None, model.cache, offline))
+    is_gguf = path.suffix not in (".safetensors", ".json")
+    return adapter_in(path.parent, None, [path.name] * is_gguf)
 
 
 def _local_gguf(model: Model) -> list[Path]:

@@ -21,6 +21,9 @@ SMALL_FILES = (
     "chat_template.json",
     TOOL_TEMPLATE_FILE,
     "README.md",  # for its base_model
+    "adapter_config.json",
+    "modules.json",  # these two mark a model for embeddings or reranking
+    "config_sentence_transformers.json",
 )
 
 # As in llama.cpp, Q4_K_M and then Q8_0. Then come the other types that run at their own size.

@@ -34,7 +34,8 @@ class Model:
 
     Attributes:
         source: A short name such as "smollm3", a hub name, a folder, a GGUF file or `repo:Q4_K_M`.
-            What exists on the disk comes first. Or a model that `transformers` has loaded.
+            What exists on the disk comes first. Or `ollama:NAME`, for a model in Ollama's store.
+            Or a model that `transformers` has loaded.
         revision: A branch, tag or commit on the hub.
         weights: "q8" (the default), "q5", "q4" or "bf16" natively, and "bf16", "f16" or
             "f32" on torch. llama.cpp has all six. Unset, torch and a GGUF file keep their own.
@@ -42,6 +43,7 @@ class Model:
         backend: "native", "llama.cpp" or "torch". By default llama.cpp if that is installed and
             sees a GPU, and otherwise native, wherever it can run the model.
         device: "cpu", "cuda", "cuda:1" or "mps".
+        adapter: A LoRA adapter to merge in: PEFT's folder or hub name, or a GGUF file.
         tokenizer: A tokenizer.json, a folder, a hub name or a loaded tokenizer.
         chat_template: A Jinja template, or a file that holds one.
         think: Whether the model thinks before it answers. By default, its template decides.
@@ -63,9 +65,10 @@ class Model:
     cache_dir: PathName | None = None
     trust_remote_code: bool = False
     kv_bits: int | None = None
+    adapter: PathName | None = None
 
     def __post_init__(self) -> None:
-        for name in ("source", "revision", "tokenizer", "chat_template", "cache_dir"):
+        for name in ("source", "revision", "tokenizer", "chat_template", "cache_dir", "adapter"):
             value = getattr(self, name)
             if (value is None and name != "source") or (
                 is_loaded(value) and name in ("source", "tokenizer")

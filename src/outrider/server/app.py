@@ -7,28 +7,45 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from outrider.engine.engine import Engine
 from outrider.server import page
 from outrider.server.access import admitted, check_host
+from outrider.server.apis import ollama_models
 from outrider.server.apis.chat import ChatBody
 from outrider.server.apis.completions import CompletionBody
+from outrider.server.apis.embeddings import EmbedBody, EmbeddingsBody, OlderEmbedBody, RerankBody
+from outrider.server.apis.infill import InfillBody
 from outrider.server.apis.messages import CountBody, MessagesBody
+from outrider.server.apis.ollama import GenerateBody, OllamaChatBody
 from outrider.server.apis.responses import InputTokensBody, ResponsesBody
 from outrider.server.apis.tokens import DetokenizeBody, TokenizeBody, TokenizerInfo
+from outrider.server.description import abilities_of
 from outrider.server.errors import BUG, ApiError, Json, json_response
 from outrider.server.models import Entry, Models
 from outrider.server.service import Service
 
-_ANSWERS = {
+_ANSWERS: dict[str, type] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
+    "/api/chat": OllamaChatBody,
+    "/api/generate": GenerateBody,
+    "/infill": InfillBody,
 }
+_ENCODINGS: dict[str, type] = {
+    "/v1/embeddings": EmbeddingsBody,
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankBody),
+    "/api/embed": EmbedBody,
+    "/api/embeddings": OlderEmbedBody,
+}
+_POSTS = [path for path in (*_ANSWERS, *_ENCODINGS) if path.startswith("/v1/")]
 _QUESTIONS = {
     "/v1/messages/count_tokens": CountBody,
     "/v1/responses/input_tokens": InputTokensBody,
@@ -37,8 +54,8 @@ _QUESTIONS = {
 }
 _ADVICE = {  # by the start of a path that has no route
     "/v1/v1/": "This client adds /v1 itself, so leave that out of its base URL.",
-    "/api/": "Ollama's API is not served. Use OpenAI's, under /v1.",
-    "/v1/": f"This server has GET /v1/models, and POST {', '.join(_ANSWERS)}.",
+    "/api/": "It has Ollama's chat, generate, embed, embeddings, tags, show, ps and version.",
+    "/v1/": f"This server has GET /v1/models, and POST {', '.join(_POSTS)}.",
     "": "The API is under /v1.",
 }
 
@@ -84,16 +101,21 @@ def _api(service: Service) -> APIRouter:
         router.post(path)(_handler(service.answer, answered))
     for path, asked in _QUESTIONS.items():
         router.post(path)(_handler(service.ask, asked))
+    for path, encoded in _ENCODINGS.items():
+        router.post(path)(_handler(service.encode, encoded))
+    router.include_router(ollama_models.routes(service.models))
     router.get("/tokenizer_info")(_handler(service.ask, TokenizerInfo))
 
     @router.get("/v1/models")
     async def models() -> Response:
-        cards = [_card(entry, started) for entry in service.models.entries]
+        await service.models.refresh()
+        cards = [await run_in_threadpool(_card, e, started) for e in service.models.entries]
         return json_response({"object": "list", "data": cards, "has_more": False})
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(_card(service.models.find(name), started))
+        entry = await service.models.find(name)
+        return json_response(await run_in_threadpool(_card, entry, started))
 
     @router.get("/v1/responses/{id}")
     def stored_response(id: str, request: Request) -> Response:
@@ -122,14 +144,16 @@ def _handler(serve: Callable[[Request, Any], Awaitable[Response]], kind: type) -
 
 def _card(entry: Entry, started: int) -> Json:
     """It has the fields of both OpenAI's and Anthropic's, and our own."""
-    name, engine = entry.names[0], entry.engine
+    name, loaded = entry.names[0], entry.engine
+    engine = loaded if isinstance(loaded, Engine) else None
+    abilities = abilities_of(engine.tokenizer)[0] if engine else [entry.description.purpose]
     thinking = engine.tokenizer.dialect.thinking if engine else None
     created = datetime.datetime.fromtimestamp(started, datetime.UTC).isoformat()
     return (
         {"id": name, "object": "model", "created": started, "owned_by": "outrider"}
         | {"type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}
-        | {"loaded": engine is not None, "drafters": engine.drafters if engine else {}}
-        | {"max_context": engine.max_context if engine else None}
+        | {"loaded": loaded is not None, "drafters": engine.drafters if engine else {}}
+        | {"max_context": loaded.max_context if loaded else None, "capabilities": abilities}
         | {"thinking_opens_with": thinking.open if thinking else None}
     )
 

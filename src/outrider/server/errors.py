@@ -48,7 +48,12 @@ class ApiError(OutriderError):
             error["details"] = {"error_code": "thread_unsupported_request"}
         return {"type": "error", "error": error}
 
+    def for_ollama(self) -> Json:
+        return {"error": str(self)}
+
     def body(self, path: str) -> Json:
+        if path.startswith("/api/"):
+            return self.for_ollama()
         return self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()
 
     def response(self, path: str) -> Response:
@@ -56,6 +61,8 @@ class ApiError(OutriderError):
 
     def event(self, path: str) -> bytes:
         """Return the error for a stream whose status has been sent. All APIs' clients raise it."""
+        if path.startswith("/api/"):
+            return f"{json.dumps(self.body(path))}\n".encode()
         return f"event: error\ndata: {json.dumps(self.body(path))}\n\n".encode()
 
 

@@ -54,15 +54,14 @@ class Monitor(Collector):
     def note(self, status: int, seconds: float, answers: Sequence[Metrics] = ()) -> None:
         self._requests.labels(status).inc()
         self._whole.observe(seconds)
-        for metrics in answers:
+        for metrics in (each for each in answers if each.output_tokens):
             self._first.observe(metrics.seconds_to_first_token)
             if metrics.decoded_tokens:
                 self._each.observe(metrics.decode_seconds / metrics.decoded_tokens)
-        total = sum(answers, Metrics())
+        counts = ("prompt_tokens", "output_tokens", "accepted", "drafted")
         log.info(
             "%d in %.2f s: %d prompt tokens, %d written, %d of %d guesses accepted.",
-            *(status, seconds, total.prompt_tokens, total.output_tokens),
-            *(total.accepted, total.drafted),
+            *(status, seconds, *(sum(getattr(each, name) for each in answers) for name in counts)),
         )
 
     def collect(self) -> Iterator[Metric]:

@@ -3,19 +3,18 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from fastapi import Response
-from sse_starlette import EventSourceResponse, ServerSentEvent
+from sse_starlette import EventSourceResponse
 from sse_starlette.sse import AppStatus
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from outrider.engine.answer.results import Chunk
-from outrider.engine.answer.stream import Stream
 from outrider.errors import OutriderError, first_line
-from outrider.server.apis.reply import KEEP_ALIVE_COMMENT, Reply, written
+from outrider.server.apis.reply import KEEP_ALIVE_COMMENT, Reply
 from outrider.server.bodies import CLIENT_TIMEOUT
 from outrider.server.errors import BUG, STOPPING, ApiError, json_response
 
@@ -33,7 +32,9 @@ AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
 
 async def whole_response(reply: Reply, receive: Receive, in_thread: InThread) -> Response:
     async def collect() -> Response:
-        answers = [[chunk async for chunk in _to_the_end(stream)] for stream in reply.streams]
+        answers = [
+            [c async for c in _to_the_end(reply.chunks(n))] for n in range(len(reply.streams))
+        ]
         response: Response = await in_thread(lambda: json_response(reply.whole(answers)))
         return response
 
@@ -62,9 +63,12 @@ class EventResponse(EventSourceResponse):
     ) -> None:
         self._starting, self._path, self._in_thread, self._done = starting, path, in_thread, done
         self._status = HUNG_UP
-        self._alive: Callable[[], ServerSentEvent] = lambda: KEEP_ALIVE_COMMENT
+        media_type = (starting.result() if starting.done() else Reply).MEDIA_TYPE
+        self._idle = KEEP_ALIVE_COMMENT if media_type == Reply.MEDIA_TYPE else b""
+        self._alive: Callable[[], Any] = lambda: self._idle
         super().__init__(
             self._events(),
+            media_type=media_type,
             ping=KEEP_ALIVE,
             ping_message_factory=lambda: self._alive(),
             send_timeout=CLIENT_TIMEOUT,
@@ -89,39 +93,40 @@ class EventResponse(EventSourceResponse):
             yield refusal.event(self._path)
             return
         try:
-            yield written(reply.opening())
+            yield reply.written(reply.opening())
             self._alive = reply.keep_alive
-            async with contextlib.aclosing(_merged(reply.streams, reply.shows_progress)) as chunks:
+            async with contextlib.aclosing(_merged(reply)) as chunks:
                 async for each in chunks:
-                    yield await self._step(reply, *each) if each else written(reply.progress())
-            self._alive = lambda: KEEP_ALIVE_COMMENT  # nothing may follow the closing events
-            status, last = 200, await self._in_thread(lambda: written(reply.closing()))
+                    yield (
+                        await self._step(reply, *each) if each else reply.written(reply.progress())
+                    )
+            self._alive = lambda: self._idle  # nothing may follow the closing events
+            status, last = 200, await self._in_thread(lambda: reply.written(reply.closing()))
         except Exception as error:
             refusal = _as_api_error(error)
-            status, last = refusal.status, written(reply.failure(refusal))
+            status, last = refusal.status, reply.written(reply.failure(refusal))
         self._status = status  # first, as clients hang up as soon as they have the last event
         yield last + reply.END
 
     async def _step(self, reply: Reply, choice: int, chunk: Chunk) -> bytes:
         events = reply.step(choice, chunk)
         if chunk.prompt_logprobs:  # too many to write on the event loop
-            return bytes(await self._in_thread(lambda: written(events)))
+            return bytes(await self._in_thread(lambda: reply.written(events)))
         await asyncio.sleep(0)  # many chunks may be waiting, and so may other requests
-        return written(events)
+        return reply.written(events)
 
 
-async def _merged(
-    streams: Sequence[Stream], ticks: bool
-) -> AsyncGenerator[tuple[int, Chunk] | None, None]:
+async def _merged(reply: Reply) -> AsyncGenerator[tuple[int, Chunk] | None, None]:
     """Yield the chunks of all streams as they arrive, each with its stream's number.
 
-    With `ticks`, yield None now and then until the first one.
+    If it shows progress, yield None now and then until the first one.
     """
+    streams, ticks = reply.streams, reply.shows_progress
     arrived: asyncio.Queue[tuple[int, Chunk] | Exception] = asyncio.Queue()
 
     async def read(choice: int) -> None:
         try:
-            async for chunk in _to_the_end(streams[choice]):
+            async for chunk in _to_the_end(reply.chunks(choice)):
                 arrived.put_nowait((choice, chunk))
         except Exception as error:
             arrived.put_nowait(error)
@@ -144,7 +149,7 @@ async def _merged(
             reader.cancel()
 
 
-async def _to_the_end(stream: Stream) -> AsyncIterator[Chunk]:
+async def _to_the_end(stream: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
     """A stream that stops short was cancelled, which only a server that shuts down does."""
     async for chunk in stream:
         yield chunk

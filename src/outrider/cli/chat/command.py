@@ -14,11 +14,11 @@ from outrider import stored
 from outrider.cli import flags
 from outrider.cli.chat import settings
 from outrider.cli.chat.conversation import Conversation
+from outrider.cli.chat.current_model import CurrentModel
 from outrider.cli.chat.session import COMMANDS, EXITS, Session, Show
-from outrider.cli.terminal import Display, note
+from outrider.cli.terminal import note
 from outrider.engine.answer.results import Chunk
 from outrider.engine.answer.stream import Stream
-from outrider.errors import OutriderError
 from outrider.files.text import stream_lines
 from outrider.models.checkpoint import Checkpoint
 
@@ -58,15 +58,12 @@ def chat(
             return engine_flags.ask(question)
 
         own = engine_flags if history else dataclasses.replace(engine_flags, prompt_cache=0)
-        engine = own.keeping_system_prompts().recipe(model, drafters)(confirm=ask)
-        if not engine.chat_template:
-            raise OutriderError(f"{model} has no chat template. Give one with --chat-template.")
-        memory_flags.load(engine)
-    display = Display(engine, show_guesses)
-    display.introduce()
+        own = own.keeping_system_prompts()
+        current = CurrentModel(model, drafters, own, memory_flags, show_guesses, ask)
+    current.display.introduce()
     note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D ends the chat.")
-    show = _on_terminal(editor, display if plain or show_guesses else None) if editor else None
-    session = Session(engine, target.name, conversation, show or (lambda _, c: display.write(c)))
+    show = _on_terminal(editor, current if plain or show_guesses else None) if editor else None
+    session = Session(current, conversation, show or (lambda _, c: current.display.write(c)))
     lines = editor.turns(session.read_ahead) if editor else _piped_lines()
     try:
         for line in filter(None, lines):
@@ -74,7 +71,7 @@ def chat(
                 break
             session.take(line)
     finally:
-        memory_flags.save(engine)
+        current.save_memory()
 
 
 def _piped_lines() -> Iterable[str]:
@@ -89,11 +86,11 @@ def _editor(history: Path | None) -> "Editor":
     return Editor(names | {"/set": set(settings.NAMES)}, history)
 
 
-def _on_terminal(editor: "Editor", plain: Display | None) -> Show:
+def _on_terminal(editor: "Editor", plain: CurrentModel | None) -> Show:
     from outrider.cli.chat.rendering import with_progress, write_markdown  # slow to import
 
     def show(stream: Stream, chunks: Iterator[Chunk]) -> None:
         with editor.holding_keys():
-            (plain.write if plain else write_markdown)(with_progress(stream, chunks))
+            (plain.display.write if plain else write_markdown)(with_progress(stream, chunks))
 
     return show

@@ -12,6 +12,7 @@ from pathlib import Path
 from outrider.chat.template import THOUGHT
 from outrider.cli.chat import saved, settings
 from outrider.cli.chat.conversation import Conversation, Turn, remembered
+from outrider.cli.chat.current_model import CurrentModel
 from outrider.cli.terminal import agrees, aside, gain_line, note
 from outrider.engine.answer.prefill import Prefill
 from outrider.engine.answer.results import Chunk
@@ -25,6 +26,7 @@ COMMANDS = {
     "/retry": "Answer the last question in another way.",
     "/undo": "Take back the last turn.",
     "/clear": "Start over, with the same settings.",
+    "/model NAME": "Go on with another model.",
     "/save FILE": "Write the chat to a file.",
     "/load FILE": "Go on with a saved chat.",
     "/help": "Show this.",
@@ -32,27 +34,31 @@ COMMANDS = {
 }
 EXITS = ("/exit", "/bye")
 _KEYS = 'Alt-Enter starts a new line. A turn that starts with """ goes on until the next """.'
-_COMMAND = re.compile(r"(/(?:[a-zA-Z]+|\?))(?:\s+(.*))?", re.DOTALL)
+_ESCAPE = "To send a line that begins like a command, such as /think, begin it with //."
+_COMMAND = re.compile(r"(/(?:[a-zA-Z][\w-]*|\?))(?:\s+(.*))?", re.DOTALL)
 
 Show = Callable[[Stream, Iterator[Chunk]], None]  # shows the chunks, and the stream's progress
 
 
 def _nearest(word: str) -> str:
-    """Return nothing for a word that is meant for the model, such as Qwen's /think."""
     if word == "/show":
         return " Did you mean /set?"
     return suggestion(word, [*(usage.split()[0] for usage in COMMANDS), *EXITS])
 
 
 class Session:
-    def __init__(self, engine: Engine, model: str, conversation: Conversation, show: Show) -> None:
-        self._engine, self._model, self._show = engine, model, show
+    def __init__(self, model: CurrentModel, conversation: Conversation, show: Show) -> None:
+        self._model, self._show = model, show
         self._conversation = conversation
         self._attempt = 0  # counts the retries, so that each has another seed
         self._left_out = 0  # of the oldest turns, for the last answer
         self._file: Path | None = None  # where it was last saved, or loaded from
         self._saved_turns: list[Turn] = []
         self._prefill: Prefill | None = None
+
+    @property
+    def _engine(self) -> Engine:
+        return self._model.engine
 
     def take(self, line: str) -> None:
         """Neither an error nor Ctrl-C ends the chat."""
@@ -76,6 +82,11 @@ class Session:
         match found and found.groups():
             case "/set", words:
                 self._set(words)
+            case "/model", None:
+                note(f"This is {self._model.name}. `outrider list` shows the others.")
+            case "/model", name:
+                self._prefill = None
+                self._model.change_to(name.strip("'\""))
             case "/save", name:
                 self._save(self._path(name, "/save"))
             case "/load", name:
@@ -93,12 +104,18 @@ class Session:
                 self._attempt += 1
                 self._answer(turns[-1].question, len(turns) - 1, self._attempt)
             case "/help" | "/?", _ if "\n" not in line:
-                for text in (*(f"{name:16} {what}" for name, what in COMMANDS.items()), _KEYS):
+                for text in (
+                    *(f"{name:16} {what}" for name, what in COMMANDS.items()),
+                    _KEYS,
+                    _ESCAPE,
+                ):
                     note(text)
-            case str(word), words if "\n" not in line and (not words or _nearest(word)):
-                note(f"{line[:40]} is no command.{_nearest(word)} /help lists them.")
+            case str(word), _:
+                said = line.partition("\n")[0][:40]
+                note(f"{said} is no command.{_nearest(word)} /help lists them. {_ESCAPE}")
             case _:
-                self._answer(line, len(turns), 0)
+                is_escaped = line.startswith("//") and _COMMAND.fullmatch(line[1:])
+                self._answer(line[1:] if is_escaped else line, len(turns), 0)
 
     def _answer(self, question: str, place: int, attempt: int) -> None:
         """What was written before a stop is kept. If nothing was, the turns stay as they were."""
@@ -150,7 +167,7 @@ class Session:
                 raise OutriderError(f"{error} It is not overwritten. Choose another.") from error
             if path != self._file and not agrees(f"{path} holds a chat. Replace it?"):
                 return note(f"{path} holds a chat, and is not overwritten. Choose another name.")
-        saved.save(self._conversation, self._model, path)
+        saved.save(self._conversation, self._model.name, path)
         self._file, self._saved_turns = path, list(self._conversation.turns)
         note(f"Saved {self._count()} to {path}.")
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from outrider import stored
 from outrider.cli import flags
 from outrider.cli.models.inventory import StoredModel, delete, named, size_on_disk, stored_models
-from outrider.cli.terminal import Display, agrees, harmless, note
+from outrider.cli.terminal import agrees, harmless, note
 from outrider.drafters.forms import Form
 from outrider.errors import size_text
 from outrider.models.hub.short_names import short_names, shortened
@@ -27,8 +27,7 @@ def pull(
     for model in models:
         engine_flags.model(model)  # a wrong name is refused before any download
     for model in models:
-        with engine_flags.engine(model, drafters) as engine:
-            Display(engine).introduce()
+        with engine_flags.loaded(model, drafters) as engine:
             note(f"{model} is ready. Its weights take {size_text(engine.weight_bytes)} of memory.")
 
 
@@ -82,6 +81,8 @@ def _remove(model: StoredModel, with_download: bool | None, force: bool) -> None
             freed += deletion.expected_freed_size
         else:
             note("The download stays." + " To remove it, give --yes." * (with_download is None))
+    if model.ollama:
+        note(f"It stays in Ollama's store. To remove it there, run: ollama rm {model.ollama.name}")
     for path in own:
         delete(path)
     if kept:
@@ -94,7 +95,7 @@ def _row(model: StoredModel) -> Sequence[str]:
     converted = [f"{size_text(size)} {format}" for format, size in model.converted.most_common()]
     return [
         shortened(model.name),
-        size_text(model.download.size) if model.download else "",
+        size_text(source.size) if (source := model.download or model.ollama) else "",
         ", ".join(converted),
         ", ".join(dict.fromkeys(map(_drafter, model.drafters))),
         "never" if model.last_used is None else _ago(time.time() - model.last_used),

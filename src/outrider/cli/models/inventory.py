@@ -25,6 +25,8 @@ from outrider.models.hub.client import snapshot_folder
 from outrider.models.hub.short_names import shortened, suggestion
 from outrider.models.hub.snapshot import HubName
 from outrider.models.model import Model
+from outrider.models.ollama_store import OllamaModel, ollama_models
+from outrider.models.purpose import purpose_of_folder
 
 if TYPE_CHECKING:
     from huggingface_hub import CachedFileInfo, CachedRepoInfo, DeleteCacheStrategy, HFCacheInfo
@@ -62,6 +64,7 @@ class StoredModel:
     files: list[Path] = field(default_factory=list)  # and folders, in our cache
     converted: Counter[str] = field(default_factory=Counter)  # bytes of those files, by format
     drafters: Sequence[str] = ()
+    ollama: OllamaModel | None = None
 
     @property
     def trained(self) -> list[Path]:
@@ -82,6 +85,8 @@ def stored_models(cache: Path) -> list[StoredModel]:
             download.files += model.download.files if model.download else []  # of other commits
             model.download = download
             _add_own(model, cache, label, own.pop(label, []))
+    for each in ollama_models():
+        models[each.source] = StoredModel(each.source, ollama=each)
     for label, files in own.items():
         use = last_use.last_use(cache, label)
         name = use.name if use else label  # earlier releases kept no record of the name
@@ -91,7 +96,7 @@ def stored_models(cache: Path) -> list[StoredModel]:
 
 def named(models: Sequence[StoredModel], name: str) -> StoredModel:
     """Find a model by any name that loads it, or by the last part of that."""
-    full = Model(name).name
+    full = Model(name).name.removesuffix(":latest")
     path = os.path.expanduser(full)
     spellings = {full.lower(), os.path.abspath(path).lower(), os.path.realpath(path).lower()}
     found = [model for model in models if model.name.lower() in spellings]
@@ -169,10 +174,13 @@ def _downloads() -> Iterator[tuple[str, str, Download]]:
 
 
 def _could_run(download: Download) -> bool:
-    """Leave out other programs' models, such as those for images or embeddings."""
+    """Leave out other programs' models, such as those for images."""
     paths = {file.file_name: file.file_path for file in download.files}
+    folder = min(paths.values(), key=lambda path: len(path.parts)).parent
     if not any(name.endswith((".safetensors", ".bin")) for name in paths):
         return bool(file_names.gguf_models(paths))
     with contextlib.suppress(OutriderError):
-        return text_config(Config.read(paths["config.json"])).get("model_type") in ARCHITECTURES
+        config = Config.read(folder / "config.json")
+        is_native = text_config(config).get("model_type") in ARCHITECTURES
+        return is_native or purpose_of_folder(folder, config) != "completion"
     return False

@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 from outrider.engine.answer.results import Chunk, Result
 from outrider.errors import OutriderError
+from outrider.speculation.metrics import Metrics
 
 
 class Mailbox:
-    def __init__(self, prompt_tokens: int) -> None:
-        self.prompt_tokens = prompt_tokens
+    def __init__(self, metrics: Metrics) -> None:
+        self.metrics, self.prompt_tokens = metrics, metrics.prompt_tokens
         self.tokens_read = 0
         self.cancelled = False
         self.result: Result | None = None

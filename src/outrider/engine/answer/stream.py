@@ -7,6 +7,7 @@ from typing import Self
 from outrider.engine.answer.mailbox import Mailbox
 from outrider.engine.answer.results import Chunk, Result
 from outrider.errors import OutriderError
+from outrider.speculation.metrics import Metrics
 
 
 class Stream:
@@ -24,6 +25,11 @@ class Stream:
     def prompt_tokens_read(self) -> int:
         """How far the model has come with the prompt. Any thread may ask."""
         return min(self._mailbox.tokens_read, self.prompt_tokens)
+
+    @property
+    def metrics(self) -> Metrics:
+        """Its counts and times so far, also if it was closed. Read only the plain numbers."""
+        return self._mailbox.metrics
 
     def __iter__(self) -> Self:
         return self

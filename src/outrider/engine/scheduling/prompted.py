@@ -23,7 +23,7 @@ class PromptedSequence(Sequence):
         self.likely_branches: list[int] = []  # where later prompts may part from this one
         self.resume_points: set[int] = set()  # where its prefill pauses and is shared
         self.state: ModelState | None = None  # None while it waits
-        self.mailbox = Mailbox(text.prompt_length)
+        self.mailbox = Mailbox(self.metrics)
 
     @property
     def read(self) -> int:

@@ -4,10 +4,11 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import gguf
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,8 +23,10 @@ from outrider.models.gguf.names import Naming
 from outrider.models.gguf.tensor_types import TensorType
 from outrider.models.gguf.widening import widened, wider_formats
 from outrider.models.hub.client import Repository
+from outrider.models.purpose import Purpose
 
 _TOKENIZER_VERSION = 3  # changes whenever the same file would give another tokenizer
+_RANK_POOLING = 4
 _MTP = "mtp."  # tensors that a file has under this prefix keep the checkpoint's names and values
 _ENCODERS = ("v.", "a.", "mm.", "vision_tower.", "model.vision_tower.")  # in Ollama's files
 _SMALL_FLOATS = ("F8_E4M3", "NVFP4")  # every value of these is also one of bfloat16
@@ -75,6 +78,24 @@ class GgufFile:
     @functools.cached_property
     def tensor_sizes(self) -> dict[str, int]:
         return {name: tensor.bytes for name, tensor in self._stored.items()}
+
+    @property
+    def purpose(self) -> Purpose:
+        pooling = self.setting("pooling_type")
+        if pooling == _RANK_POOLING or self._stored.keys() & {"cls.output.weight", "cls.weight"}:
+            return "rerank"
+        return "embedding" if pooling or self.setting("attention.causal") is False else "completion"
+
+    @property
+    def tensor_headers(self) -> Mapping[str, Stored]:
+        return self._stored
+
+    @property
+    def type_name(self) -> str:
+        """Name its mix of types, such as Q4_K_M."""
+        names = {int(kind): kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
+        number = self.metadata.get("general.file_type")
+        return names.get(number, "") if isinstance(number, int) else ""
 
     @property
     def is_float32(self) -> bool:

@@ -97,6 +97,14 @@ def gpus() -> list[Gpu]:
     return []
 
 
+def gpus_at_hand() -> list[Gpu]:
+    """As `gpus`, for work that can do without: a missing or broken install has none."""
+    try:
+        return gpus() if may_see_gpu() else []
+    except OutriderError:
+        return []
+
+
 def free_memory(gpu: Gpu) -> int:
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     _ggml("ggml_backend_dev_memory", None, gpu.handle, *map(ctypes.addressof, (free, total)))

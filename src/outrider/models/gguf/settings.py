@@ -5,7 +5,7 @@ from typing import Any
 
 from outrider.architectures import ARCHITECTURES, NOT_NATIVE
 from outrider.architectures.gguf_family import KEYS, GgufFamily
-from outrider.errors import OutriderError, Unsupported
+from outrider.errors import Unsupported
 from outrider.files.config import Config, damaged
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
@@ -66,8 +66,6 @@ def config_of(
         raise Unsupported(
             f"{path} has rotated weights (prism.hadamard), which the native backend lacks."
         )
-    if own.get("attention.causal") is False:
-        raise OutriderError(f"{path} turns {prefix}attention.causal off, so it writes no text.")
 
     width = own.count("embedding_length") // own.count("attention.head_count")
     size = own.count("attention.key_length", width)

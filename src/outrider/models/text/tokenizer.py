@@ -176,8 +176,10 @@ def find_tokenizer(model: Model, checkpoint: Checkpoint, offline: bool, convert:
     """`convert` lets `transformers` stand in if the checkpoint has no tokenizer.json."""
     chosen, file = model.tokenizer, "tokenizer.json"
     if chosen is None:
-        folder, hub = checkpoint.folder, checkpoint.hub
-        if (convert or model.loaded) and not (folder / file).exists():
+        folder, hub, adapter = checkpoint.folder, checkpoint.hub, checkpoint.adapter
+        if adapter and not adapter.is_gguf and adapter.path.with_name(file).exists():
+            folder = adapter.path.parent  # training may have changed the template
+        elif (convert or model.loaded) and not (folder / file).exists():
             name = hub.name if hub else model.name
             revision = hub.folder.name if hub else None
             folder = converted_tokenizer(name, revision, model.trust_remote_code, offline)

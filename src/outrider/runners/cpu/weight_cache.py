@@ -79,6 +79,7 @@ def _remove_stale_formats(checkpoint: Checkpoint, wanted: Mapping[str, Weight], 
 def _layout(
     checkpoint: Checkpoint, weights: Mapping[str, Weight], format: str | None, quiet: bool = False
 ) -> Layout:
+    adapted = checkpoint.adapted
     if (file := checkpoint.gguf) is None:
         return Layout(weights, uniform(format_name(checkpoint, format)))
     check_shapes(file, weights.values())
@@ -87,6 +88,8 @@ def _layout(
     converted: dict[str, set[str]] = {}  # GGUF's types, by the format that they get
 
     def format_of(weight: Weight, part: str) -> str:
+        if part in adapted:  # with fewer bits, rounding would swamp the adapter's small changes
+            return uniform("q8")(weight, part)
         if own := file.own_format(part):
             return own
         if weight.exact:

@@ -14,13 +14,10 @@ CONVERTS_TOKENIZERS = False
 
 
 def claim(model: Model, checkpoint: Checkpoint) -> str | None:
-    if model.device or not llama_library.may_see_gpu() or obstacle(model, checkpoint) is not None:
+    gpus = [] if model.device else llama_library.gpus_at_hand()
+    if not gpus or obstacle(model, checkpoint) is not None:
         return None
-    try:
-        gpus = llama_library.gpus()
-    except OutriderError:  # a broken install must not stop what runs without it
-        return None
-    return f"llama.cpp sees {' and '.join(gpu.name for gpu in gpus)}." if gpus else None
+    return f"llama.cpp sees {' and '.join(gpu.name for gpu in gpus)}."
 
 
 def obstacle(model: Model, checkpoint: Checkpoint) -> str | None:
@@ -28,6 +25,8 @@ def obstacle(model: Model, checkpoint: Checkpoint) -> str | None:
         return (
             f"Ollama's own converter wrote {checkpoint.short_name}, so llama.cpp would misread it."
         )
+    if checkpoint.gguf and checkpoint.adapter and not checkpoint.adapter.is_gguf:
+        return "On llama.cpp, a GGUF file takes only an adapter that is GGUF too."
     if checkpoint.gguf:
         return "llama.cpp runs a GGUF file's own types. Drop weights." if model.weights else None
     if model.backend is None and (model.device or model.loaded is not None):
@@ -46,7 +45,7 @@ def check(model: Model, checkpoint: Checkpoint, why: str) -> None:
         raise OutriderError(
             f"{why}The llama.cpp backend needs llama-cpp-python. {llama_library.INSTALL}"
         )
-    _gpus_for(model.device)
+    gpus_for(model.device)
 
 
 def advice(model: Model, checkpoint: Checkpoint) -> str | None:
@@ -61,10 +60,10 @@ def load(
 ) -> ModelRunner:
     from outrider.runners.llama_cpp.loading import LoadedRunner  # slow to import
 
-    return LoadedRunner(model, checkpoint, _gpus_for(model.device), runtime, max_context, offline)
+    return LoadedRunner(model, checkpoint, gpus_for(model.device), runtime, max_context, offline)
 
 
-def _gpus_for(device: str | None) -> list[Gpu]:
+def gpus_for(device: str | None) -> list[Gpu]:
     """The kind of device is settled when llama.cpp is built, so only its number counts here."""
     gpus = llama_library.gpus()
     if device in (None, "cpu"):

@@ -41,6 +41,13 @@ class LoadedModel:
         self.max_context: int = llama.llama_model_n_ctx_train(self.handle)
         self.window: int = llama.llama_model_n_swa(self.handle)
         self.state_size: int = llama.llama_model_n_embd_out(self.handle)
+        self.adapter: Any = None
+
+    def add_adapter(self, path: Path) -> None:
+        """llama.cpp applies it in every pass, and frees it with the model."""
+        self.adapter = library().llama_adapter_lora_init(self.handle, bytes(path))
+        if not self.adapter:
+            raise OutriderError(f"llama.cpp cannot use the adapter {path}: {take_error()}.")
 
 
 class Context:
@@ -158,6 +165,9 @@ class Context:
         if not (context := llama.llama_init_from_model(self._model.handle, self._params)):
             return False
         self._context, self.size, self._shows_states = context, size, False
+        if adapter := self._model.adapter:
+            adapters = (llama.llama_adapter_lora_p_ctypes * 1)(adapter)
+            llama.llama_set_adapters_lora(context, adapters, 1, (ctypes.c_float * 1)(1))
         self._memory = llama.llama_get_memory(context)
         self._batch = llama.llama_batch_ext_init(context)
         self._finalizer = weakref.finalize(

@@ -44,6 +44,9 @@ class LoadedRunner(LlamaRunner):
     ) -> None:
         self._name, self._cache = checkpoint.short_name, model.cache
         self._gpus, self._runtime = gpus, runtime
+        self._adapter = checkpoint.adapter if checkpoint.gguf else None  # or it is merged in
+        if self._adapter:
+            self._adapter.changes()  # which refuses a damaged file
         format = "gguf" if checkpoint.gguf else model.weights or "q8"
         if not checkpoint.gguf:  # its true size is known only after the download
             size = int(checkpoint.weights_size() * SHARE_OF_16_BITS[format])
@@ -111,6 +114,8 @@ class LoadedRunner(LlamaRunner):
     def _load_with(self, layers: int) -> tuple[LoadedModel, Context]:
         paths, has_mtp = self._file.paths, self._file.has_mtp_layer
         model = LoadedModel(paths, self._gpus, n_gpu_layers=layers, load_mtp=has_mtp)
+        if self._adapter:
+            model.add_adapter(self._adapter.path)
         memory = Context(model, self._runtime.threads, self._kv_bits)
         if not memory.resize(Size(CELL_STEP, 1)):
             raise NotLoaded(take_error())

@@ -23,9 +23,13 @@ _LONGEST = 1800  # seconds
 _ABORT = re.compile(r"(?m)^\S+\.(?:c|cpp|h):\d+: (.+)$|what\(\):\s*(.+)")
 
 
-def check_opens(paths: list[Path], cache: Path, is_mtp: bool = False) -> None:
+def check_opens(
+    paths: list[Path], cache: Path, is_mtp: bool = False, program: str = __name__
+) -> None:
+    """`program` is the module that the child runs."""
+
     def trial() -> int:
-        command = [sys.executable, "-P", "-m", __name__, "mtp" * is_mtp, *map(str, paths)]
+        command = [sys.executable, "-P", "-m", program, "mtp" * is_mtp, *map(str, paths)]
         try:
             ended = subprocess.run(
                 command, capture_output=True, text=True, errors="replace", timeout=_LONGEST

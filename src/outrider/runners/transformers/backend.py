@@ -21,6 +21,8 @@ def claim(model: Model, checkpoint: Checkpoint) -> None:
 def obstacle(model: Model, checkpoint: Checkpoint) -> str | None:
     if checkpoint.gguf:
         return "The torch backend does not run GGUF files." * bool(model.backend)
+    if checkpoint.adapter and checkpoint.adapter.is_gguf:
+        return "The torch backend takes only PEFT's adapters."
     if model.kv_bits == 8:
         return "The torch backend has no kv_bits=8."
     if model.backend is None and model.weights in ("q8", "q5", "q4"):

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from transformers.quantizers.auto import AutoHfQuantizer
@@ -13,6 +14,7 @@ from outrider.errors import OutriderError, first_line
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.last_use import note_use
 from outrider.models.model import Model
+from outrider.models.weights import lora
 from outrider.runners.runtime import Runtime
 from outrider.stored import tidy
 
@@ -112,7 +114,26 @@ def load_module(checkpoint: Checkpoint, model: Model, runtime: Runtime, offline:
             raise OutriderError(
                 f"{name} is quantised in a form that is not read: it has {unread[0]}."
             )
+        if checkpoint.adapter:
+            _merge(checkpoint.adapter, module, name)
         return module.to(device or "cpu").eval()
+
+
+def _merge(adapter: lora.Adapter, module: Any, name: str) -> None:
+    changes = adapter.changes()
+    is_tied = module.get_input_embeddings().weight is module.get_output_embeddings().weight
+    lora.check_untied(changes.values(), is_tied, name)
+    tensors = {
+        lora.plain_name(f"{prefix}.{key}"): weight.data.T if is_transposed else weight.data
+        for prefix, layer in module.named_modules()
+        for key, weight in layer.named_parameters(recurse=False)
+        for is_transposed in [type(layer).__name__ == "Conv1D" and weight.ndim == 2]  # GPT-2's
+    }
+    lora.check_all_used(changes, tensors, name)
+    for key, change in changes.items():
+        change.check(tuple((tensor := tensors[key]).shape), name)
+        merged = change.applied(tensor.float().numpy(), np.arange(len(tensor)))
+        tensor.copy_(torch.from_numpy(merged))
 
 
 def _as_loaded(

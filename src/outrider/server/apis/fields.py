@@ -68,6 +68,11 @@ class Thinking(Open):
     budget_tokens: Budget | None = None
 
 
+class Timing(NamedTuple):
+    arrived: float  # on `time.perf_counter`
+    load_seconds: float
+
+
 class Served(NamedTuple):
     """What a request is translated for."""
 
@@ -75,10 +80,18 @@ class Served(NamedTuple):
     name: str
     caller: Caller
     store: ItemStore
+    timing: Timing
 
 
 class Body(Open):
+    IS_OLLAMAS: ClassVar[bool] = False  # whether its route is
+
     model: str | None = None
+
+    @property
+    def idle_seconds(self) -> float | None:
+        """How long its model should stay loaded afterwards, if it says."""
+        return None
 
 
 class Generating(Body, abc.ABC):
@@ -141,6 +154,10 @@ class Generating(Body, abc.ABC):
     def only_reads(self) -> bool:
         """Whether it is a chat with a limit of 0 tokens, whose prompt is to be read ahead."""
         return False
+
+    def empty_answer(self, name: str, reason: str) -> Json | None:
+        """Return the answer, if it asks only for its model to be loaded or unloaded."""
+        return None
 
     @property
     def _shows_guesses(self) -> bool:

@@ -3,7 +3,7 @@
 import abc
 import json
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 from sse_starlette import ServerSentEvent
 
@@ -26,12 +26,9 @@ def as_event(event: Json) -> ServerSentEvent:
     return ServerSentEvent(json.dumps(event), event=event.get("type"), sep="\n")
 
 
-def written(events: Events) -> bytes:
-    return b"".join(as_event(event).encode() for event in events)
-
-
 class Reply(abc.ABC):
     END = b""  # follows the last event
+    MEDIA_TYPE = "text/event-stream"
 
     def __init__(self, streams: Sequence[Stream]) -> None:
         self.streams = streams  # one for each choice
@@ -52,11 +49,18 @@ class Reply(abc.ABC):
     @abc.abstractmethod
     def failure(self, error: ApiError) -> Events: ...
 
+    def chunks(self, choice: int) -> AsyncIterator[Chunk]:
+        """An API that can end an answer early overrides this."""
+        return self.streams[choice]
+
+    def written(self, events: Events) -> bytes:
+        return b"".join(as_event(event).encode() for event in events)
+
     def progress(self) -> Events:
         """Say how much of the prompt has been read, if it `shows_progress`."""
         return iter(())
 
-    def keep_alive(self) -> ServerSentEvent:
+    def keep_alive(self) -> ServerSentEvent | bytes:
         return KEEP_ALIVE_COMMENT
 
 

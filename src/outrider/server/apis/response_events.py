@@ -57,7 +57,7 @@ class ResponseReply(BlockReply):
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
 
-    def keep_alive(self) -> ServerSentEvent:
+    def keep_alive(self) -> ServerSentEvent | bytes:
         """Some clients count only events as signs of life, and no comments."""
         if self._items:
             return super().keep_alive()
