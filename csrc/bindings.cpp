@@ -1,6 +1,7 @@
 // outrider._core. Every shape and index is checked here or one call below, before it is used.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -263,11 +264,17 @@ void bind_program(nb::module_& m) {
       .def(nb::init<std::vector<PageList>, int, std::vector<int>, std::vector<int>,
                     std::vector<int>, int, std::shared_ptr<RecurrentState>, int>(),
            "tables"_a, "committed"_a, "parents"_a, "nodes"_a, "tokens"_a, "outputs"_a,
-           "recurrent"_a = nb::none(), "settled"_a = 0);
+           "recurrent"_a = nb::none(), "settled"_a = 0)
+      .def_rw("offsets", &Segment::offsets)
+      .def("add_image_row", [](Segment& self, int row, int following, Array<const float, 1> x) {
+        self.image_rows.push_back({row, following, {aligned(x), x.data() + x.size()}});
+      });
   nb::class_<AttentionRule>(m, "AttentionRule")
-      .def(nb::init<std::vector<double>, float, float, int, float, float, int, bool, int>(),
+      .def(nb::init<std::vector<double>, float, float, int, float, float, int, bool, int, bool,
+                    std::vector<int>>(),
            "frequencies"_a, "magnitude"_a, "scale"_a, "window"_a, "cap"_a, "growth"_a = 0,
-           "growth_period"_a = 1, "causal"_a = true, "shift"_a = 0);
+           "growth_period"_a = 1, "causal"_a = true, "shift"_a = 0, "whole_images"_a = false,
+           "axes"_a = std::vector<int>());
   using Vector = std::vector<float>;
   nb::class_<DecayRule>(m, "DecayRule").def(nb::init<Vector, Vector>());
   nb::class_<Expert>(m, "Expert").def(nb::init<Stack, Stack, Vector, Vector, float>());
@@ -288,6 +295,7 @@ void bind_program(nb::module_& m) {
       .def("buffer", &Program::buffer)
       .def("stage", &Program::stage)
       .def("embed", &Program::embed)
+      .def("place_images", &Program::place_images)
       .def("add_positions", &Program::add_positions)
       .def("layer_norm", &Program::layer_norm)
       .def("gelu", &Program::gelu)

@@ -24,7 +24,7 @@ _MTP_NAMES = {
 
 
 def _random(module):
-    return tiny.rounded(tiny._randomised(module)).requires_grad_(False)
+    return tiny.rounded(tiny.randomised(module)).requires_grad_(False)
 
 
 def _read(target, tokens, before_norm, **options):

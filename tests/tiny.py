@@ -76,7 +76,7 @@ def random_model(family, noise=0.0, **overrides):
     }
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | overrides))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    return _randomised(model, noise)
+    return randomised(model, noise)
 
 
 random_llama = functools.partial(random_model, "llama")
@@ -85,7 +85,7 @@ random_llama = functools.partial(random_model, "llama")
 def random_gpt2(**overrides):
     settings = {"vocab_size": VOCAB, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}
     config = transformers.GPT2Config(**settings | overrides, bos_token_id=0, eos_token_id=END)
-    return _randomised(transformers.GPT2LMHeadModel(config))
+    return randomised(transformers.GPT2LMHeadModel(config))
 
 
 LLAMA3_ROPE = {
@@ -189,7 +189,7 @@ def _usual_draw(name, family):
     return is_gain and not adds_one, 0.3 if "embed" in name or "head" in name else 0.12
 
 
-def _randomised(model, noise=0.0):
+def randomised(model, noise=0.0):
     values, changes = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
     buffers = [pair for pair in model.named_buffers() if pair[0].endswith(("_bias", "_scalar"))]
     with torch.no_grad():

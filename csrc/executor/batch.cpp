@@ -22,6 +22,15 @@ void check(const Segment& s, const std::vector<PageShape>& shapes) {
         node < s.settled ? s.parents[node] == node - 1 : s.parents[node] + 1 >= s.settled;
     require(follows, "every node follows the settled ones before it");
   }
+  require(s.offsets.empty() || s.offsets.size() == s.tokens.size(), "offsets for every row");
+  for (const Offsets& offsets : s.offsets) {
+    for (int offset : offsets) require(offset >= -kMostSlots && offset <= 0, "no such offset");
+  }
+  for (const ImageRow& image : s.image_rows) {
+    require(image.row >= 0 && image.following >= 0 &&
+                size_t(image.row) + image.following < s.tokens.size(),
+            "an image lies within its segment");
+  }
 }
 
 }  // namespace
@@ -45,8 +54,10 @@ Batch::Batch(const std::vector<Segment>& segments, const std::vector<PageShape>&
       std::reverse(row.branch.begin(), row.branch.end());
       row.trunk = s.committed + ancestor + 1;
       if (i >= count - s.outputs) output_rows.push_back(int(rows.size()));
+      if (!s.offsets.empty()) row.offsets = s.offsets[i];
       rows.push_back(std::move(row));
     }
+    for (const ImageRow& image : s.image_rows) rows[rows.size() - count + image.row].image = &image;
   }
 }
 

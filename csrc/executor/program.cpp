@@ -60,6 +60,25 @@ void Program::embed(const Matrix& table, int out) {
   });
 }
 
+void Program::place_images(float factor, int out) {
+  std::lock_guard lock(mutex_);
+  stages_.back().push_back([this, factor, &out = at(out)](const Batch& batch) {
+    need_every_row();
+    bool has_images = false;
+    for (const Row& row : batch.rows) {
+      if (!row.image) continue;
+      require(row.image->vector.size() == size_t(out.width()), "an image has the wrong width");
+      has_images = true;
+    }
+    if (!has_images) return;
+    queue_.add({out.width(), false, [&, factor, y = out.rows(rows_)](int row, int, int) {
+                  const ImageRow* image = batch.rows[row].image;
+                  for (int i = 0; image && i < out.width(); ++i)
+                    y[row][i] = image->vector[i] * factor;
+                }});
+  });
+}
+
 void Program::add_positions(const Matrix& table, int out) {
   std::lock_guard lock(mutex_);
   require(at(out).width() == table.shape.inputs, "add_positions: widths differ");

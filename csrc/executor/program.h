@@ -37,6 +37,7 @@ class Program {
   void end_prologue();  // from now on, what has been listed so far runs first in every pass
 
   void embed(const Matrix& table, int out);
+  void place_images(float factor, int out);  // overwrites their rows with their scaled vectors
   void add_positions(const Matrix& table, int out);  // past the table's end, its last row
   void rms_norm(int in, std::vector<float> weight, float epsilon, int out);
   void layer_norm(int in, std::vector<float> weight, float epsilon, int out);

@@ -40,6 +40,9 @@ int TreeAttention::add_rule(const AttentionRule& rule) {
   for (double frequency : rule.frequencies) {
     require(frequency >= 0 && frequency <= 1024, "a frequency is out of range");
   }
+  require(rule.axes.empty() || rule.axes.size() == rule.frequencies.size(),
+          "an axis for each pair");
+  for (int axis : rule.axes) require(axis >= 0 && size_t(axis) < Offsets().size(), "no such axis");
   require(rule.scale > 0 && rule.window >= 0 && rule.cap >= 0 && rule.growth >= 0 &&
               rule.growth_period > 0 && rule.shift >= 0 && rule.shift <= kMostSlots,
           "a rule is out of range");
@@ -62,7 +65,8 @@ void TreeAttention::prepare(const Batch& batch) {
     const int half = int(rule.frequencies.size());
     for (const Row& row : batch.rows) {
       for (int i = 0; i < half; ++i) {
-        const Rotation turn = rotation((row.position() + rule.shift) * rule.frequencies[i]);
+        const int offset = rule.shift + (rule.axes.empty() ? 0 : row.offsets[rule.axes[i]]);
+        const Rotation turn = rotation(std::max(0, row.position() + offset) * rule.frequencies[i]);
         turns[i] = turn.cos * rule.magnitude;
         turns[half + i] = turn.sin * rule.magnitude;
       }
@@ -92,8 +96,10 @@ void TreeAttention::prepare(const Batch& batch) {
 
 const Row& TreeAttention::furthest_seen(const Batch& batch, const AttentionRule& rule,
                                         int row) const {
-  const Row &own = batch.rows[row], &last = batch.rows[last_rows_[own.segment]];
-  return rule.causal || last.position() < own.position() ? own : last;
+  const Row& own = batch.rows[row];
+  const int following = rule.whole_images && own.image ? own.image->following : 0;
+  const Row& last = batch.rows[rule.causal ? row + following : last_rows_[own.segment]];
+  return last.position() < own.position() ? own : last;
 }
 
 std::vector<TreeAttention::Piece> TreeAttention::pieces_of(const Batch& batch,

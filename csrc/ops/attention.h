@@ -20,6 +20,8 @@ struct AttentionRule {
   int growth_period;
   bool causal;  // if not, a row sees all that the last row of its segment sees, within its window
   int shift;    // added to a row's position before it is turned
+  bool whole_images;      // whether a row of an image also sees that image's later rows
+  std::vector<int> axes;  // none, or for each frequency the one of a row's offsets that it adds
 
   bool operator==(const AttentionRule&) const = default;
   int first_seen(const Row& row) const {

@@ -175,7 +175,7 @@ def test_a_malformed_body_is_refused(server, body):
 
 
 def test_the_door(server):
-    assert server.call(PATH, "", **{"Content-Length": "9999999"}).status == 413
+    assert server.call(PATH, "", **{"Content-Length": "99999999"}).status == 413
     assert server.call(PATH, "{}", Origin="http://elsewhere.test").status == 415
     for path, status in {"/v1/models": 401, "/metrics": 401, "/health": 200, "/x": 404}.items():
         response = server.call(path, Authorization="Bearer é", Origin="http://elsewhere.test")

@@ -51,11 +51,13 @@ WRAPPERS = {  # models that also see images, and their text model unless its sec
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "idefics3": "llama",
     "lfm2_vl": "lfm2",
     "lfm3_vl": "lfm3",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "smolvlm": "llama",
 }
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from outrider.architectures.gemma2 import Gemma2, gemma_in_gguf
 from outrider.architectures.llama import defaults
+from outrider.architectures.protocol import Rule
 from outrider.architectures.qwen3 import head_norms
 from outrider.architectures.rope import FULL, SLIDING, rope_settings
 from outrider.architectures.weight import Weight
@@ -17,7 +18,7 @@ class Gemma3(Gemma2):
         **{key: value for key, value in Gemma2.DEFAULTS.items() if "softcapping" not in key}
         | {"vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6}
     )
-    normalises_heads = True
+    normalises_heads = sees_images_whole = True
 
     def __init__(self, config: Config, max_context: int | None = None) -> None:
         super().__init__(config, max_context)
@@ -31,6 +32,9 @@ class Gemma3(Gemma2):
         if window:
             values |= {"rope_theta": config.get("rope_local_base_freq"), "rope_scaling": None}
         return rope_settings(Config(config.path, values))
+
+    def rule(self, layer: int, context: int) -> Rule:
+        return super().rule(layer, context)._replace(whole_images=True)
 
     def window(self, layer: int) -> int:
         period = self.config.count("sliding_window_pattern", 6)

@@ -43,6 +43,7 @@ class Gemma4(Gemma2):
         super().__init__(config, max_context)
         config = self.config
         self.only("use_bidirectional_attention", "vision", False)  # text is always causal
+        self.sees_images_whole = config.get("use_bidirectional_attention") == "vision"
         self.only("attention_bias", False)
         self._input_size = int(config.number("hidden_size_per_layer_input", 0, 0, 1 << 14))
         self._input_tokens = int(config.number("vocab_size_per_layer_input", 262_144, 0, 1 << 24))
@@ -71,7 +72,8 @@ class Gemma4(Gemma2):
         return rope_of_layer_type(self.config, self.kind(layer), _ROPE)
 
     def rule(self, layer: int, context: int) -> Rule:
-        return Llama.rule(self, layer, context)._replace(scale=1.0)
+        whole_images = self.kind(layer) == SLIDING
+        return Llama.rule(self, layer, context)._replace(scale=1.0, whole_images=whole_images)
 
     def shape(self, layer: int) -> AttentionShape:
         usual, own = self.attention, self._own_settings(layer)
@@ -185,6 +187,7 @@ class Gemma4(Gemma2):
         # The embedding's factor of sqrt(hidden_size) and the projection's divisor cancel.
         embedded = p.buffer("embedded", self.hidden_size)
         program.embed(p.weights.matrix("embedding"), embedded)
+        program.place_images(1 / math.sqrt(self.hidden_size), embedded)
         inputs = p.linear(embedded, "inputs", p.buffer("layer_inputs", layers * size))
         program.rms_norm_heads(inputs, size, self.gains(p, "inputs_norm") * layers, self.epsilon)
         own = p.buffer("own_inputs", layers * size)
@@ -239,5 +242,6 @@ class Gemma4Unified(Gemma4):
         Gemma4.DEFAULTS,
         max_position_embeddings=262_144,
         sliding_window=1024,
+        use_bidirectional_attention="vision",
         hidden_size_per_layer_input=0,
     )

@@ -31,6 +31,7 @@ _GGUF_KEYS = {
 
 
 class Gpt2:
+    sees_images_whole = False
     GGUF: ClassVar = GgufFamily("gpt2", keys=_GGUF_KEYS)
 
     def __init__(self, config: Config, max_context: int | None = None) -> None:

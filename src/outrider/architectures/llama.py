@@ -39,6 +39,7 @@ class Llama:
     PARTIAL_ROPE = False  # whether RoPE may leave out the last dimensions of each head
     post_norms = False  # whether a block's result is normalised before it joins the residual
     normalises_heads = False  # whether each head's query and key are normalised before RoPE
+    sees_images_whole = False
 
     def __init__(self, config: Config, max_context: int | None = None) -> None:
         config = self.config = Config(config.path, {**self.DEFAULTS, **config.values})
@@ -165,6 +166,7 @@ class Llama:
     def build(self, program: _core.Program, weights: Weights, rules: Sequence[Rule]) -> Ports:
         p = Listing(program, weights, self.hidden_size, self.biased(), rules, self.caches)
         self.embed(p)
+        program.place_images(1, p.residual)
         for layer in range(self.attention.layers):
             program.stage()
             self.layer(p, layer)

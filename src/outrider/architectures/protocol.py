@@ -36,6 +36,8 @@ class Rule(NamedTuple):
     growth_period: int = 1
     causal: bool = True  # if not, a row also sees the rows after it in its pass
     shift: int = 0  # added to a row's position before RoPE
+    whole_images: bool = False  # whether a row of an image also sees that image's later rows
+    axes: Sequence[int] = ()  # for each frequency: if it turns with time (0), height or width (2)
 
 
 class Weights(Protocol):
@@ -75,6 +77,7 @@ class Architecture(Protocol):
     attention: AttentionShape  # of the usual layer
     rules: list[Rule]  # by layer; a recurrent layer ignores its own
     caches: Caches
+    sees_images_whole: bool  # in both directions, in the layers whose rule has `whole_images`
 
     def __init__(self, config: Config, max_context: int | None = None) -> None: ...
 

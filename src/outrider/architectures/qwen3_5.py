@@ -10,6 +10,7 @@ from outrider.architectures.delta_net import DeltaNet
 from outrider.architectures.gguf_family import KEYS, GgufFamily, weight_names
 from outrider.architectures.listing import Listing
 from outrider.architectures.llama import Llama, defaults
+from outrider.architectures.protocol import Rule
 from outrider.architectures.qwen3 import head_norms
 from outrider.architectures.qwen3_moe import qwen_experts, sparse_layers
 from outrider.architectures.rope import FULL
@@ -18,6 +19,7 @@ from outrider.errors import Unsupported
 from outrider.files.config import Config
 
 _LINEAR = "linear_attention"
+_SECTIONS = (11, 11, 10)  # the frequencies for time, height and width, unless the config says
 _GGUF_KEYS = KEYS | {
     "ssm.conv_kernel": "linear_conv_kernel_dim",
     "ssm.state_size": "linear_key_head_dim",
@@ -27,7 +29,7 @@ _GGUF_KEYS = KEYS | {
     "attention.recurrent_layers": "recurrent_layers",
     "full_attention_interval": "full_attention_interval",
     "nextn_predict_layers": "mtp_num_hidden_layers",
-    "rope.dimension_sections": "mrope_section",  # which changes nothing for text
+    "rope.dimension_sections": "mrope_section",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
 }
 _GGUF_NAMES = {"linear_attn.A_log": "ssm_a", "linear_attn.dt_bias": "ssm_dt.bias"} | weight_names(
@@ -95,6 +97,16 @@ class Qwen35(Llama):
         self.only("attn_output_gate", True)
         self.only("output_gate_type", "swish", "silu")
 
+    def rule(self, layer: int, context: int) -> Rule:
+        """In an image, frequencies take turns to follow time, height and width."""
+        rule = super().rule(layer, context)
+        counts, pairs = self._sections(), range(len(rule.frequencies))
+        return rule._replace(axes=[n % 3 if n < 3 * counts[n % 3] else 0 for n in pairs])
+
+    def _sections(self) -> list[int]:
+        """GGUF has a fourth, which is not used."""
+        return [*(self.rope(0).token_ids("mrope_section") or _SECTIONS), 0, 0, 0][:4]
+
     def is_linear(self, layer: int) -> bool:
         usual = _LINEAR if (layer + 1) % self.config.count("full_attention_interval", 4) else FULL
         return self.layer_type(layer, usual, (_LINEAR, FULL)) == _LINEAR
@@ -115,7 +127,7 @@ class Qwen35(Llama):
             "ssm.inner_size": shape.value_heads * shape.value_size,
             "attention.recurrent_layers": list(map(self.is_linear, range(self.attention.layers))),
             "full_attention_interval": self.config.count("full_attention_interval", 4),
-            "rope.dimension_sections": None if self.FUSED else [11, 11, 10, 0],
+            "rope.dimension_sections": None if self.FUSED else self._sections(),
         }
 
     def gguf_order(self, name: str) -> tuple[int, list[int]] | None:

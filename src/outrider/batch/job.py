@@ -61,6 +61,8 @@ class Job:
             "--keep": list(map(key_of, input.keep)) or None,
             "--fields": bool(self.fields) or None,
             "--sheet": input.sheet and key_of(input.sheet),
+            "--image-column": input.image_column and key_of(input.image_column),
+            "--question": input.question,
             "raw": self.task.raw,
             "system": self.task.system,
         }

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from os.path import expanduser
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from outrider.batch.prompt_template import PromptTemplate
 from outrider.errors import OutriderError
-from outrider.files.cells import encodable
+from outrider.files.cells import as_text, encodable
 from outrider.files.record import Record
 from outrider.files.records import read_records
 from outrider.files.wanted import Wanted, key_of
@@ -45,10 +46,14 @@ class Input:
     id_column: str | None = None
     keep: Sequence[str] = ()
     sheet: str | None = None
+    image_column: str | None = None  # of paths, which count from this file's folder
+    question: str | None = None  # about each row's images, in place of a column
 
     def __post_init__(self) -> None:
         if self.column and self.template:
             raise OutriderError("--column and --template both say what the prompt is. Drop one.")
+        if self.question and (self.column or self.template or not self.image_column):
+            raise OutriderError("--question needs --image-column, and no --column or --template.")
         if self.path.exists() and not self.path.is_file():
             raise OutriderError(
                 f"{self.path} is not a file, and a job must be able to read it again."
@@ -59,8 +64,10 @@ class Input:
         named = dict.fromkeys(self.template.names if self.template else (), "--template")
         if self.id_column is not None:
             named.setdefault(self.id_column, "--id-column")
+        if self.image_column is not None:
+            named.setdefault(self.image_column, "--image-column")
         named |= {name: "--keep" for name in self.keep if name not in (EVERY_COLUMN, *named)}
-        return Wanted(() if self.template else prompt_columns(self.column), named)
+        return Wanted(() if self.template or self.question else prompt_columns(self.column), named)
 
     def check_columns(self) -> None:
         """Read until all have been seen, as JSON has no header and its rows may differ."""
@@ -106,9 +113,29 @@ class Input:
             return _from_request(id, fields)
         tools = {name: fields[name] for name in TOOL_FIELDS if name in fields}
         options = tools if isinstance(tools.get("tools"), list) else None
-        if self.template:
-            return InputRow(id, self.template.fill(fields), options=options)
-        return InputRow(id, prompt_in(fields, self.wanted.any_of), options=options)
+        prompt = self.question or (
+            self.template.fill(fields) if self.template else prompt_in(fields, self.wanted.any_of)
+        )
+        return InputRow(id, self._with_images(prompt, fields), options=options)
+
+    def _with_images(self, prompt: str | list[Any], fields: Mapping[str, Any]) -> str | list[Any]:
+        """A cell holds a path, or in JSON a list of them. They join the last message."""
+        cell = fields.get(key_of(self.image_column)) if self.image_column else None
+        names = (as_text(each).strip() for each in (cell if isinstance(cell, list) else [cell]))
+        folder = self.path.absolute().parent
+        paths = [
+            name if "://" in name or name.startswith("data:") else str(folder / expanduser(name))
+            for name in names
+            if name
+        ]
+        if not paths and self.question:
+            raise BadRow(f"has nothing in {self.image_column}.")
+        if not paths:
+            return prompt
+        *earlier, last = (
+            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        )
+        return [*earlier, {**last, "images": paths} if isinstance(last, Mapping) else last]
 
 
 def _id_from(cell: object) -> str | int | None:

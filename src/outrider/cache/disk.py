@@ -25,6 +25,7 @@ from outrider.cache.kinds import PAGE_SLOTS, CacheKind, Snapshot, StoredKind, pa
 from outrider.cache.prefix_tree import Blocks, Match, PrefixTree, release
 from outrider.errors import OutriderError, first_line
 from outrider.files.failures import trying_to
+from outrider.image_tokens import as_bytes
 
 log = logging.getLogger("outrider")
 
@@ -134,15 +135,15 @@ class _Names:
     """The names of one text's files."""
 
     def __init__(self, model: str, salt: Hashable, tokens: Sequence[int]) -> None:
-        self._tokens = np.array(tokens, "<i4")
+        self._tokens = tokens
         self._before = [hashlib.sha256(ascii((model, salt)).encode()).digest()]  # by page
         for start in range(0, len(tokens), PAGE_SLOTS):
-            page = self._tokens[start : start + PAGE_SLOTS].tobytes()
+            page = as_bytes(tokens[start : start + PAGE_SLOTS])
             self._before.append(hashlib.sha256(self._before[-1] + page).digest())
 
     def of(self, kind: StoredKind, page: int, length: int) -> str:
         """Name a page of the text's first `length` tokens."""
-        own = self._tokens[page * PAGE_SLOTS : min(length, (page + 1) * PAGE_SLOTS)].tobytes()
+        own = as_bytes(self._tokens[page * PAGE_SLOTS : min(length, (page + 1) * PAGE_SLOTS)])
         return hashlib.sha256(self._before[page] + kind.label.encode() + own).hexdigest()[:40]
 
 

@@ -5,13 +5,13 @@ a digest of each recent system prompt, with two bytes that tell its first conver
 """
 
 import hashlib
-from array import array
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from outrider import stored
 from outrider.errors import OutriderError
+from outrider.image_tokens import as_bytes
 
 FEWEST_TOKENS = 1024
 LARGEST_FOLDER = 4_000_000_000  # bytes
@@ -32,7 +32,7 @@ class SeenInstructions:
 
     def is_common(self, tokens: Sequence[int], salt: Hashable, conversation: str) -> bool:
         """Note a conversation, and tell whether another has begun with these tokens."""
-        digest = hashlib.sha256(ascii(salt).encode() + array("i", tokens).tobytes()).digest()
+        digest = hashlib.sha256(ascii(salt).encode() + as_bytes(tokens)).digest()
         key, mark = (
             digest[:12].hex(),
             hashlib.sha256(digest + conversation.encode()).hexdigest()[:4],

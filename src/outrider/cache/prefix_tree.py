@@ -9,6 +9,7 @@ from typing import NamedTuple
 from outrider.cache.budget import Block, Budget
 from outrider.cache.ends import ANYWHERE, AnswerEnd, Ends
 from outrider.cache.kinds import PAGE_SLOTS, CacheKind
+from outrider.image_tokens import has_images, without_vectors
 from outrider.tokens import shared_length
 
 _NEIGHBOURS = 8  # entries on each side that are searched for a block; this bounds a match's time
@@ -47,6 +48,7 @@ class _Entry:
 
     def child(self, tokens: Tokens) -> "_Entry":
         if tokens not in self.children:
+            tokens = without_vectors(tokens) if has_images(tokens) else tokens
             self.children[tokens] = _Entry(self, tokens)
             bisect.insort(self.order, tokens)
         return self.children[tokens]

@@ -98,6 +98,14 @@ class ChatTemplate:
         except OutriderError:
             return ""
 
+    def with_parts(self, parts: Sequence[Mapping[str, str]]) -> str:
+        """As `attempt`, for one message of a user's whose parts the template gets as they are."""
+        try:
+            chat = {"messages": [{"role": "user", "content": parts}]}
+            return _rendered(self._source_for(None), self._defaults | chat)
+        except OutriderError:
+            return ""
+
     def problem(self, messages: Sequence[Message] = GREETING) -> str | None:
         """Say why a chat cannot be rendered, if there is a template and it cannot."""
         try:

@@ -1,4 +1,4 @@
-"""Parts of a chat that are no text, such as images.
+"""Parts of a chat that the model cannot read, such as sound.
 
 A client sends its whole history with every turn, so refusing an old part would end the
 conversation for good. Only a part of the question that is being asked is refused.
@@ -10,6 +10,10 @@ from typing import Any
 from outrider.chat.template import Message
 from outrider.errors import OutriderError
 
+_HOW_TO_SEE = (
+    " Images need a model that sees, on the native or the llama.cpp backend, and a GGUF file needs "
+    "its mmproj file beside it."
+)
 _LISTS = {"images": "image", "audio": "audio"}  # keys of a message that hold such parts
 
 
@@ -20,7 +24,7 @@ def unreadable(kind: str, field: str) -> dict[str, str]:
 
 def with_text_only(messages: Sequence[Message]) -> list[Message]:
     """Put a line in the place of each part that cannot be read, or refuse it."""
-    asked = _question(messages)
+    asked = question_in(messages)
     return [
         _with_text_only(message, number, is_asked=number == asked)
         if isinstance(message, Mapping)
@@ -29,7 +33,7 @@ def with_text_only(messages: Sequence[Message]) -> list[Message]:
     ]
 
 
-def _question(messages: Sequence[Message]) -> int | None:
+def question_in(messages: Sequence[Message]) -> int | None:
     """Return the number of the user's newest message, unless the assistant has dealt with it.
 
     One that follows a tool's result does not count, as some agents send a tool's image that way.
@@ -59,6 +63,8 @@ def _text_part(part: Any, number: int, is_asked: bool) -> Any:
     if is_asked:
         field = str(part["field"]) if "field" in part else None
         where = f"{field} is" if field else f"Message {number} has"
-        raise OutriderError(f"{where} a part of type {kind!r}. Only text can be read.", field=field)
+        hint = _HOW_TO_SEE if "image" in kind else ""
+        message = f"{where} a part of type {kind!r}. Only text can be read.{hint}"
+        raise OutriderError(message, field=field)
     name = kind.removeprefix("input_").removesuffix("_url").replace("_", " ")
     return {"text": f"[The {name} here was left out, as this model reads only text.]"}

@@ -17,7 +17,7 @@ from outrider.batch.schema_fields import fields_of
 from outrider.cli import flags
 from outrider.cli.terminal import Display, note
 from outrider.engine.active_drafters import listed
-from outrider.errors import optional_number
+from outrider.errors import OutriderError, optional_number
 from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.runners.loading import Loader
@@ -50,6 +50,8 @@ def batch(
     column: flags.Column = None,
     template: Template = None,
     id_column: IdColumn = None,
+    image_column: Annotated[str | None, Option(help="A column with paths of images.")] = None,
+    question: Annotated[str | None, Option(help="The prompt for every row's image.")] = None,
     keep: Keep = None,
     fields: Fields = False,
     sheet: Sheet = None,
@@ -67,6 +69,8 @@ def batch(
     """Answer each row of a file. Run it again to go on after it was stopped."""
     flags.check_raw(raw, system)
     flags.check_ray(ray, "workers", workers, memory_flags)
+    if image_column and raw:
+        raise OutriderError("--image-column needs the chat template, so drop --raw.")
     listed(drafters)
     optional_number("limit", limit, 1, 10**12)
     target, expected = engine_flags.model(model), read_text(prediction) if prediction else None
@@ -74,7 +78,9 @@ def batch(
     field_types = fields_of(sampling.format) if fields else {}
     task = Task(_only_fields(sampling) if fields else sampling, raw, system, expected, target.day)
     prompt = None if template is None else PromptTemplate.read(template)
-    source = Input(input, column, prompt, id_column, _names(keep or []), sheet)
+    source = Input(
+        input, column, prompt, id_column, _names(keep or []), sheet, image_column, question
+    )
     job.check_files(source, output)
 
     def flags_for(task: Task) -> flags.EngineFlags:

@@ -10,11 +10,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from outrider.chat.template import Message
 from outrider.cli import flags
 from outrider.cli.terminal import Display, gain_line, note
 from outrider.engine.active_drafters import listed
 from outrider.engine.answer.results import Result
 from outrider.errors import OutriderError
+from outrider.files.images import Picture
 from outrider.files.text import read_stream, read_text
 from outrider.prompt_files import as_asked
 
@@ -28,6 +30,9 @@ def generate(
     with_input: Annotated[
         bool, Option("--with-input", help="Add standard input to the prompt, after a blank line.")
     ] = False,
+    image: Annotated[
+        list[str] | None, Option(metavar="FILE", help="An image to ask about. Repeat it for more.")
+    ] = None,
     raw: flags.Raw = False,
     system: flags.System = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
@@ -49,12 +54,16 @@ def generate(
     if not (text if raw else text.strip()):
         raise OutriderError("The prompt is empty. Give it as an argument or on standard input.")
     expected = read_text(prediction) if prediction else None
+    if image and raw:
+        raise OutriderError("--image needs the chat template, so drop --raw.")
+    pictures = list(map(Picture.of, image or ()))
 
     listed(drafters)
     engine_flags.check_template(model, system, raw)
     engine = engine_flags.engine(model, drafters)
     memory_flags.load(engine)
-    asked = as_asked(engine, text, raw, system)
+    with_images: list[Message] = [{"role": "user", "content": text, "images": pictures}]
+    asked = as_asked(engine, with_images if pictures else text, raw, system)
 
     display = Display(engine, show_guesses)
     with engine.stream(asked, sampling, prediction=expected, read_ahead=False) as stream:

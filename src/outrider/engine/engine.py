@@ -171,6 +171,10 @@ class Engine:
     def on_gpu(self) -> bool:
         return self._parts.runner.on_gpu
 
+    @property
+    def sees_images(self) -> bool:
+        return self._parts.encoder.images is not None
+
     def status(self) -> Status:
         """Say what the engine holds, as of the end of the running step."""
         parts = self._parts
@@ -223,7 +227,8 @@ class Engine:
         """Return a conversation as the chat template writes it, up to the assistant's answer."""
         request = Request(messages, chat_template_kwargs=chat_template_kwargs, tools=tools)
         fitted, variables = self._parts.encoder.fitted(request)
-        return self.tokenizer.render(cast(Sequence[Message], fitted), variables)
+        text = self.tokenizer.render(cast(Sequence[Message], fitted), variables)
+        return images.shown(text) if (images := self._parts.encoder.images) else text
 
     def prompt_tokens(self, request: Request) -> list[int]:
         """Return the tokens that a request would read. Outrider's own front ends call this."""
@@ -335,6 +340,8 @@ class Engine:
         if prefixes:
             self._parts.worker.call(self._parts.runner.forget)
             self._parts.scheduler.recent_answers.clear()
+            if images := self._parts.encoder.images:
+                images.vision.forget()
 
     def save_memory(self, path: PathName) -> None:
         """Add lookup's memory to a file, and take out of it what `forget` has dropped."""

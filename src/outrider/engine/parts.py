@@ -26,6 +26,7 @@ from outrider.engine.active_drafters import (
 from outrider.engine.answer.results import Result
 from outrider.engine.prompt.admission import Admission
 from outrider.engine.prompt.encoder import Encoder
+from outrider.engine.prompt.images import ChatImages
 from outrider.engine.request import is_chat
 from outrider.engine.scheduling.chunked_prefill import PREFILL_CHUNK
 from outrider.engine.scheduling.reading_ahead import ReadingAhead
@@ -50,6 +51,7 @@ from outrider.speculation.planner.constants import MOST_GUESSES
 from outrider.speculation.planner.planner import Planner
 from outrider.speculation.undo import Undo
 from outrider.stored import prompts_folder
+from outrider.vision.loading import vision_of
 
 log = logging.getLogger("outrider")
 
@@ -115,7 +117,9 @@ class Parts:
         )
         self.scheduler.on_answer = self._stored.note_answer if self._stored else None
         self.worker = Worker(self.scheduler)
-        self.encoder = Encoder(name, tokenizer, runner.vocab_size, runner.max_context)
+        vision = vision_of(checkpoint, tokenizer, runner, self.runtime.threads)
+        images = ChatImages(vision, tokenizer) if vision else None
+        self.encoder = Encoder(name, tokenizer, runner.vocab_size, runner.max_context, images)
         answers = self.scheduler.recent_answers
         self.admission = Admission(options, self.encoder, runner, chunk, answers)
         self.admission.keeps_instructions = keep_instructions is not None

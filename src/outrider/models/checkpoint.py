@@ -233,6 +233,10 @@ class Checkpoint:
         return PickledShards(self.shards())
 
     @property
+    def has_image_settings(self) -> bool:
+        return any((self.folder / name).exists() for name in file_names.IMAGE_SETTINGS)
+
+    @property
     def is_sharded(self) -> bool:
         return not self.gguf and self._index is not None
 

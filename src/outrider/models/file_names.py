@@ -26,6 +26,8 @@ SMALL_FILES = (
     "config_sentence_transformers.json",
 )
 
+IMAGE_SETTINGS = ("processor_config.json", "preprocessor_config.json")  # fetched for a first image
+
 # As in llama.cpp, Q4_K_M and then Q8_0. Then come the other types that run at their own size.
 PREFERRED_TAGS = ["Q4_K_M", "Q8_0", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q4_0", "Q6_K"]
 PREFERRED_TAGS += ["IQ4_XS", "IQ4_NL", "MXFP4", "Q5_0", "Q4_1", "Q5_1", "Q3_K_M", "Q2_K"]
@@ -81,6 +83,24 @@ def mtp_files(names: Iterable[str]) -> list[str]:
         if PurePosixPath(name).name.lower().startswith("mtp-")
     }
     return [own[name] for name in matching_gguf(own, None)]
+
+
+def projectors_of(model: str, names: Sequence[str], is_its_own_folder: bool) -> list[str]:
+    """Return the mmproj files that belong to a GGUF file, the most exact first.
+
+    Many are named only by their type. Those count if the folder has no other model.
+    """
+    own, files = plain_name(model), [n for n in names if "mmproj" in n.lower() and is_gguf(n)]
+    stems = {
+        name: plain_name(re.sub(r"(?i)[-._]?mmproj(-model)?", "", f"x-{name}")) for name in files
+    }
+    stems = {name: stem[1:].strip("-._") for name, stem in stems.items()}
+    is_alone = is_its_own_folder or set(map(plain_name, gguf_models(names))) <= {own}
+    found = [n for n, stem in stems.items() if plain_name(stem) == own]
+    found = found or [
+        n for n, stem in stems.items() if is_its_own_folder or (is_alone and not stem)
+    ]
+    return sorted(found, key=lambda name: (not re.search(r"(?i)[-._]f16", name), name))
 
 
 def plain_name(name: str) -> str:

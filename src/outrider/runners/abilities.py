@@ -29,6 +29,13 @@ class KeepsPromptsOnDisk(Protocol):
 
 
 @runtime_checkable
+class ReadsImages(Protocol):
+    """Its passes take `ImageToken`s."""
+
+    pauses_in_grids: bool  # whether a prompt's chunk may end inside an image that has `columns`
+
+
+@runtime_checkable
 class HasHiddenStates(ModelRunner, Protocol):
     """Learned drafters need this. Its states then answer `hidden_states` and `final_state`."""
 

@@ -146,7 +146,9 @@ def _card(entry: Entry, started: int) -> Json:
     """It has the fields of both OpenAI's and Anthropic's, and our own."""
     name, loaded = entry.names[0], entry.engine
     engine = loaded if isinstance(loaded, Engine) else None
-    abilities = abilities_of(engine.tokenizer)[0] if engine else [entry.description.purpose]
+    abilities: list[str] = [entry.description.purpose]
+    if engine:
+        abilities, _ = abilities_of(engine.tokenizer, engine.sees_images)
     thinking = engine.tokenizer.dialect.thinking if engine else None
     created = datetime.datetime.fromtimestamp(started, datetime.UTC).isoformat()
     return (

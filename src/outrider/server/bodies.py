@@ -2,19 +2,26 @@
 
 import asyncio
 import json
+import re
 from typing import Any, NoReturn, TypeVar
 
 from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ValidationError
 
 from outrider.errors import first_line, size_text
 from outrider.server.errors import ApiError
 
-LARGEST_BODY = 4_000_000  # bytes
+LARGEST_BODY, MOST_TEXT = 64_000_000, 4_000_000  # bytes, with and without its images
 DEEPEST = 64  # levels of JSON
 MOST_BRACKETS = 200_000  # opening ones, as each may become an object in memory
 MOST_FIELDS = 100_000  # of all objects together; no other thread runs while they are parsed
 CLIENT_TIMEOUT = 60  # seconds for a client to send its body, or to take a piece of the answer
+
+# A whole string in base64 that begins as one of the formats of images does.
+_IMAGE = re.compile(
+    rb'(?:"|base64,)(?:iVBOR|\\?/9j|UklGR|R0lGO|Qk|SUkq|TU0A|AAAA)[\w+/=\\]{1000,}+"'
+)
 
 Fields = TypeVar("Fields", bound=BaseModel)
 
@@ -38,7 +45,14 @@ async def read_body(request: Request) -> bytes:
                     raise too_large
     except TimeoutError as error:
         raise ApiError(f"The body did not arrive within {CLIENT_TIMEOUT} s.", status=408) from error
+    if len(body) > MOST_TEXT and await run_in_threadpool(_text_size, body) > MOST_TEXT:
+        limit = size_text(MOST_TEXT)
+        raise ApiError(f"Without its images, the body is over the limit of {limit}.", status=413)
     return bytes(body)
+
+
+def _text_size(body: bytearray) -> int:
+    return len(body) - sum(found.end() - found.start() for found in _IMAGE.finditer(body))
 
 
 def parse(body: bytes, kind: type[Fields]) -> Fields:

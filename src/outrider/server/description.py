@@ -12,6 +12,7 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.models.ollama_store import OllamaModel
 from outrider.models.purpose import Purpose
+from outrider.vision.loading import sees
 
 _SETTINGS = {  # GGUF's names, and config.json's
     "context_length": "max_position_embeddings",
@@ -84,15 +85,17 @@ class Description:
         with contextlib.suppress(OutriderError, OSError):
             if self._model and self.purpose == "completion":
                 checkpoint = Checkpoint.find(self._model, offline=True)
-                return abilities_of(ChatTokenizer.load(self._model, checkpoint, offline=True))
+                tokenizer = ChatTokenizer.load(self._model, checkpoint, offline=True)
+                return abilities_of(tokenizer, sees(checkpoint, tokenizer))
         return [self.purpose], ""
 
 
-def abilities_of(tokenizer: ChatTokenizer) -> tuple[list[str], str]:
+def abilities_of(tokenizer: ChatTokenizer, sees_images: bool) -> tuple[list[str], str]:
     """Every model that can chat is taught to call tools, if its template does not."""
     source = tokenizer.template.source or ""
     able = {"completion": True, "tools": source, "insert": can_infill(tokenizer)}
     able["thinking"] = bool(source and tokenizer.dialect.thinking)
+    able["vision"] = sees_images
     return [name for name, has in able.items() if has], source
 
 

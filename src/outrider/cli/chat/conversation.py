@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from outrider.chat.replies.parts import text_of
 from outrider.chat.template import THINK, THOUGHT, Message, Variables
+from outrider.cli.chat.dropped import DroppedImages
 from outrider.engine.answer.prefill import Prefill
 from outrider.engine.answer.results import Chunk
 from outrider.engine.answer.stream import Stream
@@ -28,13 +29,14 @@ class Conversation:
     system: str | None = None
     think: bool | None = None  # if unset, the engine decides
     turns: list[Turn] = field(default_factory=list)
+    _dropped: DroppedImages = field(default_factory=DroppedImages, compare=False, repr=False)
 
-    def messages(self, start: int = 0, stop: int | None = None) -> list[Message]:
-        """Return the system message, and the turns from `start` to `stop`."""
+    def messages(self, stop: int | None = None) -> list[Message]:
+        """Return the system message, and the turns up to `stop`."""
         messages: list[Message] = []
         if self.system:
             messages.append({"role": "system", "content": self.system})
-        for question, answer in self.turns[start:stop]:
+        for question, answer in self.turns[:stop]:
             messages.append({"role": "user", "content": question})
             messages.append({"role": "assistant", "content": answer})
         return messages
@@ -66,8 +68,14 @@ class Conversation:
         longest = engine.max_context - min(wanted, engine.max_context // 4)
         variables = self._variables
 
+        chat = [*self.messages(before), {"role": "user", "content": question}]
+        chat, opening = (
+            self._dropped.added_to(chat) if engine.sees_images else chat,
+            bool(self.system),
+        )
+
         def prompt(start: int) -> list[Message]:
-            return [*self.messages(start, before), {"role": "user", "content": question}]
+            return [*chat[:opening], *chat[opening + 2 * start :]]
 
         def fits(start: int) -> bool:
             try:

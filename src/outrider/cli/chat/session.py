@@ -13,6 +13,7 @@ from outrider.chat.template import THOUGHT
 from outrider.cli.chat import saved, settings
 from outrider.cli.chat.conversation import Conversation, Turn, remembered
 from outrider.cli.chat.current_model import CurrentModel
+from outrider.cli.chat.dropped import paths_in
 from outrider.cli.terminal import agrees, aside, gain_line, note
 from outrider.engine.answer.prefill import Prefill
 from outrider.engine.answer.results import Chunk
@@ -126,6 +127,8 @@ class Session:
                 written.append(remembered(self._engine, chunk))
                 yield chunk
 
+        if not self._engine.sees_images and paths_in(question):
+            note("This model reads only text, so it gets the image's name and not the image.")
         stream, left_out = self._conversation.ask(self._engine, question, attempt, place)
         if left_out > self._left_out:
             oldest = "turn is" if left_out == 1 else f"{left_out:,} turns are"

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError
+from outrider.image_tokens import ImageToken
 from outrider.models.text.vocabulary import VocabularyMap
 from outrider.speculation.drafter import Text
 from outrider.tokens import shared_length
@@ -38,6 +39,7 @@ class SameTokens:
         return (*self.tokens[-1:], *self._translate(list(path)))
 
     def _translate(self, tokens: list[int]) -> list[int]:
+        tokens = [token for token in tokens if not isinstance(token, ImageToken)]
         if (mapping := self._map) is None:
             return [token for token in tokens if token < self._vocab_size]  # padding has no text
         translated: list[int] = []

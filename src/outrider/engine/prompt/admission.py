@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from outrider.cache.ends import ANYWHERE
 from outrider.cache.instructions import Instructions
+from outrider.chat.images import PICTURES, without_marks
 from outrider.chat.model_defaults import ModelOptions
 from outrider.chat.replies.thought_ending import ThoughtEnding
 from outrider.chat.template import CONTINUE, Message
@@ -63,7 +64,7 @@ class Admission:
         text = self._text(request, self._encoder.encode_to_answer(prompt, variables), options)
         rules = ReplyRules(format := options.format)
         if is_chat(prompt):
-            text.messages = prompt
+            text.messages = without_marks(prompt) if PICTURES in variables else prompt
             begun = str(prompt[-1].get("content")) if variables.get(CONTINUE) else None
             tools = request.checked_tools
             rules = reply_rules(tokenizer, text.tokens, begun, format, tools, self._compiled)
@@ -140,6 +141,7 @@ class Admission:
         """A chat that is cut short leaves up to a quarter of the context for its answer."""
         if request.truncation not in ("auto", "disabled"):
             raise OutriderError("truncation must be auto or disabled.", field="truncation")
+        request = self._encoder.with_pictures(request)
         if request.truncation == "disabled" or not is_chat(request.prompt):
             return request
 

@@ -2,16 +2,19 @@
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 
+from outrider.chat.images import PICTURES, with_marks
 from outrider.chat.markers import unguarded
-from outrider.chat.template import Variables
+from outrider.chat.template import Message, Variables
 from outrider.chat.tokenizer import ChatTokenizer
-from outrider.engine.request import Prompt, Request, is_chat
+from outrider.engine.prompt.images import ChatImages, Pictures, check_images_are_whole
+from outrider.engine.request import Client, Prompt, Request, is_chat
 from outrider.errors import OutriderError, PromptTooLong, whole_number
+from outrider.image_tokens import ImageToken, has_images
 
 _LONGEST_TOKEN = 100  # characters; text that is longer per token is refused without encoding it
 _SLICE = 50_000  # characters that are counted at once, to find out early that a text is too long
@@ -25,7 +28,9 @@ def token_ids(name: str, tokens: Iterable[int], model_name: str, vocab_size: int
         raise OutriderError(f"{name} must be text or a list, not {reprlib.repr(tokens)}.")
     last, label = vocab_size - 1, f"A token id for {model_name}"
     return [
-        token if type(token) is int and 0 <= token <= last else whole_number(label, token, 0, last)
+        token
+        if type(token) in (int, ImageToken) and 0 <= token <= last
+        else whole_number(label, token, 0, last)
         for token in tokens
     ]
 
@@ -36,6 +41,13 @@ class Encoder:
     tokenizer: ChatTokenizer
     vocab_size: int
     max_context: int
+    images: ChatImages | None = None  # if the model sees
+
+    def with_pictures(self, request: Request) -> Request:
+        """Read a chat's images once, as it will be rendered several times."""
+        if not (self.images and is_chat(request.prompt)):
+            return request
+        return replace(request, prompt=self.images.read(request.prompt, _salt(request)))
 
     def fitted(self, request: Request, instead: Prompt | None = None) -> tuple[Prompt, Variables]:
         """Return a request's prompt, or another `instead`, and its variables.
@@ -47,6 +59,10 @@ class Encoder:
             offered, variables = tools.offered if tools else (), request.chat_template_kwargs
             if not isinstance(variables, Mapping | None):
                 raise OutriderError("chat_template_kwargs must be a mapping of names to values.")
+            if self.images:
+                prompt, pictures = with_marks(self.images.read(prompt, salt := _salt(request)))
+                if pictures:
+                    variables = {**(variables or {}), PICTURES: Pictures(pictures, salt)}
             return self.tokenizer.fitting.fitted(prompt, variables, offered)
         if tools:
             raise OutriderError("tools need a prompt that is a list of messages.", field="tools")
@@ -55,7 +71,8 @@ class Encoder:
     def encode(self, prompt: Prompt, variables: Variables) -> list[int]:
         """Encode what `fitted` has returned."""
         if is_chat(prompt):
-            return self._rendered_tokens(self.tokenizer.render_guarded(prompt, variables), True)
+            text = self.tokenizer.render_guarded(prompt, variables)
+            return self._rendered_tokens(text, variables, opening=True)
         return self._plain_tokens(prompt, opening=True)
 
     def encode_to_answer(self, prompt: Prompt, variables: Variables) -> list[int]:
@@ -65,6 +82,10 @@ class Encoder:
         elif isinstance(prompt, str):
             self._check_length(prompt)
         tokens = self.encode(prompt, variables)
+        if self.images:
+            check_images_are_whole(tokens)
+        elif has_images(tokens):
+            raise OutriderError(f"The tokens hold an image, which {self.model_name} cannot read.")
         self.check_fits(tokens)
         return tokens
 
@@ -76,16 +97,16 @@ class Encoder:
             return self._plain_tokens(prompt, opening=False)
         # A template only writes whole conversations. So write one, and keep what follows a mark.
         before = [{"role": "user", "content": "."}, {"role": "assistant", "content": _MARK}]
-        whole = self.tokenizer.render_guarded(
-            *self.tokenizer.fitting.fitted([*before, *prompt], {})
-        )
-        tokens = self._rendered_tokens(whole.partition(_MARK)[2], opening=False)
+        chat, variables = self.fitted(Request([*before, *prompt]))
+        whole = self.tokenizer.render_guarded(cast(Sequence[Message], chat), variables)
+        tokens = self._rendered_tokens(whole.partition(_MARK)[2], variables, opening=False)
         turn_has_ended = tokens[:1] == [earlier[-1]]
         return tokens[1:] if turn_has_ended else tokens
 
     def loose_tokens(self, name: str, text: str | Sequence[int]) -> list[int]:
         """Encode text that only drafters read."""
-        return self.token_ids(name, self.tokenizer.encode(text) if isinstance(text, str) else text)
+        tokens = self.tokenizer.encode(text) if isinstance(text, str) else text
+        return list(map(int, self.token_ids(name, tokens)))
 
     def token_ids(self, name: str, tokens: Iterable[int]) -> list[int]:
         return token_ids(name, tokens, self.model_name, self.vocab_size)
@@ -131,6 +152,12 @@ class Encoder:
             prompt = self.tokenizer.encode(prompt, opening=opening and bool(prompt))
         return self.token_ids("A prompt", prompt)
 
-    def _rendered_tokens(self, text: str, opening: bool) -> list[int]:
+    def _rendered_tokens(self, text: str, variables: Variables, opening: bool) -> list[int]:
         self.check_characters("The prompt", unguarded(text))
+        if self.images and isinstance(pictures := variables.get(PICTURES), Pictures):
+            return self.token_ids("A prompt", self.images.encode(text, pictures, opening))
         return self.token_ids("A prompt", self.tokenizer.encode_guarded(text, opening=opening))
+
+
+def _salt(request: Request) -> str:
+    return ascii(salt.salt if isinstance(salt := request.cache_salt, Client) else salt)

@@ -23,6 +23,7 @@ from outrider.chat.unreadable import with_text_only
 from outrider.drafters.salted import PromptSalt
 from outrider.engine.request import Client
 from outrider.engine.scheduling.sequence import RequestSequence
+from outrider.image_tokens import as_bytes, spans_in
 from outrider.tokens import shared_length
 
 _MOST_ANSWERS = 1024  # the next turn of an older one reads up to a page of it again
@@ -36,7 +37,7 @@ def drafters_salt(client: Client, prompt: Sequence[int]) -> PromptSalt:
     """
     if client.sees_guesses:
         return PromptSalt(secrets.token_hex())
-    digest = hashlib.sha256(client.salt.encode() + array("i", prompt).tobytes())
+    digest = hashlib.sha256(client.salt.encode() + as_bytes(prompt))
     return PromptSalt(digest.hexdigest())
 
 
@@ -62,14 +63,14 @@ class RecentAnswers:
         self._answers: deque[_Answer] = deque(maxlen=_MOST_ANSWERS)
 
     def add(self, request: RequestSequence) -> None:
-        tokens, start = array("i", request.text.tokens[:-1]), request.text.prompt_length
+        tokens, start = request.text.tokens[:-1], request.text.prompt_length
         while start in request.ends.listed and start - 1 in request.ends.listed:
             start -= 1  # the next turn may open the answer in another way, without its thinking
         parts = request.parts
         calls = [(call.name, call.arguments) for call in calls_in(parts)]
         said = _said(text_of(parts, "content"), calls, text_of(parts, "reasoning"))
-        digest = xxhash.xxh3_128_digest(memoryview(tokens)[:start])
-        self._answers.append(_Answer(request.salt, start, digest, tokens[start:], said))
+        digest = xxhash.xxh3_128_digest(as_bytes(tokens[:start]))
+        self._answers.append(_Answer(request.salt, start, digest, array("i", tokens[start:]), said))
 
     def clear(self) -> None:
         self._answers.clear()
@@ -78,16 +79,19 @@ class RecentAnswers:
         self, salt: str, tokens: Sequence[int], messages: Sequence[Message], listed: set[int]
     ) -> Ends:
         """Add the ends of the answers that a prompt goes on from to those that are `listed`."""
-        answers = self._answer_ends(salt, array("i", tokens), _last_said(messages))
+        answers = self._answer_ends(salt, tokens, _last_said(messages))
         return Ends(len(tokens), frozenset(listed), frozenset(answers))
 
     def _answer_ends(
-        self, salt: str, tokens: "array[int]", said: _Said | None
+        self, salt: str, tokens: Sequence[int], said: _Said | None
     ) -> Iterator[AnswerEnd]:
+        numbers, keys = memoryview(array("i", tokens)), [(n, s.key) for n, s in spans_in(tokens)]
         for answer in list(self._answers):
             if answer.salt != salt or answer.start > len(tokens):
                 continue
-            if xxhash.xxh3_128_digest(memoryview(tokens)[: answer.start]) != answer.digest:
+            digest = xxhash.xxh3_128(numbers[: answer.start])
+            digest.update(b"".join(key for start, key in keys if start < answer.start))
+            if digest.digest() != answer.digest:
                 continue
             following = tokens[answer.start : answer.start + len(answer.tokens)]
             shared = shared_length(following, answer.tokens)

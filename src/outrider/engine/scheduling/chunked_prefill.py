@@ -9,12 +9,12 @@ _OLDEST_SHARE = 4  # the oldest prompt gets at least one in this many rows, so t
 
 def plans_for(requests: list[RequestSequence], prefill_rows: int) -> dict[RequestSequence, Plan]:
     """Give every decoding request its root, and share `prefill_rows` among the prompts."""
-    granted = _share_rows([request for request in requests if request.unread], prefill_rows)
+    granted = _share_rows([r for r in requests if r.unread and r.read < r.encoded], prefill_rows)
     plans = {}
     for request in requests:
         assert request.state is not None
-        count, tokens = granted.get(request, 0), request.text.tokens
-        end = request.read + count
+        end = request.images.chunk_end(request.read, request.read + granted.get(request, 0))
+        count, tokens = end - request.read, request.text.tokens
         if count < request.unread or (count and end in request.resume_points):
             room = 0
         elif count or not request.written:
@@ -30,7 +30,7 @@ def _share_rows(prompts: list[RequestSequence], rows: int) -> dict[RequestSequen
     """After the oldest prompt's share, the one that is nearest its end goes first."""
     if not prompts:
         return {}
-    wanted = {r: min(_tokens_until(r, r.resume_points), r.most_rows) for r in prompts}
+    wanted = {r: min(_tokens_until(r, {*r.resume_points, r.encoded}), r.most_rows) for r in prompts}
     granted = {prompts[0]: min(wanted[prompts[0]], max(1, rows // _OLDEST_SHARE))}
     rows -= granted[prompts[0]]
     # A prefix that another request waits for counts as an end.

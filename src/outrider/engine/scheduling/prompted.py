@@ -6,6 +6,7 @@ from outrider.cache.ends import ANYWHERE
 from outrider.drafters.protocol import Drafter
 from outrider.engine.active_drafters import release_text
 from outrider.engine.answer.mailbox import Mailbox
+from outrider.engine.scheduling.images import PromptImages
 from outrider.errors import first_line
 from outrider.runners.protocol import ModelRunner, ModelState
 from outrider.speculation.drafter import Text
@@ -23,6 +24,7 @@ class PromptedSequence(Sequence):
         self.likely_branches: list[int] = []  # where later prompts may part from this one
         self.resume_points: set[int] = set()  # where its prefill pauses and is shared
         self.state: ModelState | None = None  # None while it waits
+        self.images = PromptImages(text.tokens)
         self.mailbox = Mailbox(self.metrics)
 
     @property

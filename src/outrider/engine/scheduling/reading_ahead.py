@@ -17,6 +17,7 @@ from outrider.cache.ends import ANYWHERE
 from outrider.cache.kinds import PAGE_SLOTS
 from outrider.drafters.protocol import Drafter
 from outrider.engine.answer.results import Chunk, Result
+from outrider.engine.scheduling.images import ENCODER_POLL
 from outrider.engine.scheduling.prompted import PromptedSequence
 from outrider.errors import first_line
 from outrider.runners.protocol import ModelRunner
@@ -206,7 +207,12 @@ class ReadingAhead:
         rows = self._rows
         if prompt.ends is not ANYWHERE and not self._target.resumes_anywhere:
             rows = max(rows, PAGE_SLOTS)  # as it could not be paused inside a page
-        end = min(stop, (prompt.read // rows + 1) * rows, *ahead)
+        if (encoded := prompt.images.readable(prompt.read, stop)) == prompt.read < stop:
+            time.sleep(ENCODER_POLL)
+            return True
+        end = min(stop, encoded, (prompt.read // rows + 1) * rows, *ahead)
+        if (end := prompt.images.chunk_end(prompt.read, end)) > stop:  # it ends inside an image
+            return False
         count = end - prompt.read
         if not count or not prompt.state.reserve(count, count, count):
             return False

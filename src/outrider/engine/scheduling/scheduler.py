@@ -1,6 +1,7 @@
 """Continuous batching: which requests are in the next step, and who waits when memory is short."""
 
 import contextlib
+import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 
@@ -11,6 +12,7 @@ from outrider.engine.answer.mailbox import Mailbox
 from outrider.engine.answer.results import Chunk, Result
 from outrider.engine.prompt.privacy import RecentAnswers
 from outrider.engine.scheduling.chunked_prefill import plans_for
+from outrider.engine.scheduling.images import ENCODER_POLL
 from outrider.engine.scheduling.reading_ahead import ReadingAhead
 from outrider.engine.scheduling.sequence import RequestSequence
 from outrider.errors import OutriderError
@@ -89,6 +91,9 @@ class Scheduler:
             with self._failing([request]):
                 self._keep_running(request)
         self._admit_waiting()
+        for request in [request for request in self._running if request.unread]:
+            with self._failing([request]):
+                request.encoded = request.images.readable(request.read, len(request.text.tokens))
         prefill_rows = min(self._prefill_rows(), self._limits.prefill_rows)
         if plans := plans_for(self._running, prefill_rows):
             with self._failing(list(plans)):
@@ -104,6 +109,8 @@ class Scheduler:
                     request.ran_alone &= len(plans) == 1
                     with self._failing([request]):
                         self._deliver(request, plan)
+        elif self._running:
+            time.sleep(ENCODER_POLL)
 
     def abort(self, error: BaseException) -> None:
         self.ahead.drop_all()
@@ -116,7 +123,10 @@ class Scheduler:
         Some caches resume only at the end of a page of tokens. Then it reads that far first.
         """
         to_read = request.ends.round_up(request.read) - request.read
-        if 0 < to_read <= request.unread and not self._target.resumes_anywhere:
+        if (
+            0 < to_read <= min(request.unread, request.encoded - request.read)
+            and not self._target.resumes_anywhere
+        ):
             request.resume_points.add(request.read + to_read)
             self._cancelled.append(request.mailbox)
         else:
@@ -226,6 +236,7 @@ class Scheduler:
     def _reserve(self, request: RequestSequence, chunk: int | None = None) -> bool:
         assert request.state is not None
         at_once = min(chunk or self._prefill_chunk, request.most_rows) + 1
+        at_once += request.images.most_added if request.unread else 0
         without_logits = 0 if request.scores_prompt else request.unread
         return request.state.reserve(request.unread + 1, at_once, without_logits)
 

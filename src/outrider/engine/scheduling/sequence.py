@@ -28,6 +28,7 @@ class RequestSequence(PromptedSequence):
     ) -> None:
         """`limit` is the most tokens that it may write."""
         super().__init__(text, drafters, now)
+        self.encoded = 0  # the tokens before the first image that is still being encoded
         self.most_rows = sys.maxsize  # of its prompt in one pass, where memory allows no more
         self.awaited: set[int] = set()  # lengths of its prompt that other requests wait for
         self.instructions: Instructions | None = None  # if the disk may keep its system prompt

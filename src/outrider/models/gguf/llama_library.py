@@ -61,6 +61,15 @@ def library() -> Any:
     return llama
 
 
+@functools.cache
+def mtmd() -> Any:
+    """Return the bindings of its library for images."""
+    callback = _log_callback(library())
+    bindings = importlib.import_module("llama_cpp.mtmd_cpp")
+    bindings.mtmd_helper_log_set(callback, None)
+    return bindings
+
+
 @functools.cache  # which also keeps it alive
 def _log_callback(llama: Any) -> Any:
     def note(level: int, text: bytes, _: object) -> None:

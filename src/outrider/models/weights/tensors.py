@@ -192,7 +192,8 @@ class Shards:
     def _spelling(self, name: str) -> str | None:
         """Return the stored name. Its prefix differs in a bare model and in a multimodal one."""
         rest = name.partition(".")[2] if name.startswith(("model.", "transformer.")) else name
-        candidates = (name, rest, f"language_model.{name}", f"model.language_model.{rest}")
+        candidates = [name, rest, f"language_model.{name}"]
+        candidates += [f"model.{part}.{rest}" for part in ("language_model", "text_model")]
         return next((each for each in candidates if each in self._found), None)
 
     def _lacks(self, name: str) -> OutriderError:

@@ -47,7 +47,7 @@ class Programs:
             vectors = [cast(FloatArray, slot.vector) for _, slots in work for slot in slots]
             given = [(residual, np.stack(vectors))]
         segments = [
-            state.segment(slots, outputs[i] if outputs else len(slots))
+            state.segment_with_images(slots, outputs[i] if outputs else len(slots))
             for i, (state, slots) in enumerate(work)
         ]
         # Learned drafters read some layers' inputs. That of layer n is the output of stage n.

@@ -34,7 +34,7 @@ from outrider.speculation.undo import Compatibility, Undo
 
 
 class CpuRunner:
-    on_gpu = False
+    on_gpu, pauses_in_grids = False, True
     compatibility = Compatibility(
         Undo.FULL, True, "the native backend keeps each node's keys apart"
     )

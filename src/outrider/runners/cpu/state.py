@@ -13,8 +13,11 @@ from outrider.cache.kinds import HiddenStates, PagedKind, RecurrentLayers
 from outrider.cache.page_table import PageTable
 from outrider.cache.prefix_tree import PrefixTree
 from outrider.cache.running_state import RunningState
+from outrider.image_tokens import ImageToken, has_images, lag_after, placed
 from outrider.sampling.logits import FloatArray
 from outrider.speculation.runner import Feed
+
+_PADDING = 0  # the token by which Gemma 4 looks up an image's per-layer embeddings
 
 
 @dataclass(eq=False, slots=True)
@@ -51,6 +54,7 @@ class PagedState:
         match = prefixes.match(tokens, salt, self._kinds, ends)
         self.tokens = list(tokens[: match.length])
         self.final_state: FloatArray | None = None
+        self._lags = [lag_after(self.tokens)]  # see `Span.lag`: after those, and then by slot
         self._salt, self._ends, self._budget = salt, ends, prefixes.budget
         self._branch_points = match.branch_points
         self._tables = [PageTable(kind, match.blocks[kind], prefixes) for kind in kinds]
@@ -118,7 +122,8 @@ class PagedState:
     def drop_draft_slots(self, variant: Hashable) -> None:
         """Free the slots of the variant that was added last."""
         for key in [key for key in self._draft_slots if key[0] == variant]:
-            del self._parents[self._draft_slots.pop(key).index :]
+            first = self._draft_slots.pop(key).index
+            del self._parents[first:], self._lags[first + 1 :]
 
     def segment(self, slots: Sequence[Slot], outputs: int) -> _core.Segment:
         nodes, tokens = [slot.index for slot in slots], [slot.token for slot in slots]
@@ -128,6 +133,20 @@ class PagedState:
         return _core.Segment(
             tables, len(self.tokens), self._parents, nodes, tokens, outputs, state, settled
         )
+
+    def segment_with_images(self, slots: Sequence[Slot], outputs: int) -> _core.Segment:
+        """As `segment`, for the model that the images were encoded for."""
+        tokens = [slot.token for slot in slots]
+        if not (any(self._lags) or has_images(tokens)):
+            return self.segment(slots, outputs)
+        padded = [Slot(s.index, _PADDING) if isinstance(s.token, ImageToken) else s for s in slots]
+        segment = self.segment(padded, outputs)
+        lags = (self._lags[self._parents[slot.index] + 1] for slot in slots)
+        segment.offsets = [placed(token, lag)[0] for token, lag in zip(tokens, lags, strict=True)]
+        for row, token in enumerate(tokens):
+            if isinstance(token, ImageToken):
+                segment.add_image_row(row, token.following, token.vector)
+        return segment
 
     def reading_segment(self, rows: int) -> _core.Segment | None:
         """Return rows that see what the last committed token did, and one key more in a window.
@@ -164,6 +183,7 @@ class PagedState:
                 table.commit([first + slot.index for slot in slots], first)
             self.tokens += [slot.token for slot in slots]
             self.final_state = slots[-1].vector
+        self._lags = [self._lags[slots[-1].index + 1 if slots else 0]]
         self._parents, self._nodes, self._draft_slots = [], [], {}
 
     def truncate(self, length: int) -> None:
@@ -173,7 +193,7 @@ class PagedState:
                 length = 0
             length = length if all(table.can_resume(length) for table in self._tables) else 0
             del self.tokens[length:]
-            self.final_state = None
+            self.final_state, self._lags = None, [lag_after(self.tokens)]
             for table in self._tables:
                 table.truncate(length)
 
@@ -203,6 +223,8 @@ class PagedState:
         if self._recurrent and not self._parents:  # it may have been shared since `reserve`
             self._recurrent.make_writable(uncache=True)
         self._parents.append(parent)
+        lag = self._lags[parent + 1]
+        self._lags.append(placed(token, lag)[1] if isinstance(token, ImageToken) else lag)
         return Slot(len(self._parents) - 1, token)
 
 

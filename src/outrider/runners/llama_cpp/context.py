@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from outrider.errors import OutriderError
+from outrider.image_tokens import ImageToken
 from outrider.models.gguf.llama_library import Gpu, library, load_model, take_error
 from outrider.runners.llama_cpp.memory import (
     MOST_OUTPUTS,
@@ -18,11 +19,13 @@ from outrider.runners.llama_cpp.memory import (
     Size,
     Snapshot,
 )
+from outrider.runners.llama_cpp.positions import Positions
 from outrider.sampling.logits import ArrayRow, FloatArray, Row
 
 _ROLLBACK = 3  # tokens; each takes one more copy of every id's recurrent state
 _NO_CELLS = 1  # what a pass returns then
 _BYTES, _FLOATS = ctypes.POINTER(ctypes.c_uint8), ctypes.POINTER(ctypes.c_float)
+_POSITIONS = ctypes.c_int32 * 4  # of which text uses the first
 _KV_TYPES = {8: "GGML_TYPE_Q8_0", 16: "GGML_TYPE_F16", 32: "GGML_TYPE_F32"}
 
 
@@ -74,6 +77,7 @@ class Context:
         self._context: Any = None
         self._batch: Any = None
         self._shows_states = self._has_pins = False
+        self._is_mtp, self._positions = is_mtp, Positions()
 
     @property
     def rollback(self) -> int:
@@ -111,7 +115,15 @@ class Context:
             llama.llama_set_embeddings_nextn(context, True, False)
             self._shows_states = True
         self._fill_batch(rows)
+        first = rows[0].token
+        both_ways = isinstance(first, ImageToken) and first.span.is_seen_whole and not self._is_mtp
+        if both_ways:
+            if isinstance(last := rows[-1].token, ImageToken) and last.following:
+                raise OutriderError(f"On llama.cpp, this image may have at most {MOST_ROWS} rows.")
+            llama.llama_set_causal_attn(context, False)
         status = llama.llama_process(context, llama.LLAMA_PROCESS_TYPE_DECODE, self._batch)
+        if both_ways:
+            llama.llama_set_causal_attn(context, True)
         if status == _NO_CELLS:
             return None
         if status:
@@ -128,10 +140,16 @@ class Context:
         return Decoded(logits, states)
 
     def remove(self, id: int, start: int = 0) -> bool:
-        return not self._context or self._llama.llama_memory_seq_rm(self._memory, id, start, -1)
+        first = self._positions.of(id, start)
+        if self._context and not self._llama.llama_memory_seq_rm(self._memory, id, first, -1):
+            return False
+        self._positions.remove(id, start)
+        return True
 
     def copy(self, source: int, target: int, start: int, stop: int) -> None:
-        self._llama.llama_memory_seq_cp(self._memory, source, target, start, stop)
+        first, end = (self._positions.of(source, place) for place in (start, stop))
+        self._llama.llama_memory_seq_cp(self._memory, source, target, first, end)
+        self._positions.copy(source, target, stop)
 
     def pin(self, id: int, start: int, stop: int) -> None:
         self._has_pins = True
@@ -178,17 +196,27 @@ class Context:
     def _fill_batch(self, rows: Sequence[BatchRow]) -> None:
         llama, batch = self._llama, self._batch
         llama.llama_batch_ext_clear(batch)
-        for token, position, ids, has_output, hidden_state in rows:
-            if (place := llama.llama_batch_ext_add_token(batch, ids[0], token)) < 0:
+        for row in rows:
+            token, position, ids, has_output, hidden_state = row
+            if isinstance(token, ImageToken) and not self._is_mtp:
+                place = llama.llama_batch_ext_add_embd(batch, ids[0], _embd(token.vector))
+                positions = self._positions.add(row)
+            else:
+                place = llama.llama_batch_ext_add_token(batch, ids[0], token)
+                positions = self._positions.of(ids[0], position), 0, 0
+            if place < 0:
                 raise OutriderError(f"llama.cpp refused the token {token} in a pass.")
             for id in ids[1:]:
                 llama.llama_batch_ext_add_seq(batch, place, id)
-            llama.llama_batch_ext_set_pos(batch, place, ctypes.byref(ctypes.c_int32(position)))
+            llama.llama_batch_ext_set_pos(batch, place, _POSITIONS(*positions))
             if has_output:
                 llama.llama_batch_ext_set_output_logits(batch, place, True)
             if hidden_state is not None:
-                state = llama.llama_embd(hidden_state.ctypes.data_as(_FLOATS), 1, len(hidden_state))
-                llama.llama_batch_ext_set_embd_state(batch, place, state)
+                llama.llama_batch_ext_set_embd_state(batch, place, _embd(hidden_state))
+
+
+def _embd(vector: FloatArray) -> Any:
+    return library().llama_embd(vector.ctypes.data_as(_FLOATS), 1, len(vector))
 
 
 def _copy_out(lent: "weakref.WeakSet[ArrayRow]") -> None:

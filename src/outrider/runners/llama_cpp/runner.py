@@ -99,6 +99,7 @@ class Description(NamedTuple):
 
 class LlamaRunner(Passes):
     pool: _core.Pool | None = None  # our threads would spin while llama.cpp's want the cores
+    pauses_in_grids = False
 
     def __init__(
         self, model: Description, allocation: Allocation, host_budget: Budget, rollback: int

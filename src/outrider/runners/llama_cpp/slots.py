@@ -13,6 +13,7 @@ from typing import NamedTuple
 from outrider.cache.budget import Block, Budget
 from outrider.cache.ends import Ends
 from outrider.cache.kinds import PAGE_SLOTS, pages_for
+from outrider.image_tokens import ImageToken
 from outrider.runners.llama_cpp.allocation import Allocation
 from outrider.runners.llama_cpp.memory import MOST_IDS, MOST_ROWS
 from outrider.runners.llama_cpp.slot import Branch, Slot
@@ -45,7 +46,8 @@ class Slots:
         best, seen = Match(0, 0, None), 0
         for slot in own:
             shared = min(shared_length(slot.tokens, tokens), slot.offered, slot.main.held)
-            length = ends.round_down(shared)
+            shared = _outside_images(slot.tokens, shared)
+            length = _outside_images(slot.tokens, ends.round_down(shared))
             seen = max(seen, length)
             if self.layout.needs_snapshots and shared == slot.main.held and slot.can_resume(shared):
                 length = shared  # with the slot's whole text matched, there is nothing to probe
@@ -267,6 +269,12 @@ class Slots:
     def _release_if_idle(self) -> None:
         if len(self._idle()) == len(self._slots):
             self._allocation.release()
+
+
+def _outside_images(tokens: Sequence[int], length: int) -> int:
+    """Move a length back to the start of a span that it would cut."""
+    cut = tokens[length] if length < len(tokens) else None
+    return length - cut.row if isinstance(cut, ImageToken) and cut.span.is_read_whole else length
 
 
 def _ends_at(slot: Slot, length: int) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from outrider.cache.ends import Ends
 from outrider.cache.kinds import PAGE_SLOTS
+from outrider.image_tokens import ImageToken, Span
 from outrider.runners.llama_cpp.memory import MOST_OUTPUTS, MOST_ROWS, BatchRow, HiddenState
 from outrider.runners.llama_cpp.slot import Branch, Slot
 from outrider.runners.llama_cpp.slots import Slots
@@ -32,10 +33,19 @@ class Pass:
     outputs: int = 0
     holdings: dict[Branch, tuple[int, list[int]]] = field(default_factory=dict)  # before it
 
+    def takes(self, token: int) -> bool:
+        """A span of an image has its passes to itself, as it may attend in another way."""
+        is_alike = not self.rows or _span_of(self.rows[0].token) is _span_of(token)
+        return is_alike and len(self.rows) < MOST_ROWS
+
     def take_back(self) -> None:
         """The pass has not run, so the branches hold what they did."""
         for branch, (held, nodes) in self.holdings.items():
             branch.held, branch.nodes = held, nodes
+
+
+def _span_of(token: int) -> Span | None:
+    return token.span if isinstance(token, ImageToken) else None
 
 
 class LlamaState:
@@ -238,19 +248,18 @@ class LlamaState:
 
     def _replay(self, branch: Branch, batch: Pass) -> bool:
         """Add the committed tokens that a branch lacks, and tell whether all of them fit."""
-        stop = min(len(self.tokens), branch.held + MOST_ROWS - len(batch.rows))
-        for position in range(branch.held, stop):
+        while (position := branch.held) < len(self.tokens) and batch.takes(self.tokens[position]):
             state = self.hidden_state_for(position, -1) if self.hidden_state_for else None
             batch.rows.append(BatchRow(self.tokens[position], position, [branch.id], False, state))
             batch.owners.append((self, _REPLAYED))
-        branch.held = max(branch.held, stop)
+            branch.held += 1
         return branch.held == len(self.tokens)
 
     def _add_row(
         self, node: int, above: list[int], added: dict[int, BatchRow], batch: Pass
     ) -> bool:
         has_output = node in self._logits and self._logits[node] is None
-        if len(batch.rows) == MOST_ROWS or batch.outputs + has_output > MOST_OUTPUTS:
+        if not batch.takes(self._node_tokens[node]) or batch.outputs + has_output > MOST_OUTPUTS:
             return False
         position, state = len(self.tokens) + len(above), None
         if self.hidden_state_for:

@@ -15,7 +15,7 @@ from outrider.server.apis import fields as f
 from outrider.server.apis import toolbox
 from outrider.server.apis.chat_reply import ChatReply, Layout
 from outrider.server.apis.choices import NO_LIMIT, WithChoices
-from outrider.server.apis.content import Content, parts_of
+from outrider.server.apis.content import Content, parts_of, sent_image
 from outrider.server.apis.reply import Reply
 from outrider.server.apis.toolbox import INPUT
 from outrider.server.errors import ApiError, Json
@@ -82,7 +82,8 @@ class Message(f.Open):
         )
         values["role"] = "tool" if self.role == "function" else self.role
         parts = parts_of(self.content or self.refusal or "", f"{field}.content")
-        parts += [unreadable("image", f"{field}.images")] if self.images else []
+        images = self.images if isinstance(self.images, list) else filter(None, [self.images])
+        parts = [*(sent_image(str(each), f"{field}.images") for each in images), *parts]
         parts += [unreadable("audio", f"{field}.audio")] if self.audio else []
         calls = [*self.tool_calls]
         calls += [ToolCall(function=self.function_call)] if self.function_call else []

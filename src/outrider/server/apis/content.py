@@ -10,8 +10,10 @@ from typing import Any
 
 from pydantic import ConfigDict, model_validator
 
+from outrider.chat.images import image_part
 from outrider.chat.unreadable import unreadable
 from outrider.errors import OutriderError
+from outrider.files.images import Sent
 from outrider.files.text import read_stream
 from outrider.server.apis import fields as f
 from outrider.server.errors import Json
@@ -53,6 +55,10 @@ def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
+def sent_image(data: str, field: str) -> Json:
+    return image_part(Sent(data), field)
+
+
 def as_line(record: Json) -> str:
     """Describe a record of something that we do not do, such as a hosted tool's call."""
     fields = _readable({key: value for key, value in record.items() if key != "type"})
@@ -68,6 +74,13 @@ def _parts(part: Any, field: str) -> Iterator[Json]:
             yield text_part(text)
         case list():
             yield from (each for n, p in enumerate(part) for each in _parts(p, f"{field}[{n}]"))
+        case {"type": "image_url" | "input_image", "image_url": {"url": str(data)} | str(data)} | {
+            "type": "image",
+            "source": {"data": str(data)} | {"url": str(data)},
+        }:
+            yield sent_image(data, field)
+        case {"type": "image" | "image_url" | "input_image"}:  # such as one that names a file's id
+            yield sent_image("no:data", field)
         case {"type": "tool_reference", "tool_name": str(name)}:
             yield text_part(f"The tool {name} can now be called.")
         case {"type": "search_result" | "compaction", "content": str() | list() as content}:

@@ -9,13 +9,12 @@ from pydantic import BeforeValidator, Field, model_validator
 from outrider.chat.infill import infill
 from outrider.chat.model_defaults import stops_apart
 from outrider.chat.template import CONTINUE
-from outrider.chat.unreadable import unreadable
 from outrider.engine.answer.stream import Stream
 from outrider.engine.request import Prompt, Request
 from outrider.sampling.options import Sampling
 from outrider.server.apis import chat, foreign
 from outrider.server.apis import fields as f
-from outrider.server.apis.content import text_part
+from outrider.server.apis.content import sent_image, text_part
 from outrider.server.apis.ollama_reply import ChatReply, GenerateReply, head
 from outrider.server.apis.reply import Reply
 from outrider.server.errors import ApiError, Json, blamed
@@ -118,7 +117,7 @@ class Message(f.Open):
         calls = [
             f.function_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls
         ]
-        images = [unreadable("image", f"{field}images") for _ in self.images]
+        images = [sent_image(each, f"{field}images") for each in self.images]
         further = {"reasoning_content": self.thinking, "tool_calls": calls}
         further |= {"name": self.tool_name, "tool_call_id": self.tool_call_id}
         content = [*images, text_part(self.content)]
@@ -170,6 +169,8 @@ class GenerateBody(OllamaBody):
         engine = served.engine
         if self.raw and (self.system or self.context or self.images):
             raise ApiError("raw takes no system, context or images.", "raw")
+        if self.images and (self.suffix or not engine.chat_template):
+            raise ApiError("Images need a chat template, and no suffix.", "images")
         if self.suffix:
             with blamed("suffix"):
                 filled = infill(engine.tokenizer, self.prompt, self.suffix)
@@ -178,6 +179,8 @@ class GenerateBody(OllamaBody):
             return [self._request(self.prompt, served, ())]
         asked = Message(role="user", content=self.prompt, images=self.images).for_template("")
         messages = [*[{"role": "system", "content": self.system}] * bool(self.system), asked]
+        if self.context and self.images:
+            raise ApiError("Images cannot follow a context. Use /api/chat.", "context")
         if not self.context:
             return [self._request(messages, served, (), **self._chat_fields(served))]
         with blamed("context"):
@@ -189,5 +192,5 @@ class GenerateBody(OllamaBody):
         self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
     ) -> Reply:
         with blamed("prompt"):
-            context = None if self.raw else served.engine.prompt_tokens(requests[0])
+            context = None if self.raw or self.images else served.engine.prompt_tokens(requests[0])
         return GenerateReply(served, requests[0], streams, context)

@@ -99,7 +99,9 @@ def _on_gpu(entry: Entry, model: object) -> int:
 def _shown(entry: Entry) -> Json:
     known, own, engine = entry.description, entry.ollama, entry.engine
     abilities, template = (
-        abilities_of(engine.tokenizer) if isinstance(engine, Engine) else known.chat
+        abilities_of(engine.tokenizer, engine.sees_images)
+        if isinstance(engine, Engine)
+        else known.chat
     )
     shown = {
         "modelfile": f"FROM {own.name if own else entry.names[0]}\n",

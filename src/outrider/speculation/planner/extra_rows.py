@@ -56,7 +56,7 @@ class ExtraRowAdmission:
         whole_number("The number of extra rows", len(extra.tokens), 1, _MOST_ROWS)
         nodes: list[Node] = []
         for token, parent in zip(extra.tokens, extra.parents, strict=True):
-            whole_number("An extra row's token", token, 0, self._vocab_size - 1)
+            token = whole_number("An extra row's token", token, 0, self._vocab_size - 1)
             whole_number("An extra row's parent", parent, -1, len(nodes) - 1)
             node = Node(token, nodes[parent] if parent >= 0 else tree.root)
             node.row, node.sources[drafter] = tree.size + len(nodes), extra.source

@@ -1,0 +1,1 @@
+"""Images: a library encodes them, and the text model reads the result on its own runner."""

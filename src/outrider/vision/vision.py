@@ -1,0 +1,117 @@
+"""One model's images: from a picture to its tokens, with what is remembered of recent ones."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+
+import numpy as np
+from cachetools import LRUCache
+
+from outrider.errors import OutriderError, first_line
+from outrider.files.images import Picture
+from outrider.image_tokens import ImageToken, Span
+from outrider.sampling.logits import FloatArray
+from outrider.vision.encoder import ImageEncoder, Layout, Rows
+
+log = logging.getLogger("outrider.progress")
+
+_MOST_LAYOUTS, _MOST_BYTES = 4096, 128 << 20  # that are remembered; the bytes are of vectors
+
+Key = tuple[Hashable, bytes]  # a salt, so that timing tells nobody of another's image; a digest
+
+
+class Vision:
+    """Any thread may call it. The encoder is loaded when the first image comes."""
+
+    def __init__(self, name: str, load: Callable[[], ImageEncoder], pauses_in_grids: bool) -> None:
+        self._name, self._load, self._pauses_in_grids = name, load, pauses_in_grids
+        self._layouts = LRUCache[Key, Layout](_MOST_LAYOUTS)
+        self._vectors = LRUCache[Key, FloatArray](_MOST_BYTES, lambda rows: rows.nbytes)
+        self._caches, self._loading, self._encoding = (threading.Lock() for _ in range(3))
+
+    def layout(self, picture: Picture, salt: Hashable) -> Layout:
+        with self._caches:
+            layout = self._layouts.get((salt, picture.digest))
+        if layout is None:
+            with self._loading, self._explained():  # which also bounds the memory for pixels
+                layout = self._encoder.layout(picture.pixels())
+            with self._caches:
+                self._layouts[salt, picture.digest] = layout
+        return layout
+
+    def tokens(self, picture: Picture, salt: Hashable) -> list[int]:
+        layout, tokens, first = self.layout(picture, salt), list[int](), 0
+        key = hashlib.sha256(self._encoder.identity.encode() + picture.digest).digest()
+        vectors = _Vectors(functools.partial(self._encoded, picture, salt))
+        for each in layout:
+            if isinstance(each, Rows):
+                seen = self._encoder.sees_images_whole
+                read = seen or (each.columns > 0 and not self._pauses_in_grids)
+                span = Span(key, first, each.length, each.columns, seen, read, vectors)
+                tokens += (ImageToken(each.placeholder, span, row) for row in range(each.length))
+                first += each.length
+            else:
+                tokens.append(each)
+        return tokens
+
+    def forget(self) -> None:
+        with self._caches:
+            self._layouts.clear()
+            self._vectors.clear()
+
+    def _encoded(self, picture: Picture, salt: Hashable) -> FloatArray:
+        count = sum(each.length for each in self.layout(picture, salt) if isinstance(each, Rows))
+        with self._encoding, self._explained():  # one image at a time, and each alone
+            with self._caches:
+                rows = self._vectors.get((salt, picture.digest))
+            if rows is None:
+                rows = np.ascontiguousarray(self._encoder.encode(picture.pixels()), np.float32)
+            if len(rows) != count or not np.isfinite(rows).all():
+                raise OutriderError(f"The image encoder of {self._name} gives unusable vectors.")
+            with self._caches, contextlib.suppress(ValueError):  # they may be too large to keep
+                self._vectors[salt, picture.digest] = rows
+        return rows
+
+    @functools.cached_property
+    def _encoder(self) -> ImageEncoder:
+        log.info("Loading the image encoder of %s.", self._name)
+        return self._load()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OutriderError:
+            raise
+        except Exception as error:
+            message = f"{self._name} cannot read this image: {first_line(error)}."
+            raise OutriderError(message) from error
+
+
+class _Vectors:
+    """They are encoded on a thread of their own, so that other requests' answers go on."""
+
+    def __init__(self, encode: Callable[[], FloatArray]) -> None:
+        self._encode, self._rows = encode, Future[FloatArray]()
+
+    def are_ready(self) -> bool:
+        if self._rows.done():
+            return self._rows.result() is not None
+        if not self._rows.running() and self._rows.set_running_or_notify_cancel():
+            threading.Thread(target=self._run, name="outrider-image", daemon=False).start()
+        return False
+
+    def row(self, number: int) -> FloatArray:
+        self.are_ready()
+        row: FloatArray = self._rows.result()[number]
+        return row
+
+    def _run(self) -> None:
+        try:
+            self._rows.set_result(self._encode())
+        except BaseException as error:
+            self._rows.set_exception(error)
