@@ -63,6 +63,13 @@ def test_unset_parameters_are_ollamas_and_without_a_template_the_files_is_used(s
             "[S]Q:a A:b.Q:c\n\nd A:",
         ),
         ("{{ .System }} {{ .Prompt }}>", "S a>b c\n\nd>"),
+        ("{{/* no .Messages */}}{{ .Prompt }}>", "a>bc\n\nd>"),
+        ("{{ .Prompt }}>{{ if .Response }}{{ .Response }}{{ end }}</s>", "a>b</s>c\n\nd>"),
+        (
+            '{{ $all := "" }}{{ range .Messages }}{{ $all = printf "%s\\n%s" $all .Content }}'
+            "{{ end }}{{ $all }}",
+            "\nS\na\nb\nc\n\nd",
+        ),
         (
             "{{- range $i, $m := .Messages }} {{- /* } */ -}}\n"
             "{{ $last := eq (len (slice $.Messages $i)) 1 }}"

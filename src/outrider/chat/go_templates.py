@@ -30,10 +30,19 @@ _FIELDS |= {
 _CONSTANTS = {"true": "true", "false": "false", "nil": "none"}
 _CONSTANTS["currentDate"] = 'strftime_now("%Y-%m-%d")'
 _AS_JSON = '|tojson(separators=(",", ":"))'
+
+
+def _printf(form: str, *values: str) -> str:
+    if not form.startswith('"') or not form.count("%") == form.count("%s") == len(values):
+        raise OutriderError("it uses printf with more than %s")
+    return f"{form}|format({', '.join(values)})"
+
+
 _FUNCTIONS: dict[str, Callable[..., str]] = {
     "and": lambda *values: " and ".join(values),
     "or": lambda *values: " or ".join(values),
     "eq": lambda value, *others: f"{value} in [{', '.join(others)}]",
+    "printf": _printf,
     "slice": lambda *given: "{}[{}:{}]".format(*given, "", ""),
     "index": lambda value, *keys: value + "".join(f"[{key}]" for key in keys),
 }
@@ -77,9 +86,10 @@ _EACH_EXCHANGE = """{%- endmacro %}
 
 
 def as_jinja(source: str) -> str:
-    if ".Messages" in source:
+    code = " ".join(each[2] for each in _ACTION.finditer(source) if not each[2].startswith("/*"))
+    if ".Messages" in code:
         return _OPENING + _Translator().translate(source) + _WHOLE_CHAT
-    source += "" if ".Response" in source else "{{ .Response }}"
+    source += "" if ".Response" in code else "{{ .Response }}"
     return _OPENING + _Translator().translate(source) + _EACH_EXCHANGE
 
 
@@ -93,6 +103,7 @@ class _Translator:
         # For each open block: the tag that ends it, and what `.` and the variables stand for.
         self._blocks: list[tuple[str, dict[str, str]]] = [("", {".": "root", "$": "root"})]
         self._count = 0  # of the variables, so that each gets a name of its own
+        self._cut = ""  # ends the last exchange, if the block that writes .Response is skipped
 
     def translate(self, source: str) -> str:
         written, end, trims = [], 0, False
@@ -123,14 +134,15 @@ class _Translator:
                 return f"{{% elif {self._value(condition)} %}}"
             case "else", []:
                 self._scope["."] = self._blocks[-2][1]["."]
-                return "{% else %}"
+                return "{% else %}" + self._cut
             case "end", []:
-                return f"{{% {self._blocks.pop()[0]} %}}"
+                return f"{{% {self._blocks.pop()[0]} %}}{self._cut}"
             case "break" | "continue", []:
                 return f"{{% {keyword} %}}"
         if declared := _DECLARATION.fullmatch(action):
             return self._assign(declared[1], self._value(declared[4]), declared[3] == ":=")
         ending = "{{ root.end }}" if action.endswith(".Response") else ""
+        self._cut = self._cut or ending
         return f"{{{{ shown({self._value(action)}) }}}}{ending}"
 
     @property
