@@ -1,6 +1,8 @@
 """Ollama's API, with its Python client and LangChain's; and a server that offers all models."""
 
+import asyncio
 import json
+import math
 import time
 
 import httpx2
@@ -12,6 +14,7 @@ from outrider import Engine, Model, Sampling
 from outrider.convert.job import write_gguf
 from outrider.server.apis.ollama import seconds_of
 from outrider.server.app import Settings
+from outrider.server.models import Entry, Models
 from tests import scripted
 from tests.ollama_store import CHATML, add_model
 from tests.serving import serving
@@ -155,3 +158,27 @@ def test_without_names_all_models_are_offered_and_unloaded_when_idle(
         add_model(tmp_path / "OLLAMA_MODELS", "pirate:latest", file, system="Made anew.")
         client.list()
         assert "Made anew." in client.show("pirate").modelfile
+
+
+class Idle:
+    """Stands in for a loaded model."""
+
+    weight_bytes, is_closed = 0, False
+
+    def close(self):
+        self.is_closed = True
+
+
+def test_keep_alive_holds_for_later_requests_until_the_model_is_unloaded():
+    async def expiries():
+        models, found = Models([entry := Entry(["m"], Idle, stays=False)]), []
+        for keep_alive in (-1, None):
+            await models.acquire(entry)
+            models.release(entry, keep_alive)
+            found.append(entry.expires)
+        await models.unload_if_idle(entry)
+        await models.acquire(entry)
+        models.release(entry)
+        return [*found, entry.expires - time.time()]
+
+    assert asyncio.run(expiries()) == [math.inf, math.inf, pytest.approx(300, abs=30)]

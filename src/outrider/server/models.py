@@ -48,6 +48,7 @@ class Entry:
     size: int = 0
     users: int = 0
     last_used: float = 0.0
+    keep_alive: float | None = None  # the last that a request gave since it was loaded
     expires: float = math.inf  # on the wall clock
     failure: tuple[float, str] = (-math.inf, "")  # when it last failed to load, and why
     unused: asyncio.Event = field(default_factory=asyncio.Event)
@@ -144,13 +145,18 @@ class Models:
         return entry.engine
 
     def release(self, entry: Entry, keep_alive: float | None = None) -> None:
-        """`keep_alive` is the seconds that it may now stay idle. A negative number is forever."""
+        """`keep_alive` is the seconds that it may stay idle, from now until it is unloaded.
+
+        A negative number is forever.
+        """
         entry.users, entry.last_used = entry.users - 1, time.monotonic()
         if not entry.users:
             entry.unused.set()
         if timer := self._timers.pop(entry, None):
             timer.cancel()
-        seconds = self._keep_alive if keep_alive is None else keep_alive
+        if keep_alive is not None:
+            entry.keep_alive = keep_alive
+        seconds = self._keep_alive if entry.keep_alive is None else entry.keep_alive
         entry.expires = math.inf if entry.stays or seconds < 0 else time.time() + seconds
         if entry.expires < math.inf:
             later = functools.partial(self._start, self.unload_if_idle, entry)
@@ -203,6 +209,7 @@ class Models:
         self._loaded.remove(entry)
         if entry.users:
             await entry.unused.wait()
+        entry.keep_alive = None
         await run_in_threadpool(engine.close)
         if isinstance(engine, Engine):
             self.unloaded_metrics += engine.metrics
