@@ -182,3 +182,21 @@ def test_keep_alive_holds_for_later_requests_until_the_model_is_unloaded():
         return [*found, entry.expires - time.time()]
 
     assert asyncio.run(expiries()) == [math.inf, math.inf, pytest.approx(300, abs=30)]
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_model_that_is_listed_no_more_is_unloaded_once_it_is_idle(is_busy):
+    async def remove():
+        models = Models([entry := Entry(["m"], Idle, stays=False)], list_all=list)
+        model = await models.acquire(entry)
+        if not is_busy:
+            models.release(entry, -1)
+        await models.refresh()
+        if is_busy:
+            await asyncio.sleep(0.05)
+            assert not model.is_closed
+            models.release(entry, -1)
+        while not model.is_closed:
+            await asyncio.sleep(0.01)
+
+    asyncio.run(asyncio.wait_for(remove(), 30))

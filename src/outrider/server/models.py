@@ -104,6 +104,9 @@ class Models:
             for entry in entries:
                 known.setdefault(entry.identity, entry).names = entry.names
             self.entries = [known[entry.identity] for entry in entries]
+            for entry in self._loaded:
+                if entry not in self.entries:  # no request can name it again, or stop it
+                    self._start(self.unload_if_idle, entry)
 
     async def find(self, name: str | None, as_ollama: bool = False) -> Entry:
         """On Ollama's routes, a name means the store's model before any other."""
@@ -157,6 +160,7 @@ class Models:
         if keep_alive is not None:
             entry.keep_alive = keep_alive
         seconds = self._keep_alive if entry.keep_alive is None else entry.keep_alive
+        seconds = seconds if entry in self.entries else 0
         entry.expires = math.inf if entry.stays or seconds < 0 else time.time() + seconds
         if entry.expires < math.inf:
             later = functools.partial(self._start, self.unload_if_idle, entry)
