@@ -200,3 +200,17 @@ def test_a_model_that_is_listed_no_more_is_unloaded_once_it_is_idle(is_busy):
             await asyncio.sleep(0.01)
 
     asyncio.run(asyncio.wait_for(remove(), 30))
+
+
+def test_a_system_message_is_not_lost_beside_a_context(client, writes):
+    writes("One.", "Two.")
+    client.generate("m", "More", system="Be brief.", context=client.generate("m", "Count").context)
+    assert "Be brief." in writes.prompts[1]
+
+
+def test_a_repeat_last_n_of_minus_1_overrides_the_models_window(client, engine, monkeypatch):
+    asked, submit = [], engine.submit
+    monkeypatch.setattr(engine, "submit", lambda request: asked.append(request) or submit(request))
+    for options in ({}, {"repeat_last_n": -1}):
+        client.chat("m", HELLO, options=options | {"num_predict": 1})
+    assert [each.sampling.repetition_window for each in asked] == [None, engine.max_context]

@@ -77,6 +77,8 @@ class OllamaBody(KeepsAlive, f.Chatting):
         texts, markers = stops_apart(stop, engine.tokenizer)
         unset = {name: v for name, v in _USUAL_SAMPLING.items() if getattr(self, name) is None}
         body = self.model_copy(update=unset) if defaults.temperature is None else self
+        if self.repeat_last_n < 0 and "repeat_last_n" in self.model_fields_set:
+            body = body.model_copy(update={"repeat_last_n": engine.max_context})  # not the model's
         sampling: Sampling = body._sampling(
             engine,
             max_tokens=self.max_tokens if self.max_tokens > 0 else None,
@@ -185,7 +187,7 @@ class GenerateBody(OllamaBody):
             return [self._request(messages, served, (), **self._chat_fields(served))]
         with blamed("context"):
             steered = engine.context(self.context)
-            steered.append([asked])
+            steered.append(messages)
         return [self._request(steered.tokens, served, ())]
 
     def reply(
