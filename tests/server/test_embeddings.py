@@ -80,6 +80,8 @@ def test_langchain_finds_the_document(server):
     ("path", "body", "words"),
     [
         ("/v1/embeddings", {"input": ["a", LONG]}, "Text 2 has 602 tokens"),
+        ("/v1/embeddings", {"input": " " * 30000 + "the end"}, "30,007 characters"),
+        ("/api/embeddings", {"prompt": LONG}, "length is 256 tokens"),
         ("/api/embed", {"input": LONG, "truncate": False}, "Text 1 has 602 tokens"),
         ("/v1/rerank", {"model": RERANKER, "query": "a", "documents": [LONG]}, "reads 512"),
         ("/v1/embeddings", {"input": [[1, 2]]}, "check_embedding_ctx_length"),

@@ -36,7 +36,7 @@ class Job:
                 raise PromptTooLong(
                     f"Text {number} has {length:,} tokens, but {name} reads {most:,}. Split it.",
                     length,
-                    most,
+                    most - 1,  # the server adds one for an answer when it states the limit
                 )
         self._lengths = [min(length, most) for length in lengths]
         self.tokens = sum(self._lengths)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import ClassVar, Literal, NamedTuple, Self
 
 from outrider.embedding.encoder import Encoder, Item, Job
-from outrider.errors import OutriderError, optional_number
+from outrider.errors import OutriderError, PromptTooLong, optional_number
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf import llama_library
 from outrider.models.last_use import note_use
@@ -57,14 +57,22 @@ class EncoderModel:
             raise OutriderError(f"{self.name} is closed.")
         return Job(self._encoder, items, role, truncate, self.name)
 
-    def _checked(self, texts: Iterable[str], name: str) -> list[str]:
+    def _checked(self, texts: Iterable[str], name: str, truncate: bool) -> list[str]:
         listed = [] if isinstance(texts, str) or not isinstance(texts, Iterable) else list(texts)
         if isinstance(texts, str) or not all(isinstance(text, str) for text in listed):
             raise OutriderError(f"{name} must be a list of strings.")
-        for text in listed:
+        longest = _LONGEST_TOKEN * self.max_context
+        for number, text in enumerate(listed, 1):
             with encoding_errors(text):
                 pass
-        return [text[: _LONGEST_TOKEN * self.max_context] for text in listed]
+            if len(text) > longest and not truncate:
+                raise PromptTooLong(
+                    f"Text {number} has {len(text):,} characters, far more than the "
+                    f"{self.max_context:,} tokens that {self.name} reads. Split it.",
+                    len(text) // _LONGEST_TOKEN,
+                    self.max_context - 1,
+                )
+        return [text[:longest] for text in listed]
 
 
 class Embedder(EncoderModel):
@@ -86,7 +94,7 @@ class Embedder(EncoderModel):
         """For Outrider's own server."""
         if role not in (None, "query", "document"):
             raise OutriderError(f"role must be query or document, not {role!r}.")
-        return self._job([*self._checked(texts, "texts")], role, truncate)
+        return self._job([*self._checked(texts, "texts", truncate)], role, truncate)
 
 
 class Ranked(NamedTuple):
@@ -107,7 +115,8 @@ class Reranker(EncoderModel):
         """For Outrider's own server."""
         if not isinstance(query, str):
             raise OutriderError("query must be a string.")
-        (query,), texts = self._checked([query], "query"), self._checked(documents, "documents")
+        (query,) = self._checked([query], "query", truncate)
+        texts = self._checked(documents, "documents", truncate)
         return self._job([(query, text) for text in texts], None, truncate)
 
 
