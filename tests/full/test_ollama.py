@@ -174,6 +174,8 @@ def test_gguf_files_embed_and_rank_as_their_originals_do(files, theirs):
     long = call(theirs, "embed", model="mini", input=LONG).json()["embeddings"]
     assert cosines(Embedder("ollama:mini").embed([LONG], truncate=True), np.array(long)) > 0.999
     assert Reranker(files / "rank.gguf").rank(QUERY, TEXTS)[0].position in (1, 3)
+    after_a_long_query = Reranker(files / "rank.gguf").rank(LONG, TEXTS, truncate=True)
+    assert len({each.score for each in after_a_long_query}) == len(TEXTS)
 
 
 def test_llama_cpps_adapter_gives_pefts_logits_on_both_backends(tmp_path):

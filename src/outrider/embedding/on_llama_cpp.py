@@ -43,7 +43,10 @@ class LlamaEncoder:
 
     def run(self, items: Sequence[Item], role: str | None) -> FloatArray:
         llama, texts = self._llama, []
-        for text, ending in map(self._tokens, items):
+        for item in items:
+            text, ending = self._tokens(item)
+            if (excess := len(text) + len(ending) - self.max_context) > 0:
+                text, ending = self._tokens(item, excess)
             texts.append(text[: self.max_context - len(ending)] + ending or [0])
         with self._lock:
             self._make_room(sum(map(len, texts)))
@@ -63,14 +66,19 @@ class LlamaEncoder:
             rows = np.array([pointer[:width] for pointer in pointers], np.float32)
         return rows if self._ranks else normalised(rows)
 
-    def _tokens(self, item: Item) -> tuple[list[int], list[int]]:
-        """Return the tokens in two parts: those that may be cut off, and the ending."""
+    def _tokens(self, item: Item, excess: int = 0) -> tuple[list[int], list[int]]:
+        """Return the tokens in two parts: those that may be cut off, and the ending.
+
+        A query that fills over half of the context gives up `excess` tokens for the document.
+        """
         llama, vocab = self._llama, self._vocab
+        query = [] if isinstance(item, str) else self._split(item[0], False)
+        query = query[: max(self.max_context // 2, len(query) - excess)]
         if not isinstance(item, str) and isinstance(self._template, str):
             before, _, rest = self._template.partition("{query}")
             between, _, after = rest.partition("{document}")
-            parts = zip((before, item[0], between, item[1]), (True, False) * 2, strict=True)
-            return [t for part in parts for t in self._split(*part)], self._split(after, True)
+            opening = self._split(before, True) + query + self._split(between, True)
+            return opening + self._split(item[1], False), self._split(after, True)
         separator = [llama.llama_vocab_sep(vocab)]
         eos = separator if llama.llama_vocab_eos(vocab) < 0 else [llama.llama_vocab_eos(vocab)]
         marks = self._split("", False, adds_marks=True)
@@ -79,7 +87,7 @@ class LlamaEncoder:
             return opening + self._split(item, False), marks[len(opening) :]
         ending = eos * llama.llama_vocab_get_add_eos(vocab)
         middle = ending + separator * llama.llama_vocab_get_add_sep(vocab)
-        return opening + self._split(item[0], False) + middle + self._split(item[1], False), ending
+        return opening + query + middle + self._split(item[1], False), ending
 
     def _split(self, text: str, has_markers: bool, adds_marks: bool = False) -> list[int]:
         data = text.encode()
