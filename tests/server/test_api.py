@@ -1,5 +1,6 @@
 import functools
 import json
+import re
 from typing import Literal
 
 import openai
@@ -196,6 +197,16 @@ def test_a_full_queue_refuses_and_hanging_up_frees_everything(server, chat):
     assert 0 < metrics["drafter_accepted_total lookup"] < metrics["drafter_drafted_total lookup"]
     assert chat(max_tokens=1).choices
     assert not {"secret", "Traceback"} & set(server.log.read_text().split())
+
+
+def test_the_log_has_the_counts_of_an_answer_that_was_hung_up_on(server):
+    start = len(server.log.read_text())
+    connection = server.send("/v1/completions", ENDLESS | {"stream": True})
+    assert connection.getresponse().readline().startswith(b"data:")
+    connection.close()
+    line = r"499 in .* s: (\d+) prompt tokens, (\d+) written"
+    server.wait_for(lambda m: not m["running"] and re.search(line, server.log.read_text()[start:]))
+    assert all(map(int, re.search(line, server.log.read_text()[start:]).groups()))
 
 
 def test_sigterm_lets_an_answer_finish(roomy):
