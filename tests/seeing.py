@@ -70,7 +70,7 @@ FAMILIES = {
         {},
     ),
 }
-_NEED_TORCHVISION = ("lfm2_vl", "gemma4_unified")
+_NEED_TORCHVISION = ("mistral3", "lfm2_vl", "gemma4_unified")
 
 
 def template(placeholder):

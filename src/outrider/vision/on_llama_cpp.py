@@ -35,16 +35,22 @@ class LlamaEncoder:
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.n_threads, params.warmup = on_gpu, threads, False
         params.print_timings = False
-        if mtmd.mtmd_get_cap_from_file(bytes(projector)).use_non_causal:
+
+        def opened() -> Any:
+            if not (context := mtmd.mtmd_init_from_file(bytes(projector), text.handle, params)):
+                raise OutriderError(f"llama.cpp cannot use {projector.name}: {take_error()}.")
+            return context
+
+        self._context = opened()
+        self.sees_images_whole = bool(mtmd.mtmd_decode_use_non_causal(self._context, None))
+        if self.sees_images_whole:
+            mtmd.mtmd_free(self._context)
             params.image_max_tokens = _ROWS_SEEN_WHOLE
-        self._context = mtmd.mtmd_init_from_file(bytes(projector), text.handle, params)
-        if not self._context:
-            raise OutriderError(f"llama.cpp cannot use {projector.name}: {take_error()}.")
+            self._context = opened()
         weakref.finalize(self, _free, self._context, text)
         if not mtmd.mtmd_support_vision(self._context):
             raise OutriderError(f"{projector.name} encodes no images.")
         self._width = library().llama_model_n_embd_inp(text.handle)
-        self.sees_images_whole = bool(mtmd.mtmd_decode_use_non_causal(self._context, None))
         file = projector.stat()
         self.identity = ascii((library().__version__, projector, file.st_size, file.st_mtime_ns))
 
