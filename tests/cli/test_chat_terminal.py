@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from outrider.chat.replies.parts import Part
 from outrider.cli.chat import rendering
 from outrider.engine.answer.results import Chunk
+from tests.literal import LITERAL
 from tests.terminal import PASTE, Terminal, terminal
 
 # The command itself, with each pass slowed down, and scripted answers in its last argument.
@@ -139,6 +140,12 @@ def drawn(pieces, monkeypatch):
     shown = Terminal(output, 8, 40)
     pyte.Stream(shown.screen).feed(output.getvalue().replace("\n", "\r\n"))
     return shown.text
+
+
+def test_no_character_of_a_sum_a_name_or_a_path_vanishes(monkeypatch):
+    for text in [*LITERAL, r"\(x^2 * y_1 * z\)", "\\[\na\n- b\n\\]"]:
+        assert drawn([text], monkeypatch).split() == text.split()
+    assert drawn(["1990. a\n1995. b"], monkeypatch).split() == ["1990", "a", "1995", "b"]
 
 
 LONG = f"{ANSWER}\n\n```\n" + "x = 1\n\n" * 12 + "```\n" + "- an item\n" * 12 + "\n" + "word " * 90

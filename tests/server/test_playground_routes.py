@@ -8,12 +8,14 @@ import httpx2
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from markdown_it import MarkdownIt
 
+from outrider.chat.markdown.parser import make_parser
 from outrider.server.markdown import LONGEST, blocks_of
+from tests.literal import LITERAL
 
 MARKS = ["*", "**", "`", "~~", "\n", "\n\n", "\r\n", " ", "    ", "\t", "# ", "> ", "- ", "1. "]
 MARKS += ["\n```python\n", "\n```\n", "|", "\n|-|-|\n", "[", "](https://x.test/word)", "<b>", "="]
+MARKS += ["$", "$$", "\\(", "\\)", "\\[", "\\]", "_"]
 WORDS = ["word", "1", "python", "😀", "世", "\0", "\\*", "&amp;"]
 DOCUMENTS = st.lists(st.sampled_from(MARKS + WORDS), max_size=30).map("".join)
 
@@ -34,13 +36,86 @@ def texts(source):
     ]
 
 
+def shown(source):
+    return "".join(text for text, _ in texts(source))
+
+
+def tagged(source, *tags):
+    """Return the text of each element with one of these tags."""
+    nodes = [node for block in blocks_of(source) for node in walk(block) if node.get("tag") in tags]
+    return ["".join(each.get("text", "") for each in walk(node)) for node in nodes]
+
+
+def formulas(source):
+    """Return the characters that each formula's MathML shows."""
+    nodes = [node for block in blocks_of(source) for node in walk(block) if "mathml" in node]
+    return ["".join(each.get("text", "") for each in walk(node["mathml"])) for node in nodes]
+
+
 @settings(max_examples=300)
 @given(DOCUMENTS)
-def test_the_tree_has_the_text_of_markdown_its_own_html(source):
-    rendered = html.unescape(re.sub("<[^>]*>", "", MarkdownIt("js-default").render(source)))
-    assert "".join(text for text, _ in texts(source)).translate({10: None, 32: None}) == (
-        rendered.translate({10: None, 32: None})
-    )
+def test_the_tree_has_the_text_of_the_parsers_own_html(source):
+    parser = make_parser()
+    parser.add_render_rule("formula", lambda _, tokens, n, *__: html.escape(tokens[n].content))
+    rendered = html.unescape(re.sub("<[^>]*>", "", parser.render(source)))
+    assert "".join(shown(source).split()) == "".join(rendered.split())
+
+
+@pytest.mark.parametrize("source", LITERAL)
+def test_no_character_of_a_sum_a_name_or_a_path_vanishes(source):
+    assert shown(source) == source.replace("\n", "")
+    assert not formulas(source) and not tagged(source, "a")
+
+
+@pytest.mark.parametrize(
+    ("source", "emphasised"),
+    [
+        ("*a*, **b**: (***c***) and ~~d~~.", ["a", "b", "c", "c", "d"]),
+        ("**2*3*4 = 24**", ["2*3*4 = 24"]),
+        ("**Note:** see **.env** and **`f()`**", ["Note:", ".env", "f()"]),
+        ("In 2020 **30%** left", ["30%"]),
+        ("这是**重点**内容", ["重点"]),
+    ],
+)
+def test_emphasis_around_words_is_still_emphasis(source, emphasised):
+    assert tagged(source, "em", "strong", "s") == emphasised
+
+
+def test_a_list_keeps_its_numbers_and_a_table_its_surplus_cells():
+    (years,) = blocks_of("1990. a\n1995. b")
+    assert [item["number"] for item in years["children"]] == [1990, 1995]
+    table = "|a|b|\n|-|-|\n| given | P(a|b) |\n| size | |x| |\n| short |"
+    assert tagged(table, "td") == ["given", "P(a|b)", "size", "|x|", "short", ""]
+
+
+@pytest.mark.parametrize(
+    ("source", "characters"),
+    [
+        (r"\(x^2\), $a_1$, $ y $ and $$\frac{1}{2}$$", ["x2", "a1", "y", "12"]),
+        ("So:\n\\[\na\n+ b\n=\nc\n\\]\nDone", ["a+b=c"]),
+        ("1. Item\n   $$\n   a\n   + b\n   $$", ["a+b"]),
+        (r"\(50%+3\) \(\text{5\% of}\)", ["50%+3", "5%\xa0of"]),
+        (r"\[\begin{aligned}a&=1\\b&=2\\\end{aligned}\]", ["a=1b=2"]),
+        (r"\(a \implies b \iff c\)", ["a⟹b⟺c"]),
+    ],
+)
+def test_latex_becomes_mathml(source, characters):
+    assert formulas(source) == characters
+
+
+@pytest.mark.parametrize(
+    "latex",
+    [r"\unknown{2*3*4}", r"\frac{1}", r"\boxed{2\\3}", r"\def\a{{\a}}\a", "x^{" * 99 + "}" * 99],
+    ids=["unknown", "unfinished", "dropped break", "endless", "deep"],
+)
+def test_latex_that_cannot_be_shown_faithfully_stays_as_it_was_written(latex):
+    assert not formulas(rf"\({latex}\)") and shown(rf"\({latex}\)") == rf"\({latex}\)"
+
+
+def test_bare_addresses_become_links_and_keep_their_characters():
+    links = ["https://x.test/a_b_/%C3%A9?c=*d*e", "www.example.com", "me@example.com"]
+    source = "See {}, ({}) or {}. Not setup.py.".format(*links)
+    assert tagged(source, "a") == links and shown(source) == source
 
 
 @settings(max_examples=300)
@@ -59,7 +134,7 @@ def test_a_word_is_found_at_its_place(source):
         ("```python\npython\n```", [10]),
         ("[a](https://b.test).b", [1, 19]),
         ("😀 **a** a", [0, 5, 8]),
-        ("a\\*&amp;a", [0, 1, 3, 8]),
+        ("a \\(a\\) a", [0, 2, 7]),
         ("- ```\r\n  a\r\n  b", [9, 14]),
         ("|a|a|\n|-|-|\n|a|a|", [1, 3, 13, 15]),
     ],

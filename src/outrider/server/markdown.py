@@ -8,21 +8,23 @@ import contextlib
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
-from markdown_it import MarkdownIt
+from linkify_it import LinkifyIt
 from markdown_it.token import Token
 from pydantic import Field
 from pygments import token as syntax
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
+from outrider.chat.markdown.formulas import is_displayed, latex_of
+from outrider.chat.markdown.parser import DEEPEST, make_parser
 from outrider.server.apis.fields import Open
 from outrider.server.errors import Json
+from outrider.server.mathml import mathml_of
 
 LONGEST = 50_000  # characters of one request. The page sends only the blocks that may still grow.
 _LONGEST_HIGHLIGHTED = 20_000  # characters of one block of code
-_DEEPEST = 40  # elements inside each other; more would make parsing slow and JSON too deep
 _SYNTAX = {
     syntax.Comment: "comment",
     syntax.Keyword: "keyword",
@@ -42,21 +44,23 @@ class MarkdownBody(Open):
     text: Annotated[str, Field(max_length=LONGEST)]
 
 
-class _Parser(MarkdownIt):
-    def validateLink(self, url: str) -> bool:
-        return url.lower().startswith(("http://", "https://", "mailto:"))
+class _Addresses(LinkifyIt):  # type: ignore[misc]
+    """Finds bare addresses. A name such as `setup.py` is none, though `.py` is a domain."""
+
+    def match(self, text: str) -> list[Any]:
+        found = super().match(text) or []
+        return [link for link in found if link.schema or link.raw.lower().startswith("www.")]
 
 
-# This preset has tables and no HTML. Without `reference`, no block depends on a distant one.
-# Without `text_join`, an escape such as `\*` stays a token that knows how it was written.
-_PARSER = _Parser("js-default", {"maxNesting": _DEEPEST}).disable(["reference", "text_join"])
+_PARSER = make_parser()
+_PARSER.options["linkify"], _PARSER.linkify = True, _Addresses()
 
 
 def blocks_of(text: str) -> list[Json]:
     """Return the top-level blocks, each an element with its place `at` in the text.
 
     An element is `{tag, children}`, and a text is `{text, at}`, counted from its block's start.
-    Places count UTF-16 units, as JavaScript does.
+    Places count UTF-16 units, as JavaScript does. A text that is a formula also has its `mathml`.
     """
     tree = _Tree(text)
     for token in _PARSER.parse(text):
@@ -95,8 +99,10 @@ class _Tree:
 
     def _add_inline(self, parent: Token) -> None:
         for token in parent.children or ():
-            if token.type in ("text", "text_special"):
-                self._add_text(token.content, self._skip(token.markup or token.content))
+            if token.type == "text":
+                self._add_text(token.content, self._skip(token.content))
+            elif token.type == "formula":
+                self._add_formula(token.content)
             elif token.nesting < 0:
                 self._close_inline(token)
             elif token.nesting > 0:
@@ -114,6 +120,12 @@ class _Tree:
             else:
                 self._begin("br", {})
                 self._open.pop()
+
+    def _add_formula(self, written: str) -> None:
+        # Its lines are looked up one by one, as the parser has taken their indentation away.
+        places = [self._skip(line) for line in written.split("\n")]
+        mathml = mathml_of(latex_of(written), is_displayed(written))
+        self._add_text(written, places[0], mathml=mathml)
 
     def _close_inline(self, token: Token) -> None:
         self._open.pop()
@@ -133,22 +145,23 @@ class _Tree:
         place = next(starts, 0)
         for kind, text in _highlighted(code, language):
             for part in re.findall(r".*\n|.+", text):
-                self._add_text(part, place, kind)
+                self._add_text(part, place, syntax=kind)
                 place = next(starts) if part.endswith("\n") else place + len(part)
         self._open.pop()
 
     def _begin(self, tag: str, attributes: Json, line: int = 0) -> None:
-        if len(self._open) > _DEEPEST:
+        if len(self._open) > DEEPEST:
             return self._open.append(self._open[-1])
         children: list[Json] = []
         place = {"at": self._units[self._starts[line]]} if len(self._open) == 1 else {}
         self._open[-1].append({"tag": tag, "children": children} | attributes | place)
         self._open.append(children)
 
-    def _add_text(self, text: str, place: int, kind: str | None = None) -> None:
+    def _add_text(self, text: str, place: int, **details: object) -> None:
         if text:
             at = self._units[max(0, place)] - self.blocks[-1]["at"]
-            self._open[-1].append({"text": text, "at": at} | ({"syntax": kind} if kind else {}))
+            given = {name: value for name, value in details.items() if value}
+            self._open[-1].append({"text": text, "at": at} | given)
 
     def _skip(self, written: str) -> int:
         """Move past this text, and return where it begins. If the parser changed it, stay."""
@@ -160,7 +173,9 @@ class _Tree:
 
 
 def _attributes(token: Token) -> Json:
-    kept: Json = {name: token.attrs[name] for name in ("href", "start") if name in token.attrs}
+    kept: Json = {"href": token.attrs["href"]} if "href" in token.attrs else {}
+    if token.type == "list_item_open" and token.info:
+        kept["number"] = int(token.info)  # as it was written, where Markdown would count on
     if style := token.attrs.get("style"):
         kept["align"] = str(style).removeprefix("text-align:")
     return kept

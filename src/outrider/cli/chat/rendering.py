@@ -8,12 +8,12 @@ import itertools
 import re
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
-from markdown_it import MarkdownIt
+from markdown_it.token import Token
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.live import Live
-from rich.markdown import CodeBlock, Markdown
+from rich.markdown import CodeBlock, ListItem, Markdown
 from rich.progress_bar import ProgressBar
 from rich.segment import Segment, SegmentLines
 from rich.syntax import Syntax
@@ -21,6 +21,7 @@ from rich.table import Table
 from rich.text import Text
 from rich.theme import Theme
 
+from outrider.chat.markdown.parser import make_parser
 from outrider.chat.replies.parts import Kind, Part
 from outrider.cli.terminal import harmless
 from outrider.engine.answer.results import Chunk
@@ -30,9 +31,7 @@ _LONG_WAIT = 0.7  # seconds, after which the progress through the prompt is show
 _FRAME = 0.05  # the fewest seconds between two drawings
 _DRAWING_SHARE = 0.05  # of the time, as drawing takes the cores from the model
 
-# With HTML and images off, they stay text. rich would hide them.
-_PARSER = MarkdownIt(options_update={"html": False}).enable(["table", "strikethrough"])
-_PARSER.disable(["image", "reference"])
+_PARSER = make_parser().disable("image")  # rich would hide its address
 _PARAGRAPH_END = re.compile(r"\n\n+(?=\S)")
 _THEME = Theme({"markdown.code": "cyan"})  # with no background, which would clash with light ones
 
@@ -47,8 +46,29 @@ class _Code(CodeBlock):
         yield Syntax(code, self.lexer_name, theme="ansi_light", word_wrap=True)
 
 
+class _Item(ListItem):
+    """With the number that the model wrote, where rich would count on from the first."""
+
+    number = 0
+
+    @classmethod
+    def create(cls, markdown: Markdown, token: Token) -> Self:
+        item = cls()
+        item.number = int(token.info or 0)
+        return item
+
+    def render_number(
+        self, console: Console, options: ConsoleOptions, number: int, last_number: int
+    ) -> RenderResult:
+        return super().render_number(console, options, self.number, max(self.number, last_number))
+
+
 class _Markdown(Markdown):
-    elements: ClassVar[dict[str, Any]] = Markdown.elements | {"fence": _Code, "code_block": _Code}
+    elements: ClassVar[dict[str, Any]] = Markdown.elements | {
+        "fence": _Code,
+        "code_block": _Code,
+        "list_item_open": _Item,
+    }
 
     def __init__(self, text: str) -> None:
         super().__init__("", hyperlinks=False)  # a link shows where it leads
@@ -56,6 +76,8 @@ class _Markdown(Markdown):
         for token in itertools.chain(*(each.children or () for each in self.parsed)):
             if token.type == "softbreak":  # as in a poem, a model means its line ends
                 token.type = "hardbreak"
+            elif token.type == "formula":  # a terminal shows LaTeX as it was written
+                token.type = "text"
 
 
 class _Page:
