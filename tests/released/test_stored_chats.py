@@ -64,6 +64,10 @@ def test_the_playground_shows_the_same_conversation_and_goes_on(second, target):
             chat = visit(server, origin["localStorage"])
             expect(chat.find(".answer")).to_have_text(answers)
             assert chat.find(".answer .by").all_text_contents() == guessed
+            chat.until(lambda: chat.page.evaluate("!localStorage['outrider.turns']"))
+            chat.page.reload()  # now from IndexedDB
+            expect(chat.find(".answer")).to_have_text(answers)
+            assert chat.find(".answer .by").all_text_contents() == guessed
             expect(chat.page.get_by_label("Most tokens")).to_have_value("24")
             expect(chat.message).to_have_value("Not sent yet")
             chat.button("Send").click()

@@ -31,6 +31,11 @@ class UnreliableServer:
     def url(self):
         return f"http://127.0.0.1:{self.port}"
 
+    @property
+    def said(self):
+        """The text of each message in the latest chat."""
+        return [message["content"] for message in self.bodies[CHAT][-1]["messages"]]
+
     def start(self, key=KEY):
         self._app = make_app(self._models, Settings(8, [key] if key else []))
         listener = socket.create_server(("127.0.0.1", self.port))

@@ -1,6 +1,6 @@
 // Staying in touch with the server: its key, its models, and whether it is there at all.
 import * as api from "./chat/api.js";
-import * as store from "./chat/store.js";
+import { allTabs, thisTab } from "./storage/local.js";
 import { byId, setText } from "./view/dom.js";
 import { colourOf } from "./view/legend.js";
 import * as notices from "./view/notices.js";
@@ -25,7 +25,8 @@ export function loadedModel() {
   return models.find((model) => model.id === byId("model").value && model.loaded);
 }
 
-export async function check() {
+/** `isSubmitted` says that the user has pressed Enter in the key's field. */
+export async function check(isSubmitted = false) {
   clearTimeout(timer);
   const mine = ++tries;
   const outcome = await api.models().catch((problem) => problem);
@@ -33,7 +34,9 @@ export async function check() {
   if (outcome instanceof Error) return report(outcome);
   showModels(outcome);
   notices.clear("connection");
-  if (document.activeElement === byId("key")) byId("prompt").focus();
+  // A key is taken while it is typed, so the user's Enter may still come. It must not send a draft.
+  const isSafe = isSubmitted || !byId("prompt").value;
+  if (document.activeElement === byId("key")) byId(isSafe ? "prompt" : "scroller").focus();
   byId("key-form").hidden = true;
   events.dispatchEvent(new Event("connected"));
 }
@@ -47,8 +50,7 @@ export function report({ kind, message }) {
     setText(byId("key-problem"), message);
     if (!byId("prompt").value && !document.querySelector(":popover-open, .editor")) byId("key").focus();
   } else {
-    notices.clear("refusal"); // such as that the server is shutting down
-    notices.show("connection", `${message} This page keeps trying to reach it.`);
+    notices.show("connection", `${message} This page keeps trying.`);
     timer = setTimeout(check, RETRY);
   }
 }
@@ -56,26 +58,26 @@ export function report({ kind, message }) {
 function showModels(listed) {
   const ids = listed.map((model) => model.id);
   if (String(ids) !== String(models.map((model) => model.id))) {
-    const wanted = store.load("model");
+    const wanted = allTabs.load("model");
     const names = ids.map((id) => id.split("/").at(-1));
     const shown = new Set(names).size === ids.length ? names : ids;
     byId("model").replaceChildren(...ids.map((id, index) => new Option(shown[index], id)));
     byId("model").value = ids.includes(wanted) ? wanted : (listed.find((model) => model.loaded) ?? listed[0]).id;
   }
   models = listed;
-  Object.keys(models[byId("model").selectedIndex].drafters).forEach(colourOf);
+  Object.keys(models[byId("model").selectedIndex].drafters ?? {}).forEach(colourOf);
 }
 
-byId("model").onchange = () => store.save("model", byId("model").value);
-byId("key").value = store.load("key") ?? "";
+byId("model").onchange = () => allTabs.save("model", byId("model").value);
+byId("key").value = thisTab.load("key") ?? "";
 api.useKey(byId("key").value);
 byId("key").oninput = () => {
   api.useKey(byId("key").value);
-  store.save("key", byId("key").value);
+  thisTab.save("key", byId("key").value);
   clearTimeout(timer);
   timer = setTimeout(check, TYPING);
 };
 byId("key-form").onsubmit = (event) => {
   event.preventDefault();
-  check();
+  check(true);
 };

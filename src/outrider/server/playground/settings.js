@@ -1,5 +1,6 @@
 // The settings' form: remembered, checked, and turned into the fields of a request.
-import * as store from "./chat/store.js";
+import { drawnId } from "./chat/turn.js";
+import { allTabs } from "./storage/local.js";
 import { byId, setText } from "./view/dom.js";
 
 const RULES = {
@@ -8,7 +9,7 @@ const RULES = {
 };
 
 // With a salt of its own, this browser shares no cached text with others at the same address.
-const salt = store.load("salt") ?? drawnSalt();
+const salt = allTabs.load("salt") ?? drawnSalt();
 const form = byId("settings");
 const inputs = [...form.elements];
 const firstInvalid = () => inputs.find((input) => !input.validity.valid);
@@ -25,12 +26,12 @@ export function check() {
   return !invalid;
 }
 
-/** An empty field is sent as null, which leaves the choice to the model. */
-export function fields(messages) {
+/** The messages are only the system's. An empty field is sent as null, which leaves the choice to the model. */
+export function fields() {
   const number = (id) => (byId(id).value ? byId(id).valueAsNumber : null);
   const system = byId("system").value.trim();
   return {
-    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
+    messages: system ? [{ role: "system", content: system }] : [],
     cache_salt: salt,
     temperature: number("temperature"),
     max_tokens: number("limit"),
@@ -38,10 +39,14 @@ export function fields(messages) {
   };
 }
 
+export function editSystemPrompt() {
+  form.showPopover();
+  byId("system").focus();
+}
+
 function drawnSalt() {
-  const bytes = crypto.getRandomValues(new Uint8Array(16));
-  const drawn = Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
-  store.save("salt", drawn);
+  const drawn = drawnId(16);
+  allTabs.save("salt", drawn);
   return drawn;
 }
 
@@ -50,11 +55,11 @@ function apply() {
   document.body.classList.toggle("uncoloured", byId("colours").value === "off");
 }
 
-const stored = store.load("settings") ?? {};
+const stored = allTabs.load("settings") ?? {};
 for (const input of inputs) input.value = stored[input.id] ?? input.value;
 apply();
 form.onsubmit = (event) => event.preventDefault();
 form.oninput = () => {
   apply();
-  store.save("settings", Object.fromEntries(inputs.map((input) => [input.id, input.value])));
+  allTabs.save("settings", Object.fromEntries(inputs.map((input) => [input.id, input.value])));
 };

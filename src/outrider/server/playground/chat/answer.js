@@ -1,6 +1,8 @@
 // One answer, as the steps that wrote it.
 import { Passage } from "./passage.js";
 
+const PASSAGES = ["reasoning", "content"];
+
 const sum = (items, measure) => items.reduce((total, item) => total + measure(item), 0);
 
 export const acceptedIn = (step) => step.pieces.filter((piece) => piece.drafter).length;
@@ -27,19 +29,34 @@ export class Answer {
   content = new Passage();
   #unplaced = []; // the latest pieces, whose text is in neither passage yet
 
-  static from({ steps, markdown }) {
-    const answer = new Answer();
-    steps.forEach((step) => answer.add(step));
-    for (const name of ["reasoning", "content"]) {
-      answer[name].blocks = markdown[name].blocks;
-      answer[name].parsed = markdown[name].parsed;
-    }
+  constructor(steps = []) {
+    for (const step of steps) this.add(step);
+  }
+
+  /** Rebuild a stored answer. Text whose steps were not stored becomes one step with no tree. */
+  static from(texts, steps) {
+    const stepped = new Answer(steps ?? []);
+    const agrees = PASSAGES.every((name) => texts[name].startsWith(stepped[name].text));
+    const answer = agrees ? stepped : new Answer();
+    const [reasoning, content] = PASSAGES.map((name) => texts[name].slice(answer[name].text.length));
+    if (reasoning || content) answer.add({ seconds: null, reasoning, content, pieces: [], checked: 0, tree: null });
     return answer;
   }
 
-  toJSON() {
-    const kept = ({ blocks, parsed }) => ({ blocks, parsed });
-    return { steps: this.steps, markdown: { reasoning: kept(this.reasoning), content: kept(this.content) } };
+  /** Take the new steps of a later copy of this answer. If it is no such copy, return that instead. */
+  grownTo(later) {
+    const isSame = (step, index) => PASSAGES.every((name) => step[name] === later.steps[index]?.[name]);
+    if (!this.steps.every(isSame)) return later;
+    for (const step of later.steps.slice(this.steps.length)) this.add(step);
+    return this;
+  }
+
+  get texts() {
+    return { reasoning: this.reasoning.text, content: this.content.text };
+  }
+
+  startsWith(texts) {
+    return PASSAGES.every((name) => this[name].text.startsWith(texts[name]));
   }
 
   get length() {
@@ -52,6 +69,11 @@ export class Answer {
 
   get tokens() {
     return sum(this.steps, (step) => step.pieces.length);
+  }
+
+  /** Whether all its text has its tokens. A full storage keeps the text alone. */
+  get hasAllTokens() {
+    return this.steps.every((step) => step.tree || step.pieces.length);
   }
 
   /** As everywhere in Outrider, speed is of the tokens after the first. A figure may be NaN. */

@@ -7,10 +7,13 @@ const HUNG_UP = "The connection to the server was lost before the answer ended."
 let key = "";
 
 export class Problem extends Error {
-  /** `kind` is "key", "connection" or "refusal". */
-  constructor(kind, message) {
+  /**
+   * `kind` is "key", "connection", "refusal" or "overflow". An overflow has the `context` that the
+   * server holds, and a refusal may have a `culprit`: "system", "question" or "answer".
+   */
+  constructor(kind, message, details = {}) {
     super(message);
-    this.kind = kind;
+    Object.assign(this, { kind }, details);
   }
 }
 
@@ -18,8 +21,16 @@ export function useKey(text) {
   key = text.trim();
 }
 
+/** Return the models that can chat. */
 export async function models(signal = AbortSignal.timeout(PATIENCE)) {
-  return (await jsonOf(await call("v1/models", undefined, signal))).data;
+  const { data } = await jsonOf(await call("v1/models", undefined, signal));
+  const chatting = data.filter(({ capabilities }) => !Array.isArray(capabilities) || capabilities.includes("completion"));
+  if (!chatting.length) throw new Problem("refusal", "This server has no model that can chat.");
+  return chatting;
+}
+
+export async function tokenize(fields, signal) {
+  return jsonOf(await call("tokenize", fields, signal));
 }
 
 export async function markdown(text) {
@@ -27,9 +38,9 @@ export async function markdown(text) {
   return (await jsonOf(response)).blocks;
 }
 
-/** Have the server read a chat into its cache. If that fails, so will the real request. */
+/** Have the server read a chat into its cache. */
 export function readAhead(fields, signal) {
-  call("v1/chat/completions", { ...fields, max_tokens: 0 }, signal).catch(() => {});
+  return call("v1/chat/completions", { ...fields, max_tokens: 0 }, signal);
 }
 
 /** Yield the events of a chat completion that hold a step. `onReading` hears of a long prompt. */
@@ -85,6 +96,6 @@ function wrongKey() {
 
 function refusal({ message, code }) {
   if (code !== "context_length_exceeded") return new Problem("refusal", message);
-  const counts = message.replace(/^This model's maximum context length is \d+ tokens\. /, "");
-  return new Problem("refusal", `That is too long for this model. ${counts}`);
+  const [opening, context] = message.match(/^This model's maximum context length is (\d+) tokens\. /) ?? [""];
+  return new Problem("overflow", message.slice(opening.length), { context: Number(context) || null });
 }

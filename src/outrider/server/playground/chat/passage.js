@@ -3,6 +3,7 @@ import * as api from "./api.js";
 
 // The last line may yet join the block before it, as "2" does a list when it becomes "2. Item".
 const OPEN_BLOCKS = 2;
+const LONGEST = 50_000; // characters that the server parses at once
 
 export class Passage {
   text = "";
@@ -43,8 +44,9 @@ export class Passage {
   async parse() {
     const settled = this.blocks.slice(0, -OPEN_BLOCKS);
     const start = settled.length ? this.blocks[settled.length].at : 0;
-    const end = this.text.length;
-    const fresh = await api.markdown(this.text.slice(start));
+    const end = Math.min(this.text.length, start + LONGEST);
+    if (end <= this.parsed) throw new Error("One block is too long to be parsed.");
+    const fresh = await api.markdown(this.text.slice(start, end).toWellFormed());
     this.blocks = [...settled, ...fresh.map((block) => ({ ...block, at: start + block.at }))];
     this.parsed = end;
   }

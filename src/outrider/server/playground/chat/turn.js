@@ -1,27 +1,63 @@
-// A question with its answer, and the requests that write the answer.
-import { Answer, stepOf } from "./answer.js";
-import * as api from "./api.js";
+// A question with its answer. An edited question or a regenerated answer is another turn.
+import { Answer } from "./answer.js";
+
+const ABANDONED = 5000; // milliseconds without a save, after which no tab is writing a turn
+
+export function drawnId(bytes = 8) {
+  const drawn = crypto.getRandomValues(new Uint8Array(bytes));
+  return Array.from(drawn, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
 
 export class Turn {
+  id = drawnId();
+  parent = null; // the id of the turn before it. Turns with the same parent are versions of each other.
+  created = 0;
+  saved = 0; // when it was last stored, by any tab
   answer = new Answer();
   plain = null; // in a race: the answer without guesses
   verdict = null; // of a finished race: { equal, plainSpeed, speed }
-  model = "";
-  state = "running"; // or "done", "length", "stopped", "failed" or "interrupted" (by a reload)
+  models = []; // those that wrote the answer, in order
+  state = "running"; // or "done", "length", "stopped", "failed" or "interrupted" (by closing the page)
+  problem = null; // why the answer could not go on: { message, culprit, model }
+  leftOut = 0; // how many of the oldest turns did not fit into the context
+  progress = null; // only while this tab writes it: { lastStep, isLoading, reading }
 
+  /** `question` is `{ text }`. It is stored, and passed on to new versions, with any other fields. */
   constructor(question, racing = false) {
     this.question = question;
     if (racing) this.plain = new Answer();
   }
 
-  static from({ question, answer, plain, verdict, model, state }) {
-    return Object.assign(new Turn(question), {
-      answer: Answer.from(answer),
-      plain: plain && Answer.from(plain),
-      verdict,
-      model,
-      state: state === "running" ? "interrupted" : state,
-    });
+  /** Take over what is stored. `steps` may be missing, which costs only the colours and trees. */
+  load(record, steps) {
+    const { id, parent, created, saved, question, verdict, models, state, problem, leftOut } = record;
+    Object.assign(this, { id, parent, created, saved, question, verdict, models, state, problem, leftOut });
+    this.answer = this.answer.grownTo(Answer.from(record.answer, steps?.answer));
+    this.plain = record.plain && (this.plain ?? new Answer()).grownTo(Answer.from(record.plain, steps?.plain));
+    return this;
+  }
+
+  /** What is stored of it, but for the steps. */
+  get record() {
+    const { id, parent, created, saved, question, verdict, models, state, problem, leftOut } = this;
+    const texts = { answer: this.answer.texts, plain: this.plain?.texts ?? null };
+    return { id, parent, created, saved, question, ...texts, verdict, models, state, problem, leftOut };
+  }
+
+  get steps() {
+    return { answer: this.answer.steps, plain: this.plain?.steps ?? null };
+  }
+
+  /** Whether it has all the text of this record, so that storing it in the record's place loses none. */
+  covers(record) {
+    const isCovered = (texts) => this.answer.startsWith(texts) || this.plain?.startsWith(texts);
+    return [record.answer, record.plain].filter(Boolean).every(isCovered);
+  }
+
+  /** Its state as this tab sees it. That is "elsewhere" while another tab is writing it. */
+  get status() {
+    if (this.state !== "running" || this.progress) return this.state;
+    return Date.now() - this.saved < ABANDONED ? "elsewhere" : "interrupted";
   }
 
   /** The answer that the conversation goes on from. A race may have ended in either lane. */
@@ -29,56 +65,10 @@ export class Turn {
     return (this.plain?.length ?? 0) > this.answer.length ? this.plain : this.answer;
   }
 
-  /** What later turns tell the model of this one: nothing, if it was never answered. */
+  /** The question and the answer so far, as the API takes them. */
   get messages() {
-    if (this.kept.isEmpty) return [];
-    const { content, reasoning } = this.kept;
-    const reply = { role: "assistant", content: content.text, reasoning_content: reasoning.text || null };
-    return [{ role: "user", content: this.question }, reply];
-  }
-
-  /**
-   * Answer, race or continue, and return the state in which that ended.
-   * `fields` holds the settings and the earlier messages, and `model` is an entry of /v1/models.
-   */
-  async write(fields, model, signal, onStep, onReading) {
-    const ask = async (answer, messages, more) => {
-      const request = { ...fields, ...more, model: model.id, messages: [...fields.messages, ...messages] };
-      let previous = null;
-      for await (const event of api.steps(request, signal, onReading)) {
-        answer.add(stepOf(event, previous));
-        previous = event;
-        onStep(answer);
-      }
-      return previous?.choices[0].finish_reason === "length" ? "length" : "done";
-    };
-    this.model = model.id;
-    if (!this.kept.isEmpty) return this.#continue(ask, model);
-    const messages = [{ role: "user", content: this.question }];
-    return this.plain ? this.#race(ask, messages, fields) : ask(this.answer, messages);
-  }
-
-  #continue(ask, model) {
-    [this.answer, this.plain] = [this.kept, null];
-    const [question, reply] = this.messages;
-    const openThought = (model.thinking_opens_with ?? "<think>\n") + reply.reasoning_content;
-    const begun = reply.content ? reply : { role: "assistant", content: openThought };
-    return ask(this.answer, [question, begun], { continue_final_message: true });
-  }
-
-  /** The two run in turn, so that each has the machine to itself. */
-  async #race(ask, messages, fields) {
-    const [seed] = crypto.getRandomValues(new Uint32Array(1));
-    // With a salt of its own, neither run can look up an earlier answer.
-    const lane = (drafters) => ({ drafters, seed, cache_salt: `${fields.cache_salt} ${seed} ${drafters}` });
-    const { plain, answer } = this;
-    await ask(plain, messages, lane("none"));
-    const state = await ask(answer, messages, lane("auto"));
-    this.verdict = {
-      equal: plain.reasoning.text === answer.reasoning.text && plain.content.text === answer.content.text,
-      plainSpeed: plain.figures.speed || 0,
-      speed: answer.figures.speed || 0,
-    };
-    return state;
+    const { content, reasoning } = this.kept.texts;
+    const reply = { role: "assistant", content, reasoning_content: reasoning || null };
+    return [{ role: "user", content: this.question.text }, reply];
   }
 }

@@ -46,6 +46,10 @@ export class AnswerView {
     return Promise.all(this.#passages.map((passage) => passage.update()));
   }
 
+  retryParsing() {
+    for (const passage of this.#passages) passage.retry();
+  }
+
   /** Outline the text of this step, or of none. */
   mark(index) {
     if (index === null && this.#marked === null) return;

@@ -35,8 +35,37 @@ export function sendOnEnter(textarea, send) {
     const isNewLine = event.shiftKey || matchMedia("(pointer: coarse)").matches;
     if (event.key !== "Enter" || event.isComposing || isNewLine) return;
     event.preventDefault();
-    send();
+    if (!event.repeat) send(); // a held key may have been pressed in another field
   });
+}
+
+/** Handle Escape inside an element, so that it does not also stop an answer or close a panel. */
+export function onEscape(target, action) {
+  target.addEventListener("keydown", (event) => {
+    if (event.key !== "Escape" || event.isComposing) return;
+    event.preventDefault();
+    action();
+  });
+}
+
+/** Put the focus where the next message is typed. Not on a phone, whose keyboard would hide the answer. */
+export function focusPrompt() {
+  if (!matchMedia("(pointer: coarse)").matches) byId("prompt").focus();
+}
+
+/** Give `parent` these children. Those that are in place stay there, and so keep the focus. */
+export function arrange(parent, children) {
+  const wanted = new Set(children);
+  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
+  children.forEach((child, index) => {
+    if (parent.children[index] !== child) parent.insertBefore(child, parent.children[index] ?? null);
+  });
+}
+
+export function download(file) {
+  const href = URL.createObjectURL(file);
+  Object.assign(element("a"), { href, download: file.name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
 export const counted = (count, one, many = `${one}s`) => `${count.toLocaleString("en")} ${count === 1 ? one : many}`;

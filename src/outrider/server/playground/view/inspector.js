@@ -6,14 +6,20 @@ import * as scroll from "./scroll.js";
 import { drawTree } from "./tree.js";
 
 const PACE = 400; // milliseconds for which a running answer's tree stays, so that it can be seen
-const SCALES = [1, 0.9, 0.8, 0.7, 0.6]; // of a tree. One that is too tall at the last is scrolled.
 const HINT = "Each step's tree of guesses appears here. Click any word of an answer to see its step.";
 
 let shown = null; // { view, index }, where the view is an AnswerView
 let isChosen = false;
 let drawnAt = 0;
 
-export function reset() {
+/** Turns have come or gone. If the answer that was shown is among the gone, show `latest` instead. */
+export function refresh(latest) {
+  if (shown?.view.view.isConnected) return showPosition();
+  reset();
+  settle(latest);
+}
+
+function reset() {
   shown?.view.mark(null);
   [shown, isChosen] = [null, false];
   byId("inspector").dataset.state = "empty";
@@ -59,16 +65,8 @@ function show(view, index, state) {
   byId("step-summary").ariaLive = state === "chosen" ? "polite" : "off";
   setText(byId("step-summary"), summaryOf(steps[index]));
   byId("tree").replaceChildren(...(steps[index].tree ? drawTree(steps[index], before) : []));
+  byId("step-body").scrollTo(0, 0);
   showPosition();
-  fitTree();
-}
-
-function fitTree() {
-  const body = byId("step-body");
-  for (const scale of SCALES) {
-    byId("tree").style.setProperty("--scale", scale);
-    if (body.scrollHeight <= body.clientHeight) return;
-  }
 }
 
 function showPosition() {
@@ -86,7 +84,7 @@ function showFigures({ speed, stride, acceptance }) {
 }
 
 function summaryOf(step) {
-  if (!step.tree) return "This tree was dropped, to fit the conversation into the browser's storage.";
+  if (!step.tree) return "This tree was dropped, as the browser's storage could not keep it.";
   const wrote = counted(step.pieces.length, "token");
   if (!step.checked) return `It checked no guesses, and wrote ${wrote}.`;
   const hidden = step.checked - step.tree.length;
@@ -98,10 +96,8 @@ function setFolded(isFolded) {
   byId("inspector").classList.toggle("folded", isFolded);
   byId("fold").ariaExpanded = String(!isFolded);
   setText(byId("fold"), isFolded ? "Show" : "Hide");
-  fitTree();
 }
 
-addEventListener("resize", fitTree);
 byId("step").oninput = () => choose(shown.view, byId("step").valueAsNumber);
 byId("previous").onclick = () => choose(shown.view, shown.index - 1);
 byId("next").onclick = () => choose(shown.view, shown.index + 1);

@@ -1,5 +1,6 @@
 // From the server's parsed Markdown to elements. Only the tags and links listed here can be made.
 import { copyButton, element } from "./dom.js";
+import { mathElement } from "./formula.js";
 import { colourOf } from "./legend.js";
 
 const TAGS = new Set(
@@ -42,12 +43,26 @@ function showNodes(parent, nodes, passage, blockStart) {
   for (const view of views.slice(nodes.length)) view.remove();
 }
 
-function textElement({ text, at, syntax }, passage, blockStart) {
-  return element("span", syntax && `syntax-${syntax}`, ...tokenSpans(passage, text, blockStart + at));
+function textElement({ text, at, syntax, mathml }, passage, blockStart) {
+  const tokens = tokenSpans(passage, text, blockStart + at);
+  return mathml ? formulaElement(mathml, text, tokens) : element("span", syntax && `syntax-${syntax}`, ...tokens);
+}
+
+/** A formula's symbols are not its tokens, so the tokens become a strip of colours below it. */
+function formulaElement(mathml, latex, tokens) {
+  for (const token of tokens) {
+    token.style.flexGrow = token.textContent.length;
+    token.title = token.textContent;
+    token.replaceChildren();
+  }
+  const typeset = element("span", "typeset", mathElement(mathml), element("span", "strip", ...tokens));
+  const formula = element("span", mathml.attributes.display === "block" ? "formula displayed" : "formula", typeset);
+  formula.title = latex;
+  return formula;
 }
 
 /** Return the element, and the part of it that holds the node's children. */
-function emptyElement({ tag, href, start, align, language }) {
+function emptyElement({ tag, href, number, align, language }) {
   if (tag === "pre") {
     const code = element("code");
     const caption = element("figcaption", "", language ?? "", copyButton("Copy code", () => code.textContent));
@@ -57,7 +72,7 @@ function emptyElement({ tag, href, start, align, language }) {
   if (tag === "a" && SAFE_LINK.test(href)) {
     Object.assign(made, { href, title: href, target: "_blank", rel: "noreferrer" });
   }
-  if (tag === "ol") made.start = start ?? 1;
+  if (number !== undefined) made.value = number;
   if (align) made.style.textAlign = align;
   return [tag === "table" ? element("div", "table", made) : made, made];
 }

@@ -7,16 +7,15 @@ const PAUSE = 50; // milliseconds between two parses, at least
 const REST = 3; // times as long as a parse took is added to that, to leave the server to the model
 const RETRY = 2000; // milliseconds after a parse that failed
 
-const sleep = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
-
 export class PassageView {
   #blocks = element("div", "markdown");
   #unparsed = element("div", "unparsed");
   view = element("div", "", this.#blocks, this.#unparsed);
   #shown = 0; // how much of the text is on the page
   #isLate = false;
-  #hasNews = false; // whether `update` was called since the last parse began
+  #hasNews = false; // whether there is a reason to parse again
   #parsing = null;
+  #wake = null; // ends the wait after a parse that failed
 
   /** `onChange` is called when parsed text has been put on the page. */
   constructor(passage, onChange) {
@@ -31,6 +30,11 @@ export class PassageView {
     if (this.#isLate) this.#showUnparsed();
     if (this.#isBehind) this.#parsing ??= this.#catchUp().finally(() => (this.#parsing = null));
     return this.#parsing;
+  }
+
+  /** Do not wait any longer after a failure, as its cause has been mended. */
+  retry() {
+    this.#wake?.();
   }
 
   get #isBehind() {
@@ -48,7 +52,11 @@ export class PassageView {
       if (isParsed) this.#showParsed();
       if (!isParsed || took > LATE) this.#showUnparsed();
       this.onChange();
-      await sleep(isParsed ? PAUSE + REST * Math.min(took, LATE) : RETRY);
+      this.#hasNews ||= isParsed; // a long text takes several parses
+      await new Promise((wake) => {
+        this.#wake = isParsed ? null : wake;
+        setTimeout(wake, isParsed ? PAUSE + REST * Math.min(took, LATE) : RETRY);
+      });
     }
   }
 

@@ -1,26 +1,23 @@
 import json
 import math
 import re
-import shutil
 import signal
 import time
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from outrider import Engine
 from outrider.errors import OutriderError
 from outrider.server.models import Entry, Models
 from tests.inside import runner_of
-from tests.server.chat_page import SCREENS, ChatPage, on_screen
-from tests.server.unreliable import CHAT, KEY, MARKDOWN, UnreliableServer
+from tests.server.chat_page import ATTACK, on_both_screens, on_screen
+from tests.server.unreliable import CHAT, MARKDOWN, UnreliableServer
 from tests.serving import serving
 
 # The browser is a download too.
 pytestmark = pytest.mark.download
-on_both_screens = pytest.mark.parametrize("screen", SCREENS)
 
-ATTACK = "<script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>"
 LINES = "".join(f"Line {number}\n\n" for number in range(90))
 RICH = """# Title
 
@@ -42,63 +39,6 @@ def words():
 > The end."""
 
 
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")  # without one, Playwright starts its own
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def screen():
-    return "desktop"
-
-
-@pytest.fixture
-def visit(browser, screen):
-    """Open the page. It must never fail, nor ask anything of another host."""
-    permissions = ["clipboard-read", "clipboard-write"]
-    context = browser.new_context(**SCREENS[screen], permissions=permissions)
-    requests, errors, servers = [], [], []
-    context.on("request", lambda request: requests.append(request.url))
-    context.on("weberror", lambda error: errors.append(error.error))
-
-    def visit(url, key=KEY):
-        servers.append(url)
-        chat = ChatPage(context.new_page())
-        chat.page.goto(url)
-        if key:
-            chat.log_in(key)
-        return chat
-
-    yield visit
-    context.close()
-    assert not errors and all(url.startswith(tuple(servers)) for url in requests)
-
-
-@pytest.fixture
-def models(engine):
-    engine.forget()
-    return Models.of(engine, ["m"])
-
-
-@pytest.fixture
-def front(models):
-    server = UnreliableServer(models)
-    yield server
-    server.vanish()
-
-
-@pytest.fixture
-def chat(front, visit):
-    return visit(front.url)
-
-
-def said(front):
-    return [message["content"] for message in front.bodies[CHAT][-1]["messages"]]
-
-
 # What an answer looks like
 
 
@@ -106,7 +46,7 @@ def said(front):
 def test_markdown_is_rendered_and_keeps_its_colours_and_steps(chat, writes):
     writes(RICH)
     chat.ask("Hello")
-    shown = {"h1": "Title", "strong": "bold words", "p code": "code", "ol[start='3'] ul": "inside"}
+    shown = {"h1": "Title", "strong": "bold words", "p code": "code", "li[value='4'] ul": "inside"}
     shown |= {"th:last-child": "Right", "blockquote": "The end.", "pre .syntax-name": "words"}
     for selector, text in shown.items():
         expect(chat.answer.locator(selector)).to_have_text(text)
@@ -158,13 +98,32 @@ def test_an_answer_parsed_step_by_step_equals_one_parsed_at_once(chat, front, wr
     assert first == second and first.count("<ol") == 1
 
 
+@on_both_screens
+def test_sums_names_and_paths_are_whole_and_formulas_and_addresses_are_set(chat, writes):
+    literal = r"2*3*4 = 24 in C:\src\__init__.py, at https://example.com/a_b_."
+    wide = r"\boxed{" + " + ".join([r"\frac{a}{b}"] * 30) + "}"
+    writes(f"<think>So \\(y_1\\)</think>{literal}\n\n\\(x^2\\) \\(\\odd\\)\n\\[\n{wide}\n\\]")
+    chat.ask("Hello")
+    expect(chat.answer.locator("mfrac")).to_have_count(30)
+    expect(chat.paragraphs.nth(1)).to_have_text(literal)
+    expect(chat.answer.get_by_role("link")).to_have_attribute("href", "https://example.com/a_b_")
+    expect(chat.answer.locator(".thinking msub")).to_have_text("y1")
+    expect(chat.answer).to_contain_text(r"\(\odd\)")
+    base, power = (each.bounding_box() for each in chat.find("msup > *").all())
+    assert power["y"] < base["y"] and power["x"] > base["x"]
+    assert chat.fits_the_screen()
+    guessed = chat.find(".displayed .by").first
+    guessed.dispatch_event("click")
+    expect(guessed).to_have_class(re.compile("chosen"))
+
+
 def test_markup_from_the_model_stays_text(chat, writes):
     links = "[a](javascript:window.hacked=1) <data:text/html,b> ![c](https://example.com/c.png)"
     writes(f"<think>{ATTACK}</think>{ATTACK}\n\n{links}\n\n```<img/src=x>\n{ATTACK}\n```")
     chat.ask(ATTACK)
     expect(chat.answer.locator("pre")).to_have_text(ATTACK)
     expect(chat.answer).to_contain_text("[a](javascript:window.hacked=1) <data:text/html,b> c")
-    assert chat.find("a").evaluate_all("all => all.map(a => a.href)") == [links[-26:-1]]
+    assert chat.find("main a").evaluate_all("all => all.map(a => a.href)") == [links[-26:-1]]
     assert chat.find("body script, body img").count() == 0
     assert chat.page.evaluate("window.hacked") is None
 
@@ -227,7 +186,7 @@ def test_trees_open_by_mouse_and_keyboard_and_a_legend_names_the_colours(visit, 
 
 
 @on_both_screens
-def test_the_largest_tree_is_wholly_on_screen(visit, marked, writes):
+def test_the_largest_tree_stays_legible_and_scrolls(visit, marked, writes):
     sentence = "The quick brown fox jumps over the lazy dog, packs my box with five dozen jugs. "
     writes(sentence * 3)
     with Engine(marked, drafters="lookup", draft_tokens=64, threads=1) as engine:
@@ -236,10 +195,34 @@ def test_the_largest_tree_is_wholly_on_screen(visit, marked, writes):
             chat = visit(front.url)
             chat.ask("Hello")
             assert chat.find("#tree .accepted").count() > 30
-            for token in chat.find("#tree .token").all():
-                on_screen(token)
+            sizes = "all => all.map(each => parseFloat(getComputedStyle(each).fontSize))"
+            assert min(chat.find("#tree :is(code, small)").evaluate_all(sizes)) >= 12
+            chat.find("#tree .token").last.scroll_into_view_if_needed()
+            on_screen(chat.find("#tree .token").last)
+            on_screen(chat.button("Next step"))
             on_screen(chat.message)
             assert chat.fits_the_screen()
+        finally:
+            front.vanish()
+
+
+def test_one_tree_shows_several_drafters_each_in_its_colour(visit, marked, writes):
+    writes("<think>to be or not to be or</think>to be or not to be")
+    with Engine(marked, drafters=f"lookup,model:{marked}", draft_tokens=12, threads=1) as engine:
+        front = UnreliableServer(Models.of(engine, ["m"]))
+        try:
+            chat = visit(front.url)
+            chat.ask("to be or not")
+            trees = [[node["drafter"] for node in each["step"]["tree"]] for each in front.steps]
+            mixed = next(number for number, tree in enumerate(trees) if len(set(tree)) > 1)
+            chat.page.reload()
+            expect(chat.find("#step-title")).to_contain_text(f"of {len(trees)}")
+            chat.find("#step").fill(str(mixed))
+            colours = "all => all.map(each => each.className.match(/by\\d/)[0])"
+            shown = chat.find("#tree .by").evaluate_all(colours)
+            assert len(shown) == len(trees[mixed])
+            assert set(shown) == set(chat.find("#legend .by").evaluate_all(colours))
+            assert len(set(shown)) == 2
         finally:
             front.vanish()
 
@@ -312,7 +295,7 @@ def test_stop_keeps_what_a_slow_server_wrote_and_hangs_up(chat, front, writes):
     chat.until(lambda: front.hang_ups)
     front.steps_allowed, front.hanging = math.inf, set()
     chat.ask("More")
-    assert said(front) == ["Hello", "**abc", "More"]
+    assert front.said == ["Hello", "**abc", "More"]
 
 
 @on_both_screens
@@ -369,12 +352,15 @@ def test_a_vanished_server_is_told_and_the_answer_goes_on_when_it_is_back(chat, 
         (200, "data: {half\n\n", "could not be read"),
     ],
 )
-def test_a_failure_is_told_until_it_is_mended(chat, front, writes, status, text, told):
+def test_a_failure_stays_on_its_turn_until_it_is_mended(chat, front, writes, status, text, told):
     writes("Mended.")
     front.replies[CHAT] = status, text
     chat.ask("Hello")
-    expect(chat.alerts).to_contain_text(told)
-    on_screen(chat.alerts)
+    expect(chat.status).to_contain_text(told)
+    on_screen(chat.status)
+    chat.page.reload()
+    expect(chat.status).to_contain_text(told)
+    expect(chat.button("Edit message")).to_be_hidden()
     front.replies.clear()
     chat.button("Try again").click()
     expect(chat.answer.locator("p")).to_have_text("Mended.")
@@ -387,17 +373,17 @@ def test_a_prompt_that_is_too_long_can_be_edited_and_sent_again(chat, front, wri
     writes(LINES, "Better.")
     chat.ask("Hello")
     chat.ask("word " * 1000)
-    expect(chat.alerts).to_have_text(re.compile("^That is too long for this model.*Shorten it by"))
-    on_screen(chat.alerts)
+    expect(chat.status).to_have_text(re.compile("This message is too long.*Shorten it by"))
+    on_screen(chat.status)
+    expect(chat.button("Try again")).to_be_hidden()
     chat.message.fill("Typed meanwhile")
     chat.button("Edit message").click()
     editor = chat.page.get_by_label("Edit the question")
     expect(editor).to_have_value("word " * 1000)
     editor.fill("word")
-    expect(chat.alerts).to_have_count(0)
     chat.button("Send again").click()
     on_screen(chat.answer.locator("p", has_text="Better."))
-    assert said(front) == ["Hello", LINES, "word"]
+    assert front.said == ["Hello", LINES, "word"]
     expect(chat.message).to_have_value("Typed meanwhile")
 
 
@@ -406,19 +392,29 @@ def test_a_wrong_key_is_told_until_it_is_right_and_loses_nothing(chat, front, wr
     writes("**Kept**")
     chat.ask("Hello")
     expect(chat.answer.locator("strong")).to_be_visible()
-    chat.until(lambda: "strong" in chat.page.evaluate("localStorage['outrider.turns']"))
     front.vanish()
     front.start(key="another")
     chat.page.reload()
     expect(chat.alerts).to_have_text("That API key is wrong.")
     on_screen(chat.alerts)
-    expect(chat.answer.locator("strong")).to_have_text("Kept")
+    expect(chat.answer).to_contain_text("**Kept**")
     chat.page.get_by_label("API key").fill("")
     expect(chat.alerts).to_have_text("This server needs an API key.")
     chat.page.get_by_label("API key").fill("世")
     expect(chat.alerts).to_have_text("That API key is wrong.")
     chat.log_in(" another ")
+    expect(chat.answer.locator("strong")).to_have_text("Kept")
     expect(chat.alerts).to_have_count(0)
+
+
+def test_an_answer_too_long_for_one_request_is_parsed_in_parts(chat, front):
+    text = ("word " * 2000 + "\n\n") * 6 + "**End**"
+    step = {"seconds": 0, "pieces": [], "checked": 0, "tree": []}
+    event = {"step": step, "choices": [{"delta": {"content": text}, "finish_reason": "stop"}]}
+    front.replies[CHAT] = 200, f"data: {json.dumps(event)}\n\ndata: [DONE]\n\n"
+    chat.ask("Hello")
+    expect(chat.answer.locator("strong")).to_have_text("End")
+    expect(chat.paragraphs).to_have_count(7)
 
 
 def test_text_that_could_not_be_parsed_is_shown_and_parsed_later(chat, front, writes):
@@ -444,11 +440,12 @@ def test_a_race_confirms_equal_text_and_is_part_of_the_conversation(chat, front,
     chat.ask("Hello", "Race")
     chat.page.reload()
     expect(chat.find(".verdict")).to_contain_text("The text is equal.")
+    expect(chat.paragraphs).to_have_count(2)
     lanes = chat.find(".lanes .answer").all()
     assert [bool(lane.locator(".by").count()) for lane in lanes] == [False, True]
     assert chat.fits_the_screen()
     chat.ask("Sure?")
-    assert said(front) == ["Hello", "to be or not to be or not", "Sure?"]
+    assert front.said == ["Hello", "to be or not to be or not", "Sure?"]
 
 
 def test_a_race_whose_texts_differ_says_so(chat, writes):
@@ -471,91 +468,7 @@ def test_a_reload_keeps_the_conversation_even_within_an_answer(chat, front, writ
     front.steps_allowed = math.inf
     chat.button("Continue").click()
     expect(chat.answer.locator("p")).to_have_text("abcdefghij")
-    assert said(front) == ["First", "to be or not to be", "Second", "abcd"]
-
-
-def test_editing_an_earlier_question_and_a_new_chat_can_be_undone(chat, front, writes):
-    writes("One.", "Two.", "Uno.")
-    chat.ask("First")
-    chat.ask("Second")
-    chat.page.get_by_role("button", name="Edit").first.click()
-    chat.page.get_by_label("Edit the question").fill("Primero")
-    chat.page.keyboard.press("Enter")
-    expect(chat.find(".answer p")).to_have_text(["Uno."])
-    assert said(front) == ["Primero"]
-    chat.button("Undo").click()
-    expect(chat.find(".answer p")).to_have_text(["One.", "Two."])
-    chat.button("New chat").click()
-    expect(chat.find(".turn")).to_have_count(0)
-    chat.button("Undo").click()
-    chat.page.reload()
-    expect(chat.find(".question")).to_have_text(["First", "Second"])
-
-
-def test_two_tabs_hold_one_conversation(chat, visit, front, writes):
-    writes("One.", "Two.")
-    other = visit(front.url)
-    chat.ask("First")
-    expect(other.answer).to_contain_text("One.")
-    other.ask("Second")
-    expect(chat.find(".answer p")).to_have_text(["One.", "Two."])
-
-
-@pytest.mark.parametrize(
-    ("sound", "damaged"),
-    [("}]}", ""), ('"version":1', '"version":2'), ('"pieces":[', '"pieces":[null,')],
-)
-def test_a_damaged_store_is_set_aside(chat, writes, sound, damaged):
-    writes("One.", "Two.")
-    chat.ask("First")
-    stored = chat.page.evaluate("localStorage['outrider.turns']").replace(sound, damaged)
-    chat.page.add_init_script(
-        f"localStorage['outrider.turns'] = localStorage['outrider.settings'] = {json.dumps(stored)}"
-    )
-    chat.page.reload()
-    expect(chat.alerts).to_contain_text("It was set aside")
-    chat.ask("Second")
-    expect(chat.find(".answer p")).to_have_text(["Two."])
-    assert chat.page.evaluate("localStorage['outrider.turns.unreadable']") == stored
-
-
-def leave_room(chat, characters):
-    chat.page.evaluate(
-        """room => {
-            let filler = "";
-            for (let size = 2 ** 23; size >= 1; size /= 2) {
-                try { filler = localStorage.filler = filler + "x".repeat(size); } catch {}
-            }
-            localStorage.filler = filler.slice(room);
-        }""",
-        characters,
-    )
-
-
-def test_a_full_store_gives_up_the_trees_before_the_text(chat, writes):
-    text = "to be or not " * 40
-    writes(text, text * 5)
-    leave_room(chat, 3000)
-    chat.ask("First")
-    chat.page.reload()
-    expect(chat.answer.locator("p")).to_have_text(text)
-    expect(chat.find("#step-summary")).to_contain_text("This tree was dropped")
-    expect(chat.alerts).to_have_count(0)
-    chat.set("Most tokens", "")
-    chat.ask("Second")
-    expect(chat.alerts).to_contain_text("storage is full")
-    expect(chat.answer.locator("p")).to_have_text(text * 5)
-
-
-def test_the_page_works_with_storage_switched_off(chat, writes):
-    writes("Fine.")
-    chat.page.add_init_script(
-        "Object.defineProperty(window, 'localStorage', { get() { throw new Error('Denied'); } })"
-    )
-    chat.page.reload()
-    chat.ask("Hello")
-    expect(chat.answer.locator("p")).to_have_text("Fine.")
-    expect(chat.alerts).to_contain_text("switched off")
+    assert front.said == ["First", "to be or not to be", "Second", "abcd"]
 
 
 # Settings
@@ -575,7 +488,7 @@ def test_settings_reach_the_model_and_outlast_a_reload(chat, front, writes):
     chat.page.reload()
     chat.button("Send").click()
     expect(chat.answer.locator("p")).to_have_text("Arr.")
-    assert said(front) == ["Be a pirate.", "Hello"]
+    assert front.said == ["Be a pirate.", "Hello"]
     assert front.bodies[CHAT][-1].items() >= {"temperature": 0.75, "enable_thinking": False}.items()
 
 
@@ -593,9 +506,8 @@ class TestSeveralModels:
         writes("Here.")
         picker = chat.page.get_by_label("Model", exact=True)
         chat.ask("Hello")
-        expect(chat.alerts).to_have_text("us/broken could not be loaded. Its files are gone.")
+        expect(chat.status).to_contain_text("us/broken could not be loaded. Its files are gone.")
         picker.select_option(label="sound")
-        expect(chat.alerts).to_have_count(0)
         chat.page.reload()
         expect(picker).to_have_value("us/sound")
         chat.button("Try again").click()

@@ -1,0 +1,68 @@
+// A turn's question on the page: its text or the box that edits it, and the turn's other versions.
+import { button, element, focusPrompt, onEscape, sendOnEnter, setText } from "./dom.js";
+import * as scroll from "./scroll.js";
+
+export class QuestionView {
+  #previous = button("‹", () => this.#step(-1));
+  #next = button("›", () => this.#step(1));
+  #place = element("span");
+  #stepper = element("span", "versions when-idle", this.#previous, this.#place, this.#next);
+  #controls = element("span", "buttons", this.#stepper, button("Edit", () => this.edit(), "quiet when-idle"));
+  view = element("div", "asked");
+  #versions = [];
+  #editor = null;
+
+  /** `actions` has `revise(turn, question)` and `showVersion(turn)`. */
+  constructor(turn, actions) {
+    this.turn = turn;
+    this.actions = actions;
+    this.#previous.ariaLabel = "Previous version";
+    this.#next.ariaLabel = "Next version";
+    this.#showText();
+  }
+
+  showVersions(versions) {
+    const index = versions.indexOf(this.turn);
+    this.#versions = versions;
+    this.#stepper.hidden = versions.length < 2;
+    this.#previous.disabled = index === 0;
+    this.#next.disabled = index === versions.length - 1;
+    setText(this.#place, `${index + 1}/${versions.length}`);
+  }
+
+  edit() {
+    const text = element("textarea", "", this.turn.question.text);
+    const send = () => {
+      const question = { ...this.turn.question, text: text.value };
+      if (text.value.trim()) this.actions.revise(this.turn, question);
+    };
+    const buttons = [button("Cancel", () => this.closeEdit()), button("Send again", send, "main when-idle")];
+    this.#editor = element("div", "editor", text, element("div", "buttons", ...buttons));
+    text.ariaLabel = "Edit the question";
+    sendOnEnter(text, send);
+    onEscape(this.#editor, () => this.closeEdit());
+    this.view.replaceChildren(this.#editor);
+    text.focus();
+    text.setSelectionRange(text.value.length, text.value.length);
+    this.view.scrollIntoView({ block: "nearest" });
+  }
+
+  closeEdit() {
+    if (!this.#editor) return;
+    this.#showText();
+    focusPrompt();
+  }
+
+  #showText() {
+    this.#editor = null;
+    this.view.replaceChildren(this.#controls, element("div", "question", this.turn.question.text));
+  }
+
+  /** The other version has a view of its own, to whose buttons the focus moves. */
+  #step(by) {
+    scroll.hold();
+    const { question } = this.actions.showVersion(this.#versions[this.#versions.indexOf(this.turn) + by]);
+    const [onward, back] = by < 0 ? [question.#previous, question.#next] : [question.#next, question.#previous];
+    (onward.disabled ? back : onward).focus();
+  }
+}
