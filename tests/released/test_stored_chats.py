@@ -42,6 +42,11 @@ def test_the_playground_shows_the_same_conversation_and_goes_on(second, target):
         chat.log_in(server.key)
         return chat
 
+    def shown(chat):
+        """Return each answer, and all guessed text. Stars are left out, as the release hid some."""
+        answers, guessed = (chat.find(s).all_text_contents() for s in (".answer", ".answer .by"))
+        return [text.replace("*", "") for text in answers], "".join(guessed).replace("*", "")
+
     flags = ["--drafters", "lookup", "--draft-tokens", 2, "--threads", 1]
     with sync_playwright() as playwright:
         expect.set_options(timeout=30_000)
@@ -55,19 +60,16 @@ def test_the_playground_shows_the_same_conversation_and_goes_on(second, target):
             chat.until(lambda: "Not sent" in chat.page.evaluate("JSON.stringify(localStorage)"))
             chat.page.reload()
             expect(chat.find(".unparsed:not(:empty)")).to_have_count(0)
-            answers = chat.find(".answer").all_text_contents()
-            guessed = chat.find(".answer .by").all_text_contents()
+            answers, guessed = shown(chat)
             (origin,) = chat.page.context.storage_state()["origins"]
         assert len(answers) >= 2 and all(answers) and guessed
 
         with serving(target, *flags) as server:
             chat = visit(server, origin["localStorage"])
-            expect(chat.find(".answer")).to_have_text(answers)
-            assert chat.find(".answer .by").all_text_contents() == guessed
+            chat.until(lambda: shown(chat) == (answers, guessed))
             chat.until(lambda: chat.page.evaluate("!localStorage['outrider.turns']"))
             chat.page.reload()  # now from IndexedDB
-            expect(chat.find(".answer")).to_have_text(answers)
-            assert chat.find(".answer .by").all_text_contents() == guessed
+            chat.until(lambda: shown(chat) == (answers, guessed))
             expect(chat.page.get_by_label("Most tokens")).to_have_value("24")
             expect(chat.message).to_have_value("Not sent yet")
             chat.button("Send").click()

@@ -172,6 +172,21 @@ def test_a_storage_with_no_room_for_the_trees_keeps_the_text(chat, visit, writes
     expect(other.find("#step-summary")).to_contain_text("This tree was dropped")
 
 
+def test_what_a_closing_page_could_not_save_is_stored_by_the_next(chat, visit, front, writes):
+    writes("One.", "abcdefghij")
+    chat.ask("First")
+    chat.page.evaluate("() => { IDBObjectStore.prototype.put = () => {}; }")  # as if too slow
+    front.steps_allowed = 4
+    chat.send("Second")
+    expect(chat.paragraphs).to_have_text(["One.", "abcd"])
+    chat.page.reload()
+    chat.until(lambda: "unsaved" not in chat.page.evaluate("Object.keys(localStorage).join()"))
+    other = visit(chat.page.url)
+    expect(other.paragraphs).to_have_text(["One.", "abcd"])
+    expect(other.status).to_contain_text("The page was closed")
+    expect(other.byline).to_contain_text("4 tokens")
+
+
 def test_with_storage_refused_conversations_go_on_and_can_be_exported(chat, front, writes):
     writes("One.", "Other.", "Two.")
     switch_off(chat, "indexedDB")

@@ -20,6 +20,7 @@ export let opened = Promise.resolve();
 
 export function start() {
   const migrated = library.migrate();
+  library.recover();
   if (migrated && !address()) nameAddress(migrated, drafts.load(""));
   addEventListener("hashchange", follow);
   follow();

@@ -64,6 +64,15 @@ export class Conversation {
     this.show(turn);
   }
 
+  /** Put unsaved turns in the place of any with their ids. Their parents may be loaded later. */
+  restore(unsaved) {
+    const isReplaced = (turn) => unsaved.some(({ id }) => id === turn.id);
+    const others = (turns) => [...turns].filter((turn) => !isReplaced(turn));
+    this.turns = [...others(this.turns), ...unsaved].sort((a, b) => a.created - b.created);
+    this.unsaved = new Set([...others(this.unsaved), ...unsaved]);
+    this.#shown.clear();
+  }
+
   /** Take in turns that were loaded. One whose parent is damaged follows the turn made before it. */
   include(loaded) {
     this.turns = [...new Set([...this.turns, ...loaded])].sort((a, b) => a.created - b.created);

@@ -50,7 +50,9 @@ export function write(conversation, { withSteps }) {
     for (const turn of [...(isNew ? conversation.turns : conversation.unsaved)]) {
       const stored = await done(stores.turns.get([id, turn.id]));
       if (stored !== undefined) forkIfOvertaken(turn, stored);
-      putTurn(stores, id, turn, withSteps);
+      turn.saved = Math.max(Date.now(), turn.saved + 1);
+      stores.turns.put(stamped(turn.record), [id, turn.id]);
+      if (withSteps) stores.steps.put(stamped(turn.steps), [id, turn.id]);
     }
     if (isNew) {
       for (const [turnId, value] of conversation.unreadable) stores.turns.put(value, [id, turnId]);
@@ -60,16 +62,6 @@ export function write(conversation, { withSteps }) {
       stores.headers.put({ ...header, updated: Math.max(updated, header.updated), last }, id);
     }
   });
-}
-
-/** Store the unsaved turns of a page that is closing, and so has no time to read anything first. */
-export function writeAtOnce(conversation) {
-  if (!database) return;
-  const transaction = database.transaction(STORES, "readwrite");
-  const stores = storesOf(transaction);
-  for (const turn of conversation.unsaved) putTurn(stores, conversation.id, turn, true);
-  if (!conversation.isStored) stores.headers.put(stamped(conversation.header), conversation.id);
-  transaction.commit();
 }
 
 /** Store the steps of those turns that have none stored. */
@@ -103,19 +95,13 @@ export function remove(id) {
   });
 }
 
-function putTurn(stores, id, turn, withSteps) {
-  turn.saved = Math.max(Date.now(), turn.saved + 1);
-  stores.turns.put(stamped(turn.record), [id, turn.id]);
-  if (withSteps) stores.steps.put(stamped(turn.steps), [id, turn.id]);
-}
-
 /** Do some work in one transaction, and return its result once that is on the disk. */
 async function transact(mode, work) {
   database ??= await open();
   const transaction = database.transaction(STORES, mode, { durability: "strict" });
   const ended = new Promise((resolve) => (transaction.oncomplete = transaction.onabort = resolve));
   try {
-    const result = await work(storesOf(transaction));
+    const result = await work(Object.fromEntries(STORES.map((name) => [name, transaction.objectStore(name)])));
     if ((await ended).type === "abort") throw new Error("it gave up a write");
     return result;
   } catch (error) {
@@ -134,10 +120,6 @@ async function open() {
     database = null;
   };
   return opened;
-}
-
-function storesOf(transaction) {
-  return Object.fromEntries(STORES.map((name) => [name, transaction.objectStore(name)]));
 }
 
 async function entries(store, range) {

@@ -4,8 +4,8 @@ import { Conversation } from "../chat/conversation.js";
 import { Turn } from "../chat/turn.js";
 import * as database from "./database.js";
 import * as drafts from "./drafts.js";
-import { attempt } from "./local.js";
 import { earlierConversations } from "./migration.js";
+import * as rescue from "./rescue.js";
 import { isHeader, isSteps, isTurn } from "./shapes.js";
 
 const DAMAGED = "A damaged conversation";
@@ -18,6 +18,7 @@ export const events = new EventTarget();
 
 const inMemory = new Map(); // by id: the open conversation, and any that are running or unsaved
 const otherTabs = new BroadcastChannel("outrider");
+const changes = new WeakMap(); // for each turn, how often a save of it has been asked for
 let queue = Promise.resolve();
 
 /** Return `{ id, title, updated }` for each conversation that has this text, the latest first. */
@@ -57,9 +58,11 @@ export function keepOnly(shown) {
 
 /** Store a turn that has changed, any that failed before, and which versions are shown. */
 export function save(conversation, turn = null) {
-  if (turn) conversation.unsaved.add(turn);
+  if (turn) {
+    conversation.unsaved.add(turn);
+    changes.set(turn, (changes.get(turn) ?? 0) + 1);
+  }
   return enqueue(async () => {
-    if (turn) conversation.unsaved.add(turn); // again, as an earlier save has ended meanwhile
     try {
       await write(conversation);
     } catch (error) {
@@ -81,6 +84,7 @@ export async function rename(id, title) {
 export async function remove(id) {
   forget(id);
   drafts.remove(id);
+  rescue.remove(id);
   await enqueue(() => database.remove(id));
   announce("deleted", id);
   for (const conversation of withUnsavedTurns()) save(conversation); // there may be room now
@@ -114,14 +118,35 @@ export function migrate() {
   return latest;
 }
 
+/** Store the turns that a page had not saved when it was closed. */
+export function recover() {
+  const left = rescue.leftTurns();
+  for (const id of new Set(left.map((each) => each.id))) {
+    const own = left.filter((each) => each.id === id);
+    const [turns, turnIds] = [own.map(({ turn }) => turn), own.map(({ turn }) => turn.id)];
+    const conversation = inMemory.get(id) ?? new Conversation(id);
+    inMemory.set(id, conversation);
+    enqueue(async () => {
+      conversation.title ||= own[0].title;
+      conversation.restore(turns);
+      await load(conversation);
+      await write(conversation);
+      for (const turnId of turnIds) rescue.remove(id, turnId); // a turn that forked has a new id
+      announce("changed", id);
+    });
+  }
+}
+
 async function write(conversation) {
   if (conversation.isDeleted) return;
-  const written = [...conversation.unsaved];
-  const ids = written.map((turn) => turn.id);
+  const written = [...conversation.unsaved].map((turn) => ({ turn, id: turn.id, change: changes.get(turn) }));
   await database.write(conversation, { withSteps: true });
-  for (const turn of written) conversation.unsaved.delete(turn);
+  for (const { turn, id, change } of written) {
+    if (change === changes.get(turn)) conversation.unsaved.delete(turn);
+    rescue.remove(conversation.id, id);
+  }
   conversation.isStored = true;
-  const hasForked = written.some((turn, index) => turn.id !== ids[index]);
+  const hasForked = written.some(({ turn, id }) => turn.id !== id);
   if (hasForked) await load(conversation); // for the other tab's version
   if (!hasUnsavedTurns()) emit("saved");
 }
@@ -130,7 +155,7 @@ async function write(conversation) {
 async function load(conversation) {
   const isNews = (record) => isTurn(record) && record.saved !== conversation.find(record.id)?.saved;
   const { header, turns } = await database.read(conversation.id, isNews);
-  const [isFirstLoad, loaded] = [!conversation.turns.length, []];
+  const [isFirstLoad, loaded] = [!conversation.isStored, []];
   for (const { id, record, steps } of turns) {
     if (!isTurn(record)) conversation.unreadable.set(id, record);
     if (!isNews(record)) continue;
@@ -145,7 +170,7 @@ async function load(conversation) {
   if (header === undefined) return;
   conversation.isStored = true;
   conversation.title = isHeader(header) ? header.title : DAMAGED;
-  if (isFirstLoad) conversation.show(conversation.find(header?.last));
+  if (isFirstLoad) conversation.show([...conversation.unsaved].at(-1) ?? conversation.find(header?.last));
 }
 
 function forget(id) {
@@ -187,8 +212,7 @@ otherTabs.onmessage = async ({ data: { type, id } }) => {
 
 addEventListener("pagehide", () => {
   for (const conversation of inMemory.values()) {
-    const running = conversation.turns.find((turn) => turn.progress);
-    if (running) conversation.unsaved.add(Object.assign(running, { state: "interrupted" }));
-    if (conversation.unsaved.size) attempt(() => database.writeAtOnce(conversation));
+    for (const turn of conversation.turns) if (turn.progress) conversation.unsaved.add(turn);
+    rescue.leave(conversation);
   }
 });

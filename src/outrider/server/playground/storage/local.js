@@ -1,5 +1,5 @@
 // Small values, such as the settings. The browser's storage may be full, damaged or switched off.
-import { SMALL_VALUES } from "./shapes.js";
+import { LOCAL_VALUES } from "./shapes.js";
 
 const VERSION = 1;
 
@@ -15,8 +15,14 @@ class Area {
   /** Return what is stored, or null. A name such as "draft.1f2e" has the shape of its first part. */
   load(name) {
     const stored = attempt(() => JSON.parse(this.loadText(name)));
-    const hasShape = SMALL_VALUES[name.split(".")[0]];
+    const hasShape = LOCAL_VALUES[name.split(".")[0]];
     return stored?.version === VERSION && hasShape(stored.value) ? stored.value : null;
+  }
+
+  /** Return the stored names that start like this. */
+  names(start) {
+    const keys = attempt(() => Object.keys(window[this.storage])) ?? [];
+    return keys.filter((key) => key.startsWith(`outrider.${start}`)).map((key) => key.slice("outrider.".length));
   }
 
   loadText(name) {

@@ -55,8 +55,9 @@ export const isTurnOfVersion1 = record({
 });
 
 // In local storage, by name.
-export const SMALL_VALUES = {
+export const LOCAL_VALUES = {
   settings: (value) => isObject(value) && Object.values(value).every(text),
+  unsaved: record({ id: text, title: text, record: isTurn, steps: optional(isSteps) }),
   model: text,
   draft: text,
   key: text,
