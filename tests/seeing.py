@@ -1,6 +1,8 @@
 """Tiny random models that see, each with its family's own processor and encoder."""
 
+import base64
 import copy
+import io
 
 import numpy as np
 import pytest
@@ -150,3 +152,44 @@ def their_logits(model, processor, chat):
         )
     with torch.no_grad():
         return inputs["input_ids"][0].tolist(), model(**inputs).logits[0].numpy()
+
+
+def saved_as(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def in_base64(image):
+    return base64.b64encode(saved_as(image)).decode()
+
+
+def bodies(data, question):
+    """Return, by route, a body that asks about an image, and a way to its answer."""
+    url, text = f"data:image/png;base64,{data}", {"type": "text", "text": question}
+    source = {"type": "base64", "media_type": "image/png", "data": data}
+    usual = {"model": "m", "temperature": 0, "stream": False}
+
+    def said(*parts):
+        return [{"role": "user", "content": list(parts)}]
+
+    chat = {"messages": said({"type": "image_url", "image_url": {"url": url}}, text)}
+    given = said({"type": "input_image", "image_url": url}, text | {"type": "input_text"})
+    ollama = {"messages": [{"role": "user", "content": question, "images": [data]}]}
+    return {
+        "/v1/chat/completions": (
+            usual | chat | {"max_tokens": 16},
+            lambda reply: reply["choices"][0]["message"]["content"],
+        ),
+        "/v1/responses": (
+            usual | {"input": given, "max_output_tokens": 16},
+            lambda reply: reply["output"][0]["content"][0]["text"],
+        ),
+        "/v1/messages": (
+            usual | {"messages": said({"type": "image", "source": source}, text), "max_tokens": 16},
+            lambda reply: reply["content"][0]["text"],
+        ),
+        "/api/chat": (
+            usual | ollama | {"options": {"num_predict": 16}},
+            lambda reply: reply["message"]["content"],
+        ),
+    }

@@ -78,5 +78,6 @@ def test_typing_on_reuses_the_pages_before_the_cursor(ask, engine):
 def test_a_long_file_loses_what_is_far_from_the_cursor(ask, engine, writes):
     writes("x")
     long = "far " * engine.max_context
-    assert ask(f"{long}near", f"close{long}", input_extra=[{"text": long}]).json()["content"] == "x"
+    reply = ask(f"{long}near", f"close{long}", input_extra=[{"text": long}]).json()
+    assert reply["content"] == "x" and reply["truncated"]
     assert "near<|fim_suffix|>close" in writes.prompts[0]

@@ -71,8 +71,7 @@ class Picture:
 
 def _check_size(size: int) -> None:
     if size > LARGEST_IMAGE:
-        limit = size_text(LARGEST_IMAGE)
-        raise OutriderError(f"The image has {size_text(size)}, and the limit is {limit}.")
+        raise OutriderError(f"The image is over the limit of {size_text(LARGEST_IMAGE)}.")
 
 
 def _decoded(text: str) -> bytes:

@@ -39,6 +39,7 @@ class InfillBody(f.Generating):
     least_indent: Annotated[int, Field(ge=0)] = 0
     most_milliseconds: float = -1
     response_fields: f.List[str] = []
+    _is_truncated: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -74,6 +75,7 @@ class InfillBody(f.Generating):
             except PromptTooLong:
                 if not (files or prefix or suffix):
                     raise
+            self._is_truncated = True
             if files:
                 files = files[(len(files) + 1) // 2 :]
             elif 3 * len(suffix) > len(prefix):
@@ -84,12 +86,15 @@ class InfillBody(f.Generating):
     def reply(
         self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
     ) -> Reply:
-        return InfillReply(served.name, self, streams)
+        return InfillReply(served.name, self, streams, self._is_truncated)
 
 
 class InfillReply(Reply):
-    def __init__(self, name: str, body: InfillBody, streams: Sequence[Stream]) -> None:
+    def __init__(
+        self, name: str, body: InfillBody, streams: Sequence[Stream], is_truncated: bool
+    ) -> None:
         super().__init__(streams)
+        self._is_truncated = is_truncated
         self._name, self._body, self._reason = name, body, "none"
         # A line end, and then a line that is indented less than the editor asked for.
         self._dedent = re.compile(rf"\n[ \t]{{0,{max(0, body.least_indent - 1)}}}\S")
@@ -153,7 +158,11 @@ class InfillReply(Reply):
             timings[f"{name}_per_token_ms"] = 1000 * seconds / max(1, count)
             timings[f"{name}_per_second"] = count / seconds if seconds else 0.0
         answer = {"index": 0, "content": content, "stop": True, "stop_type": self._reason}
-        answer |= {"model": self._name, "truncated": False, "tokens_cached": metrics.cached_tokens}
+        answer |= {
+            "model": self._name,
+            "truncated": self._is_truncated,
+            "tokens_cached": metrics.cached_tokens,
+        }
         answer |= {"tokens_evaluated": metrics.prompt_tokens, "timings": timings}
         answer["tokens_predicted"] = metrics.output_tokens
         if not (wanted := self._body.response_fields):
