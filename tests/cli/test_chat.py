@@ -84,7 +84,12 @@ def test_ollamas_spellings_of_settings(words, setting):
 
 def test_a_mistyped_command_does_not_reach_the_model(target):
     text, notes = chat(target, "/sav trip", "/clear all", "/show info", "/save no/such")
-    assert not text and notes.count("is no command") == 3 and "no folder no" in notes
+    assert (
+        not text
+        and notes.count("is no command") == 2
+        and "takes nothing after it" in notes
+        and "no folder no" in notes
+    )
     assert not chat(target, "/think about it", "/no_think")[0]
     assert chat(target, "//think about it")[0] != chat(target, "///think about it")[0]
     assert chat(target, "/usr/bin is a folder")[0]

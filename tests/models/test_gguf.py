@@ -176,7 +176,7 @@ def test_a_sentencepiece_tokenizer_comes_back(tmp_path):
         ({"tokenizer.ggml.model": "bert"}, "kind 'bert'"),
         ({"tokenizer.ggml.token_type": [1]}, "token_type"),
         ({"llama.rope.scaling.type": "dynamic"}, "'dynamic'"),
-        ({"llama.attention.causal": False}, "attention.causal"),
+        ({"llama.attention.causal": False}, "makes embeddings"),
         ({"llama.attention.clamp_kqv": 8.0}, "clamp_kqv"),
         ({"prism.hadamard.version": 1}, "rotated weights"),
         ({"llama.block_count": 3}, "lacks the tensor blk.2"),

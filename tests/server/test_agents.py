@@ -162,7 +162,7 @@ def test_what_responses_lacks_is_named(post, change, param):
     ("change", "named"),
     [
         ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "is hosted"),
-        ({"messages": IMAGE}, "messages[0].content[0] is a part of type 'input_image'"),
+        ({"messages": IMAGE}, "messages[0].content[0] is a part of type 'image'"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"messages": [{"role": "user", "content": "a" * 5000}]}, "prompt is too long: 50"),
     ],

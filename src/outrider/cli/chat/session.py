@@ -34,6 +34,7 @@ COMMANDS = {
     "/exit": "End the chat, as Ctrl-D does.",
 }
 EXITS = ("/exit", "/bye")
+_WORDS = [*(usage.split()[0] for usage in COMMANDS), *EXITS]
 _KEYS = 'Alt-Enter starts a new line. A turn that starts with """ goes on until the next """.'
 _ESCAPE = "To send a line that begins like a command, such as /think, begin it with //."
 _COMMAND = re.compile(r"(/(?:[a-zA-Z][\w-]*|\?))(?:\s+(.*))?", re.DOTALL)
@@ -44,7 +45,7 @@ Show = Callable[[Stream, Iterator[Chunk]], None]  # shows the chunks, and the st
 def _nearest(word: str) -> str:
     if word == "/show":
         return " Did you mean /set?"
-    return suggestion(word, [*(usage.split()[0] for usage in COMMANDS), *EXITS])
+    return suggestion(word, _WORDS)
 
 
 class Session:
@@ -111,7 +112,9 @@ class Session:
                     _ESCAPE,
                 ):
                     note(text)
-            case str(word), _:
+            case str(word), _ if word in _WORDS and "\n" not in line:
+                note(f"{word} takes nothing after it. {_ESCAPE}")
+            case str(word), _ if word not in _WORDS:  # a pasted text may begin with a known one
                 said = line.partition("\n")[0][:40]
                 note(f"{said} is no command.{_nearest(word)} /help lists them. {_ESCAPE}")
             case _:
