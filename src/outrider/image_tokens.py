@@ -19,7 +19,7 @@ class Vectors(Protocol):
     """What the encoder makes of one image. That takes seconds, so it is done only when needed."""
 
     def are_ready(self) -> bool:
-        """Begin to encode, if nobody has. Raise the error with which that has failed."""
+        """Begin to encode, if the encoder is free. Raise the error with which that has failed."""
 
     def row(self, number: int) -> NDArray[np.float32]: ...
 

@@ -1,10 +1,13 @@
 """Images in chats, in the caches and beside other requests."""
 
+import gc
 import threading
+import weakref
 
 import pytest
 
 from outrider import Engine, OutriderError, Sampling
+from outrider.files.images import Picture
 from outrider.vision.on_torch import TorchEncoder
 from tests.seeing import asking, noise, saved_as
 
@@ -66,6 +69,38 @@ def test_others_are_answered_while_an_image_is_encoded_and_if_that_fails(engine,
     go_on.set()
     with pytest.raises(OutriderError, match="cannot read this image: division by zero"):
         waiting.result()
+
+
+def test_a_busy_encoder_holds_up_no_known_image_and_queues_no_cancelled_one(engine, monkeypatch):
+    engine.generate(asking(ONE, "What?"), FEW)
+    begun, go_on, images, encode = threading.Event(), threading.Event(), [], TorchEncoder.encode
+
+    def slowly(encoder, image):
+        images.append(image)
+        begun.set()
+        assert go_on.wait(20)
+        return encode(encoder, image)
+
+    monkeypatch.setattr(TorchEncoder, "encode", slowly)
+    slow = engine.stream(asking(OTHER, "What?"), FEW)
+    assert begun.wait(20)
+    given_up = engine.stream(asking(noise(2), "What?"), FEW)
+    engine.generate(asking("Look: ", ONE, "What?"), FEW)
+    given_up.cancel()
+    engine.generate("Hello", FEW)
+    go_on.set()
+    slow.result()
+    engine.generate(asking(noise(3), "What?"), FEW)
+    assert images == [OTHER, noise(3)]
+
+
+def test_tokens_keep_no_picture_once_it_is_encoded(engine):
+    picture = Picture.of(ONE)
+    tokens, kept = engine.encode(asking(picture, "What?")), weakref.ref(picture)
+    del picture
+    engine.generate(tokens, FEW)
+    gc.collect()
+    assert kept() is None
 
 
 def test_a_draft_model_skips_images(sees, engine):

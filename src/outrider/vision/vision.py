@@ -31,7 +31,8 @@ class Vision:
         self._name, self._load, self._pauses_in_grids = name, load, pauses_in_grids
         self._layouts = LRUCache[Key, Layout](_MOST_LAYOUTS)
         self._vectors = LRUCache[Key, FloatArray](_MOST_BYTES, lambda rows: rows.nbytes)
-        self._caches, self._loading, self._encoding = (threading.Lock() for _ in range(3))
+        self._caches, self._loading = threading.Lock(), threading.Lock()
+        self.encoding = threading.Lock()  # held around `encoded`: one image at a time
 
     def layout(self, picture: Picture, salt: Hashable) -> Layout:
         with self._caches:
@@ -46,7 +47,7 @@ class Vision:
     def tokens(self, picture: Picture, salt: Hashable) -> list[int]:
         layout, tokens, first = self.layout(picture, salt), list[int](), 0
         key = hashlib.sha256(self._encoder.identity.encode() + picture.digest).digest()
-        vectors = _Vectors(functools.partial(self._encoded, picture, salt))
+        vectors = _Vectors(self, picture, salt)
         for each in layout:
             if isinstance(each, Rows):
                 seen = self._encoder.sees_images_whole
@@ -63,12 +64,14 @@ class Vision:
             self._layouts.clear()
             self._vectors.clear()
 
-    def _encoded(self, picture: Picture, salt: Hashable) -> FloatArray:
+    def remembered(self, picture: Picture, salt: Hashable) -> FloatArray | None:
+        with self._caches:
+            return self._vectors.get((salt, picture.digest))
+
+    def encoded(self, picture: Picture, salt: Hashable) -> FloatArray:
         count = sum(each.length for each in self.layout(picture, salt) if isinstance(each, Rows))
-        with self._encoding, self._explained():  # one image at a time, and each alone
-            with self._caches:
-                rows = self._vectors.get((salt, picture.digest))
-            if rows is None:
+        with self._explained():
+            if (rows := self.remembered(picture, salt)) is None:
                 rows = np.ascontiguousarray(self._encoder.encode(picture.pixels()), np.float32)
             if len(rows) != count or not np.isfinite(rows).all():
                 raise OutriderError(f"The image encoder of {self._name} gives unusable vectors.")
@@ -93,25 +96,48 @@ class Vision:
 
 
 class _Vectors:
-    """They are encoded on a thread of their own, so that other requests' answers go on."""
+    """They are encoded on a thread of their own, so that other requests' answers go on.
 
-    def __init__(self, encode: Callable[[], FloatArray]) -> None:
-        self._encode, self._rows = encode, Future[FloatArray]()
+    Nothing queues for the encoder. A request asks again at each step, so if it is cancelled while
+    it waits, its image is never encoded.
+    """
+
+    def __init__(self, vision: Vision, picture: Picture, salt: Hashable) -> None:
+        self._vision, self._salt = vision, salt
+        self._picture: Picture | None = picture  # until the work has begun
+        self._rows, self._beginning = Future[FloatArray](), threading.Lock()
 
     def are_ready(self) -> bool:
-        if self._rows.done():
-            return self._rows.result() is not None
-        if not self._rows.running() and self._rows.set_running_or_notify_cancel():
-            threading.Thread(target=self._run, name="outrider-image", daemon=False).start()
-        return False
+        self._begin(waits=False)
+        return self._rows.done() and self._rows.result() is not None
 
     def row(self, number: int) -> FloatArray:
-        self.are_ready()
+        self._begin(waits=True)
         row: FloatArray = self._rows.result()[number]
         return row
 
-    def _run(self) -> None:
+    def _begin(self, waits: bool) -> None:
+        with self._beginning:
+            if (picture := self._picture) is None:
+                return
+            if (rows := self._vision.remembered(picture, self._salt)) is not None:
+                self._rows.set_result(rows)
+            elif self._vision.encoding.acquire(blocking=waits):
+                try:
+                    threading.Thread(
+                        target=self._run, args=[picture], name="outrider-image", daemon=False
+                    ).start()
+                except RuntimeError:  # the system has no thread left
+                    self._vision.encoding.release()
+                    raise
+            else:
+                return
+            self._picture = None
+
+    def _run(self, picture: Picture) -> None:
         try:
-            self._rows.set_result(self._encode())
+            self._rows.set_result(self._vision.encoded(picture, self._salt))
         except BaseException as error:
             self._rows.set_exception(error)
+        finally:
+            self._vision.encoding.release()
