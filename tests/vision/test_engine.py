@@ -7,9 +7,11 @@ import weakref
 import pytest
 
 from outrider import Engine, OutriderError, Sampling
+from outrider.engine.request import Request
 from outrider.files.images import Picture
 from outrider.vision.on_torch import TorchEncoder
-from tests.seeing import asking, noise, saved_as
+from tests.seeing import asking, noise, saved_as, seeing_model
+from tests.tiny import edit_json
 
 FEW = Sampling(max_tokens=8, min_tokens=8, logprobs=0)
 ONE, OTHER = noise(0), noise(1)
@@ -130,3 +132,13 @@ def test_a_bad_image_is_refused_in_the_question_and_left_out_before_it(engine):
 def test_text_is_never_taken_for_an_image(engine):
     tokens = engine.encode(asking(ONE, "<image>"))
     assert tokens.count(engine.tokenizer.special_token("<image>")) == 0
+
+
+def test_truncation_counts_the_rows_of_images(tmp_path):
+    seeing_model("idefics3", tmp_path, max_position_embeddings=8192)
+    edit_json(tmp_path / "processor_config.json", image_seq_len=200)
+    engine, chat = Engine(tmp_path, drafters="none"), []
+    for seed in range(8):
+        chat += [*asking(noise(seed), "What?"), {"role": "assistant", "content": "A cat."}]
+    tokens = engine.prompt_tokens(Request(chat[:-1], FEW, truncation="auto"))
+    assert 8192 // 2 < len(tokens) < 8192 < len(engine.encode(chat[:-1]))

@@ -151,7 +151,8 @@ class Admission:
 
         room = min(self._encoder.max_context, self._capacity)
         most = max(1, room - min(max_tokens or room, room // 4))
-        chat = truncated(request.prompt, count, most, self._encoder.tokenizer)
+        image_rows = functools.partial(self._encoder.image_rows, request)
+        chat = truncated(request.prompt, count, most, self._encoder.tokenizer, image_rows)
         return dataclasses.replace(request, prompt=chat)
 
     @property

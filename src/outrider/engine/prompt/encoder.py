@@ -49,6 +49,13 @@ class Encoder:
             return request
         return replace(request, prompt=self.images.read(request.prompt, _salt(request)))
 
+    def image_rows(self, request: Request, message: Message) -> int:
+        """Count the tokens of the images in a message that `with_pictures` has read."""
+        if not self.images:
+            return 0
+        vision, salt = self.images.vision, _salt(request)
+        return sum(len(vision.tokens(picture, salt)) for picture in with_marks([message])[1])
+
     def fitted(self, request: Request, instead: Prompt | None = None) -> tuple[Prompt, Variables]:
         """Return a request's prompt, or another `instead`, and its variables.
 

@@ -18,6 +18,7 @@ def truncated(
     count: Callable[[Sequence[Message]], int],
     most: int,
     tokenizer: Tokenizer,
+    image_rows: Callable[[Message], int],
 ) -> Sequence[Message]:
     """Return a chat of at most `most` tokens by `count`, or else the shortest that makes sense.
 
@@ -48,8 +49,12 @@ def truncated(
 
     if fits(opening):
         return chat
-    texts = (f"{each.get('content')}{each.get('tool_calls') or ''}" for each in chat[opening:])
-    sizes = (len(tokenizer.encode(text)) + _AROUND_A_MESSAGE for text in texts)
+
+    def size(message: Message) -> int:
+        text = f"{message.get('content')}{message.get('tool_calls') or ''}"
+        return len(tokenizer.encode(text)) + image_rows(message) + _AROUND_A_MESSAGE
+
+    sizes = map(size, chat[opening:])
     before = dict(enumerate(itertools.accumulate(sizes, initial=0), opening))  # tokens, roughly
     steps = itertools.groupby(starts, lambda start: 4 * before[start] // most)
     cuts = [opening, *(next(group) for step, group in steps if step), *starts[-1:]]
