@@ -7,6 +7,8 @@ import pytest
 from PIL import Image
 
 from outrider import Sampling
+from outrider.server.access import Caller
+from outrider.server.apis import store
 from tests.cli.test_commands import invoke
 from tests.seeing import asking, bodies, in_base64, noise
 from tests.serving import serving
@@ -89,3 +91,11 @@ def test_batch_takes_a_column_of_paths(sees, answer, tmp_path):
     rows = list(map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines()))
     assert [row["text"] for row in rows[:2]] == [answer(ONE), answer(OTHER)]
     assert "no image file" in rows[2]["error"] and "nothing in photo" in rows[3]["error"]
+
+
+def test_a_response_that_is_too_large_to_keep_pushes_no_other_out(monkeypatch):
+    monkeypatch.setattr(store, "LARGEST_STORE", 2000)
+    kept, caller = store.ItemStore(), Caller(*[""] * len(Caller._fields))
+    kept.put(caller, "text", store.Stored([{"content": "Hi"}]))
+    kept.put(caller, "photo", store.Stored([{"image_url": in_base64(noise(0, 200, 200))}]))
+    assert kept.get(caller, "text") and not kept.get(caller, "photo")

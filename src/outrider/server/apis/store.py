@@ -42,6 +42,8 @@ class ItemStore:
 
     def put(self, caller: Caller, id: str, stored: Stored) -> None:
         data = zlib.compress(json.dumps(stored).encode(), 1)
+        if len(data) + _OVERHEAD > LARGEST_STORE:  # its images would only push all others out
+            return
         with self._lock:
             self._entries[_key(caller, id)] = data
             self._size += len(data) + _OVERHEAD
