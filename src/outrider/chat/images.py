@@ -21,8 +21,8 @@ log = logging.getLogger("outrider")
 MOST_IMAGES = 100  # in a chat
 PICTURES = "outrider_pictures"  # a variable of a fitted chat: what its marks stand for
 _MARK = str(10**30 + secrets.randbelow(10**30))  # digits pass through a template's filters
-MARKS = re.compile(rf"{_MARK}(\d{{3}})")
-AFTER_A_ROLE = re.compile(rf"(?<=:) (?={_MARK})")
+MARKS = re.compile(rf"{_MARK}[01](\d{{3}})")  # 1 if it opens its message; then its number
+AFTER_A_ROLE = re.compile(rf"(?<=:) (?={_MARK}1)")
 _KINDS = ("image", "image_url", "input_image")
 
 
@@ -66,7 +66,7 @@ def with_marks(messages: Sequence[Message]) -> tuple[list[Message], list[Picture
             is_beside_image = _is_image(before) or _is_image(part)
             if _is_image(part):
                 pictures.append(part["image"])
-                part = {"text": f"{_MARK}{len(pictures) - 1:03}"}
+                part = {"text": f"{_MARK}{int(not joined)}{len(pictures) - 1:03}"}
             if is_beside_image and joined and _is_text(joined[-1]) and _is_text(part):
                 part = {"text": joined.pop()["text"] + part["text"]}
             joined.append(part)
@@ -87,12 +87,37 @@ def placeholder_in(template: ChatTemplate) -> tuple[str, bool]:
     """Return what a template writes for an image, and if it drops the blank before a first one."""
     image, (one, other) = {"type": "image"}, ({"type": "text", "text": t} for t in ("7a7", "7b7"))
     placeholder = template.with_parts([one, image, other]).partition("7a7")[2].partition("7b7")[0]
+    if "type" in placeholder:  # it knows no parts, and has printed their list
+        return "", False
     if placeholder == "" or "7" in placeholder:  # it may take only one text
         first, alone = (template.with_parts(parts) for parts in ([image, other], [other]))
         return first.partition("7b7")[0].removeprefix(alone.partition("7b7")[0]), False
     as_text = template.with_parts([{"type": "text", "text": _MARK}])
     without_blank = as_text.replace(f" {_MARK}", placeholder)
     return placeholder, without_blank == template.with_parts([image])
+
+
+def arranger_of(template: ChatTemplate) -> Callable[[Message], Message]:
+    """Return what does to a user's parts what the template would, if it got them apart.
+
+    Gemma's trim each text. Ministral's puts a lone image before a lone text.
+    """
+    image, text = {"type": "image"}, {"type": "text", "text": " 7a7 "}
+    written = template.with_parts([image, text, image])
+    trims = "7a7" in written and "7a7 " not in written
+    one_way, other = template.with_parts([text, image]), template.with_parts([image, text])
+    sorts = one_way == other != template.with_parts([text])
+
+    def arranged(message: Message) -> Message:
+        if not any(map(_is_image, parts := _parts(message))) or message.get("role") != "user":
+            return message
+        if trims:
+            parts = [{**p, "text": p["text"].strip()} if _is_text(p) else p for p in parts]
+        if sorts and len(parts) == 2 and not _is_image(parts[0]):
+            parts.reverse()
+        return _with_content(message, parts)
+
+    return arranged
 
 
 def _parts(message: object) -> list[Any]:

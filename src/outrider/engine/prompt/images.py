@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from outrider.chat import images
@@ -27,7 +27,8 @@ class ChatImages:
         self.vision, self._tokenizer = vision, tokenizer
 
     def read(self, chat: Sequence[Message], salt: Hashable) -> list[Message]:
-        return images.with_pictures(chat, lambda picture: self.vision.layout(picture, salt))
+        read = images.with_pictures(chat, lambda picture: self.vision.layout(picture, salt))
+        return list(map(self._arranged, read))
 
     def shown(self, rendered: str) -> str:
         """Return a rendered chat as the template would have written its images."""
@@ -54,6 +55,10 @@ class ChatImages:
     @functools.cached_property
     def _placeholder(self) -> tuple[str, bool]:
         return images.placeholder_in(self._tokenizer.template)
+
+    @functools.cached_property
+    def _arranged(self) -> Callable[[Message], Message]:
+        return images.arranger_of(self._tokenizer.template)
 
     def _blanks(self, tokens: list[int]) -> int:
         """Count the first tokens that are only blanks."""
