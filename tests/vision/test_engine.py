@@ -9,6 +9,7 @@ import pytest
 from outrider import Engine, OutriderError, Sampling
 from outrider.engine.request import Request
 from outrider.files.images import Picture
+from outrider.image_tokens import spans_in
 from outrider.vision.on_torch import TorchEncoder
 from tests.seeing import asking, noise, saved_as, seeing_model
 from tests.tiny import edit_json
@@ -103,6 +104,17 @@ def test_tokens_keep_no_picture_once_it_is_encoded(engine):
     engine.generate(tokens, FEW)
     gc.collect()
     assert kept() is None
+
+
+def test_neither_drafters_nor_reading_ahead_keep_the_vectors_of_old_images(sees):
+    with Engine(sees, drafters=["lookahead", "lookup", "recycle"]) as engine:
+        kept = []
+        for seed in range(6):
+            engine.prefill(tokens := engine.encode(asking(noise(seed), "?"))).wait()
+            engine.generate(tokens, Sampling(max_tokens=30, min_tokens=30))
+            kept.append(weakref.ref(next(spans_in(tokens))[1].vectors))
+        gc.collect()
+        assert [each() for each in kept[:-1]] == [None] * 5
 
 
 def test_a_draft_model_skips_images(sees, engine):

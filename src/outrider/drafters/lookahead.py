@@ -71,7 +71,8 @@ class Lookahead(Drafter):
 
     def open_sequence(self, text: Text) -> list[list[int]]:
         """Return the window as (levels, columns), with the oldest level first."""
-        return [random.Random(len(text.tokens)).choices(text.tokens, k=self.window)]
+        drawn = random.Random(len(text.tokens)).choices(text.tokens, k=self.window)
+        return [list(map(int, drawn))]  # so that the pool keeps no image
 
     def guess(self, text: Text, path: tuple[int, ...]) -> list[Guess]:
         return self._after([*text.tokens[-self.ngram :], *path], text.salt)

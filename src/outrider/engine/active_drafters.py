@@ -65,7 +65,8 @@ def release_text(drafters: Sequence[Drafter], text: Text) -> None:
 
 
 def remember_answer(drafters: Sequence[Drafter], text: Text) -> None:
-    answer, salt = text.tokens[max(0, text.prompt_length - _LEAD_IN) :], text.salt
+    # As plain numbers, or a drafter's memory would keep each image's vectors.
+    answer, salt = list(map(int, text.tokens[max(0, text.prompt_length - _LEAD_IN) :])), text.salt
     _tell(
         drafters, lambda d: d.observe(answer) if salt is None else d.observe_privately(answer, salt)
     )

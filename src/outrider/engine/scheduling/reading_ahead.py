@@ -20,6 +20,7 @@ from outrider.engine.answer.results import Chunk, Result
 from outrider.engine.scheduling.images import ENCODER_POLL
 from outrider.engine.scheduling.prompted import PromptedSequence
 from outrider.errors import first_line
+from outrider.image_tokens import has_images, without_vectors
 from outrider.runners.protocol import ModelRunner
 from outrider.speculation.batch import Batch, Plan, dropped_if_it_fails
 from outrider.speculation.drafter import ReadsPrompt, Text, backlog_of, can
@@ -74,6 +75,10 @@ class _Expectation:
     tokens: list[int]
     span: range = range(0)
     leftovers: list[Block] = field(default_factory=list)  # that were cached for a draft's end
+
+    def __post_init__(self) -> None:
+        if has_images(self.tokens):
+            self.tokens = list(without_vectors(self.tokens))
 
 
 def _replaces(newer: list[int], older: list[int]) -> bool:
