@@ -205,8 +205,8 @@ def test_with_storage_refused_conversations_go_on_and_can_be_exported(chat, fron
 
 def test_a_newer_database_is_told_and_left_alone(chat, writes):
     writes("One.")
-    chat.page.evaluate("new Promise(wake => indexedDB.open('outrider', 3).onsuccess = wake)")
+    chat.page.evaluate("new Promise(wake => indexedDB.open('outrider', 99).onsuccess = wake)")
     chat.ask("First")
     expect(chat.alerts).to_contain_text("A newer Outrider")
     expect(chat.paragraphs).to_have_text(["One."])
-    assert chat.page.evaluate("indexedDB.databases()") == [{"name": "outrider", "version": 3}]
+    assert chat.page.evaluate("indexedDB.databases()") == [{"name": "outrider", "version": 99}]

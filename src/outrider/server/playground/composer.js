@@ -1,4 +1,5 @@
 // The box in which the next message is typed, and its buttons.
+import * as attachments from "./attachments.js";
 import * as navigation from "./navigation.js";
 import * as drafts from "./storage/drafts.js";
 import * as transcript from "./transcript.js";
@@ -8,15 +9,19 @@ import * as notices from "./view/notices.js";
 const prompt = byId("prompt");
 
 async function send(racing) {
-  await navigation.opened;
-  if (!prompt.value.trim()) return prompt.focus();
-  if (!ask(prompt.value, racing)) return;
+  const address = navigation.address();
+  await Promise.all([navigation.opened, attachments.ready()]);
+  if (address !== navigation.address()) return; // the user has moved on
+  const question = { text: prompt.value, images: attachments.images() };
+  if (!question.text.trim() && !question.images.length) return prompt.focus();
+  if (!attachments.check() || !ask(question, racing, attachments.discard)) return;
   prompt.value = "";
   drafts.discard(navigation.address());
 }
 
-function ask(text, racing) {
-  if (!transcript.ask({ text }, racing)) return false;
+function ask(question, racing, onTaken = () => {}) {
+  if (!transcript.ask(question, racing)) return false;
+  onTaken();
   notices.clear("address");
   const { id } = transcript.conversation;
   if (id !== navigation.address()) navigation.nameAddress(id, prompt.value);
@@ -39,6 +44,6 @@ export function start() {
   prompt.oninput = () => drafts.save(navigation.address(), prompt.value);
   byId("stop").onclick = transcript.stop;
   for (const example of byId("examples").children) {
-    example.onclick = () => navigation.opened.then(() => ask(example.textContent, false));
+    example.onclick = () => navigation.opened.then(() => ask({ text: example.textContent }, false));
   }
 }

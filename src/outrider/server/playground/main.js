@@ -1,6 +1,7 @@
 // The playground: a chat page that shows each step's guesses. `chat/` holds the data and talks to
 // the server, `storage/` keeps it in the browser, `view/` draws it, and the modules beside this one
 // connect the three.
+import * as attachments from "./attachments.js";
 import * as composer from "./composer.js";
 import * as connection from "./connection.js";
 import * as navigation from "./navigation.js";
@@ -22,6 +23,7 @@ showLegend();
 warnings.start();
 navigation.start();
 composer.start();
+attachments.start();
 sidebar.start();
 readingAhead.start();
 connection.check();

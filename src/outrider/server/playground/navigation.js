@@ -1,4 +1,5 @@
 // Each conversation has an address, `#` and its id. The address without one is a new chat.
+import * as attachments from "./attachments.js";
 import { Conversation } from "./chat/conversation.js";
 import * as drafts from "./storage/drafts.js";
 import * as library from "./storage/library.js";
@@ -36,6 +37,7 @@ export function newChat() {
 export function nameAddress(id, draft) {
   drafts.discard(address());
   drafts.save(id, draft);
+  attachments.moveTo(id);
   history.replaceState(null, "", `#${id}`);
   events.dispatchEvent(new Event("moved"));
 }
@@ -43,6 +45,7 @@ export function nameAddress(id, draft) {
 function follow() {
   notices.clear("address");
   byId("prompt").value = drafts.load(address());
+  attachments.show(address());
   opened = open(address());
 }
 
@@ -60,6 +63,7 @@ library.events.addEventListener("deleted", ({ detail: id }) => {
   const draft = byId("prompt").value;
   history.replaceState(null, "", location.pathname);
   drafts.save("", [drafts.load(""), draft].filter(Boolean).join("\n\n"));
+  attachments.moveTo("");
   follow();
   notices.show("address", DELETED, false);
 });

@@ -1,6 +1,7 @@
 // The conversation that is on screen, and what the user can do with its turns.
 import * as answering from "./answering.js";
 import { Conversation } from "./chat/conversation.js";
+import { imagesOf } from "./chat/images.js";
 import { Turn } from "./chat/turn.js";
 import * as connection from "./connection.js";
 import * as settings from "./settings.js";
@@ -55,7 +56,8 @@ async function revise(old, question) {
   conversation.add(turn, old.parent);
   await run(turn);
   // A regeneration that is stopped before its first word gives way to the answer that was there.
-  const isCancelled = turn.state === "stopped" && turn.kept.isEmpty && question.text === old.question.text;
+  const summaryOf = (asked) => JSON.stringify([asked.text, imagesOf(asked).map(({ id }) => id)]);
+  const isCancelled = turn.state === "stopped" && turn.kept.isEmpty && summaryOf(question) === summaryOf(old.question);
   if (isCancelled && owner === conversation) showVersion(old);
 }
 

@@ -9,7 +9,8 @@ let key = "";
 export class Problem extends Error {
   /**
    * `kind` is "key", "connection", "refusal" or "overflow". An overflow has the `context` that the
-   * server holds, and a refusal may have a `culprit`: "system", "question" or "answer".
+   * server holds, and a refusal may have a `culprit`: "system", "question" or "answer". Its `param`
+   * is the field of the request that the server blames.
    */
   constructor(kind, message, details = {}) {
     super(message);
@@ -94,8 +95,8 @@ function wrongKey() {
   return new Problem("key", key ? "That API key is wrong." : "This server needs an API key.");
 }
 
-function refusal({ message, code }) {
-  if (code !== "context_length_exceeded") return new Problem("refusal", message);
+function refusal({ message, code, param }) {
+  if (code !== "context_length_exceeded") return new Problem("refusal", message, { param });
   const [opening, context] = message.match(/^This model's maximum context length is (\d+) tokens\. /) ?? [""];
   return new Problem("overflow", message.slice(opening.length), { context: Number(context) || null });
 }

@@ -59,7 +59,7 @@ export class Conversation {
   add(turn, parent = this.path.at(-1)?.id ?? null) {
     turn.parent = parent;
     turn.created = Math.max(Date.now(), (this.turns.at(-1)?.created ?? 0) + 1);
-    this.title ||= titleOf(turn.question.text);
+    this.title ||= titleOf(turn.question.text) || titleOf(turn.question.images?.[0]?.name ?? "");
     this.turns.push(turn);
     this.show(turn);
   }

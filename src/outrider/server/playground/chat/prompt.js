@@ -1,9 +1,17 @@
 // What the model is sent for one answer, and how that is fitted into its context.
 import * as api from "./api.js";
+import { fitInRequest } from "./images.js";
 
 const ANSWER_ROOM = 512; // tokens kept free for an answer with no limit, as in `outrider chat`
+const IMAGE_WEIGHT = 2000; // bytes of text that take roughly as many tokens as an image
 
-const bytesOf = (messages) => new Blob([JSON.stringify(messages)]).size;
+const partsOf = (messages) => messages.flatMap(({ content }) => (Array.isArray(content) ? content : []));
+const urlsIn = (messages) => partsOf(messages).flatMap((part) => part.image_url?.url ?? []);
+
+function bytesOf(messages) {
+  const text = JSON.stringify(messages, (key, value) => (key === "image_url" ? undefined : value));
+  return new Blob([text]).size + IMAGE_WEIGHT * urlsIn(messages).length;
+}
 
 export class Prompt {
   leftOut = 0; // of the earlier turns, the oldest first
@@ -20,6 +28,10 @@ export class Prompt {
 
   get request() {
     return { ...this.#fields, messages: this.#messages(this.leftOut) };
+  }
+
+  get hasImages() {
+    return urlsIn(this.#messages(this.leftOut)).length > 0;
   }
 
   get canShrink() {
@@ -50,8 +62,10 @@ export class Prompt {
   }
 
   async #fits(messages, context, signal) {
-    // A token has at least one byte, so a short chat need not be counted.
-    if (context && bytesOf(messages) < context / 2) return true;
+    const urls = urlsIn(messages);
+    if (!fitInRequest(urls)) return false;
+    // A token of text has at least one byte, so a short chat need not be counted.
+    if (context && !urls.length && bytesOf(messages) < context / 2) return true;
     const { model, max_tokens, enable_thinking } = this.#fields;
     try {
       const counted = await api.tokenize({ model, messages, chat_template_kwargs: { enable_thinking } }, signal);

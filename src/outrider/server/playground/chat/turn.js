@@ -8,6 +8,13 @@ export function drawnId(bytes = 8) {
   return Array.from(drawn, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }
 
+/** A question as the API takes it. */
+export function messageOf({ text, images = [] }) {
+  const parts = images.filter(({ url }) => url).map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  if (!parts.length) return { role: "user", content: text };
+  return { role: "user", content: text ? [...parts, { type: "text", text }] : parts };
+}
+
 export class Turn {
   id = drawnId();
   parent = null; // the id of the turn before it. Turns with the same parent are versions of each other.
@@ -22,7 +29,7 @@ export class Turn {
   leftOut = 0; // how many of the oldest turns did not fit into the context
   progress = null; // only while this tab writes it: { lastStep, isLoading, reading }
 
-  /** `question` is `{ text }`. It is stored, and passed on to new versions, with any other fields. */
+  /** `question` is `{ text, images }`, and never changes. It may lack `images`. */
   constructor(question, racing = false) {
     this.question = question;
     if (racing) this.plain = new Answer();
@@ -31,15 +38,17 @@ export class Turn {
   /** Take over what is stored. `steps` may be missing, which costs only the colours and trees. */
   load(record, steps) {
     const { id, parent, created, saved, question, verdict, models, state, problem, leftOut } = record;
-    Object.assign(this, { id, parent, created, saved, question, verdict, models, state, problem, leftOut });
+    Object.assign(this, { id, parent, created, saved, verdict, models, state, problem, leftOut });
+    this.question ??= question; // one that is here has its images' data
     this.answer = this.answer.grownTo(Answer.from(record.answer, steps?.answer));
     this.plain = record.plain && (this.plain ?? new Answer()).grownTo(Answer.from(record.plain, steps?.plain));
     return this;
   }
 
-  /** What is stored of it, but for the steps. */
+  /** What is stored of it, but for the steps and the images' data. */
   get record() {
-    const { id, parent, created, saved, question, verdict, models, state, problem, leftOut } = this;
+    const { id, parent, created, saved, verdict, models, state, problem, leftOut } = this;
+    const question = { ...this.question, images: this.question.images?.map(({ id, name }) => ({ id, name })) };
     const texts = { answer: this.answer.texts, plain: this.plain?.texts ?? null };
     return { id, parent, created, saved, question, ...texts, verdict, models, state, problem, leftOut };
   }
@@ -69,6 +78,6 @@ export class Turn {
   get messages() {
     const { content, reasoning } = this.kept.texts;
     const reply = { role: "assistant", content, reasoning_content: reasoning || null };
-    return [{ role: "user", content: this.question.text }, reply];
+    return [messageOf(this.question), reply];
   }
 }

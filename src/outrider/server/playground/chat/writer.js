@@ -1,6 +1,7 @@
 // The requests that write a turn's answer: asking, racing, or continuing what is there.
 import { Answer, stepOf } from "./answer.js";
 import * as api from "./api.js";
+import { blindness, isBlind } from "./images.js";
 import { Prompt } from "./prompt.js";
 
 const TOO_LONG = {
@@ -22,6 +23,18 @@ export class Writer {
 
   /** Return the state in which the turn ended. `fields` holds the settings and the system message. */
   async write(fields, earlierTurns) {
+    try {
+      return await this.#write(fields, earlierTurns);
+    } catch (problem) {
+      // Of all the images in a chat, the server refuses only the question's.
+      if (!/^messages\[\d+\]\.content\[/.test(problem.param)) throw problem;
+      const listed = await api.models().catch(() => []); // the model may have been loaded only now
+      const model = listed.find(({ id }) => id === this.#model.id);
+      throw new api.Problem("refusal", isBlind(model) ? blindness(model) : problem.message, { culprit: "question" });
+    }
+  }
+
+  async #write(fields, earlierTurns) {
     const last = this.#turn.kept.isEmpty ? this.#begin() : this.#continue();
     const prompt = new Prompt({ ...fields, model: this.#model.id }, earlierTurns, last);
     await prompt.fit(this.#model.max_context ?? null, this.#signal);

@@ -1,18 +1,22 @@
-// The conversations in IndexedDB. It has three stores:
+// The conversations in IndexedDB. It has four stores:
 //
 //   headers  by conversation            the title, and the rest of `Conversation.header`
 //   turns    by [conversation, turn]    the text, and the rest of `Turn.record`
 //   steps    by [conversation, turn]    the tokens and trees, which are most of the bytes
+//   images   by [conversation, image]   each image once, as a turn is stored again while it is written
 //
 // A turn is a record of its own, so tabs that write different turns cannot overwrite each other.
+import { imagesOf } from "../chat/images.js";
 import { drawnId } from "../chat/turn.js";
 import { attempt } from "./local.js";
-import { isHeader, isTurn, VERSION } from "./shapes.js";
+import { isHeader, isImage, isTurn, VERSION } from "./shapes.js";
 
-const STORES = ["headers", "turns", "steps"];
+const STORES = ["headers", "turns", "steps", "images"];
+const LAYOUT = 3; // the version of the database, which rises with each new store
 
 const within = (id) => IDBKeyRange.bound([id], [id, []]); // an array sorts after every string
 const stamped = (record) => ({ version: VERSION, ...record });
+const draftOf = (id) => `draft.${id}`; // stands for the conversation in the key of an unsent image
 
 let database = null;
 
@@ -41,8 +45,35 @@ export function read(id, wantsSteps) {
   });
 }
 
-/** Store the unsaved turns. */
-export function write(conversation, { withSteps }) {
+/** Give each of a conversation's images its `url`, if that is stored. */
+export function fillImages(id, images) {
+  return transact("readonly", async (stores) => {
+    for (const image of images) {
+      const stored = await done(stores.images.get([id, image.id]));
+      if (isImage(stored)) image.url = stored.url;
+    }
+  });
+}
+
+/** Return the images of a conversation's unsent message, in the order in which they were attached. */
+export function draftImages(id) {
+  return transact("readonly", async ({ images }) => {
+    const stored = (await done(images.getAll(within(draftOf(id))))).filter(isImage);
+    return stored.sort((a, b) => a.attached - b.attached).map(({ id, name, url }) => ({ id, name, url }));
+  });
+}
+
+export function saveDraftImage(id, image) {
+  const attached = performance.timeOrigin + performance.now();
+  return transact("readwrite", ({ images }) => images.put(stamped({ ...image, attached }), [draftOf(id), image.id]));
+}
+
+export function removeDraftImage(id, image) {
+  return transact("readwrite", ({ images }) => images.delete([draftOf(id), image.id]));
+}
+
+/** Store the unsaved turns. `textOnly` leaves out their steps and images. */
+export function write(conversation, { textOnly }) {
   return transact("readwrite", async (stores) => {
     const { id } = conversation;
     const header = await done(stores.headers.get(id));
@@ -52,7 +83,11 @@ export function write(conversation, { withSteps }) {
       if (stored !== undefined) forkIfOvertaken(turn, stored);
       turn.saved = Math.max(Date.now(), turn.saved + 1);
       stores.turns.put(stamped(turn.record), [id, turn.id]);
-      if (withSteps) stores.steps.put(stamped(turn.steps), [id, turn.id]);
+      if (textOnly) continue;
+      stores.steps.put(stamped(turn.steps), [id, turn.id]);
+      for (const image of imagesOf(turn.question).filter(({ url }) => url)) {
+        if (!(await done(stores.images.count([id, image.id])))) stores.images.put(stamped(image), [id, image.id]);
+      }
     }
     if (isNew) {
       for (const [turnId, value] of conversation.unreadable) stores.turns.put(value, [id, turnId]);
@@ -92,6 +127,7 @@ export function remove(id) {
     stores.headers.delete(id);
     stores.turns.delete(within(id));
     stores.steps.delete(within(id));
+    for (const owner of [id, draftOf(id)]) stores.images.delete(within(owner));
   });
 }
 
@@ -111,8 +147,11 @@ async function transact(mode, work) {
 }
 
 async function open() {
-  const request = indexedDB.open("outrider", VERSION);
-  request.onupgradeneeded = () => STORES.forEach((name) => request.result.createObjectStore(name));
+  const request = indexedDB.open("outrider", LAYOUT);
+  request.onupgradeneeded = () => {
+    const missing = STORES.filter((name) => !request.result.objectStoreNames.contains(name));
+    for (const name of missing) request.result.createObjectStore(name);
+  };
   const opened = await done(request);
   // A newer release in another tab can upgrade the database only once this tab lets go of it.
   opened.onversionchange = opened.onclose = () => {

@@ -1,6 +1,7 @@
 // All conversations. This keeps those in memory in step with the database and with the other tabs.
 // When the database fails, they go on in memory.
 import { Conversation } from "../chat/conversation.js";
+import { imagesOf } from "../chat/images.js";
 import { Turn } from "../chat/turn.js";
 import * as database from "./database.js";
 import * as drafts from "./drafts.js";
@@ -67,7 +68,7 @@ export function save(conversation, turn = null) {
       await write(conversation);
     } catch (error) {
       // The text is a small part of a turn, and may still fit. The turns count as unsaved.
-      if (error.name === "QuotaExceededError") await database.write(conversation, { withSteps: false });
+      if (error.name === "QuotaExceededError") await database.write(conversation, { textOnly: true });
       throw error;
     } finally {
       announce("changed", conversation.id);
@@ -90,6 +91,11 @@ export async function remove(id) {
   for (const conversation of withUnsavedTurns()) save(conversation); // there may be room now
   if (!hasUnsavedTurns()) emit("saved");
 }
+
+/** The images of an unsent message. An id of "" stands for a new chat. */
+export const draftImages = async (id) => (await enqueue(() => database.draftImages(id))) ?? [];
+export const saveDraftImage = (id, image) => enqueue(() => database.saveDraftImage(id, image));
+export const removeDraftImage = (id, image) => enqueue(() => database.removeDraftImage(id, image));
 
 export function hasUnsavedTurns() {
   return withUnsavedTurns().length > 0;
@@ -140,7 +146,7 @@ export function recover() {
 async function write(conversation) {
   if (conversation.isDeleted) return;
   const written = [...conversation.unsaved].map((turn) => ({ turn, id: turn.id, change: changes.get(turn) }));
-  await database.write(conversation, { withSteps: true });
+  await database.write(conversation, { textOnly: false });
   for (const { turn, id, change } of written) {
     if (change === changes.get(turn)) conversation.unsaved.delete(turn);
     rescue.remove(conversation.id, id);
@@ -155,6 +161,9 @@ async function write(conversation) {
 async function load(conversation) {
   const isNews = (record) => isTurn(record) && record.saved !== conversation.find(record.id)?.saved;
   const { header, turns } = await database.read(conversation.id, isNews);
+  const added = turns.map(({ record }) => record).filter((record) => isTurn(record) && !conversation.find(record.id));
+  const unfilled = [...added, ...conversation.unsaved].flatMap(({ question }) => imagesOf(question)).filter(({ url }) => !url);
+  if (unfilled.length) await database.fillImages(conversation.id, unfilled);
   const [isFirstLoad, loaded] = [!conversation.isStored, []];
   for (const { id, record, steps } of turns) {
     if (!isTurn(record)) conversation.unreadable.set(id, record);

@@ -1,6 +1,6 @@
 // The stored formats. Each is a function that says whether a value has that shape.
 
-/** Of the database, of each record in it, and of an export. Version 1 is in `migration.js`. */
+/** Of each record in the database, and of an export. Version 1 is in `migration.js`. */
 export const VERSION = 2;
 
 const text = (value) => typeof value === "string";
@@ -29,13 +29,14 @@ const verdict = record({ equal: flag, plainSpeed: number, speed: number });
 
 // In IndexedDB. A field that is added later should be optional, so that stored turns still fit.
 export const isHeader = versioned({ title: text, updated: number, last: optional(text) });
+export const isImage = versioned({ id: text, name: text, url: (url) => text(url) && url.startsWith("data:image/") });
 export const isSteps = versioned({ answer: list(step), plain: optional(list(step)) });
 export const isTurn = versioned({
   id: text,
   parent: optional(text),
   created: number,
   saved: number,
-  question: record({ text }),
+  question: record({ text, images: optional(list(record({ id: text, name: text }))) }),
   answer: texts,
   plain: optional(texts),
   verdict: optional(verdict),

@@ -1,5 +1,7 @@
 // A turn's question on the page: its text or the box that edits it, and the turn's other versions.
+import { imagesOf } from "../chat/images.js";
 import { button, element, focusPrompt, onEscape, sendOnEnter, setText } from "./dom.js";
+import { onFiles, thumbnail, Tray } from "./images.js";
 import * as scroll from "./scroll.js";
 
 export class QuestionView {
@@ -32,14 +34,17 @@ export class QuestionView {
 
   edit() {
     const text = element("textarea", "", this.turn.question.text);
-    const send = () => {
-      const question = { ...this.turn.question, text: text.value };
-      if (text.value.trim()) this.actions.revise(this.turn, question);
+    const tray = new Tray(imagesOf(this.turn.question), () => text.focus());
+    const send = async () => {
+      await tray.ready;
+      const question = { ...this.turn.question, text: text.value, images: tray.images };
+      if (text.value.trim() || tray.images.length) this.actions.revise(this.turn, question);
     };
     const buttons = [button("Cancel", () => this.closeEdit()), button("Send again", send, "main when-idle")];
-    this.#editor = element("div", "editor", text, element("div", "buttons", ...buttons));
+    this.#editor = element("div", "editor", tray.view, text, element("div", "buttons", ...buttons));
     text.ariaLabel = "Edit the question";
     sendOnEnter(text, send);
+    onFiles(this.#editor, (files) => tray.add(files));
     onEscape(this.#editor, () => this.closeEdit());
     this.view.replaceChildren(this.#editor);
     text.focus();
@@ -55,7 +60,9 @@ export class QuestionView {
 
   #showText() {
     this.#editor = null;
-    this.view.replaceChildren(this.#controls, element("div", "question", this.turn.question.text));
+    const { question } = this.turn;
+    const images = element("ul", "images", ...imagesOf(question).map(thumbnail));
+    this.view.replaceChildren(this.#controls, element("div", "question", question.text), images);
   }
 
   /** The other version has a view of its own, to whose buttons the focus moves. */
