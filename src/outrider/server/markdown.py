@@ -136,7 +136,7 @@ class _Tree:
 
     def _add_code(self, token: Token, first: int) -> None:
         language = next(iter(token.info.split()), "")
-        self._begin("pre", {"language": language}, first)
+        self._begin("pre", {"language": token.info.strip()}, first)
         code = token.content.removesuffix("\n")
         lengths = map(len, code.split("\n"))
         # Only indentation is taken from a line of code, so it ends where its line in the text does.

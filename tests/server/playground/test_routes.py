@@ -88,6 +88,26 @@ def test_a_list_keeps_its_numbers_and_a_table_its_surplus_cells():
     assert tagged(table, "td") == ["given", "P(a|b)", "size", "|x|", "short", ""]
 
 
+@pytest.mark.parametrize("cell", ["`int | None`", r"\(|x|\)", "$P(a|b)$"])
+def test_a_bar_in_code_or_a_formula_does_not_shift_a_tables_cells(cell):
+    table = f"|a|b|c|\n|-|-|-|\n| x | {cell} | y |\n| ` | z | ` |"
+    assert tagged(table, "td") == ["x", cell.strip("`"), "y", "`", "z", "`"]
+
+
+@pytest.mark.parametrize("source", ["*", "-", "[](https://x.test)"])
+def test_an_answer_does_not_become_an_empty_bullet_or_link(source):
+    assert shown(source) == source
+
+
+def test_a_heading_keeps_a_last_hash_that_does_not_close_it():
+    assert tagged("## Order #\n## Closed ##", "h2") == ["Order #", "Closed"]
+
+
+def test_the_caption_of_code_has_all_of_its_opening_line():
+    (code,) = blocks_of("```python app.py\npass\n```")
+    assert code["language"] == "python app.py" and code["children"][0]["syntax"] == "keyword"
+
+
 @pytest.mark.parametrize(
     ("source", "characters"),
     [

@@ -9,7 +9,7 @@ import re
 from markdown_it import MarkdownIt, rules_block
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_block.table import escapedSplit, getLine
-from markdown_it.rules_inline import StateInline, emphasis
+from markdown_it.rules_inline import StateInline, emphasis, link
 
 from outrider.chat.markdown import formulas
 
@@ -23,6 +23,8 @@ _GLOB = re.compile(r"\*\.|\*+[/\\]")  # *.py and **/tests
 _SPACED_PRODUCT = re.compile(r"\d \*\d")  # 2 *3
 _ESCAPE = re.compile(r"\\(\$(?=\d))|\\[\\*$]?")  # the character after it starts no markup
 _WRITTEN_SUM = re.compile(r"[\d.,]+\n[-*] +[\d.,]+")  # a number, and below it "- 30"
+_CODE_OR_FORMULA = re.compile(r"`[^`]+`|\\\(.+?\\\)|\$[^\s\d$][^$]*(?<!\s)\$")
+_BAR = re.compile(r"(?<!\\)\|")
 
 
 class _Parser(MarkdownIt):
@@ -42,12 +44,14 @@ def make_parser() -> MarkdownIt:
     parser.disable("lheading")  # a line with only `=` is part of an equation, not an underline
     parser.inline.ruler.at("emphasis", _emphasis)
     parser.inline.ruler.at("escape", _backslash)
+    parser.inline.ruler.at("link", _link)
     parser.inline.ruler.before("escape", "formula", formulas.inline)
     # `alt` names the blocks that a rule may end with no blank line between them.
     blocks, ended = parser.block.ruler, ["paragraph", "blockquote"]
     blocks.at("table", _table, {"alt": ["paragraph"]})
     blocks.at("list", _list, {"alt": ended})
     blocks.at("blockquote", _quote, {"alt": [*ended, "list"]})
+    blocks.at("heading", _heading, {"alt": ended})
     blocks.after("fence", "formula", formulas.block, {"alt": [*ended, "list"]})
     return parser
 
@@ -78,12 +82,27 @@ def _backslash(state: StateInline, silent: bool) -> bool:
     return True
 
 
+def _link(state: StateInline, silent: bool) -> bool:
+    """A link with no text would be invisible."""
+    return not state.src.startswith("[]", state.pos) and link(state, silent)
+
+
+def _heading(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Drop hashes at the end only if as many opened it, so that `## Order #` keeps its last."""
+    is_heading = rules_block.heading(state, start, end, silent)
+    if is_heading and not silent:
+        opener, *words = getLine(state, start).split()
+        if words and words[-1] != opener:
+            state.tokens[-2].content = getLine(state, start).lstrip("#").strip()
+    return is_heading
+
+
 def _list(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """A bullet would hide the sign in a sum that is written over several lines."""
     line, above = getLine(state, start).strip(), getLine(state, start - 1).strip() if start else ""
     if line.startswith("+") or _WRITTEN_SUM.fullmatch(f"{above}\n{line}"):
         return False
-    if re.fullmatch(r"\d+[.)]", line):  # "24." is an answer, and not an empty item
+    if re.fullmatch(r"\d+[.)]|[-*]", line):  # "24." or "*" is an answer, and not an empty item
         return False
     return rules_block.list_block(state, start, end, silent)
 
@@ -105,7 +124,21 @@ def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
             row.append(token)
         elif token.type == "tr_close":
             assert row[-1].map
-            cells = escapedSplit(getLine(state, row[-1].map[0]).strip().removeprefix("|"))
-            rest = "|".join(cells[len(row) - 1 :] if cells[-1] else cells[len(row) - 1 : -1])
-            row[-1].content, row = rest.strip(), []
+            cells = _cells(getLine(state, row[-1].map[0]), columns=len(row))
+            for cell, text in zip(row, cells, strict=True):
+                cell.content = text.strip()
+            row = []
     return True
+
+
+def _cells(line: str, columns: int) -> list[str]:
+    """In a row with too many cells, a bar inside code or a formula does not divide them."""
+
+    def split(text: str) -> list[str]:
+        cells = escapedSplit(text.strip().removeprefix("|"))
+        return cells if cells[-1] else cells[:-1]
+
+    guarded = split(_CODE_OR_FORMULA.sub(lambda span: _BAR.sub(r"\\|", span[0]), line))
+    cells = guarded if len(guarded) >= columns else split(line)
+    cells += [""] * (columns - len(cells))
+    return [*cells[: columns - 1], "|".join(cells[columns - 1 :])]
