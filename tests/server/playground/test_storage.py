@@ -175,6 +175,7 @@ def test_a_storage_with_no_room_for_the_trees_keeps_the_text(chat, visit, writes
 def test_what_a_closing_page_could_not_save_is_stored_by_the_next(chat, visit, front, writes):
     writes("One.", "abcdefghij")
     chat.ask("First")
+    expect(visit(chat.page.url).byline).to_contain_text("m")  # so that turn is stored
     chat.page.evaluate("() => { IDBObjectStore.prototype.put = () => {}; }")  # as if too slow
     front.steps_allowed = 4
     chat.send("Second")
