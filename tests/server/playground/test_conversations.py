@@ -131,6 +131,26 @@ def test_a_stopped_regeneration_and_a_refused_edit_destroy_nothing(chat, front, 
     expect(chat.paragraphs).to_have_text(["Finished."])
 
 
+@on_both_screens
+def test_an_open_edit_is_kept_until_it_is_sent_or_cancelled(chat, writes):
+    writes("One.", "Uno.")
+    chat.ask("First")
+    chat.edit(0, "Primero")
+    chat.button("New chat").click()
+    chat.open("First")
+    expect(chat.editor).to_have_value("Primero", timeout=5000)
+    chat.page.reload()
+    expect(chat.editor).to_have_value("Primero")
+    chat.button("Send again").click()
+    expect(chat.paragraphs).to_have_text(["Uno."])
+    chat.button("Previous version").click()
+    expect(chat.questions).to_have_text(["First"])
+    chat.edit(0, "Dropped")
+    chat.button("Cancel").click()
+    chat.page.reload()
+    expect(chat.questions).to_have_text(["First"])
+
+
 # Tabs
 
 
@@ -214,3 +234,12 @@ def test_deleting_in_one_tab_stops_the_answer_in_another_and_keeps_its_draft(
     chat.until(lambda: front.hang_ups)
     chat.page.reload()
     expect(chat.find("#no-entries")).to_contain_text("will be listed")
+
+
+def test_a_setting_in_one_tab_leaves_the_system_prompt_of_another(chat, visit, front):
+    other = visit(front.url)
+    chat.set("System prompt", "Be brief.")
+    other.set("Temperature", "1")
+    chat.page.reload()
+    expect(chat.page.get_by_label("System prompt")).to_have_value("Be brief.", timeout=5000)
+    expect(chat.page.get_by_label("Temperature")).to_have_value("1")

@@ -59,7 +59,8 @@ const stored = allTabs.load("settings") ?? {};
 for (const input of inputs) input.value = stored[input.id] ?? input.value;
 apply();
 form.onsubmit = (event) => event.preventDefault();
-form.oninput = () => {
+form.oninput = ({ target }) => {
   apply();
-  allTabs.save("settings", Object.fromEntries(inputs.map((input) => [input.id, input.value])));
+  // Only this field, as another tab may have stored a system prompt since this one was opened.
+  allTabs.save("settings", { ...allTabs.load("settings"), [target.id]: target.value });
 };

@@ -5,6 +5,7 @@ import { imagesOf } from "./chat/images.js";
 import { Turn } from "./chat/turn.js";
 import * as connection from "./connection.js";
 import * as settings from "./settings.js";
+import * as edits from "./storage/edits.js";
 import * as library from "./storage/library.js";
 import { arrange, byId, focusPrompt } from "./view/dom.js";
 import * as inspector from "./view/inspector.js";
@@ -16,7 +17,7 @@ import { TurnView } from "./view/turn.js";
 const DAMAGED = "Part of this conversation is damaged or from a newer Outrider, and is not shown. Export JSON includes it.";
 const TICK = 500; // milliseconds between two updates of what a running turn is waiting for
 
-const actions = { revise, retry, resume, showVersion, editSystemPrompt: settings.editSystemPrompt };
+const actions = { revise, retry, resume, showVersion, edits, editSystemPrompt: settings.editSystemPrompt };
 const mayAsk = () => !conversation.running && settings.check();
 const viewOf = (turn) => views.find((view) => view.turn === turn);
 
@@ -52,6 +53,7 @@ export function closeEdits() {
 /** Ask a turn's question again, maybe changed, as a new version. */
 async function revise(old, question) {
   if (!mayAsk()) return;
+  viewOf(old).question.closeEdit();
   const [owner, turn] = [conversation, new Turn(question, Boolean(old.plain))];
   conversation.add(turn, old.parent);
   await run(turn);

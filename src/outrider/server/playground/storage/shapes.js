@@ -61,6 +61,7 @@ export const LOCAL_VALUES = {
   unsaved: record({ id: text, title: text, record: isTurn, steps: optional(isSteps) }),
   model: text,
   draft: text,
+  edit: text,
   key: text,
   salt: (value) => text(value) && /^[0-9a-f]{32}$/.test(value),
 };

@@ -14,13 +14,15 @@ export class QuestionView {
   #versions = [];
   #editor = null;
 
-  /** `actions` has `revise(turn, question)` and `showVersion(turn)`. */
+  /** `actions` has `revise(turn, question)`, `showVersion(turn)`, and the store of open `edits`. */
   constructor(turn, actions) {
     this.turn = turn;
     this.actions = actions;
     this.#previous.ariaLabel = "Previous version";
     this.#next.ariaLabel = "Next version";
-    this.#showText();
+    const unsent = actions.edits.load(turn);
+    if (unsent) this.#showEditor(unsent);
+    else this.#showText();
   }
 
   showVersions(versions) {
@@ -33,20 +35,7 @@ export class QuestionView {
   }
 
   edit() {
-    const text = element("textarea", "", this.turn.question.text);
-    const tray = new Tray(imagesOf(this.turn.question), () => text.focus());
-    const send = async () => {
-      await tray.ready;
-      const question = { ...this.turn.question, text: text.value, images: tray.images };
-      if (text.value.trim() || tray.images.length) this.actions.revise(this.turn, question);
-    };
-    const buttons = [button("Cancel", () => this.closeEdit()), button("Send again", send, "main when-idle")];
-    this.#editor = element("div", "editor", tray.view, text, element("div", "buttons", ...buttons));
-    text.ariaLabel = "Edit the question";
-    sendOnEnter(text, send);
-    onFiles(this.#editor, (files) => tray.add(files));
-    onEscape(this.#editor, () => this.closeEdit());
-    this.view.replaceChildren(this.#editor);
+    const text = this.#showEditor(this.turn.question);
     text.focus();
     text.setSelectionRange(text.value.length, text.value.length);
     this.view.scrollIntoView({ block: "nearest" });
@@ -54,8 +43,32 @@ export class QuestionView {
 
   closeEdit() {
     if (!this.#editor) return;
+    this.actions.edits.discard(this.turn);
     this.#showText();
     focusPrompt();
+  }
+
+  /** Return its box for the text. */
+  #showEditor(question) {
+    const text = element("textarea", "", question.text);
+    const edited = () => ({ ...question, text: text.value, images: tray.images });
+    const keep = () => text.isConnected && this.actions.edits.save(this.turn, edited());
+    const tray = new Tray(imagesOf(question), () => {
+      keep();
+      text.focus();
+    });
+    const send = async () => {
+      await tray.ready;
+      if (text.isConnected && (text.value.trim() || tray.images.length)) this.actions.revise(this.turn, edited());
+    };
+    const buttons = [button("Cancel", () => this.closeEdit()), button("Send again", send, "main when-idle")];
+    this.#editor = element("div", "editor", tray.view, text, element("div", "buttons", ...buttons));
+    Object.assign(text, { ariaLabel: "Edit the question", oninput: keep });
+    sendOnEnter(text, send);
+    onFiles(this.#editor, (files) => tray.add(files));
+    onEscape(this.#editor, () => this.closeEdit());
+    this.view.replaceChildren(this.#editor);
+    return text;
   }
 
   #showText() {
