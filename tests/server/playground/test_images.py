@@ -22,6 +22,10 @@ GIVE = """(target, [type, name, bytes]) => {
     const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
     target.dispatchEvent(new (type === "paste" ? ClipboardEvent : DragEvent)(type, options));
 }"""
+COPY = """(bytes) => {
+    const image = new Blob([new Uint8Array(bytes)], { type: "image/png" });
+    return navigator.clipboard.write([new ClipboardItem({ "image/png": image })]);
+}"""
 STORED = """async () => {
     const done = (asked) => new Promise((wake) => (asked.onsuccess = () => wake(asked.result)));
     const database = await done(indexedDB.open("outrider"));
@@ -188,6 +192,21 @@ def test_images_count_towards_a_full_context(chat, front):
     for question in ("First", "Second"):
         attach(chat, {f"{number}.png": ONE for number in range(6)})
         chat.ask(question)
+    expect(chat.find(".left-out:visible")).to_contain_text("the oldest turn is left out")
+    assert [len(body["messages"]) for body in front.bodies[CHAT]] == [1, 1]
+
+
+def test_large_images_from_the_clipboard_and_files_stay_within_a_request(chat, front):
+    heavy = ONE + bytes(23_000_000)
+    chat.page.evaluate(COPY, list(ONE))
+    chat.message.press("ControlOrMeta+v")
+    expect(attached(chat)).to_have_count(1)
+    for name in ("first.png", "second.png"):
+        attach(chat, {name: heavy})
+    expect(chat.alerts).to_contain_text("“second.png” was not attached. A message's images")
+    chat.ask("First")
+    attach(chat, {"second.png": heavy})
+    chat.ask("Second")
     expect(chat.find(".left-out:visible")).to_contain_text("the oldest turn is left out")
     assert [len(body["messages"]) for body in front.bodies[CHAT]] == [1, 1]
 
