@@ -196,6 +196,7 @@ def test_images_count_towards_a_full_context(chat, front):
     assert [len(body["messages"]) for body in front.bodies[CHAT]] == [1, 1]
 
 
+@pytest.mark.full
 def test_large_images_from_the_clipboard_and_files_stay_within_a_request(chat, front):
     heavy = ONE + bytes(23_000_000)
     chat.page.evaluate(COPY, list(ONE))
