@@ -1,6 +1,7 @@
 """A question about an image, beside llama.cpp's own loop on the same two GGUF files.
 
-Each round has a new image, so that no cache has it.
+Each round has a new image, so that no cache has it. Nothing guesses, as an answer that is held to
+a fixed length repeats itself, which would flatter the drafters.
 """
 
 import argparse
@@ -77,11 +78,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
-    engine = Engine(args.file, threads=args.threads)
+    engine = Engine(args.file, drafters="none", threads=args.threads)
     modes = {
         "llama.cpp": theirs(args.file, args.mmproj, args.threads, engine),
         "Outrider, the same files": ours(engine),
-        "Outrider, the checkpoint": ours(Engine(args.checkpoint, threads=args.threads)),
+        "Outrider, the checkpoint": ours(
+            Engine(args.checkpoint, drafters="none", threads=args.threads)
+        ),
     }
     warm_up, *rounds = (
         {n: run(picture(r)) for n, run in modes.items()} for r in range(args.rounds + 1)
