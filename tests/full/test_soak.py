@@ -110,7 +110,9 @@ def test_64_rough_clients_on_all_routes_cause_no_failure_and_no_growth(marked):
                 memory.append(psutil.Process(server.process.pid).memory_info().rss)
                 time.sleep(0.1)
         list(running)
-        metrics = server.wait_for(lambda m: not m["running"] and not m["waiting"])
+        server.wait_for(lambda m: not m["running"] and not m["waiting"])
+        # Reading a next turn ahead holds pages for a while. A leak would hold them for good.
+        metrics = server.wait_for(lambda m: m["kv_bytes"] == m["cached_kv_bytes"])
         assert "Traceback" not in server.log.read_text()
     third = len(memory) // 3
     middle, last = (statistics.median(memory[n * third : (n + 1) * third]) for n in (1, 2))
@@ -119,4 +121,4 @@ def test_64_rough_clients_on_all_routes_cause_no_failure_and_no_growth(marked):
     )
     statuses = {name.split()[1] for name in metrics if name.startswith("requests_total")}
     assert {"200", "400"} <= statuses <= {"200", "400", "429", "499"}
-    assert metrics["kv_bytes"] == metrics["cached_kv_bytes"] and last < 1.1 * middle
+    assert last < 1.1 * middle
