@@ -120,7 +120,9 @@ class Input:
 
     def _with_images(self, prompt: str | list[Any], fields: Mapping[str, Any]) -> str | list[Any]:
         """A cell holds a path, or in JSON a list of them. They join the last message."""
-        cell = fields.get(key_of(self.image_column)) if self.image_column else None
+        if not self.image_column:
+            return prompt
+        cell = fields.get(key_of(self.image_column))
         names = (as_text(each).strip() for each in (cell if isinstance(cell, list) else [cell]))
         folder = self.path.absolute().parent
         paths = [

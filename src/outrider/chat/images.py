@@ -7,10 +7,10 @@ text, and its tokens later take the mark's place.
 import itertools
 import logging
 import re
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from outrider.chat.markers import random_digits
 from outrider.chat.template import ChatTemplate, Message
 from outrider.chat.unreadable import question_in
 from outrider.errors import OutriderError
@@ -20,7 +20,7 @@ log = logging.getLogger("outrider")
 
 MOST_IMAGES = 100  # in a chat
 PICTURES = "outrider_pictures"  # a variable of a fitted chat: what its marks stand for
-_MARK = str(10**30 + secrets.randbelow(10**30))  # digits pass through a template's filters
+_MARK = random_digits()
 MARKS = re.compile(rf"{_MARK}[01](\d{{3}})")  # 1 if it opens its message; then its number
 AFTER_A_ROLE = re.compile(rf"(?<=:) (?={_MARK}1)")
 _KINDS = ("image", "image_url", "input_image")

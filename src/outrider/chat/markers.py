@@ -26,14 +26,14 @@ Render = Callable[[Sequence[Message], Variables], str]
 MOST_GUARDS = 250_000  # each takes some 200 bytes while a chat is encoded
 
 
-def _random_digits() -> str:
+def random_digits() -> str:
     """Digits pass unchanged through a template's filters, and nobody's text holds these."""
     return str(10**30 + secrets.randbelow(10**30))
 
 
-_GUARD = _random_digits()  # stands before a character that must not begin a marker
-_OURS = _random_digits()  # stands before a marker that we wrote, which gets no guard
-_ALIAS = _random_digits()  # begins the stand-in for a real marker, while the rest is read as text
+_GUARD = random_digits()  # stands before a character that must not begin a marker
+_OURS = random_digits()  # stands before a marker that we wrote, which gets no guard
+_ALIAS = random_digits()  # begins the stand-in for a real marker, while the rest is read as text
 
 
 def as_marker(text: str) -> str:

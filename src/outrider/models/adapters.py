@@ -8,10 +8,11 @@ from outrider.architectures import Configured, architecture_of, text_config
 from outrider.architectures.weight import Weight
 from outrider.errors import OutriderError
 from outrider.files.config import Config
+from outrider.models.file_names import ADAPTER_CONFIG
 from outrider.models.gguf.names import Naming
 from outrider.models.hub.client import Repository
 from outrider.models.weights import lora
-from outrider.models.weights.lora import CONFIG_FILE, WEIGHTS_FILE, Adapter, Change, Rows
+from outrider.models.weights.lora import WEIGHTS_FILE, Adapter, Change, Rows
 
 
 def adapter_in(folder: Path, hub: Repository | None, gguf_parts: list[str]) -> Adapter:
@@ -19,7 +20,7 @@ def adapter_in(folder: Path, hub: Repository | None, gguf_parts: list[str]) -> A
     name = gguf_parts[0] if gguf_parts else WEIGHTS_FILE
     if hub and hub.has(name):
         hub.fetch([name])
-    for needed in [name] if gguf_parts else [CONFIG_FILE, name]:
+    for needed in [name] if gguf_parts else [ADAPTER_CONFIG, name]:
         if not os.path.exists(folder / needed):
             raise OutriderError(
                 f"{hub.name if hub else folder} has no {needed}. An adapter is PEFT's folder, "
@@ -30,7 +31,7 @@ def adapter_in(folder: Path, hub: Repository | None, gguf_parts: list[str]) -> A
 
 def base_of(folder: Path) -> str:
     """Return the name of the model that the adapter in this folder was made for."""
-    base = Config.read(folder / CONFIG_FILE).get("base_model_name_or_path")
+    base = Config.read(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
     if not base or not isinstance(base, str):
         raise OutriderError(
             f"{folder} is an adapter that names no base model. Name that, and give this as adapter."

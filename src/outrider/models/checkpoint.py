@@ -16,7 +16,7 @@ from outrider.errors import OutriderError, first_line, needs_extra
 from outrider.files.config import Config, damaged
 from outrider.files.text import read_text
 from outrider.models import file_names, ollama_store, versions
-from outrider.models.file_names import WEIGHT_FILES
+from outrider.models.file_names import ADAPTER_CONFIG, WEIGHT_FILES
 from outrider.models.hub.client import Repository
 from outrider.models.hub.short_names import suggestion
 from outrider.models.hub.snapshot import HubName, find_commit
@@ -74,7 +74,7 @@ class Checkpoint:
             folder, hub, parts = locate(model.name, model.revision, model.cache, offline)
             if parts:
                 return cls.from_gguf(model, [folder / part for part in parts], hub)
-            if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+            if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
                 return cls._base_with(folder, hub, model, offline)
         if not os.path.lexists(folder / "config.json"):
             raise _lacks("config.json", folder, hub)
@@ -110,7 +110,7 @@ class Checkpoint:
 
         adapter, name = adapter_in(folder, hub, []), base_of(folder)
         try:
-            if os.path.exists(Path(name, "adapter_config.json")) or name == model.name:
+            if os.path.exists(Path(name, ADAPTER_CONFIG)) or name == model.name:
                 raise OutriderError("It is an adapter too.")
             base = cls._find(dataclasses.replace(model, source=name, revision=None), offline)
         except OutriderError as error:

@@ -11,6 +11,8 @@ WEIGHT_FILES = (  # the first that is there is used
     "pytorch_model.bin",
 )
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+ADAPTER_CONFIG = "adapter_config.json"
+SENTENCE_FILES = ("modules.json", "config_sentence_transformers.json")  # of embedders and rerankers
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -21,9 +23,8 @@ SMALL_FILES = (
     "chat_template.json",
     TOOL_TEMPLATE_FILE,
     "README.md",  # for its base_model
-    "adapter_config.json",
-    "modules.json",  # these two mark a model for embeddings or reranking
-    "config_sentence_transformers.json",
+    ADAPTER_CONFIG,
+    *SENTENCE_FILES,
 )
 
 IMAGE_SETTINGS = ("processor_config.json", "preprocessor_config.json")  # fetched for a first image

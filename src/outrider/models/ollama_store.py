@@ -29,7 +29,8 @@ _USUAL_FOLDERS = (
 _LAYER = "application/vnd.ollama.image."
 _DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})")
 _LARGEST_TEXT = 4 << 20  # bytes, of a manifest or a small layer
-_UNSET = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_window": 64}  # in Ollama
+USUAL_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}  # in Ollama
+_UNSET = USUAL_SAMPLING | {"repetition_window": 64}
 _SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")
 _OUR_NAMES = {name: name for name in (*_SAME_NAMES, "seed", "stop")} | {
     "num_predict": "max_tokens",

@@ -6,10 +6,10 @@ from typing import Literal
 
 from outrider.errors import OutriderError
 from outrider.files.config import Config
+from outrider.models.file_names import SENTENCE_FILES
 
 Purpose = Literal["completion", "embedding", "rerank"]
 
-SENTENCE_FILES = ("modules.json", "config_sentence_transformers.json")
 # Bare encoders, which sentence-transformers gives a mean over their tokens.
 _ENCODER = re.compile(r"(?i)(bert|mpnet|encoder)\w*(Model|ForMaskedLM)'")
 

@@ -10,7 +10,7 @@ from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.models.ollama_store import OllamaModel
+from outrider.models.ollama_store import PREFIX, OllamaModel
 from outrider.models.purpose import Purpose
 from outrider.vision.loading import sees
 
@@ -37,7 +37,7 @@ class Description:
 
     @property
     def ollama(self) -> OllamaModel | None:
-        is_ollamas = self._model and self._model.name.startswith("ollama:")
+        is_ollamas = self._model and self._model.name.startswith(PREFIX)
         return self._ollama or (self._facts.get("ollama") if is_ollamas else None)
 
     @property

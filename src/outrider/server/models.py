@@ -8,7 +8,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -106,7 +106,7 @@ class Models:
             self.entries = [known[entry.identity] for entry in entries]
             for entry in self._loaded:
                 if entry not in self.entries:  # no request can name it again, or stop it
-                    self._start(self.unload_if_idle, entry)
+                    self._unload_soon(entry)
 
     async def find(self, name: str | None, as_ollama: bool = False) -> Entry:
         """On Ollama's routes, a name means the store's model before any other."""
@@ -163,16 +163,16 @@ class Models:
         seconds = seconds if entry in self.entries else 0
         entry.expires = math.inf if entry.stays or seconds < 0 else time.time() + seconds
         if entry.expires < math.inf:
-            later = functools.partial(self._start, self.unload_if_idle, entry)
-            self._timers[entry] = asyncio.get_running_loop().call_later(seconds, later)
+            loop = asyncio.get_running_loop()
+            self._timers[entry] = loop.call_later(seconds, self._unload_soon, entry)
 
     async def unload_if_idle(self, entry: Entry) -> None:
         async with self._loading:
             if entry.engine and not entry.users:
                 await self._unload(entry)
 
-    def _start(self, work: Callable[[Entry], Coroutine[None, None, None]], entry: Entry) -> None:
-        self._tasks.add(task := asyncio.create_task(work(entry)))
+    def _unload_soon(self, entry: Entry) -> None:
+        self._tasks.add(task := asyncio.create_task(self.unload_if_idle(entry)))
         task.add_done_callback(self._tasks.discard)
 
     async def _load(self, entry: Entry) -> Loaded:

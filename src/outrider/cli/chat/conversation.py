@@ -69,10 +69,9 @@ class Conversation:
         variables = self._variables
 
         chat = [*self.messages(before), {"role": "user", "content": question}]
-        chat, opening = (
-            self._dropped.added_to(chat) if engine.sees_images else chat,
-            bool(self.system),
-        )
+        if engine.sees_images:
+            chat = self._dropped.added_to(chat)
+        opening = bool(self.system)
 
         def prompt(start: int) -> list[Message]:
             return [*chat[:opening], *chat[opening + 2 * start :]]

@@ -89,10 +89,12 @@ class Encoder:
         elif isinstance(prompt, str):
             self._check_length(prompt)
         tokens = self.encode(prompt, variables)
-        if self.images:
+        if has_images(tokens):
+            if not self.images:
+                raise OutriderError(
+                    f"The tokens hold an image, which {self.model_name} cannot read."
+                )
             check_images_are_whole(tokens)
-        elif has_images(tokens):
-            raise OutriderError(f"The tokens hold an image, which {self.model_name} cannot read.")
         self.check_fits(tokens)
         return tokens
 

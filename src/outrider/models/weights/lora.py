@@ -18,13 +18,14 @@ from outrider.architectures.weight import Weight, same_shape
 from outrider.errors import OutriderError, first_line, real_number
 from outrider.files.config import Config, damaged
 from outrider.files.failures import trying_to
+from outrider.models.file_names import ADAPTER_CONFIG
 from outrider.models.gguf.header import read_header
 from outrider.models.weights.tensors import Tensors
 
 Floats = NDArray[np.float32]
 Rows = NDArray[np.intp]
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+WEIGHTS_FILE = "adapter_model.safetensors"
 _PEFT_TENSOR = re.compile(
     r"(?P<module>.+?)(\.base_layer)?\.((lora_(?P<embedding>embedding_)?(?P<role>A|B)"
     r"|lora_(?P<dora>magnitude_vector))(\.weight)?|(?P<whole>weight|bias))"
@@ -77,7 +78,7 @@ class Adapter:
 
     @property
     def files(self) -> list[Path]:
-        return [self.path] if self.is_gguf else [self.path, self.path.with_name(CONFIG_FILE)]
+        return [self.path] if self.is_gguf else [self.path, self.path.with_name(ADAPTER_CONFIG)]
 
     def changes(self) -> dict[str, Change]:
         """Return them by the tensor's name in GGUF, or else by its `plain_name`."""
@@ -162,7 +163,7 @@ def matched(
 def _peft_changes(path: Path) -> dict[str, Change]:
     import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 
-    config = Config.read(path.with_name(CONFIG_FILE))
+    config = Config.read(path.with_name(ADAPTER_CONFIG))
     if config.get("peft_type") != "LORA" or config.get("alora_invocation_tokens"):
         raise OutriderError(f"{path.parent} is no plain LoRA adapter. Merge it with PEFT first.")
     try:

@@ -9,6 +9,7 @@ attends to the cells that carry its own. Trees, batches and the prefix cache are
     trial.py       opening a file in another process first, as llama.cpp may abort on it
     placement.py   how many layers fit on the GPU
     context.py     the calls into llama.cpp
+    positions.py   where a cell stands, which an image can shift
     memory.py      what the files below need of those calls; they never import llama.cpp
     probe.py       finding out what kind of cache a model has
     allocation.py  the number of cells and ids, which grows within the budget

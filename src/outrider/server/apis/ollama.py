@@ -11,6 +11,7 @@ from outrider.chat.model_defaults import stops_apart
 from outrider.chat.template import CONTINUE
 from outrider.engine.answer.stream import Stream
 from outrider.engine.request import Prompt, Request
+from outrider.models.ollama_store import USUAL_SAMPLING
 from outrider.sampling.options import Sampling
 from outrider.server.apis import chat, foreign
 from outrider.server.apis import fields as f
@@ -22,7 +23,6 @@ from outrider.server.errors import ApiError, Json, blamed
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _SPAN = rf"(\d{{1,15}}(?:\.\d*)?|\.\d+)({'|'.join(_UNITS)})"
 _LONGEST = 1e9  # seconds
-_USUAL_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 
 
 def seconds_of(duration: object) -> float:
@@ -75,7 +75,7 @@ class OllamaBody(KeepsAlive, f.Chatting):
         engine, defaults = served.engine, served.engine.default_sampling
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         texts, markers = stops_apart(stop, engine.tokenizer)
-        unset = {name: v for name, v in _USUAL_SAMPLING.items() if getattr(self, name) is None}
+        unset = {name: v for name, v in USUAL_SAMPLING.items() if getattr(self, name) is None}
         body = self.model_copy(update=unset) if defaults.temperature is None else self
         if self.repeat_last_n < 0 and "repeat_last_n" in self.model_fields_set:
             body = body.model_copy(update={"repeat_last_n": engine.max_context})  # not the model's
