@@ -4,6 +4,7 @@ The `gguf` package reads most of them. Those that its releases cannot read yet a
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
+
+_VALUES_IN_A_ROW = 4096
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,14 @@ class TensorType:
         with np.errstate(all="ignore"):  # what is not a number is refused later
             values = self.decode(rows.reshape(-1, self.block_bytes))
         return np.ascontiguousarray(values, np.float32).reshape(len(rows), -1)
+
+
+def _by_package(kind: gguf.GGMLQuantizationType, blocks: Bytes) -> Floats:
+    """The package decodes 16 rows at a time, which is very slow if a row is only one block."""
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    in_a_row = math.gcd(len(blocks), _VALUES_IN_A_ROW // block_values)
+    values = gguf.dequantize(blocks.reshape(-1, in_a_row * block_bytes), kind)
+    return np.asarray(values, np.float32).reshape(-1, block_values)
 
 
 def _leading_scale(blocks: Bytes) -> Floats:
@@ -58,7 +69,7 @@ def _f8_e4m3(blocks: Bytes) -> Floats:
 _NOT_WEIGHTS = ("I8", "I16", "I32", "I64", "F64", "Q8_1", "Q8_K")
 
 TENSOR_TYPES = {  # by their number in a file
-    int(kind): TensorType(kind.name, *sizes, functools.partial(gguf.dequantize, qtype=kind))
+    int(kind): TensorType(kind.name, *sizes, functools.partial(_by_package, kind))
     for kind, sizes in gguf.GGML_QUANT_SIZES.items()
     if kind.name not in _NOT_WEIGHTS
 } | {
