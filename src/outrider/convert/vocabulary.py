@@ -1,5 +1,6 @@
 """A tokenizer and its chat templates, as GGUF's metadata."""
 
+import functools
 import json
 from typing import Any
 
@@ -91,20 +92,22 @@ def _vocabulary(spec: Config, tokenizer: ChatTokenizer, size: int) -> dict[str, 
     return values | {"model": "llama", "add_space_prefix": tokenizer.pads_first_word}
 
 
+def _cuts(pre_tokenizer: Any) -> list[int]:
+    return [start for _, (start, _) in pre_tokenizer.pre_tokenize_str(_SAMPLE)]
+
+
+@functools.cache  # many names have the same patterns
+def _cuts_by(patterns: tuple[str, ...]) -> list[int]:
+    steps = tokenizers.pre_tokenizers
+    return _cuts(steps.Sequence([steps.Split(tokenizers.Regex(p), "isolated") for p in patterns]))
+
+
 def _pre_tokenizer_name(spec: Config, whole_words: bool) -> str:
-    def cuts(pre_tokenizer: Any) -> list[int]:
-        return [start for _, (start, _) in pre_tokenizer.pre_tokenize_str(_SAMPLE)]
-
-    def splitter(patterns: tuple[str, ...]) -> Any:
-        steps = tokenizers.pre_tokenizers
-        return steps.Sequence([steps.Split(tokenizers.Regex(p), "isolated") for p in patterns])
-
     bare = {"pre_tokenizer": spec.get("pre_tokenizer"), "model": {"vocab": {}, "merges": []}}
     own = tokenizers.Tokenizer.from_str(json.dumps(bare)).pre_tokenizer
     known = {name: each for name, each in PRE_TOKENIZERS.items() if each.byte_level}
-    names = [
-        name for name, each in known.items() if own and cuts(own) == cuts(splitter(each.patterns))
-    ]
+    cuts = _cuts(own) if own else None
+    names = [name for name, each in known.items() if _cuts_by(each.patterns) == cuts]
     if not names:
         raise OutriderError(f"{spec.path} has a pre-tokenizer that we know no GGUF name for.")
     return min(names, key=lambda name: known[name].whole_words != whole_words)
