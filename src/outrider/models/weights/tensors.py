@@ -64,8 +64,6 @@ class Shards:
 
     def _list(self, shard: Path) -> Iterator[tuple[str, _Stored]]:
         """The library checks the header. Its NumPy reader lacks FP8, so we map the data."""
-        import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and FP8)
-
         try:
             with safe_open(shard, "np") as checked, shard.open("rb") as file:
                 names = checked.keys()
@@ -75,6 +73,8 @@ class Shards:
             raise damaged(shard, first_line(error)) from error
         for name in names:
             entry = header[name]
+            if entry["dtype"].startswith(("BF16", "F8")):
+                import ml_dtypes  # noqa: F401  (teaches NumPy these types, and is slow to import)
             start = data + entry["data_offsets"][0]
             yield name, _Stored(shard, tuple(entry["shape"]), entry["dtype"], start)
 

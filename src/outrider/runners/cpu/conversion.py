@@ -13,7 +13,6 @@ from typing import BinaryIO
 import filelock
 import numpy as np
 import xxhash
-from ml_dtypes import bfloat16
 
 from outrider import _core, stored
 from outrider.errors import OutriderError, size_text
@@ -105,6 +104,8 @@ def _write(tensors: Tensors, layout: Layout, file: BinaryIO, threads: int) -> No
 def _pieces(tensors: Tensors, place: Placement, pool: ThreadPoolExecutor) -> Iterator[bytes]:
     def pack(name: str, start: int, stop: int) -> bytes:
         if place.is_remainder and place.format:
+            from ml_dtypes import bfloat16  # slow to import
+
             values = tensors.read(name, place.weight, start, stop).astype(np.float32)
             return _core.pack(place.format, values - values.astype(bfloat16)).tobytes()
         if place.format:
