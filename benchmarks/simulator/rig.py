@@ -15,6 +15,7 @@ from outrider.speculation.drafter import Text
 from outrider.speculation.planner.planner import Planner
 
 END = 0
+_ONE_HOT = np.eye(256, dtype=np.float32)  # row n has the logits that make n the next token
 
 
 def knee(rows):
@@ -92,7 +93,7 @@ class Rig:
             positions.append(positions[parent] + 1 if parent >= 0 else len(feed.state.tokens))
         self.deepest = max(self.deepest, *positions)
         following = [self.script[min(p + 1, len(self.script) - 1)] for p in positions]
-        return np.eye(256, dtype=np.float32)[following[len(following) - feed.outputs :]]
+        return _ONE_HOT[following[len(following) - feed.outputs :]]
 
     def submit(self, drafters, prompt_length=1, salt=None, **options):
         sampling, prompt = Sampling(**options), self.script[:prompt_length]
