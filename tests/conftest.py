@@ -7,7 +7,7 @@ import hypothesis
 import pytest
 from huggingface_hub import constants, hf_api
 
-from outrider import Engine, _core
+from outrider import Engine, _core, stored
 from outrider.models.gguf import llama_library
 from tests.hub import Hub, running
 
@@ -18,6 +18,8 @@ sys.dont_write_bytecode = False
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 # Otherwise each of the many new caches would hold a trial of the kernel sets.
 os.environ.setdefault("OUTRIDER_ISA", _core.kernel_sets()[0])
+# Importing torch and transformers makes a million objects, and hardly any garbage.
+gc.set_threshold(100_000)
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -43,8 +45,13 @@ def tiny():
 
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
-    os.environ["OUTRIDER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    shared, tidy = tmp_path_factory.mktemp("cache"), stored.tidy
+    os.environ["OUTRIDER_CACHE"] = str(shared)
     os.environ["OLLAMA_MODELS"] = str(tmp_path_factory.mktemp("ollama"))
+    with pytest.MonkeyPatch.context() as patch:
+        # It gets the files of hundreds of models, and each engine would look through them all.
+        patch.setattr(stored, "tidy", lambda cache: None if cache == shared else tidy(cache))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Random drafters of the kinds that `transformers` lacks, and their arithmetic in plain torch."""
 
+import functools
 import json
 import re
 
@@ -128,8 +129,14 @@ def _mlp(w, x):
     return (silu(x @ w["mlp.gate_proj"].T) * (x @ w["mlp.up_proj"].T)) @ w["mlp.down_proj"].T
 
 
+@functools.cache
+def hidden_states(target, tokens):
+    """Many drafters are asked at the same few texts."""
+    return target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+
+
 def _layer_inputs(target, text, layers):
-    inputs = target(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+    inputs = hidden_states(target, tuple(text[:-1]))
     return [inputs[n][0] for n in layers]
 
 

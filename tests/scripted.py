@@ -1,19 +1,16 @@
 """A model that writes what a test tells it to, wherever its options and its grammar allow that."""
 
+import asyncio
 import contextlib
 import json
-import socket
 import threading
 import time
 from collections import deque
 
 import numpy as np
 import tokenizers
-import uvicorn
 
 from outrider.sampling.sampler import Sampler
-from outrider.server.app import Settings, make_app
-from outrider.server.models import Models
 
 STOP = "<|stop|>"
 SPECIAL = [
@@ -92,10 +89,18 @@ class Script:
 @contextlib.contextmanager
 def served_here(models, settings=None):
     """Serve from a thread of this process, so that a script reaches it. Yield the address."""
+    import uvicorn  # only here, so that a scripted command starts without the server
+
+    from outrider.server.app import Settings, make_app
+    from outrider.server.models import Models
+    from outrider.server.process import bound_socket
+
     models = models if isinstance(models, Models) else Models.of(models, ["m"])
     app = make_app(models, settings or Settings(32, ["sesame"]))
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    done = threading.Event()
+    server.main_loop = lambda: asyncio.to_thread(done.wait)  # its own looks only every 0.1 s
+    with bound_socket("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread.start()
@@ -104,5 +109,5 @@ def served_here(models, settings=None):
         try:
             yield address
         finally:
-            server.should_exit = True
+            done.set()
             thread.join()

@@ -1,6 +1,7 @@
 """A real `outrider serve` process, on a port of its own."""
 
 import contextlib
+import functools
 import http.client
 import json
 import re
@@ -31,9 +32,12 @@ class Server:
         self.process, self.log, self.key = process, log, key
         while not (found := re.search(r"Serving on (http://\S+:(\d+))", log.read_text())):
             assert process.poll() is None, log.read_text()
-            time.sleep(0.05)
+            time.sleep(0.01)
         self.url, self.port = found[1], int(found[2])
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
+
+    @functools.cached_property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
 
     def send(self, path, body=None, **headers):
         """Return the connection, with the answer unread."""

@@ -5,6 +5,7 @@ With `wrong`, that function makes the likeliest mistake in reading the target's 
 """
 
 import copy
+import functools
 import json
 
 import torch
@@ -12,7 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpLayer
 
-from tests import tiny
+from tests import heads, tiny
 
 _MTP_NAMES = {
     "enorm": "pre_fc_norm_embedding",
@@ -27,6 +28,7 @@ def _random(module):
     return tiny.rounded(tiny.randomised(module)).requires_grad_(False)
 
 
+@functools.cache
 def _read(target, tokens, before_norm, **options):
     """Return the target's output for these tokens, and its final states."""
     unnormed = []
@@ -52,7 +54,7 @@ def save_mtp(folder, target):
     tiny.edit_json(folder / "config.json", mtp_num_hidden_layers=1)
 
     def logits(text, path, wrong=False):
-        _, states = _read(target, text[:-1], before_norm=wrong)
+        _, states = _read(target, tuple(text[:-1]), before_norm=wrong)
         for depth in range(len(path) + 1):
             embedded = target.model.embed_tokens(torch.tensor([[*text[1:], *path[:depth]]]))
             count = embedded.shape[1]
@@ -102,7 +104,9 @@ def save_assistant(folder, target, clustered=False):
     model.save_pretrained(folder)
 
     def logits(text, path, wrong=False):
-        read, states = _read(target, text[:-1], before_norm=wrong, return_shared_kv_states=True)
+        read, states = _read(
+            target, tuple(text[:-1]), before_norm=wrong, return_shared_kv_states=True
+        )
         state = states[:, -1:]
         for token in [text[-1], *path]:
             output = model(
@@ -140,7 +144,7 @@ def save_muse_glimmer(folder, target):
     model.save_pretrained(folder)
 
     def logits(text, path, wrong=False):
-        states = target(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+        states = heads.hidden_states(target, tuple(text[:-1]))
         context = torch.cat([states[layer + (not wrong)] for layer in layers], dim=-1)
         block = target.model.embed_tokens(torch.tensor([[text[-1], *[mask] * (size - 1)]]))
         positions = torch.arange(len(text) - 1 + size)

@@ -16,7 +16,7 @@ from tests import scripted, tiny
 from tests.cache.test_reuse import TEXT
 from tests.engine.test_same_output import PAGE_BYTES
 from tests.engine.test_scheduling import exactly
-from tests.inside import drafters_of, runner_of, scheduler_of, settle
+from tests.inside import drafters_of, runner_of, scheduler_of, settling
 
 ESSAY = " ".join(f"w{n * n % 97}" for n in range(150))
 SYSTEM = {"role": "system", "content": ESSAY * 3}
@@ -185,19 +185,20 @@ def test_the_next_turn_reads_only_its_new_message(thinker, ask):
     chat, question = [], "And then?"
     alone = len(thinker.encode([user(question)]))
     for turn in range(3):
-        answer = ask.ask(chat := [*chat, user(question)])
+        with settling(thinker):
+            answer = ask.ask(chat := [*chat, user(question)])
         assert unread(answer) < alone or not turn
         assert answer["choices"][0]["message"]["reasoning_content"] == "Hm."
         chat.append(answer["choices"][0]["message"])
-        settle(thinker)
     assert thinker.metrics.used_ahead_tokens > 200
     assert "outrider_used_ahead_tokens_total 0.0" not in ask.get("/metrics").text
 
 
 def test_next_turns_are_not_read_for_a_client_that_does_not_go_on_until_it_does(thinker):
     def read_ahead_after(chat):
-        before, result = thinker.metrics.read_ahead_tokens, thinker.generate(chat)
-        settle(thinker)
+        before = thinker.metrics.read_ahead_tokens
+        with settling(thinker):
+            result = thinker.generate(chat)
         chat.append(result.message)
         return thinker.metrics.read_ahead_tokens > before
 

@@ -13,6 +13,7 @@ from outrider.drafters.learned.on_device import OnDevice
 from tests import heads, shipped, tiny
 
 PROMPT, PATH = list(range(5, 45)), (17, 230)
+PROMPTS = [PROMPT, [*PROMPT, 9, 9]]
 ANSWER = Sampling(max_tokens=10, min_tokens=10)
 TOLERANCE = 0.04  # of the logits' spread. The drafters' weights are rounded to 8 bits.
 QWENS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
@@ -43,6 +44,12 @@ def logits_of(drafter, asks):
     return rows
 
 
+@functools.cache
+def plain_answers(target, weights, backend):
+    plain = Engine(target, weights=weights, backend=backend, drafters="none")
+    return [plain.generate(prompt, ANSWER).tokens for prompt in PROMPTS]
+
+
 def watch(kind, source, target, backend="native"):
     """Return each text that the drafter was asked at, with its logits along PATH.
 
@@ -66,10 +73,8 @@ def watch(kind, source, target, backend="native"):
     weights = None if target.suffix == ".gguf" else "f32" if backend == "torch" else "bf16"
     drafter = Watched(source) if source else Watched()
     engine = Engine(target, weights=weights, backend=backend, drafters=drafter, draft_tokens=3)
-    prompts = [PROMPT, [*PROMPT, 9, 9]]
-    plain = Engine(target, weights=weights, backend=backend, drafters="none")
-    for prompt in prompts:
-        expected[:] = plain.generate(prompt, ANSWER).tokens
+    for prompt, answer in zip(PROMPTS, plain_answers(target, weights, backend), strict=True):
+        expected[:] = answer
         result = engine.generate(prompt, ANSWER)
         assert result.tokens == expected and 0 < result.metrics.accepted < result.metrics.drafted
     assert result.metrics.cached_tokens >= 32 or backend == "torch"
@@ -89,12 +94,9 @@ def errors(seen, reference, **options):
 
 
 def assert_matches(seen, reference):
-    assert errors(seen, reference).max() < 2 * TOLERANCE
-    assert (
-        errors(seen[:2], reference).mean()
-        < TOLERANCE
-        < errors(seen[:2], reference, wrong=True).mean()
-    )
+    right, wrong = errors(seen, reference), errors(seen[:2], reference, wrong=True)
+    assert right.max() < 2 * TOLERANCE
+    assert right[: len(wrong)].mean() < TOLERANCE < wrong.mean()
 
 
 @pytest.mark.parametrize("format", heads.MEDUSA_FORMATS)

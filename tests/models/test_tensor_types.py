@@ -86,8 +86,9 @@ def values_of(path, weights=None):
 def test_a_widening_that_can_be_exact_is(file, tmp_path, name, weights, format):
     number, blocks, expected = random_blocks(name)
     path = with_blocks(file, tmp_path / "m.gguf", number, blocks)
-    assert values_of(path, weights)[0] == format
-    np.testing.assert_array_equal(values_of(path, weights)[1], expected.reshape(ROWS, INPUTS))
+    stored_as, values = values_of(path, weights)
+    assert stored_as == format
+    np.testing.assert_array_equal(values, expected.reshape(ROWS, INPUTS))
 
 
 def test_convert_widens_exactly_too(file, tmp_path):

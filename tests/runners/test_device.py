@@ -13,7 +13,7 @@ from outrider.runners.transformers.fixed_step import FixedStep
 from tests import shipped, tiny
 from tests.guessers import SecondThoughts
 from tests.inside import budget_of, runner_of, scheduler_of
-from tests.runners.test_transformers import MODELS, PROMPTS, SAMPLING, speculating
+from tests.runners.test_transformers import MODELS, PROMPTS, SAMPLING, answers_of, speculating
 
 READS = ("tolist", "item", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__")
 SAMPLED = {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "seed": 3}
@@ -111,7 +111,7 @@ def running_out(model, is_too_much):
 
 @pytest.mark.parametrize("most_rows", [5, 2])
 def test_a_full_device_gets_smaller_passes_and_no_request_fails(target, most_rows):
-    engine, answers = speculating(model := MODELS["llama"](), target)
+    engine, answers = speculating(model := MODELS["llama"](), target, answers_of("llama"))
     is_full = True
     failures = running_out(model, lambda rows: is_full and rows > most_rows)
     results = engine.generate_many(PROMPTS, SAMPLING)
@@ -124,7 +124,7 @@ def test_a_full_device_gets_smaller_passes_and_no_request_fails(target, most_row
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_cached_prefixes_go_first(target, family):
-    engine, answers = speculating(model := MODELS[family](), target)
+    engine, answers = speculating(model := MODELS[family](), target, answers_of(family))
     engine.generate_many(PROMPTS, SAMPLING)
     budget = budget_of(engine)
     failures = running_out(model, lambda rows: rows > 2 and budget.idle and not failures)
@@ -136,7 +136,7 @@ def test_cached_prefixes_go_first(target, family):
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_only_when_not_even_one_row_fits_does_a_request_fail(target, family):
-    engine, _ = speculating(model := MODELS[family](), target)
+    engine, _ = speculating(model := MODELS[family](), target, answers_of(family))
     running_out(model, lambda rows: True)
     with pytest.raises(OutriderError, match="ran out of memory"):
         engine.generate(PROMPTS[0], SAMPLING)
@@ -179,7 +179,7 @@ def test_a_draft_model_that_ran_out_of_memory_goes_on_after_eviction(target, cap
 
 
 def test_limits_lift_while_the_engine_stays_busy(target):
-    engine, answers = speculating(model := MODELS["llama"](), target)
+    engine, answers = speculating(model := MODELS["llama"](), target, answers_of("llama"))
     running_out(model, lambda rows: scheduler_of(engine).counts[0] > 1)
     results = engine.generate_many([PROMPTS[0]] + [PROMPTS[1]] * 2, SAMPLING)
     assert [result.tokens for result in results] == [answers[n][1] for n in (0, 1, 1)]

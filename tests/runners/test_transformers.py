@@ -45,9 +45,17 @@ def generated(model, prompt, count=24, **options):
     ].tolist()
 
 
-def speculating(model, target, errs=lambda position: position % 4 == 0):
-    answers = [(prompt, generated(model, prompt)) for prompt in PROMPTS]
-    engine = Engine(Model(model, tokenizer=target), drafters=Oracle(answers, errs), draft_tokens=3)
+@functools.cache
+def answers_of(family):
+    model = MODELS[family]()
+    return [(prompt, generated(model, prompt)) for prompt in PROMPTS]
+
+
+def speculating(model, target, answers=None):
+    """Return an engine whose drafter knows the model's answers but errs, and those answers."""
+    answers = answers or [(prompt, generated(model, prompt)) for prompt in PROMPTS]
+    oracle = Oracle(answers, lambda position: position % 4 == 0)
+    engine = Engine(Model(model, tokenizer=target), drafters=oracle, draft_tokens=3)
     return engine, answers
 
 

@@ -32,12 +32,12 @@ class Ship(pydantic.BaseModel):
     ship: str
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def responses(url):
     return openai.OpenAI(base_url=f"{url}/v1", api_key="sesame", max_retries=0).responses
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def messages(url):
     return anthropic.Anthropic(base_url=url, api_key="sesame", max_retries=0).messages
 

@@ -155,7 +155,7 @@ def test_a_budget_of_thinking_is_kept(post, writes, path):
     assert '"One"' in text and '" two"' not in text and '"two"' in text
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def responses(url):
     return openai.OpenAI(base_url=f"{url}/v1", api_key="sesame", max_retries=0).responses
 

@@ -42,7 +42,7 @@ def url(engine):
         yield url
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def client(url):
     return ollama.Client(url, trust_env=False)
 

@@ -12,7 +12,7 @@ from outrider.cache.kinds import PAGE_SLOTS
 from outrider.server.app import Settings, make_app
 from outrider.server.models import Models
 from tests import tiny
-from tests.inside import runner_of, scheduler_of, settle, worker_of
+from tests.inside import runner_of, scheduler_of, settling, worker_of
 from tests.serving import serving
 
 CHAT, RAW = "/v1/chat/completions", "/v1/completions"
@@ -39,9 +39,8 @@ class Callers:
 
     def post(self, path=CHAT, address="127.0.0.1", headers=None, **body):
         client = TestClient(self.app, client=(address, 1))
-        response = client.post(path, headers=headers, json={"max_tokens": 2} | body)
-        settle(self.engine)
-        return response
+        with settling(self.engine):
+            return client.post(path, headers=headers, json={"max_tokens": 2} | body)
 
 
 @pytest.fixture

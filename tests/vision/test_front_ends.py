@@ -2,25 +2,31 @@
 
 import json
 
+import httpx2
 import numpy as np
 import pytest
 from PIL import Image
 
-from outrider import Sampling
+from outrider import Engine, Sampling
 from outrider.server.access import Caller
 from outrider.server.apis import store
+from tests import scripted
 from tests.cli.test_commands import invoke
 from tests.seeing import asking, bodies, in_base64, noise
-from tests.serving import serving
 
 ONE, OTHER = noise(0), noise(1)
 CHAT = "/v1/chat/completions"
 
 
 @pytest.fixture(scope="module")
-def server(sees):
-    with serving(sees, "--threads", 1) as server:
-        yield server
+def client(sees):
+    with (
+        scripted.served_here(Engine(sees, threads=1)) as url,
+        httpx2.Client(
+            base_url=url, headers={"x-api-key": "sesame"}, timeout=300, trust_env=False
+        ) as client,
+    ):
+        yield client
 
 
 @pytest.fixture
@@ -32,13 +38,13 @@ def answer(engine):
     return answer
 
 
-def test_all_apis_take_an_image(server, answer):
+def test_all_apis_take_an_image(client, answer):
     for path, (body, text_of) in bodies(in_base64(ONE), "What?").items():
-        assert text_of(json.loads(server.call(path, body).text)).strip() == answer(ONE).strip()
-    assert "vision" in json.loads(server.call("/v1/models").text)["data"][0]["capabilities"]
+        assert text_of(client.post(path, json=body).json()).strip() == answer(ONE).strip()
+    assert "vision" in client.get("/v1/models").json()["data"][0]["capabilities"]
 
 
-def test_so_does_a_tools_result(server):
+def test_so_does_a_tools_result(client):
     source = {"type": "base64", "media_type": "image/png", "data": in_base64(ONE)}
     call = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
 
@@ -46,30 +52,30 @@ def test_so_does_a_tools_result(server):
         result = {"type": "tool_result", "tool_use_id": "a", "content": list(content)}
         turns = [("user", "Look"), ("assistant", [call]), ("user", [result])]
         body = {"model": "m", "messages": [{"role": r, "content": c} for r, c in turns]}
-        return json.loads(server.call("/v1/messages/count_tokens", body).text)["input_tokens"]
+        return client.post("/v1/messages/count_tokens", json=body).json()["input_tokens"]
 
     assert count({"type": "image", "source": source}) > count() + 5 * 16
 
 
-def test_the_server_reads_no_path_and_fetches_no_address(server, tmp_path):
+def test_the_server_reads_no_path_and_fetches_no_address(client, tmp_path):
     ONE.save(path := tmp_path / "one.png")
-    for named in (str(path), path.as_uri(), f"{server.url}/health"):
+    for named in (str(path), path.as_uri(), str(client.base_url.join("/health"))):
         for part in (
             {"type": "image_url", "image_url": {"url": named}},
             {"type": "image", "source": {"type": "url", "url": named}},
             {"type": "image", "path": named, "image": named},
         ):
-            reply = server.call(CHAT, {"messages": [{"role": "user", "content": [part]}]})
-            assert reply.status == 400 and "reads no path" in reply.text
-        reply = server.call("/api/generate", {"model": "m", "prompt": "a", "images": [named]})
-        assert reply.status == 400 and "reads no path" in reply.text
+            reply = client.post(CHAT, json={"messages": [{"role": "user", "content": [part]}]})
+            assert reply.status_code == 400 and "reads no path" in reply.text
+        reply = client.post("/api/generate", json={"model": "m", "prompt": "a", "images": [named]})
+        assert reply.status_code == 400 and "reads no path" in reply.text
 
 
-def test_a_photo_may_be_larger_than_a_text(server):
+def test_a_photo_may_be_larger_than_a_text(client):
     photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (1200, 1200, 3), np.uint8))
-    assert server.call(CHAT, bodies(in_base64(photo), "What?")[CHAT][0]).status == 200
-    reply = server.call(CHAT, bodies(in_base64(ONE), "word " * 900_000)[CHAT][0])
-    assert reply.status == 413 and "Without its images" in reply.text
+    assert client.post(CHAT, json=bodies(in_base64(photo), "What?")[CHAT][0]).status_code == 200
+    reply = client.post(CHAT, json=bodies(in_base64(ONE), "word " * 900_000)[CHAT][0])
+    assert reply.status_code == 413 and "Without its images" in reply.text
 
 
 def test_generate_and_chat_take_a_file(sees, answer, tmp_path):
