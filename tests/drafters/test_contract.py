@@ -1,11 +1,11 @@
 """What every drafter in the registry must do."""
 
-import dataclasses
+import functools
 import types
 
 import pytest
 
-from outrider import Engine, OutriderError, Sampling
+from outrider import Engine, Model, OutriderError, Sampling
 from outrider.drafters import Lookahead, SelfDraft, drafter_class, parse_drafter
 from outrider.drafters.registry import DRAFTERS
 from outrider.engine import parts
@@ -17,7 +17,11 @@ PROMPTS = ["the type of the object is the type of the object", "a", "types " * 2
 FREE = Sampling(max_tokens=30, min_tokens=30, logprobs=1)
 # With few tokens to choose from, even heads that have learned nothing are right at times.
 NARROW = Sampling(
-    max_tokens=50, logprobs=1, response_format={"type": "lark", "grammar": "start: /[#$%]{99}/"}
+    max_tokens=50,
+    logprobs=1,
+    temperature=1,
+    seed=4,
+    response_format={"type": "lark", "grammar": "start: /[#$%]{99}/"},
 )
 FURTHER_FORMS = ["self(exits=2+4,confidence=0.1)", "self(skip=3+4)", "all"]
 
@@ -48,13 +52,19 @@ def forms(deep_model, deep, gemma, tmp_path_factory):
     return named | {"all": ",".join([*for_deep, FURTHER_FORMS[0]])}
 
 
+@functools.cache
+def plain_logprobs(target):
+    """Return those of each prompt, for FREE and then for NARROW."""
+    plain = Engine(target, drafters="none", threads=1)
+    return [[plain.generate(p, sampling).logprobs for p in PROMPTS] for sampling in (FREE, NARROW)]
+
+
 @pytest.mark.parametrize("name", [*DRAFTERS, *FURTHER_FORMS])
 def test_the_tokens_are_plain_decodings_alone_and_in_a_batch(target, forms, name):
     engine = Engine(target, drafters=forms.get(name, name), draft_tokens=4, threads=1)
-    for sampling in (FREE, dataclasses.replace(NARROW, temperature=1, seed=4)):
-        expected = [engine.generate(prompt, sampling, drafters="none") for prompt in PROMPTS]
+    for sampling, expected in zip((FREE, NARROW), plain_logprobs(target), strict=True):
         found = [engine.generate(PROMPTS[0], sampling), *engine.generate_many(PROMPTS, sampling)]
-        assert [r.logprobs for r in found] == [r.logprobs for r in [expected[0], *expected]]
+        assert [r.logprobs for r in found] == [expected[0], *expected]
     for drafter in engine.drafters:
         counts = engine.metrics.drafters[drafter]
         assert 0 < counts.accepted < counts.drafted
@@ -64,20 +74,21 @@ def test_the_tokens_are_plain_decodings_alone_and_in_a_batch(target, forms, name
 
 @pytest.mark.parametrize("name", [*DRAFTERS, *FURTHER_FORMS])
 def test_the_tokens_are_plain_decodings_with_the_planner_in_charge(
-    target, forms, name, monkeypatch
+    target, forms, name, monkeypatch, tmp_path
 ):
     # Time passes only in the target's passes, and rows are cheap, so the plans are always the same.
     now = [0.0]
     monkeypatch.setattr(parts, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
-    engine = Engine(target, drafters=forms.get(name, name), threads=1)
+    model = Model(target, cache_dir=tmp_path)  # so it starts with no other test's estimates
+    engine = Engine(model, drafters=forms.get(name, name), threads=1)
     forward = runner_of(engine).forward
 
     def timed(feeds):
-        now[0] += 1 + 0.03 * sum(len(feed.tokens) for feed in feeds)
+        now[0] += 1 + 0.06 * sum(len(feed.tokens) for feed in feeds)
         return forward(feeds)
 
     runner_of(engine).forward = timed
-    for sampling in (dataclasses.replace(NARROW, temperature=1, seed=4), FREE):
+    for sampling in (NARROW, FREE):
         expected = engine.generate_many(PROMPTS, sampling, drafters="none")
         found = [engine.generate(PROMPTS[0], sampling), *engine.generate_many(PROMPTS, sampling)]
         assert [r.logprobs for r in found] == [r.logprobs for r in [expected[0], *expected]]
