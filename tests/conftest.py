@@ -9,6 +9,8 @@ from huggingface_hub import constants, hf_api
 
 from outrider import Engine, _core, stored
 from outrider.models.gguf import llama_library
+from outrider.runners import runtime, threads
+from tests import sweeps
 from tests.hub import Hub, running
 
 # Tests start many processes, and each would otherwise compile all of Outrider again.
@@ -29,10 +31,25 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+# Workers take files in order. These start first, so that neither ends long after the other.
+LONGEST = ("tests/full/", "tests/released/", "tests/server/", "tests/test_real_models.py")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    sweeps.mark_all_but_a_sample(items)
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
 
 
 def pytest_collection_finish():
     gc.freeze()  # or every collection walks through all of torch and transformers
+
+
+@pytest.hookimpl(tryfirst=True)  # before the fixtures of any scope
+def pytest_runtest_setup(item):
+    """A second thread cannot speed up a tiny model, and spins on the other worker's core."""
+    may_be_real = item.get_closest_marker("download") or item.get_closest_marker("full")
+    runtime.default_threads = threads.default_threads if may_be_real else lambda cache: 1
 
 
 @pytest.fixture(scope="session")

@@ -23,6 +23,7 @@ from outrider.sampling.options import derived_seed
 from tests import tiny
 from tests.batch import reviews
 from tests.cli.test_commands import OUTRIDER, invoke
+from tests.sweeps import quick_and_full
 
 
 @pytest.fixture(autouse=True)
@@ -66,8 +67,9 @@ def added(row):
     return {name: value for name, value in row.items() if name not in COLUMNS}
 
 
-def test_an_export_of_200_reviews_gets_its_labels_and_survives_a_kill(target, plain):
-    written = reviews.export(Path("reviews.csv"), 200)
+@quick_and_full("count", 80, 200)
+def test_an_export_of_reviews_gets_its_labels_and_survives_a_kill(target, plain, count):
+    written = reviews.export(Path("reviews.csv"), count)
     command = [*OUTRIDER, "batch", target, "reviews.csv", "labels.csv", *reviews.FLAGS]
     with subprocess.Popen([*command, "--max-sequences", "1"], stderr=subprocess.PIPE) as process:
         assert any(b"Answering: 10%" in line for line in process.stderr)
@@ -75,7 +77,9 @@ def test_an_export_of_200_reviews_gets_its_labels_and_survives_a_kill(target, pl
     assert process.returncode == -signal.SIGKILL and not Path("labels.csv").exists()
 
     said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "Going on after" in said and "200 rows, of which 0 failed and 0 were cut off" in said
+    assert (
+        "Going on after" in said and f"{count} rows, of which 0 failed and 0 were cut off" in said
+    )
     rows = reviews.read(Path("labels.csv"))
     assert list(rows[0])[:4] == ["id", "Review Text", "label", "text"]
     assert [(row["id"], row["Review Text"]) for row in rows] == list(written.items())

@@ -60,6 +60,7 @@ class Turnstile:
         self._go.release(10_000)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_a_prompt_that_was_read_while_it_was_typed_needs_only_its_end(long_model, backend):
     engine, fresh = (Engine(long_model, drafters="none", backend=backend) for _ in range(2))
@@ -181,6 +182,7 @@ def unread(answer):
     )
 
 
+@pytest.mark.sweep("families")
 def test_the_next_turn_reads_only_its_new_message(thinker, ask):
     chat, question = [], "And then?"
     alone = len(thinker.encode([user(question)]))
@@ -194,6 +196,7 @@ def test_the_next_turn_reads_only_its_new_message(thinker, ask):
     assert "outrider_used_ahead_tokens_total 0.0" not in ask.get("/metrics").text
 
 
+@pytest.mark.sweep("families")
 def test_next_turns_are_not_read_for_a_client_that_does_not_go_on_until_it_does(thinker):
     def read_ahead_after(chat):
         before = thinker.metrics.read_ahead_tokens
@@ -207,6 +210,7 @@ def test_next_turns_are_not_read_for_a_client_that_does_not_go_on_until_it_does(
     assert read_ahead_after([*chats[-1], user("More.")])
 
 
+@pytest.mark.sweep("families")
 @pytest.mark.parametrize("salt", [None, "mine"])
 def test_a_draft_is_reused_only_to_a_pages_end_where_strangers_may_share_it(thinker, ask, salt):
     answer = ask.ask([user(ESSAY[:100])], max_tokens=0, cache_salt=salt)
@@ -219,6 +223,7 @@ def test_a_draft_is_reused_only_to_a_pages_end_where_strangers_may_share_it(thin
     assert cached == (usage["prompt_tokens"] - 1 if salt else 64)
 
 
+@pytest.mark.sweep("families")
 def test_every_api_reads_ahead_at_a_limit_of_no_tokens(thinker, ask):
     for number, (path, body) in enumerate(
         [("responses", {"max_output_tokens": 0}), ("messages", {"max_tokens": 0})] * 2
@@ -232,6 +237,7 @@ def test_every_api_reads_ahead_at_a_limit_of_no_tokens(thinker, ask):
     assert "error" not in ask.ask([user("a" * 9000)], max_tokens=0)
 
 
+@pytest.mark.sweep("families")
 def test_a_retry_goes_on_where_the_cancelled_request_stopped(thinker, ask):
     gate, body = Turnstile(thinker), {"messages": [user(ESSAY)], "max_tokens": 1}
     with ask.stream("POST", "/v1/chat/completions", json=body | {"stream": True}):
@@ -244,6 +250,7 @@ def test_a_retry_goes_on_where_the_cancelled_request_stopped(thinker, ask):
     assert usage["prompt_tokens_details"]["cached_tokens"] > stopped_at - 32 > 0
 
 
+@pytest.mark.sweep("families")
 def test_a_stream_tells_how_much_of_its_prompt_has_been_read(thinker, ask):
     gate, body = Turnstile(thinker), {"messages": [user(ESSAY)], "max_tokens": 1, "stream": True}
     with ask.stream(
@@ -284,9 +291,11 @@ class TestSystemPromptsOnTheDisk:
         assert cached.length - 32 < cached(f"1{ESSAY}") <= cached.length  # and nothing of a user's
         assert cached.logprobs == expected and cached("3", cache_salt="other") == 0
 
+    @pytest.mark.sweep("not kept")
     def test_a_short_one_is_not(self, cached):
         assert [cached(text, {"role": "system", "content": ESSAY}) for text in "123"] == [0, 0, 0]
 
+    @pytest.mark.sweep("not kept")
     def test_the_files_keep_to_their_share_of_the_disk(self, cached, monkeypatch):
         monkeypatch.setattr(instructions, "SHARE_OF_DISK", 1e-12)
         assert ([cached(text) for text in "123"], cached.files()) == ([0, 0, 0], [])

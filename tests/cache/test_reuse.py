@@ -15,6 +15,7 @@ from tests.engine.test_scheduling import Gate, exactly
 from tests.guessers import Oracle
 from tests.inside import runner_of, scheduler_of, worker_of
 from tests.runners.test_transformers import MODELS, SAMPLING, generated
+from tests.sweeps import quick_and_full
 
 TEXT = [2 + n * n % 307 for n in range(900)]
 
@@ -26,6 +27,7 @@ def counting_rows(engine):
     return rows
 
 
+@pytest.mark.sweep("families")
 def test_requests_that_arrive_together_read_their_shared_prefix_once(long_model):
     engine, alone = Engine(long_model, drafters="none"), Engine(long_model, drafters="none")
     prompts = [TEXT[:800]] * 6 + [[*TEXT[:500], 7, 8], [*TEXT[:500], 9]]
@@ -37,19 +39,22 @@ def test_requests_that_arrive_together_read_their_shared_prefix_once(long_model)
         assert result.logprobs == alone.generate(prompt, each).logprobs
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("backend", ["native", "torch"])
-def test_a_prompt_that_differs_only_near_its_end_reuses_most_of_the_last(long_model, backend):
+@pytest.mark.parametrize("changed", [5, 40, 100, 400])
+def test_a_prompt_that_differs_only_near_its_end_reuses_most_of_the_last(
+    long_model, backend, changed
+):
     engine = Engine(long_model, drafters="none", backend=backend)
-    for changed in (5, 40, 100, 400):
-        engine.forget()
-        engine.generate(TEXT, exactly(70))
-        prompt, sampling = [*TEXT[:-changed], *[1] * changed], exactly(2, logprobs=0)
-        result = engine.generate(prompt, sampling)
-        assert len(TEXT) - result.metrics.cached_tokens <= 2 * changed + 64
-        if backend == "native":
-            assert result.logprobs == engine.generate(prompt, sampling, cache_prompt=False).logprobs
+    engine.generate(TEXT, exactly(70))
+    prompt, sampling = [*TEXT[:-changed], *[1] * changed], exactly(2, logprobs=0)
+    result = engine.generate(prompt, sampling)
+    assert len(TEXT) - result.metrics.cached_tokens <= 2 * changed + 64
+    if backend == "native":
+        assert result.logprobs == engine.generate(prompt, sampling, cache_prompt=False).logprobs
 
 
+@pytest.mark.sweep("families")
 def test_chats_that_take_turns_all_stay_cached(long_model):
     engine, chats = Engine(long_model, drafters="none"), [[n, *TEXT[:600]] for n in range(3)]
     for turn in range(3):
@@ -59,6 +64,7 @@ def test_chats_that_take_turns_all_stay_cached(long_model):
             chat += [*result.tokens, 5, 6]
 
 
+@pytest.mark.sweep("families")
 def test_another_question_after_the_same_system_prompt_reuses_it(long_model):
     engine, system = Engine(long_model, drafters="none"), {"role": "system", "content": "xz" * 100}
     chats = [[system, {"role": "user", "content": letter * 150}] for letter in "qj"]
@@ -79,7 +85,8 @@ def test_sliding_layers_free_what_lies_behind_their_window(tmp_path):
     assert 0 < result.metrics.accepted < result.metrics.drafted
 
 
-def test_any_traffic_gives_the_bits_of_a_fresh_engine(long_model):
+@quick_and_full("examples", 2, 5)
+def test_any_traffic_gives_the_bits_of_a_fresh_engine(long_model, examples):
     fresh = Engine(long_model, drafters="none")
     fresh.generate([5] * 20, exactly(1))
     block_bytes = min(fresh.status().kv_bytes, 2 * PAGE_BYTES)
@@ -87,7 +94,7 @@ def test_any_traffic_gives_the_bits_of_a_fresh_engine(long_model):
         lambda n, own: TEXT[:n] + own, st.integers(1, 150), st.lists(st.integers(2, 4), max_size=40)
     )
 
-    @settings(max_examples=5)
+    @settings(max_examples=examples)
     @given(
         st.lists(prompt, min_size=2, max_size=6), st.sampled_from([14, 18, 99]), st.integers(1, 4)
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jsonschema
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.utils.chat_parsing import parse_response
 
@@ -19,6 +19,7 @@ from outrider.chat.replies.tools import Tools
 from outrider.chat.replies.varying import usual
 from outrider.chat.replies.writing import written
 from tests import scripted, tiny
+from tests.sweeps import quick_and_full
 
 CHAT = [{"role": "user", "content": "Hi"}]
 SCHEMA = {
@@ -172,11 +173,16 @@ _VALUES = st.recursive(
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@given(_WORDS, st.lists(_VALUES, max_size=3))
-def test_any_arguments_come_back_as_they_were_written(family, port, days):
-    form, arguments = CALL_FORMS[family], {"port": port, "days": days}
-    text = written(form, [{"name": "tide", "arguments": arguments}])
-    assert parsed(calls_in(read(text, None, form, range(len(text))))) == [("tide", arguments)]
+@quick_and_full("examples", 10, 40)
+def test_any_arguments_come_back_as_they_were_written(family, examples):
+    @settings(max_examples=examples)
+    @given(_WORDS, st.lists(_VALUES, max_size=3))
+    def check(port, days):
+        form, arguments = CALL_FORMS[family], {"port": port, "days": days}
+        text = written(form, [{"name": "tide", "arguments": arguments}])
+        assert parsed(calls_in(read(text, None, form, range(len(text))))) == [("tide", arguments)]
+
+    check()
 
 
 @pytest.mark.parametrize(
@@ -232,24 +238,25 @@ NESTED = {
 }
 
 
+@pytest.mark.sweep("families")
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_required_call_fits_its_tool_whatever_the_model_would_write(marked, family):
+@pytest.mark.parametrize("seed", range(2))
+def test_a_required_call_fits_its_tool_whatever_the_model_would_write(marked, family, seed):
     engine, tool = (
         engine_of(marked, family),
         {"function": {"name": "f", "parameters": NESTED, "strict": True}},
     )
     begun = [*CHAT, {"role": "assistant", "content": ""}]
-    for seed in range(2):
-        result = engine.generate(
-            begun,
-            Sampling(temperature=3, seed=seed, max_tokens=500),
-            chat_template_kwargs={"continue_final_message": True},  # so that it does not think
-            tools=[*TOOLS, tool],
-            tool_choice=tool,
-        )
-        ((name, arguments),) = parsed(result.tool_calls)
-        jsonschema.validate(arguments | {"sizes": arguments.get("sizes", [])[:2]}, NESTED)
-        assert name == "f" and not result.content
+    result = engine.generate(
+        begun,
+        Sampling(temperature=3, seed=seed, max_tokens=500),
+        chat_template_kwargs={"continue_final_message": True},  # so that it does not think
+        tools=[*TOOLS, tool],
+        tool_choice=tool,
+    )
+    ((name, arguments),) = parsed(result.tool_calls)
+    jsonschema.validate(arguments | {"sizes": arguments.get("sizes", [])[:2]}, NESTED)
+    assert name == "f" and not result.content
 
 
 @pytest.mark.parametrize("family", ["hermes", "gemma4", "gpt-oss"])
@@ -277,6 +284,7 @@ def test_any_familys_thinking_stands_between_think_tags_in_the_text(marked, monk
     assert (result.text, result.content) == ("<think>\nHm.\n</think>\n\nYes.", "Yes.")
 
 
+@pytest.mark.sweep("families")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_call_can_be_written_where_the_choice_is_none(marked, family, monkeypatch):
     engine, form = engine_of(marked, family), CALL_FORMS[family]
@@ -343,6 +351,7 @@ def test_a_family_that_we_lack_is_read_by_its_response_template(marked, tmp_path
     assert (result.reasoning, parsed(result.tool_calls)) == ("Hm.", [("tide", {"port": "Cork"})])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize(
     ("family", "model_type"), [("hermes", "qwen3"), ("qwen3.5", "qwen3_5"), ("gemma4", "gemma4")]
@@ -368,7 +377,8 @@ def test_a_form_from_a_response_template_is_held_to_the_schema(
 def reply_to(engine, monkeypatch, text, schema=SCHEMA, sampling=None, **options):
     scripted.Script(engine, monkeypatch)(text)
     tools = [{"function": {"name": "f", "parameters": schema}}]
-    return engine.generate(CHAT, sampling or Sampling(max_tokens=300), tools=tools, **options)
+    sampling = sampling or Sampling(max_tokens=300)
+    return engine.generate(CHAT, sampling, tools=tools, read_ahead=False, **options)
 
 
 @pytest.mark.parametrize("format", [None, {"type": "object", "properties": {"city": {}}}])

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from outrider import Engine, Model, Sampling
@@ -20,6 +20,7 @@ from tests.chat.test_replies import (
     reply_to,
     thinking_of,
 )
+from tests.sweeps import quick_and_full
 
 CORK = {"port": "Cork"}
 ONE_OF_EACH_KIND = ["hermes", "qwen3.5", "glm", "gemma4", "lfm", "muse"]  # of arguments
@@ -34,17 +35,23 @@ _MAPS = st.dictionaries(_KEYS, st.integers(-9, 99), max_size=3)
 
 
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
-@settings(max_examples=25)
-@given(_MAPS, _MAPS)
-def test_any_free_key_can_be_written(marked, family, outer, inner):
+@quick_and_full("examples", 2, 25)
+def test_any_free_key_can_be_written(marked, family, examples):
     numbers = {"additionalProperties": {"type": "integer"}}
     schema = {"properties": {"lamps": {"type": "object"} | numbers}} | numbers
-    outer = {key: value for key, value in outer.items() if '">' not in key}  # Muse's form cannot
-    arguments = outer | {"Back door": 1, "lamps": inner | {"Front porch": 40}}
-    with pytest.MonkeyPatch.context() as patch:
-        text, engine = call(family, arguments), engine_of(marked, family)
-        result = reply_to(engine, patch, text, schema, Sampling(max_tokens=900))
-    assert parsed(result.tool_calls) == [("f", arguments)]
+
+    @settings(max_examples=examples)
+    @given(_MAPS, _MAPS)
+    @example({"+:=<>": 1, "{}()[],": -2}, {".\"'\\/é": 3})
+    def check(outer, inner):
+        outer = {key: n for key, n in outer.items() if '">' not in key}  # Muse's form cannot
+        arguments = outer | {"Back door": 1, "lamps": inner | {"Front porch": 40}}
+        with pytest.MonkeyPatch.context() as patch:
+            text, engine = call(family, arguments), engine_of(marked, family)
+            result = reply_to(engine, patch, text, schema, Sampling(max_tokens=900))
+        assert parsed(result.tool_calls) == [("f", arguments)]
+
+    check()
 
 
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
@@ -63,6 +70,7 @@ def test_json_may_be_compact_and_blanks_may_follow_a_call(marked, monkeypatch):
     assert (result.content, result.finish_reason) == ("", "stop")
 
 
+@pytest.mark.sweep("families")
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_thought_may_end_in_a_whole_call(marked, monkeypatch, family, choice):
@@ -83,6 +91,7 @@ def test_only_the_calls_at_the_end_of_a_thought_that_the_prompt_opened_count(mar
     assert parsed(result.tool_calls) == [("f", CORK)] * 2
 
 
+@pytest.mark.sweep("families")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_call_that_a_closed_thought_mentions_is_no_call(marked, monkeypatch, family):
     form = thinking_of(family)
@@ -175,12 +184,15 @@ def test_headers_and_marks_never_reach_the_content(
 
 
 @pytest.mark.parametrize("family", ["hermes", "gemma4", "gpt-oss", "muse", "nemo"])
-def test_no_mark_reaches_the_content_wherever_a_reply_is_cut_off(marked, monkeypatch, family):
+@quick_and_full("stride", 22, 2)
+def test_no_mark_reaches_the_content_wherever_a_reply_is_cut_off(
+    marked, monkeypatch, family, stride
+):
     engine, text = engine_of(marked, family), FAMILIES[family].text
     script = scripted.Script(engine, monkeypatch)
-    for limit in range(1, len(engine.encode(text)), 2):
+    for limit in range(1, len(engine.encode(text)), stride):
         script(text)
-        result = engine.generate(CHAT, Sampling(max_tokens=limit), tools=TOOLS)
+        result = engine.generate(CHAT, Sampling(max_tokens=limit), tools=TOOLS, read_ahead=False)
         assert "So:".startswith(result.content.strip()), limit
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import inspect
 import json
 import os
@@ -8,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from typer.testing import CliRunner
+import typer.testing
 
 from outrider import Engine, Model, Sampling
 from outrider.cli import app
@@ -17,10 +18,14 @@ from tests import tiny
 
 OUTRIDER = [sys.executable, "-m", "outrider"]
 HELLO = [{"role": "user", "content": "Hello"}]
+# Otherwise each call builds all the commands from their signatures again.
+typer.testing._get_command = functools.cache(typer.testing._get_command)
 
 
 def invoke(*arguments, stdin=None):
-    result = CliRunner().invoke(app, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+    result = typer.testing.CliRunner().invoke(
+        app, list(map(str, arguments)), input=stdin, catch_exceptions=False
+    )
     assert result.exit_code == 0, result.stderr
     return result
 

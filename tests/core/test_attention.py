@@ -53,6 +53,7 @@ def exact(qkv, shape, rule, frequencies):
     return (weights[..., None] * v).sum(0).ravel()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("shape", "rule", "bits"),
     [*itertools.product(SHAPES, RULES, [16]), *zip(SHAPES, RULES[::-1], [8] * 3, strict=True)],

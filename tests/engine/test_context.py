@@ -1,16 +1,19 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outrider import Engine, OutriderError, Sampling
+from tests.sweeps import quick_and_full
 
 SAMPLING = Sampling(temperature=0.9, seed=3, max_tokens=9, logprobs=1)
 OPERATIONS = ["append", "generate", "checkpoint", "restore", "rewind", "fork", "interrupt"]
 
 
-def test_any_series_of_operations_continues_as_a_fresh_run_does(target, draft, plain):
+@quick_and_full("examples", 15, 40)
+def test_any_series_of_operations_continues_as_a_fresh_run_does(target, draft, plain, examples):
     engine = Engine(target, drafters=f"lookup,model:{draft}", draft_tokens=4)
 
+    @settings(max_examples=examples)
     @given(st.lists(st.tuples(st.sampled_from(OPERATIONS), st.integers(2, 300)), max_size=11))
     def check(operations):
         context, mirror = engine.context([5, 6]), [5, 6]

@@ -13,6 +13,7 @@ from outrider import Engine, Model, OutriderError, Sampling
 from tests import tiny
 from tests.guessers import Broken, Dice, Oracle, SecondThoughts
 from tests.inside import budget_of
+from tests.sweeps import quick_and_full
 
 PROMPT = "the type of the object is the type of the object"
 PAGE_BYTES = (
@@ -122,12 +123,13 @@ requests = st.tuples(
 )
 
 
+@quick_and_full("examples", 15, 60)
 def test_any_traffic_gives_each_request_its_solo_bits_and_leaks_no_page(
-    target, draft, plain, caplog
+    target, draft, plain, caplog, examples
 ):
     totals = []
 
-    @settings(max_examples=60)
+    @settings(max_examples=examples)
     @given(
         traffic=st.lists(requests, min_size=2, max_size=7),
         draft_tokens=st.sampled_from([None, 1, 4, 9]),

@@ -37,9 +37,17 @@ def longest_piece(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "make", [tiny.byte_level_tokenizer, tiny.sentencepiece_tokenizer, with_both_ends]
+    ("make", "special"),
+    [
+        (tiny.byte_level_tokenizer, True),
+        (tiny.sentencepiece_tokenizer, True),
+        (with_both_ends, True),
+        (with_both_ends, False),
+        pytest.param(tiny.byte_level_tokenizer, False, marks=pytest.mark.full),
+        pytest.param(tiny.sentencepiece_tokenizer, False, marks=pytest.mark.full),
+    ],
 )
-def test_windows_give_the_tokens_of_the_whole_text(make, longest_piece):
+def test_windows_give_the_tokens_of_the_whole_text(make, special, longest_piece):
     tokenizer, draw = make(), random.Random(0)
     for _ in range(10):
         text = ""
@@ -47,9 +55,8 @@ def test_windows_give_the_tokens_of_the_whole_text(make, longest_piece):
             start = draw.randrange(len(PROSE) - 1500)
             text += PROSE[start : start + draw.randint(500, 1500)]
             text += draw.choice(RUNS) * draw.randrange(400)
-        for special in (False, True):
-            expected = tokenizer.encode(text, add_special_tokens=special).ids
-            assert long_texts.token_list(tokenizer, text, special) == expected
+        expected = tokenizer.encode(text, add_special_tokens=special).ids
+        assert long_texts.token_list(tokenizer, text, special) == expected
     assert 1000 < longest_piece[0] <= 8000
 
 

@@ -3,7 +3,6 @@
 import copy
 import json
 
-import peft
 import pytest
 import torch
 
@@ -20,6 +19,8 @@ ALL = {"target_modules": "all-linear"}
 
 def adapted(family, folder, **options):
     """Save a base and an adapter for it. Return the base, and PEFT's model."""
+    import peft  # slow to import
+
     base = tiny.rounded(tiny.RANDOM_MODELS[family]())
     tiny.save(base, folder / "base")
     config = peft.LoraConfig(r=4, lora_alpha=6, fan_in_fan_out=family == "gpt2", **options)

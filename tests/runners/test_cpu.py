@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -37,7 +35,7 @@ def each(family, model, tmp_path_factory):
     return tiny.save(model, tmp_path_factory.mktemp(family))
 
 
-def load(folder, weights="q8", threads=2, max_context=None, **options):
+def load(folder, weights="q8", threads=1, max_context=None, **options):
     model = Model(folder, weights=weights, **options)
     return CpuRunner(Checkpoint.find(model, offline=True), model, Runtime(threads), max_context)
 
@@ -143,16 +141,21 @@ def test_q4_is_close_and_keeps_its_head_at_8_bits(target):
     np.testing.assert_array_equal(heads[0].row(7), heads[1].row(7))
 
 
-def test_chunks_threads_and_kernel_sets_give_the_same_bits(family, each, monkeypatch):
+@pytest.mark.sweep
+@pytest.mark.parametrize(("threads", "chunk"), [(2, 7), (3, 33)])
+def test_chunks_threads_and_kernel_sets_give_the_same_bits(
+    family, each, monkeypatch, threads, chunk
+):
     turn = sorted(ARCHITECTURES).index(family)
     options = {"weights": ("q8", "q4", "bf16")[turn % 3], "kv_bits": 8 if turn % 4 == 0 else 16}
     expected = read(load(each, threads=1, **options), TOKENS, chunk=1)
-    for kernels, (threads, chunk) in itertools.product(_core.kernel_sets(), [(2, 7), (3, 33)]):
+    for kernels in _core.kernel_sets():
         monkeypatch.setenv("OUTRIDER_ISA", kernels)
         found = read(load(each, threads=threads, **options), TOKENS, chunk)
         np.testing.assert_array_equal(found, expected)
 
 
+@pytest.mark.sweep("families")
 def test_a_prompt_a_tree_in_two_passes_and_a_resumed_prefix_give_the_bits_of_a_chain(each):
     runner = load(each)
     expected, state = read(runner, TOKENS[:60]), runner.open(TOKENS[:59], most=0)
@@ -176,6 +179,7 @@ def test_keys_and_values_of_8_bits_are_close_and_take_about_half(tmp_path):
     assert narrow._kinds()[0].block_bytes < 0.52 * wide._kinds()[0].block_bytes
 
 
+@pytest.mark.sweep("families")
 @settings(max_examples=4)
 @given(st.randoms(use_true_random=False))
 def test_trees_of_several_sequences_give_the_bits_of_plain_chains(each, random):

@@ -90,7 +90,7 @@ def test_a_wrong_set_stays_out_though_the_trial_does_not_end(choose):
 )
 def test_a_set_that_failed_stays_out_however_the_trial_ends(choose, monkeypatch, trial, expected):
     if "sleep" in trial:
-        monkeypatch.setattr(kernel_choice, "_MOST_SECONDS", 2)
+        monkeypatch.setattr(kernel_choice, "_MOST_SECONDS", 1)
     assert choose("a", "b", "c", trial=f"import os, sys, time; {trial}") == expected
 
 

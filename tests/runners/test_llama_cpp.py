@@ -54,19 +54,20 @@ def seen_by(passes, state, tokens, parents):
     return [row.values[len(state.tokens) :].tolist() for row in rows]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("limit", [1 << 30, 250_000], ids=["roomy", "tight"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_row_sees_its_own_text_whatever_came_before(kind, limit):
+@pytest.mark.parametrize("seed", [15, 18, 21])
+def test_every_row_sees_its_own_text_whatever_came_before(kind, limit, seed):
     def check(text, seen):
         assert seen.tolist() == text
 
-    for seed in range(15, 22, 3):
-        passes = passes_on(Cells(**KINDS[kind]), limit)
-        assert work_at_random(passes, check, seed, longest=150) > 0
-        budget = passes.allocation.budget
-        assert budget.used == budget.idle <= limit
-        budget.evict_all()
-        assert budget.used == passes.allocation.memory.size.cells == 0
+    passes = passes_on(Cells(**KINDS[kind]), limit)
+    assert work_at_random(passes, check, seed, longest=150) > 0
+    budget = passes.allocation.budget
+    assert budget.used == budget.idle <= limit
+    budget.evict_all()
+    assert budget.used == passes.allocation.memory.size.cells == 0
 
 
 @pytest.mark.parametrize("kind", ["attention", "sliding"])

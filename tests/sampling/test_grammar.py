@@ -13,6 +13,7 @@ from outrider import Engine, OutriderError, Sampling
 from outrider.models.text.vocabulary import Vocabulary
 from tests import tiny
 from tests.guessers import Dice
+from tests.sweeps import quick_and_full
 
 SCHEMA = {
     "type": "object",
@@ -26,14 +27,15 @@ SCHEMA = {
 }
 
 
-def test_100_sampled_answers_are_valid_and_equal_plain_decodings(target, draft, plain):
-    options = [Sampling(temperature=1, seed=n, response_format=SCHEMA) for n in range(100)]
+@quick_and_full("seeds", 20, 100)
+def test_sampled_answers_are_valid_and_equal_plain_decodings(target, draft, plain, seeds):
+    options = [Sampling(temperature=1, seed=n, response_format=SCHEMA) for n in range(seeds)]
     engine = Engine(target, drafters=["lookup", f"model:{draft}", Dice()], draft_tokens=4)
-    results, expected = (e.generate_many(["the"] * 100, options) for e in (engine, plain))
+    results, expected = (e.generate_many(["the"] * seeds, options) for e in (engine, plain))
     for result, alone in zip(results, expected, strict=True):
         assert (result.finish_reason, result.tokens) == ("stop", alone.tokens)
         jsonschema.validate(json.loads(result.text), SCHEMA)
-    assert len({result.text for result in results}) > 50
+    assert len({result.text for result in results}) > seeds / 2
     assert 0 < engine.metrics.accepted < engine.metrics.drafted
     assert engine.metrics.drafters["grammar"].acceptance > 0.6 and not plain.metrics.drafted
 

@@ -50,7 +50,9 @@ def write(marked, monkeypatch):
             tool = {"function": {"name": "f", "parameters": schema}}
             # A long schema would not fit the prompt, and a script does not read it.
             patch.setattr(engine.tokenizer.fitting, "fitted", lambda chat, *_: (chat, {}))
-            result = engine.generate(CHAT, Sampling(max_tokens=limit), tools=[tool])
+            result = engine.generate(
+                CHAT, Sampling(max_tokens=limit), tools=[tool], read_ahead=False
+            )
             return result.tool_calls[0].arguments
 
     return write
@@ -109,6 +111,7 @@ CLOSED = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("case", CLOSED)
 def test_a_schema_that_lists_properties_allows_those_and_no_others(write, way, case):
@@ -119,6 +122,7 @@ def test_a_schema_that_lists_properties_allows_those_and_no_others(write, way, c
     assert not write(way, schema, invented).startswith(json.dumps(invented).rstrip("]}"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
     "inner",
@@ -143,6 +147,7 @@ def test_a_comma_between_thousands_does_not_end_a_number(marked, monkeypatch):
     assert engine.generate("a", options).text == '{"n": 1250}'
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
     ("format", "start"),
@@ -178,6 +183,7 @@ def digits_in(text):
     return max(map(len, re.findall(r"\d+", text)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
     ("schema", "endless"),
@@ -204,6 +210,7 @@ def test_numbers_end_in_any_json_object_and_so_do_their_exponents(write):
     assert text == "5e111"
 
 
+@pytest.mark.sweep("ways")
 @pytest.mark.parametrize("way", WAYS)
 def test_large_and_exact_numbers_and_strings_of_digits_are_written_whole(write, way):
     value = {"a": 2**64 - 1, "b": 6.02214076e23, "c": -1.2345678901234567e-100, "d": 0.1 + 0.2}
@@ -230,6 +237,7 @@ def set_of(count):
     return {"type": "array", "items": {"enum": list(range(count))}, "uniqueItems": True}
 
 
+@pytest.mark.sweep("ways")
 @pytest.mark.parametrize("way", [ANSWER, "hermes", "gemma4"])
 def test_a_set_of_ten_values_is_enforced_with_the_rest_of_its_schema(write, way, caplog):
     schema = listing("x a", x=set_of(10), a=BOOLEAN)
@@ -253,6 +261,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("keyword", [*BEYOND_A_GRAMMAR, *MISTAKES])
 def test_only_the_keyword_that_cannot_be_compiled_is_ignored(write, way, keyword, caplog):
@@ -269,6 +278,7 @@ def test_only_the_keyword_that_cannot_be_compiled_is_ignored(write, way, keyword
         assert '"x": -' not in write(way, schema, {"a": 3, "x": -1})
 
 
+@pytest.mark.sweep("ways")
 @pytest.mark.parametrize("way", WAYS)
 def test_any_of_500_optional_properties_may_be_written_and_no_other(write, way):
     schema = listing("p400", **{f"p{n}": BOOLEAN for n in range(501)})
@@ -284,6 +294,7 @@ def test_the_most_optional_properties_are_stated(write, way):
         write(way, listing(**{f"p{n}": BOOLEAN for n in range(2001)}), {})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("way", ["qwen3.5", "glm", "gemma4", "lfm"])
 @pytest.mark.parametrize(
     ("part", "right", "wrong"),

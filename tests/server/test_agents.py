@@ -3,11 +3,9 @@
 import json
 import time
 
-import anthropic
 import openai
 import pydantic
 import pytest
-from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 
 from outrider import Engine, Model, Sampling
@@ -38,7 +36,15 @@ def responses(url):
 
 
 @pytest.fixture(scope="module")
-def messages(url):
+def anthropic():
+    """It takes seconds to import, so only the worker that runs these tests does that."""
+    import anthropic
+
+    return anthropic
+
+
+@pytest.fixture(scope="module")
+def messages(anthropic, url):
     return anthropic.Anthropic(base_url=url, api_key="sesame", max_retries=0).messages
 
 
@@ -76,13 +82,15 @@ def test_a_response_and_its_events_pass_the_clients_types_and_agree(post, writes
     assert usage.input_tokens_details.cached_tokens == usage.input_tokens - 1
 
 
-def test_a_message_and_its_events_pass_the_clients_types_and_agree(post, messages, writes):
+def test_a_message_and_its_events_pass_the_clients_types_and_agree(
+    anthropic, post, messages, writes
+):
     writes(*[ALL_KINDS] * 3)
     body = {"model": "m", "max_tokens": 500, "messages": CHAT}
     body["tools"] = [{"name": "f", "input_schema": SCHEMA, "cache_control": {"type": "ephemeral"}}]
-    whole = Message.model_validate(post("/v1/messages", **body).json())
+    whole = anthropic.types.Message.model_validate(post("/v1/messages", **body).json())
     for event in events_of(post("/v1/messages", **body, stream=True)):
-        pydantic.TypeAdapter(RawMessageStreamEvent).validate_python(event)
+        pydantic.TypeAdapter(anthropic.types.RawMessageStreamEvent).validate_python(event)
     with messages.stream(**body) as stream:
         streamed = stream.get_final_message()
     for message in (whole, streamed):
@@ -167,13 +175,13 @@ def test_what_responses_lacks_is_named(post, change, param):
         ({"messages": [{"role": "user", "content": "a" * 5000}]}, "prompt is too long: 50"),
     ],
 )
-def test_what_messages_lacks_is_named(messages, change, named):
+def test_what_messages_lacks_is_named(anthropic, messages, change, named):
     with pytest.raises(anthropic.BadRequestError) as refusal:
         messages.create(**{"model": "m", "max_tokens": 5, "messages": CHAT} | change)
     assert refusal.value.body["type"] == "error" and named in refusal.value.body["error"]["message"]
 
 
-def test_a_wrong_key_gets_anthropics_error(url):
+def test_a_wrong_key_gets_anthropics_error(anthropic, url):
     with pytest.raises(anthropic.AuthenticationError) as refusal:
         anthropic.Anthropic(base_url=url, api_key="no").messages.count_tokens(
             model="m", messages=CHAT
@@ -211,7 +219,7 @@ def test_a_stream_shows_that_it_is_alive_while_it_waits(
     assert post(f"/v1/{path}", **body, stream=True).text.count(sign) >= 2
 
 
-def test_a_chat_reaches_the_model_alike_from_every_front_end(marked, monkeypatch):
+def test_a_chat_reaches_the_model_alike_from_every_front_end(anthropic, marked, monkeypatch):
     refusal = (
         "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('No') }}{% endfor %}"
     )
@@ -230,7 +238,7 @@ def test_a_chat_reaches_the_model_alike_from_every_front_end(marked, monkeypatch
     assert all(message["content"] in script.prompts[0] for message in chat)
 
 
-def test_a_stream_shows_that_it_is_alive_while_its_model_loads(marked, monkeypatch):
+def test_a_stream_shows_that_it_is_alive_while_its_model_loads(anthropic, marked, monkeypatch):
     def slowly(load):
         return lambda: time.sleep(0.2) or load()
 

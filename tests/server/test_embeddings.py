@@ -5,8 +5,6 @@ import threading
 import numpy as np
 import ollama
 import pytest
-from langchain_core.vectorstores import InMemoryVectorStore
-from langchain_ollama import OllamaEmbeddings
 
 from outrider import Embedder, OutriderError, Reranker
 from tests.serving import serving
@@ -70,6 +68,9 @@ def test_reranking_gives_the_librarys_order(server):
 
 
 def test_langchain_finds_the_document(server):
+    from langchain_core.vectorstores import InMemoryVectorStore  # slow to import
+    from langchain_ollama import OllamaEmbeddings
+
     store = InMemoryVectorStore.from_texts(
         TEXTS, OllamaEmbeddings(model=EMBEDDER, base_url=server.url)
     )

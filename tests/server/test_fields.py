@@ -59,12 +59,14 @@ def test_reasoning_effort_reaches_the_template_in_words_that_it_takes(marked):
     assert found == [(False, "low"), (True, "medium"), (True, "xhigh")]
 
 
-def test_a_suffix_is_filled_in_with_the_models_own_tokens(post, writes, server):
+def test_a_suffix_is_filled_in_with_the_models_own_tokens(post, writes, plain):
     writes("b")
     assert post("/v1/completions", prompt="a", suffix="c").json()["choices"][0]["text"] == "b"
     assert writes.prompts == ["<|fim_prefix|>a<|fim_suffix|>c<|fim_middle|>"]
-    refusal = server.call("/v1/completions", {"prompt": "a", "suffix": "c"})
-    assert json.loads(refusal.text)["error"]["param"] == "suffix"
+    with scripted.served_here(plain, Settings(1)) as url:  # which has no such tokens
+        body = {"prompt": "a", "suffix": "c"}
+        refusal = httpx2.post(f"{url}/v1/completions", json=body, trust_env=False)
+    assert refusal.json()["error"]["param"] == "suffix"
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import time
 import httpx2
 import ollama
 import pytest
-from langchain_ollama import ChatOllama
 
 from outrider import Engine, Model, Sampling
 from outrider.convert.job import write_gguf
@@ -97,6 +96,8 @@ def test_generate_has_a_system_a_context_raw_text_and_a_suffix(client, writes):
 
 
 def test_langchain_binds_tools_and_streams(url, writes):
+    from langchain_ollama import ChatOllama  # slow to import
+
     writes(CALL, "It is low.")
     model = ChatOllama(model="m", base_url=url, validate_model_on_init=True)
     assert model.bind_tools([tide]).invoke("Hello").tool_calls[0]["args"] == {"port": "Cork"}

@@ -162,6 +162,7 @@ def start(request, tmp_path_factory):
     return start
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("template", ["markers", "one marker", "words"])
 def test_a_right_guess_at_a_prompt_looks_like_a_wrong_one(start, template):
     callers = start(template)
@@ -187,6 +188,7 @@ def test_a_right_guess_at_a_prompt_looks_like_a_wrong_one(start, template):
         assert right == wrong
 
 
+@pytest.mark.sweep("kinds")
 def test_cached_tokens_stop_only_at_a_page_or_a_message(start):
     callers = start()
     callers.post(messages=[RULES, user(SECRET)])
@@ -195,6 +197,7 @@ def test_cached_tokens_stop_only_at_a_page_or_a_message(start):
     assert opened in counts and all(n == opened or n % PAGE_SLOTS == 0 for n in counts)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("template", ["markers", "thinking"])
 @pytest.mark.parametrize("answer", [ANSWER, {"seed": 3, "max_tokens": 45}], ids=["same", "other"])
 def test_a_next_turn_reuses_as_much_as_with_a_salt(start, template, answer):
@@ -224,12 +227,14 @@ def test_a_guess_at_the_start_of_an_answer_is_not_confirmed(callers):
     assert reused(text[:3]) == reused("123") == len(callers.engine.encode([user("Hi")]))
 
 
+@pytest.mark.sweep("kinds")
 def test_a_request_that_waits_for_anothers_prompt_learns_no_more_of_it(start):
     callers, text = start(prefill_chunk=7), "x y " * 19
     answer = callers.post(RAW, prompt=[f"{text}7391, he said", f"{text}739!"], max_tokens=1)
     assert cached(answer) > 0 and cached(answer) % PAGE_SLOTS == 0
 
 
+@pytest.mark.sweep("kinds")
 def test_the_retry_of_a_cancelled_prompt_loses_at_most_a_page(start, monkeypatch):
     callers, prompt = start(prefill_chunk=7), "x y " * 100
     scheduler = scheduler_of(callers.engine)
