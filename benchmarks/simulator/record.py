@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.setting import DRAFT, encoded_prompts, parser
 from outrider import Drafter, Engine, Sampling
 from outrider.drafters import parse_drafter
-from outrider.speculation.drafter import ReviewsLogits, can
+from outrider.speculation.drafter import ReviewsLogits, ability_of
 
 
 class Listener(Drafter):
@@ -27,7 +27,7 @@ class Listener(Drafter):
 
     def review(self, text, review):
         for each in self.drafters.values():
-            if can(each, ReviewsLogits):
+            if ability_of(each, ReviewsLogits):
                 each.review(text, review)
 
     def release(self, text):

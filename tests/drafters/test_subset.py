@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outrider import Engine, Sampling
-from outrider.drafters import Review, Text
+from outrider.drafters import Text
 from outrider.drafters.learned import subset
 from outrider.drafters.learned.subset import SubsetHead
 from outrider.runners.runtime import Runtime
@@ -45,7 +45,7 @@ def test_the_newest_tokens_are_held_once_each_and_score_as_in_the_whole_head(ste
 def test_what_the_target_ranked_high_after_an_accepted_token_joins_the_subset():
     head, text = SubsetHead([HEAD], None, VOCAB, RUNTIME), Text([5, 6], 1)
     favouring = np.eye(VOCAB, dtype=np.float32)
-    head.review(text, Review([(5, as_row(favouring[900])), (7, as_row(favouring[901]))], []))
+    head.review(text, [(5, as_row(favouring[900])), (7, as_row(favouring[901]))])
     head.follow([text])
     assert 900 in held(head) and 901 not in held(head)
 

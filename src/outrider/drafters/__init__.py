@@ -12,7 +12,8 @@ from outrider.drafters.model.self_draft import SelfDraft
 from outrider.drafters.protocol import Drafter, Target
 from outrider.drafters.recycle import Recycle
 from outrider.drafters.registry import drafter_class, parse_drafter
-from outrider.speculation.drafter import Ask, ExtraRows, Guess, Review, Subtree, Text
+from outrider.speculation.drafter import Ask, Guess, Review, Subtree, Text
+from outrider.speculation.planner.extra_rows import ExtraRows
 
 __all__ = [
     "Ask",

@@ -6,7 +6,7 @@ import re
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from outrider.errors import OutriderError
 
@@ -34,6 +34,40 @@ class Form(NamedTuple):
         listed = ",".join(f"{name}={_written(value)}" for name, value in self.options.items())
         argument = "" if self.argument is None else f":{self.argument}"
         return self.name + argument + (f"({listed})" if listed else "")
+
+
+class HasTextForm:
+    """The part of `Drafter` with which it is named in a list of drafters.
+
+    The text form comes from `__init__`. A parameter without a default is the argument, and the
+    others are options. Keep each in an attribute of the same name.
+    """
+
+    name = ""  # in metrics and messages; a subclass that sets none gets its own name
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            cls.name = cls.__name__
+
+    @classmethod
+    def from_form(cls, form: Form) -> Self:
+        argument, options = parameters_of(cls)
+        if bool(form.argument) != bool(argument) or form.argument == "":
+            problem = "needs a hub name or a folder" if argument else "takes no argument"
+            raise OutriderError(f"{cls.name} {problem}. Write {cls.usage()}.")
+        return cls(*[form.argument] if argument else [], **typed(form, options))
+
+    @classmethod
+    def usage(cls) -> str:
+        argument, options = parameters_of(cls)
+        defaults = {name: "" if p.default is None else p.default for name, p in options.items()}
+        return str(Form(cls.name, argument and "PATH", defaults))
+
+    def __str__(self) -> str:
+        argument, options = parameters_of(type(self))
+        values = {name: getattr(self, name, option.default) for name, option in options.items()}
+        changed = {name: value for name, value in values.items() if value != options[name].default}
+        return str(Form(type(self).name, getattr(self, argument or "", None), changed))
 
 
 def split_list(text: str) -> list[str]:

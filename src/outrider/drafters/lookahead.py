@@ -12,7 +12,9 @@ from collections.abc import Sequence
 from outrider.drafters.protocol import Drafter
 from outrider.drafters.salted import Salted
 from outrider.errors import whole_number
-from outrider.speculation.drafter import ExtraRows, Guess, Review, Text
+from outrider.sampling.logits import Row
+from outrider.speculation.drafter import Guess, Text
+from outrider.speculation.planner.extra_rows import ExtraRows
 
 _WINDOW, _OBSERVED = "window", "observed"
 _FOLLOWERS = 3  # kept for each context
@@ -83,11 +85,9 @@ class Lookahead(Drafter):
         parents = [*range(-1, self.window - 1), *range(len(tokens) - self.window)]
         return ExtraRows(tokens, parents, _WINDOW)
 
-    def review(self, text: Text, review: Review) -> None:
-        if not review.extra:
-            return
+    def review_extra_rows(self, text: Text, logits: Sequence[Row]) -> None:
         levels = self.sequence_state(text)
-        levels.append([row.best(1)[0][0] for row in review.extra[-self.window :]])
+        levels.append([row.best(1)[0][0] for row in logits[-self.window :]])
         if len(levels) == self.ngram:
             for column in zip(*levels, strict=True):
                 self._pools[text.salt].add(column, _WINDOW)

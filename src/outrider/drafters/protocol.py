@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Protocol
 
 from outrider.chat.tokenizer import ChatTokenizer
-from outrider.drafters.forms import Form, parameters_of, typed
+from outrider.drafters.forms import HasTextForm
 from outrider.drafters.remembering import Remembering
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
@@ -15,7 +15,7 @@ from outrider.models.model import Model
 from outrider.runners.abilities import HasHiddenStates
 from outrider.runners.protocol import ModelRunner, ModelState
 from outrider.runners.runtime import Runtime
-from outrider.speculation.drafter import Ask, Guess, Text
+from outrider.speculation.drafter import Ask, Guess, Text, ability_of
 
 
 @dataclass(frozen=True)
@@ -68,47 +68,22 @@ class Target:
         return self.host
 
 
-class Drafter(Remembering):
+class Drafter(HasTextForm, Remembering):
     """Subclass this and write `guess`. The other methods are there for drafters that need them.
 
     An object serves one engine, which calls it from one thread. The planner times
     it, calibrates its confidences, and asks it only while that pays.
 
-    It may also have the methods of `ReadsPrompt`, `ReviewsLogits` or `AddsRows`, which are in
-    `speculation/drafter.py`, and of `HasVariants`.
+    A drafter has a further ability by having the methods of its protocol:
 
-    The text form comes from `__init__`. A parameter without a default is the argument, and the
-    others are options. Keep each in an attribute of the same name.
+        ReadsPrompt, ReviewsLogits    in `speculation/drafter.py`
+        AddsRows                      in `speculation/planner/extra_rows.py`
+        HasVariants                   below
     """
 
-    name = ""  # in metrics and messages; a subclass that sets none gets its own name
     # True if one costly call gives `Subtree`s of many tokens. It is then asked only at the root,
     # and the call is weighed against all that those bring.
     drafts_blocks = False
-
-    def __init_subclass__(cls) -> None:
-        if "name" not in vars(cls):
-            cls.name = cls.__name__
-
-    @classmethod
-    def from_form(cls, form: Form) -> Self:
-        argument, options = parameters_of(cls)
-        if bool(form.argument) != bool(argument) or form.argument == "":
-            problem = "needs a hub name or a folder" if argument else "takes no argument"
-            raise OutriderError(f"{cls.name} {problem}. Write {cls.usage()}.")
-        return cls(*[form.argument] if argument else [], **typed(form, options))
-
-    @classmethod
-    def usage(cls) -> str:
-        argument, options = parameters_of(cls)
-        defaults = {name: "" if p.default is None else p.default for name, p in options.items()}
-        return str(Form(cls.name, argument and "PATH", defaults))
-
-    def __str__(self) -> str:
-        argument, options = parameters_of(type(self))
-        values = {name: getattr(self, name, option.default) for name, option in options.items()}
-        changed = {name: value for name, value in values.items() if value != options[name].default}
-        return str(Form(type(self).name, getattr(self, argument or "", None), changed))
 
     @functools.cached_property
     def family(self) -> Hashable:
@@ -151,11 +126,11 @@ class Drafter(Remembering):
             state.close()
 
 
-@runtime_checkable
 class HasVariants(Protocol):
     def variants(self) -> list[Drafter]:
         """Offer several ways to do one job. Each step, the planner uses the best paying."""
 
 
 def variants_of(drafter: Drafter) -> list[Drafter]:
-    return drafter.variants() if isinstance(drafter, HasVariants) else [drafter]
+    several = ability_of(drafter, HasVariants)
+    return several.variants() if several else [drafter]

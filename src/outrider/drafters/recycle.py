@@ -37,7 +37,7 @@ class Recycle(Drafter):
 
     def review(self, text: Text, review: Review) -> None:
         table = self._tables[text.salt]
-        for token, row in reversed(review.rows):  # the likelier rows have the last word
+        for token, row in reversed(review):  # the likelier rows have the last word
             best = row.best(self.successors)
             odds = {successor: math.exp(logit - best[0][1]) for successor, logit in best}
             total = sum(odds.values())

@@ -4,7 +4,7 @@ import functools
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
 from outrider.drafters.forms import Form, split_list
@@ -22,8 +22,9 @@ from outrider.pairing.automatic import Draft
 from outrider.pairing.general import Trial
 from outrider.pairing.shipped import Shipped
 from outrider.runners.abilities import HasHiddenStates
-from outrider.speculation.drafter import Text, can
+from outrider.speculation.drafter import ReviewsLogits, Text, ability_of
 from outrider.speculation.metrics import Metrics
+from outrider.speculation.planner.extra_rows import AddsRows
 
 log = logging.getLogger("outrider")
 
@@ -78,13 +79,6 @@ def _tell(drafters: Sequence[Drafter], call: Callable[[Drafter], None]) -> None:
             call(drafter)
         except Exception as error:  # a drafter may cost time, but never a request
             log.warning("The drafter %s failed: %s.", drafter.name, first_line(error))
-
-
-def warn_of_unused(drafters: Iterable[Drafter], abilities: Sequence[type], why: str) -> None:
-    """Say which drafters rely on something that the runner cannot give."""
-    for drafter in drafters:
-        if any(can(drafter, ability) for ability in abilities):
-            log.warning("The drafter %s will guess less than it could: %s.", drafter.name, why)
 
 
 class ActiveDrafters:
@@ -189,4 +183,15 @@ class ActiveDrafters:
             self._loaded.update(
                 {(each.family, each.name): each for each in (item, *variants_of(item))}
             )
+            if why := self._hindrance(item):
+                log.warning("The drafter %s will guess less than it could: %s.", item.name, why)
         return item
+
+    def _hindrance(self, drafter: Drafter) -> str | None:
+        """Say what a drafter relies on that the runner cannot give."""
+        host = self._target.host
+        if ability_of(drafter, AddsRows) and not (host and host.runner.compatibility.trees):
+            return f"{self._target.name} verifies only chains, which have no place for extra rows"
+        if ability_of(drafter, ReviewsLogits) and not host:
+            return "another engine shows no logits"
+        return None

@@ -21,7 +21,6 @@ from outrider.engine.active_drafters import (
     Drafters,
     listed,
     needs_native,
-    warn_of_unused,
 )
 from outrider.engine.answer.results import Result
 from outrider.engine.prompt.admission import Admission
@@ -46,7 +45,6 @@ from outrider.runners.abilities import KeepsPromptsOnDisk
 from outrider.runners.loading import Loader, beside, log_advice
 from outrider.runners.protocol import ModelRunner
 from outrider.runners.runtime import Runtime
-from outrider.speculation.drafter import AddsRows
 from outrider.speculation.planner.constants import MOST_GUESSES
 from outrider.speculation.planner.planner import Planner
 from outrider.speculation.undo import Undo
@@ -159,9 +157,6 @@ class Parts:
                 self.memory_files = MemoryFiles(each.earlier_texts, self.target, self.worker.call)
         if drafters == "auto" and self._model.loaded is None:
             note_use(self._model.cache, self._checkpoint, [each.name for each, _ in self.chosen])
-        if not self.runner.compatibility.trees:
-            why = f"{self.target.name} verifies only chains, which have no place for extra rows"
-            warn_of_unused((each for each, _ in self.chosen), [AddsRows], why)
 
     def close(self, reason: str) -> None:
         self.worker.close(reason)

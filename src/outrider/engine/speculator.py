@@ -12,7 +12,6 @@ from outrider.engine.active_drafters import (
     Drafters,
     release_text,
     remember_answer,
-    warn_of_unused,
 )
 from outrider.engine.prompt.encoder import token_ids
 from outrider.errors import OutriderError, optional_number, whole_number
@@ -23,7 +22,7 @@ from outrider.runners.host import Callbacks, HostRunner, UnseenState
 from outrider.runners.loading import Loader
 from outrider.runners.runtime import Runtime
 from outrider.speculation.batch import Batch, Path, Plan
-from outrider.speculation.drafter import AddsRows, ReviewsLogits, Text
+from outrider.speculation.drafter import Text
 from outrider.speculation.metrics import Metrics
 from outrider.speculation.planner.constants import MOST_GUESSES
 from outrider.speculation.planner.costs import Clock
@@ -82,8 +81,6 @@ class Speculator:
         self._host: HostRunner | None = None
         self._open_draft: Batch | None = None  # between `draft` and `accept`
         self._last_accepted: Node | None = None  # the next `draft` shows what followed it
-        why = "another engine runs no extra rows and shows no logits"
-        warn_of_unused(self._drafters, [AddsRows, ReviewsLogits], why)
         self.reset()
 
     @property

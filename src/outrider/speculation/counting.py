@@ -16,7 +16,6 @@ def count_step(plan: Plan, path: Path) -> None:
     metrics.decoded_tokens += path.written
     metrics.steps += 1
     metrics.drafted += len(tree.rows) - 1
-    metrics.extra_rows += len(tree.extra)
     metrics.accepted += len(accepted)
     # `Tree.select` gives the likeliest chain the rows 1, 2, 3 and so on. So a node is on that chain
     # if its row is its depth.

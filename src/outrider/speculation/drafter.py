@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, Self, TypeGuard, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar, cast
 
 from outrider.sampling.logits import Row
 from outrider.sampling.sampler import Grammar
@@ -60,19 +60,8 @@ class Ask(NamedTuple):
     path: tuple[int, ...]
 
 
-class ExtraRows(NamedTuple):
-    """Rows that a drafter adds to the verify pass to see their logits. They are never accepted."""
-
-    tokens: Sequence[int]
-    parents: Sequence[int]  # an earlier extra row, or -1 for the last committed token
-    source: str  # they are paid for by the accepted guesses that have this source
-
-
-class Review(NamedTuple):
-    """What the target made of one text's rows."""
-
-    rows: Sequence[tuple[int, Row]]  # the root and each verified guess, with the logits after it
-    extra: Sequence[Row]  # the logits after this drafter's extra rows, if they were run
+# One text's root and verified guesses, each as its token and the target's logits after it.
+Review = Sequence[tuple[int, Row]]
 
 
 class Guesser(Protocol):
@@ -109,20 +98,17 @@ class ReviewsLogits(Protocol):
         """See the logits of a pass, once its tokens have been added to the text."""
 
 
-class AddsRows(Protocol):
-    def extra_rows(self, text: Text) -> ExtraRows | None:
-        """Ask for rows that are no guesses. They are run while the guesses they lead to pay."""
-
-
 @functools.cache
 def _methods_of(ability: object) -> list[str]:
     return [name for name in vars(ability) if not name.startswith("_")]
 
 
-def can(drafter: Guesser, ability: Callable[..., Ability]) -> TypeGuard[Ability]:
-    """As `isinstance` with a protocol, which is too slow for a step."""
-    return all(map(hasattr, itertools.repeat(drafter), _methods_of(ability)))
+def ability_of(drafter: Guesser, ability: Callable[..., Ability]) -> Ability | None:
+    """Return the drafter if it has a protocol's methods. `isinstance` is too slow for a step."""
+    has_all = all(map(hasattr, itertools.repeat(drafter), _methods_of(ability)))
+    return cast(Ability, drafter) if has_all else None
 
 
 def backlog_of(drafter: Guesser, text: Text) -> int:
-    return drafter.backlog(text) if can(drafter, ReadsPrompt) else 0
+    reader = ability_of(drafter, ReadsPrompt)
+    return reader.backlog(text) if reader else 0

@@ -34,8 +34,7 @@ def commit(batch: Batch, paths: list[Path], planner: Planner) -> None:
         if undo := plan.state.commit(plan.kept_rows(path)):
             batch.undo += undo
             count_undo(plan.sequence.metrics, undo)
-        for node, token in zip(path.nodes, path.tokens, strict=False):
-            planner.learn(plan.sequence, node, token)
+        planner.learn_path(plan, path)
         if path.tokens and path.logits is not None:
             show_logits(plan, path.logits)
         count_step(plan, path)

@@ -57,6 +57,11 @@ class Tree:
         """Count its rows in the target's pass."""
         return len(self.rows) + len(self.extra)
 
+    @property
+    def in_pass(self) -> list[Node]:
+        """The node of each of those rows."""
+        return self.rows + self.extra
+
     def child(self, parent: Node, token: int) -> Node:
         """Return the node for this guess. Drafters that agree share it."""
         if token not in parent.children:

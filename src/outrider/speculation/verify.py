@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from outrider.sampling.logits import Logits, as_row
 from outrider.speculation.batch import Batch, Plan, dropped_if_it_fails
-from outrider.speculation.drafter import Review, ReviewsLogits, can
+from outrider.speculation.drafter import ReviewsLogits, ability_of
 from outrider.speculation.runner import Feed, Outputs, Runner
 
 
@@ -23,7 +23,7 @@ def _feed(plan: Plan) -> Feed:
     """Lay out a plan's rows: its part of the prompt, and then its tree."""
     tokens, parents = list(plan.prefill), list(range(-1, len(plan.prefill) - 1))
     root = len(tokens)
-    for node in (*plan.tree.rows, *plan.tree.extra) if plan.decodes else ():
+    for node in plan.tree.in_pass if plan.decodes else ():
         tokens.append(node.token)
         parents.append(root + (node.parent.row or 0) if node.parent else root - 1)
     outputs = len(tokens) - (0 if plan.sequence.scores_prompt else root)
@@ -32,11 +32,8 @@ def _feed(plan: Plan) -> Feed:
 
 def show_logits(plan: Plan, logits: Logits) -> None:
     """Show the pass to the drafters that review logits."""
-    tree = plan.tree
     for drafter in plan.sequence.drafters:
-        if can(reviewer := drafter, ReviewsLogits):
-            rows = [as_row(row) for row in logits]
-            verified = [(node.token, row) for node, row in zip(tree.rows, rows, strict=False)]
-            own = [rows[node.row or 0] for node in tree.extra if drafter.name in node.sources]
+        if reviewer := ability_of(drafter, ReviewsLogits):
+            rows = zip(plan.tree.rows, logits, strict=False)
             with dropped_if_it_fails(drafter, [plan]):
-                reviewer.review(plan.text, Review(verified, own))
+                reviewer.review(plan.text, [(node.token, as_row(row)) for node, row in rows])

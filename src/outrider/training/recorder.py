@@ -56,7 +56,7 @@ class Recorder(Drafter):
             return
         notes.tokens = text.tokens
         notes.states += list(HiddenStates.stored(states))
-        notes.top[len(state.tokens) - 1] = review.rows[0][1].best(1)[0][0]
+        notes.top[len(state.tokens) - 1] = review[0][1].best(1)[0][0]
 
     def tokens(self, seed: int) -> list[int]:
         """Return the conversation so far, with the token that ended the last answer."""

@@ -49,9 +49,9 @@ class Autoregressive(Heads):
     _ports: StepPorts
     _stage = 0  # of the program, that takes a step
     _embedding: Embedding
-    _head: DraftHead
+    _head = DraftHead()
     _cache: DraftCache | None = None
-    _stand_in: Drafter | None = None  # on the target's GPU; then only `_head` is set beside it
+    _stand_in: Drafter | None = None  # on the target's GPU; then none of the others is set
 
     def variants(self) -> list[Drafter]:
         return [self._stand_in or self]
@@ -87,7 +87,7 @@ class Autoregressive(Heads):
         runner = self._runner
         if not isinstance(runner, RunsDraftLayers) or not (layers := runner.draft_layers(network)):
             return False
-        self._stand_in, self._head = OnDevice(self.name, self._host, layers, self._ids), DraftHead()
+        self._stand_in = OnDevice(self.name, self._host, layers, self._ids)
         return True
 
     def _outputs(self, asks: Sequence[Ask]) -> dict[Ask, Output]:

@@ -13,7 +13,6 @@ from outrider.architectures.drafters.protocol import DraftPorts
 from outrider.drafters.forms import Form, parameters_of, typed
 from outrider.drafters.learned.autoregressive import Autoregressive
 from outrider.drafters.learned.draft_cache import DraftCache, states_of
-from outrider.drafters.learned.draft_head import DraftHead
 from outrider.drafters.learned.on_device import OnDevice
 from outrider.drafters.learned.subset import SubsetHead
 from outrider.drafters.learned.trained import find_heads, trained_heads
@@ -87,7 +86,7 @@ class Mtp(Autoregressive):
             return super().load(target)
         self.prefetch_weights(target)
         layer = host.runner.mtp_layer(None if self._files is host.checkpoint else self._files)
-        self._stand_in, self._head = OnDevice(self.name, host, layer, None), DraftHead()
+        self._stand_in = OnDevice(self.name, host, layer, None)
         self._loaded = True
 
     def _fetch(self) -> None:

@@ -97,8 +97,8 @@ class SubsetHead(DraftHead):
     def review(self, text: Text, review: Review) -> None:
         """Keep the logits after the accepted tokens. They are ranked only if guesses are wanted."""
         if not self._is_whole:
-            accepted = set(text.tokens[-len(review.rows) - 1 :])
-            outputs = [row for token, row in review.rows if token in accepted]
+            accepted = set(text.tokens[-len(review) - 1 :])
+            outputs = [row for token, row in review if token in accepted]
             self._seen.setdefault(text, _Seen()).outputs = outputs
 
     def follow(self, texts: Sequence[Text]) -> None:

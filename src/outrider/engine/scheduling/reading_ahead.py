@@ -23,7 +23,7 @@ from outrider.errors import first_line
 from outrider.image_tokens import has_images, without_vectors
 from outrider.runners.protocol import ModelRunner
 from outrider.speculation.batch import Batch, Plan, dropped_if_it_fails
-from outrider.speculation.drafter import ReadsPrompt, Text, backlog_of, can
+from outrider.speculation.drafter import ReadsPrompt, Text, ability_of, backlog_of
 from outrider.speculation.planner.planner import Planner
 from outrider.speculation.step import step
 from outrider.tokens import shared_length
@@ -250,8 +250,7 @@ class ReadingAhead:
                 is_due = backlog in _DRAFTERS_BACKLOG or (
                     is_last and 0 < backlog < _DRAFTERS_BACKLOG.start
                 )
-                reader = drafter  # `can` narrows the type of this name only
-                if is_due and can(reader, ReadsPrompt):
+                if is_due and (reader := ability_of(drafter, ReadsPrompt)):
                     reader.catch_up(prompt.text)
                     if backlog_of(drafter, prompt.text) >= backlog:  # it has no room
                         prompt.drafters = [each for each in prompt.drafters if each is not drafter]

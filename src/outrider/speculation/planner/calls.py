@@ -7,7 +7,15 @@ from typing import NamedTuple
 
 from outrider.errors import real_number, whole_number
 from outrider.speculation.batch import Plan
-from outrider.speculation.drafter import Ask, Guess, Guesser, ReadsPrompt, Subtree, backlog_of, can
+from outrider.speculation.drafter import (
+    Ask,
+    Guess,
+    Guesser,
+    ReadsPrompt,
+    Subtree,
+    ability_of,
+    backlog_of,
+)
 from outrider.speculation.planner.calibration import Calibration
 from outrider.speculation.planner.constants import MOST_CHILDREN, SHORT_BACKLOG
 from outrider.speculation.planner.costs import Clock
@@ -58,7 +66,7 @@ class Caller:
         for text in dict.fromkeys(plan.text for plan, _ in call.leaves):
             call.drafter.sequence_state(text)
             backlog = backlog_of(call.drafter, text)
-            if backlog > SHORT_BACKLOG and can(reader := call.drafter, ReadsPrompt):
+            if backlog > SHORT_BACKLOG and (reader := ability_of(call.drafter, ReadsPrompt)):
                 start = self._clock()
                 reader.catch_up(text)
                 call.statistics.backlog_token.record((self._clock() - start) / backlog)

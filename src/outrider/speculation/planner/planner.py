@@ -9,12 +9,8 @@ it is expected to add exceed that price. Three estimates go into this: `costs`, 
 import functools
 import math
 
-from outrider.speculation.batch import Batch
-from outrider.speculation.planner.constants import (
-    END_IN_SIGHT,
-    LARGE_PASS,
-    MARGIN,
-)
+from outrider.speculation.batch import Batch, Path, Plan
+from outrider.speculation.planner.constants import END_IN_SIGHT, LARGE_PASS, MARGIN
 from outrider.speculation.planner.costs import Clock, CostCurve
 from outrider.speculation.planner.estimates import Estimates
 from outrider.speculation.planner.expansion import Expansion
@@ -69,6 +65,13 @@ class Planner:
             calls = self._expansion.seconds_in_calls - calls_before
             planning = self.clock() - start - calls
             self._pauses.note_plan(selection.surplus / selection.rate, planning, calls)
+
+    def learn_path(self, plan: Plan, path: Path) -> None:
+        """Take note of what the verify pass has shown of one tree."""
+        for node, token in zip(path.nodes, path.tokens, strict=False):
+            self.learn(plan.sequence, node, token)
+        if path.tokens and path.logits is not None:
+            self._extra_rows.show_logits(plan, path.logits)
 
     def learn(self, sequence: Sequence, node: Node, token: int) -> None:
         """Take note that `token` followed `node`."""
