@@ -7,12 +7,10 @@ from outrider import _core
 from outrider.architectures.drafters.protocol import DraftPorts
 from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Weights
+from outrider.architectures.weight import Weight
 from outrider.cache.disk import PromptFiles
 from outrider.cache.kinds import FullAttention
 from outrider.models.checkpoint import Checkpoint
-from outrider.runners.cpu.partial import PartialPasses
-from outrider.runners.cpu.state import PagedState
-from outrider.runners.cpu.weights import MappedWeights
 from outrider.runners.protocol import ModelRunner, ModelState
 from outrider.sampling.logits import FloatArray, Row
 
@@ -50,14 +48,31 @@ class HasHiddenStates(ModelRunner, Protocol):
     def output_head(self) -> _core.Matrix: ...
 
 
+class Line(NamedTuple):
+    """Tokens that follow a state's committed ones: a root, and guesses below it."""
+
+    state: ModelState
+    tokens: Sequence[int]
+
+
+class SomeLayers(Protocol):
+    def logits(
+        self, lines: Sequence[Line], layers: int, skipped: tuple[int, ...] = ()
+    ) -> Sequence[FloatArray | None]:
+        """Run the first `layers` and the head, and return the logits after each line.
+
+        A line for which memory is short gets None. What was run is kept until the next commit.
+        """
+
+
 @runtime_checkable
 class RunsSomeLayers(HasHiddenStates, Protocol):
     """`self` needs this."""
 
-    partial: PartialPasses
+    def partial_passes(self) -> SomeLayers: ...
 
-    def open_apart(self) -> PagedState:
-        """Start a sequence outside the cache and the budget, which any thread may use."""
+    def layers_to_skip(self, tokens: Sequence[int]) -> tuple[int, ...]:
+        """Search for the layers that these tokens can best do without. Any thread may call it."""
 
 
 @runtime_checkable
@@ -101,7 +116,8 @@ class DraftNetwork(NamedTuple):
     model: Llama
     layers: Sequence[int]  # those of `model` that are run
     target_layers: Sequence[int]  # whose inputs it reads
-    weights: MappedWeights
+    wanted: Mapping[str, Weight]
+    weights: Weights  # by the same names
     list_operations: Callable[[_core.Program, Weights], DraftPorts]
 
 

@@ -1,7 +1,7 @@
 """What the scheduler and the drafters need of a model that we run, beyond what a step needs."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Protocol, TypeVar, cast
 
 from outrider import _core
 from outrider.cache.ends import ANYWHERE, Ends
@@ -9,6 +9,10 @@ from outrider.runners.limits import PassLimits
 from outrider.sampling.logits import FloatArray, Logits
 from outrider.speculation.runner import Feed, State
 from outrider.speculation.undo import Compatibility
+
+T = TypeVar("T")
+
+UNBOUNDED_CONTEXT = 1 << 20  # tokens, for a model that states no limit, such as a recurrent one
 
 
 class ModelState(State, Protocol):
@@ -101,3 +105,17 @@ class ModelRunner(Passes, Protocol):
 
     def with_head(self, tokens: Sequence[int]) -> "Passes":
         """Return passes with logits for only these tokens, which run on this model's states."""
+
+
+def in_passes_by_longest(
+    feeds: Sequence[Feed], run: Callable[[Sequence[Feed]], Sequence[T]]
+) -> list[T]:
+    """Run a pass for each `longest` among the states, as LongRoPE has other factors for each."""
+    limits = [cast(ModelState, feed.state).longest for feed in feeds]
+    if len(set(limits)) == 1:
+        return list(run(feeds))
+    by_feed: dict[int, T] = {}
+    for longest in set(limits):
+        alike = [number for number, own in enumerate(limits) if own == longest]
+        by_feed |= zip(alike, run([feeds[number] for number in alike]), strict=True)
+    return [by_feed[number] for number in range(len(feeds))]

@@ -136,7 +136,7 @@ class Autoregressive(Heads):
         for ask, parent in parents.items():
             state: PagedState = self.sequence_state(ask.text).state
             if state.reserve(1):
-                slots[ask] = state.draft_slot(ask.path[-1], parent.slot)
+                slots[ask] = state.add(ask.path[-1], parent.slot.index if parent.slot else -1)
                 by_text.setdefault(ask.text, []).append(ask)
         asks = [ask for own in by_text.values() for ask in own]
         segments = [

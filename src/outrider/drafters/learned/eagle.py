@@ -27,7 +27,9 @@ class Eagle(Autoregressive):
         self._runner.keep_states(network.target_layers)
         layers, read = range(network.attention.layers), network.target_layers
         if self._moves_to_device(
-            DraftNetwork(network, layers, read, self._weights, network.list_operations)
+            DraftNetwork(
+                network, layers, read, self._wanted, self._weights, network.list_operations
+            )
         ):
             return
         self._embedding, head = self._own_or_targets()

@@ -123,6 +123,7 @@ class Mtp(Autoregressive):
             layer.model,
             [layer.number],
             [runner.layers],
+            layer.weights(),
             self._weights,
             lambda program, weights: DraftPorts(layer.list_operations(program, weights)),
         )

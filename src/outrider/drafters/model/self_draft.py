@@ -1,20 +1,26 @@
 """`self`: the target drafts for itself with some of its layers, in its own pages."""
 
+import logging
 import math
-from collections.abc import Hashable, Sequence
-from typing import cast
+from collections.abc import Sequence
 
-from outrider.drafters.model.skip_search import layers_to_skip
-from outrider.drafters.protocol import Drafter, Target
+from outrider import stored
+from outrider.drafters.protocol import Drafter, RunningTarget, Target
 from outrider.drafters.top_k import top_guesses
 from outrider.errors import OutriderError, real_number, whole_number
-from outrider.runners.abilities import RunsSomeLayers
-from outrider.runners.cpu.programs import Work
-from outrider.runners.cpu.state import PagedState, Slot
-from outrider.sampling.logits import ArrayRow
+from outrider.runners.abilities import Line, RunsSomeLayers
+from outrider.sampling.logits import ArrayRow, FloatArray
 from outrider.speculation.drafter import Ask, Guess
 
-_Line = tuple[PagedState, list[Slot]]  # from the root to the node that is asked about
+log = logging.getLogger("outrider.progress")
+
+# The text on which the layers to skip are searched.
+_SAMPLE = (
+    "A river begins as rain that falls on high ground. The water runs downhill, and small streams "
+    "join to form larger ones until they reach the sea.\n\nTo add up a list in Python:\n\n"
+    "def total(numbers):\n    result = 0\n    for number in numbers:\n        result += number\n"
+    "    return result\n\nFor the numbers 2, 3 and 4, the function returns 9."
+)
 
 
 class SelfDraft(Drafter):
@@ -44,6 +50,7 @@ class SelfDraft(Drafter):
 
     def load(self, target: Target) -> None:
         self.prefetch_weights(target)
+        self._passes = self._model.partial_passes()
 
     def prefetch_weights(self, target: Target) -> None:
         """The search for layers takes seconds. Its result is stored, so a second call is quick."""
@@ -59,54 +66,49 @@ class SelfDraft(Drafter):
         for layer in self.skip or ():
             whole_number(f"A layer of {target.name} to skip", layer, 0, last)
         if not self.exits:
-            self.skipped = self.skip or layers_to_skip(self._model, target, host)
+            self.skipped = self.skip or _layers_to_skip(self._model, target, host)
 
     def guess_many(self, asks: Sequence[Ask]) -> list[list[Guess]]:
-        lines = {ask: line for ask in asks if (line := self._line(ask))}
-        found = self._exit_early(lines, self.exits) if self.exits else self._skip_layers(lines)
+        if not self.exits:
+            rows = self._logits(asks, self._model.layers, self.skipped)
+            return [top_guesses(rows[ask], ask, None) for ask in asks]
+        found: dict[Ask, list[Guess]] = {}
+        for layers in self.exits:
+            for ask, row in self._logits([a for a in asks if a not in found], layers).items():
+                if row is not None and _top_probability(row) >= self.confidence:
+                    found[ask] = top_guesses(row, ask, None, f"layer {layers}")
         return [found.get(ask, []) for ask in asks]
 
-    def _skip_layers(self, lines: dict[Ask, _Line]) -> dict[Ask, list[Guess]]:
-        if not lines:
-            return {}
-        self._model.partial.advance(_all_slots(lines), self._model.layers, self.skipped)
-        logits = self._model.partial.exit_logits(_last_slots(lines))
-        return {ask: top_guesses(row, ask, None) for ask, row in zip(lines, logits, strict=True)}
-
-    def _exit_early(self, lines: dict[Ask, _Line], exits: Sequence[int]) -> dict[Ask, list[Guess]]:
-        found = {}
-        for layers in exits:
-            if not lines:
-                break
-            # Ancestors that left sooner come along, as their keys are needed in these layers.
-            self._model.partial.advance(_all_slots(lines), layers)
-            logits = self._model.partial.exit_logits(_last_slots(lines))
-            for ask, row in zip(list(lines), map(ArrayRow, logits), strict=True):
-                if math.exp(row.best(1)[0][1] - row.log_total()) >= self.confidence:
-                    found[ask] = top_guesses(row, ask, None, f"layer {layers}")
-                    del lines[ask]
-        return found
-
-    def _line(self, ask: Ask) -> _Line | None:
-        state = cast(PagedState, self._state_of(ask.text))
-        variant: Hashable = None if self.exits else self.skipped
-        slots: list[Slot] = []
-        for token in (ask.text.tokens[-1], *ask.path):
-            if not state.reserve(2):  # the target's own root must still find room
-                return None
-            slots.append(state.draft_slot(token, slots[-1] if slots else None, variant))
-        return state, slots
+    def _logits(
+        self, asks: Sequence[Ask], layers: int, skipped: tuple[int, ...] = ()
+    ) -> dict[Ask, FloatArray | None]:
+        lines = [Line(self._state_of(text), [text.tokens[-1], *path]) for text, path in asks]
+        return dict(zip(asks, self._passes.logits(lines, layers, skipped), strict=True))
 
 
-def _all_slots(lines: dict[Ask, _Line]) -> Work:
-    by_state: dict[PagedState, dict[Slot, None]] = {}
-    for state, slots in lines.values():
-        by_state.setdefault(state, {}).update(dict.fromkeys(slots))
-    return [(state, list(slots)) for state, slots in by_state.items()]
+def _top_probability(logits: FloatArray) -> float:
+    row = ArrayRow(logits)
+    return math.exp(row.best(1)[0][1] - row.log_total())
 
 
-def _last_slots(lines: dict[Ask, _Line]) -> Work:
-    return [(state, slots[-1:]) for state, slots in lines.values()]
+def _layers_to_skip(model: RunsSomeLayers, target: Target, host: RunningTarget) -> tuple[int, ...]:
+    """The search is made once for a model's weights, and its result is stored."""
+    path = stored.SKIPPED_LAYERS.path(host.cache, f"{host.checkpoint.label}-{model.format}.json")
+    weights = host.checkpoint.version()
+
+    def parse(record: stored.Record) -> tuple[int, ...] | None:
+        fits = record["weights"] == weights and set(record["skip"]) < set(range(model.layers))
+        return tuple(map(int, record["skip"])) if fits else None
+
+    if (skip := stored.SKIPPED_LAYERS.read(path, parse)) is not None:
+        return skip
+    if model.layers < 2:
+        raise OutriderError(f"{target.name} has one layer, so self can skip none.")
+    log.info("Searching for the layers of %s to skip, once.", target.name)
+    tokens = target.known_tokenizer.encode(_SAMPLE, opening=True)[: min(96, model.max_context)]
+    skip = model.layers_to_skip([token for token in tokens if token < model.vocab_size])
+    stored.SKIPPED_LAYERS.write(path, {"weights": weights, "skip": skip})
+    return skip
 
 
 def _layers(name: str, layers: Sequence[int] | None, low: int) -> tuple[int, ...] | None:

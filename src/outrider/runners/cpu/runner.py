@@ -1,9 +1,7 @@
 """A model, loaded into a program of the core."""
 
 import bisect
-import itertools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import cast
 
 from outrider import _core
 from outrider.architectures import architecture_of
@@ -23,7 +21,9 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.runners.cpu.cut_head import CutHead
 from outrider.runners.cpu.partial import PartialPasses
+from outrider.runners.cpu.passes import CpuPasses
 from outrider.runners.cpu.programs import Programs
+from outrider.runners.cpu.skip_search import search
 from outrider.runners.cpu.state import PagedState, salt_for
 from outrider.runners.cpu.weight_cache import cached_weights, format_name
 from outrider.runners.limits import PassLimits
@@ -67,7 +67,6 @@ class CpuRunner:
         self._kept: tuple[int, ...] = ()  # the layers whose inputs are cached too
         self._prefixes = runtime.prefix_tree(self)
         self._passes = CpuPasses(Programs(architecture, self.weights, self.new_program))
-        self.partial = self._passes.partial
 
     def pass_limits(self, sequences: int, prefill_rows: int) -> PassLimits:
         return PassLimits(sequences, prefill_rows)
@@ -95,7 +94,16 @@ class CpuRunner:
             tokens[:most], salt, self._kinds(), self._prefixes, self._recurrent, ends, longest
         )
 
+    def partial_passes(self) -> PartialPasses:
+        if not isinstance(self._passes, PartialPasses):
+            self._passes = PartialPasses(self._passes.programs)
+        return self._passes
+
+    def layers_to_skip(self, tokens: Sequence[int]) -> tuple[int, ...]:
+        return search(PartialPasses(self._passes.programs), self.open_apart(), tokens)
+
     def open_apart(self) -> PagedState:
+        """Start a sequence outside the cache and the budget, which any thread may use."""
         prefixes, longest = PrefixTree(Budget(1 << 62)), min(self._passes.programs.by_longest_text)
         return PagedState([], None, self._kinds(), prefixes, self._recurrent, longest=longest)
 
@@ -119,7 +127,7 @@ class CpuRunner:
     def output_head(self) -> _core.Matrix:
         return self.weights.matrix(self.architecture.head)
 
-    def with_head(self, tokens: Sequence[int]) -> "CpuPasses":
+    def with_head(self, tokens: Sequence[int]) -> CpuPasses:
         weights = CutHead(self.weights, tokens)
         return CpuPasses(Programs(self.architecture, weights, self.new_program))
 
@@ -139,35 +147,6 @@ class CpuRunner:
     def _kinds(self) -> list[PagedKind]:
         hidden = [HiddenStates(self._kept, self.hidden_size)] if self._kept else []
         return [*self.attention_kinds, *hidden]
-
-
-class CpuPasses:
-    def __init__(self, programs: Programs) -> None:
-        self.programs, self.partial = programs, PartialPasses(programs)
-
-    def forward(self, feeds: Sequence[Feed]) -> list[FloatArray]:
-        if len(feeds) > 1 and sum(len(feed.tokens) for feed in feeds) > _core.MOST_ROWS:
-            half = len(feeds) // 2
-            return self.forward(feeds[:half]) + self.forward(feeds[half:])
-        states = [cast(PagedState, feed.state) for feed in feeds]
-        if len(limits := {state.longest for state in states}) > 1:  # a pass for each program
-            by_feed: dict[int, FloatArray] = {}
-            for longest in limits:
-                alike = [n for n, state in enumerate(states) if state.longest == longest]
-                by_feed |= zip(alike, self.forward([feeds[n] for n in alike]), strict=True)
-            return [by_feed[n] for n in range(len(feeds))]
-        work = [(state, state.place(feed)) for state, feed in zip(states, feeds, strict=True)]
-        head, ports = self.programs.head_stage, self.programs.ports
-        stages, outputs = range(self.partial.catch_up(work), head + 1), [f.outputs for f in feeds]
-        wanted = [(head, ports.normed), (head, ports.logits)]
-        final, logits = self.programs.run(work, stages, wanted, outputs)
-        shown = (
-            slots[len(slots) - count :] for (_, slots), count in zip(work, outputs, strict=True)
-        )
-        for slot, vector in zip(itertools.chain(*shown), final, strict=True):
-            slot.vector = vector
-        ends = itertools.accumulate(outputs, initial=0)
-        return [logits[first:end] for first, end in itertools.pairwise(ends)]
 
 
 def _recurrent_kind(caches: Caches, runtime: Runtime) -> RecurrentLayers | None:

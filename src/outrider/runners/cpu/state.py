@@ -1,7 +1,7 @@
 """One sequence on our core: a page table for each kind of cache, and the nodes of its tree."""
 
 import sys
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,11 +22,10 @@ _PADDING = 0  # the token by which Gemma 4 looks up an image's per-layer embeddi
 
 @dataclass(eq=False, slots=True)
 class Slot:
-    """Where a node is stored, and how far through the model it has come."""
+    """Where a node is stored."""
 
     index: int  # after the committed tokens
     token: int
-    stage: int = 0  # the next to be run
     vector: FloatArray | None = None  # the last stage's output; after the pass, the head's input
 
 
@@ -64,8 +63,6 @@ class PagedState:
         self._attention_tables = self._tables[:-1] if self.kept else self._tables
         self._parents: list[int] = []  # by slot
         self._nodes: list[Slot] = []  # those that have been fed, in order
-        # By variant, parent and token.
-        self._draft_slots: dict[tuple[Hashable, int, int], Slot] = {}
 
     def reserve(self, nodes: int, at_once: int | None = None, prompt_rows: int = 0) -> bool:
         committed = len(self.tokens)
@@ -97,33 +94,32 @@ class PagedState:
             return self.reserve(nodes, at_once, prompt_rows)
         return False
 
-    def place(self, feed: Feed) -> list[Slot]:
-        """Give each row a slot: the one in which an early exit has begun it, or a new one."""
-        first = len(self._nodes)
+    @property
+    def slot_count(self) -> int:
+        """Count the slots that have been taken since the last commit."""
+        return len(self._parents)
+
+    def place(self, feed: Feed, slot_for: Callable[[int, int], Slot] | None = None) -> list[Slot]:
+        """Give each row a slot. `slot_for` takes the place of `add`."""
+        first, add = len(self._nodes), slot_for or self.add
         if self._recurrent and not self._parents:
             self._recurrent.settled = _prompt_rows(feed)
         for token, node in zip(feed.tokens, feed.parents, strict=True):
-            parent = self._nodes[node].index if node >= 0 else -1
-            begun = self._draft_slots.pop((None, parent, token), None)
-            self._nodes.append(begun or self._add(token, parent))
+            self._nodes.append(add(token, self._nodes[node].index if node >= 0 else -1))
         return self._nodes[first:]
 
-    def draft_slot(self, token: int, parent: Slot | None, variant: Hashable = None) -> Slot:
-        """Return a slot in which the model can draft for itself, until the next commit.
+    def add(self, token: int, parent: int) -> Slot:
+        """Take a slot until the next commit. `parent` is a slot's index, or -1."""
+        if self._recurrent and not self._parents:  # it may have been shared since `reserve`
+            self._recurrent.make_writable(uncache=True)
+        self._parents.append(parent)
+        lag = self._lags[parent + 1]
+        self._lags.append(placed(token, lag)[1] if isinstance(token, ImageToken) else lag)
+        return Slot(len(self._parents) - 1, token)
 
-        `variant` names the way in which its layers are run, such as which are skipped. With None
-        they must be run exactly, and the verify pass goes on from them.
-        """
-        key = (variant, parent.index if parent else -1, token)
-        if key not in self._draft_slots:
-            self._draft_slots[key] = self._add(token, key[1])
-        return self._draft_slots[key]
-
-    def drop_draft_slots(self, variant: Hashable) -> None:
-        """Free the slots of the variant that was added last."""
-        for key in [key for key in self._draft_slots if key[0] == variant]:
-            first = self._draft_slots.pop(key).index
-            del self._parents[first:], self._lags[first + 1 :]
+    def drop_slots(self, first: int) -> None:
+        """Free the slots from this index on. No feed's row may be among them."""
+        del self._parents[first:], self._lags[first + 1 :]
 
     def segment(self, slots: Sequence[Slot], outputs: int) -> _core.Segment:
         nodes, tokens = [slot.index for slot in slots], [slot.token for slot in slots]
@@ -184,7 +180,7 @@ class PagedState:
             self.tokens += [slot.token for slot in slots]
             self.final_state = slots[-1].vector
         self._lags = [self._lags[slots[-1].index + 1 if slots else 0]]
-        self._parents, self._nodes, self._draft_slots = [], [], {}
+        self._parents, self._nodes = [], []
 
     def truncate(self, length: int) -> None:
         if length < len(self.tokens):
@@ -218,14 +214,6 @@ class PagedState:
             for table in self._tables:
                 table.truncate(0)
             self.tokens = []
-
-    def _add(self, token: int, parent: int) -> Slot:
-        if self._recurrent and not self._parents:  # it may have been shared since `reserve`
-            self._recurrent.make_writable(uncache=True)
-        self._parents.append(parent)
-        lag = self._lags[parent + 1]
-        self._lags.append(placed(token, lag)[1] if isinstance(token, ImageToken) else lag)
-        return Slot(len(self._parents) - 1, token)
 
 
 def _prompt_rows(feed: Feed) -> int:

@@ -22,12 +22,12 @@ from outrider.runners.llama_cpp.placement import Split, split_for, usable
 from outrider.runners.llama_cpp.probe import probe
 from outrider.runners.llama_cpp.runner import Description, LlamaRunner, Passes
 from outrider.runners.llama_cpp.trial import check_opens
+from outrider.runners.protocol import UNBOUNDED_CONTEXT
 from outrider.runners.runtime import Runtime
 
 log = logging.getLogger("outrider.progress")
 
 _USUAL_CONTEXT = 8192  # tokens, for which layers leave room on the GPU unless max_context is given
-_UNBOUNDED_CONTEXT = 1 << 20  # for a model that states no limit
 
 _gpu_budgets = weakref.WeakKeyDictionary[Runtime, Budget]()  # a target and its drafts share one
 
@@ -55,7 +55,7 @@ class LoadedRunner(LlamaRunner):
             model, checkpoint, runtime.threads, offline
         )
         self._kv_bits = model.kv_bits or (32 if file.is_float32 else 16)
-        stated = file.config.count("max_position_embeddings", _UNBOUNDED_CONTEXT, sys.maxsize)
+        stated = file.config.count("max_position_embeddings", UNBOUNDED_CONTEXT, sys.maxsize)
         context = min(stated, max_context or stated)
         tokens, room = min(context, max_context or _USUAL_CONTEXT), self._gpu_room()
         split = split_for(file, room, tokens, self._kv_bits, runtime.kv_memory)

@@ -15,6 +15,7 @@ from outrider.image_tokens import ImageToken, Span
 from outrider.runners.llama_cpp.memory import MOST_OUTPUTS, MOST_ROWS, BatchRow, HiddenState
 from outrider.runners.llama_cpp.slot import Branch, Slot
 from outrider.runners.llama_cpp.slots import Slots
+from outrider.runners.nodes import Nodes
 from outrider.sampling.logits import FloatArray, Row
 from outrider.speculation.runner import Feed
 from outrider.speculation.undo import UndoCost
@@ -62,8 +63,7 @@ class LlamaState:
         self._slots, self.ends = slots, ends
         self._branch_points = [match.seen] if match.seen > len(self.tokens) else []
         self._snapshot_at: set[int] = set()
-        self._node_tokens: list[int] = []
-        self._parents: list[int] = []
+        self._nodes = Nodes()
         self._leaves: list[int] = []  # of the feed, until they have been run
         self._logits: dict[int, Row | None] = {}  # by node, of the feed's outputs
 
@@ -79,15 +79,13 @@ class LlamaState:
         return None
 
     def reserve(self, nodes: int, at_once: int | None = None, prompt_rows: int = 0) -> bool:
-        length = len(self.tokens) + len(self._parents) + nodes
+        length = len(self.tokens) + len(self._nodes) + nodes
         return self.slot is not None and self._slots.reserve(self.slot, length)
 
     def begin(self, feed: Feed) -> None:
         """Note a feed's rows. `add_rows` then hands them out."""
-        first, layout = len(self._parents), self._slots.layout
-        self._node_tokens += feed.tokens
-        self._parents += feed.parents
-        nodes, inner = range(first, len(self._parents)), set(feed.parents)
+        nodes, inner = self._nodes.add(feed), set(feed.parents)
+        first, layout = nodes.start, self._slots.layout
         self._leaves = [node for node in nodes if node not in inner]
         self._logits = dict.fromkeys(nodes[len(nodes) - feed.outputs :])
         if layout.recurrent_state:
@@ -98,12 +96,12 @@ class LlamaState:
         elif layout.window.tokens and (first or feed.outputs > 1):
             # A later pass could overwrite what has left the window only if the guesses are right.
             start = layout.window.first_visible(len(self.tokens))
-            stop = layout.window.first_visible(len(self.tokens) + len(self._parents))
+            stop = layout.window.first_visible(len(self.tokens) + len(self._nodes))
             self._slots.memory.pin(self._slot.main.id, start, stop)
 
     def chain_length(self) -> int:
         """Count the feed's rows with those to replay, or return 0 unless they simply follow on."""
-        main, line = self._slot.main, self._line(self._leaves[0])
+        main, line = self._slot.main, self._nodes.line(self._leaves[0])
         follows = len(self._leaves) == 1 and self._common(main, line) == main.length
         return len(self.tokens) + len(line) - main.length if follows else 0
 
@@ -112,7 +110,7 @@ class LlamaState:
         added: dict[int, BatchRow] = {}  # by node
         claimed: dict[Branch, list[int]] = {}  # with the line that each will hold
         for leaf in self._leaves:
-            line = self._line(leaf)
+            line = self._nodes.line(leaf)
             if not (branch := self._branch_for(line, claimed)):
                 break
             must_replay = branch.held < len(self.tokens)
@@ -168,11 +166,11 @@ class LlamaState:
         for branch in (*slot.spares, slot.main):
             slot.cut(branch, min(self._common(branch, path), self._common(slot.main, path)))
             branch.held, branch.nodes = branch.length, []
-        self.tokens += [self._node_tokens[node] for node in path]
+        self.tokens += self._nodes.tokens_of(path)
         if self.node_states:
             states = (self.node_states.get(node) for node in path)
             slot.final_states |= {n: s for n, s in enumerate(states, first) if s is not None}
-        self._node_tokens, self._parents, self.node_states = [], [], {}
+        self._nodes, self.node_states = Nodes(), {}
         return slot.end_step()
 
     def truncate(self, length: int) -> None:
@@ -218,13 +216,6 @@ class LlamaState:
         assert self.slot is not None, "room must be reserved before a pass"
         return self.slot
 
-    def _line(self, node: int) -> list[int]:
-        """Return the nodes from the top of the tree down to this one."""
-        line = [node]
-        while (parent := self._parents[line[-1]]) >= 0:
-            line.append(parent)
-        return line[::-1]
-
     def _common(self, branch: Branch, line: list[int]) -> int:
         """Count the tokens that a branch holds of the committed ones and this line."""
         return branch.held + (shared_length(branch.nodes, line) if branch.nodes else 0)
@@ -259,12 +250,12 @@ class LlamaState:
         self, node: int, above: list[int], added: dict[int, BatchRow], batch: Pass
     ) -> bool:
         has_output = node in self._logits and self._logits[node] is None
-        if not batch.takes(self._node_tokens[node]) or batch.outputs + has_output > MOST_OUTPUTS:
+        if not batch.takes(self._nodes.tokens[node]) or batch.outputs + has_output > MOST_OUTPUTS:
             return False
         position, state = len(self.tokens) + len(above), None
         if self.hidden_state_for:
-            state = self.hidden_state_for(position, self._parents[node])
-        added[node] = BatchRow(self._node_tokens[node], position, [], has_output, state)
+            state = self.hidden_state_for(position, self._nodes.parents[node])
+        added[node] = BatchRow(self._nodes.tokens[node], position, [], has_output, state)
         batch.rows.append(added[node])
         batch.owners.append((self, node))
         batch.outputs += has_output

@@ -113,14 +113,14 @@ class ChainState(TorchState):
         wanted, logits = nodes[len(nodes) - feed.outputs :], dict[int, Tensor]()
         for node in reversed(wanted or nodes[-1:]):
             if node not in logits:
-                line = self.line(node)
+                line = self.nodes.line(node)
                 shown = [n for n in line if n in wanted and n not in logits]
                 result = self._read(line, len(shown), guessing=feed.outputs > 1 or nodes.start > 0)
                 logits |= zip(shown, result.logits, strict=True)
         return torch.stack([logits[node] for node in wanted]) if wanted else torch.empty(0, 0)
 
     def _read(self, line: list[int], outputs: int, guessing: bool) -> Output:
-        tokens = self.tokens + [self._node_tokens[node] for node in line]
+        tokens = self.tokens + self.nodes.tokens_of(line)
         self._go_back(tokens[: -max(1, outputs)])
         start = len(self._rewinder.held)
         self._rewinder.read(tokens[start:], guessing)

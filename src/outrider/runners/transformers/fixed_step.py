@@ -56,7 +56,7 @@ class FixedStep:
         """Move the sequence in, unless the pass is too large or its cache does not fit."""
         state, slots = cast(TreeState, feed.state), _slots_for(feed)
         if (
-            0 < _padded(len(feed.tokens)) <= MOST_NODES - state.node_count
+            0 < _padded(len(feed.tokens)) <= MOST_NODES - len(state.nodes)
             and slots < self._too_many
         ):
             with contextlib.suppress(OutOfDeviceMemory), memory_errors("a cache of fixed size"):
@@ -184,7 +184,7 @@ def _padded(rows: int) -> int:
 
 def _slots_for(feed: Feed) -> int:
     state = cast(TreeState, feed.state)
-    needed = len(state.tokens) + state.node_count + _padded(len(feed.tokens))
+    needed = len(state.tokens) + len(state.nodes) + _padded(len(feed.tokens))
     return max(FEWEST_SLOTS, 1 << (needed - 1).bit_length())
 
 
@@ -196,7 +196,7 @@ def _inputs(state: TreeState, nodes: range, feed: Feed, size: int) -> np.ndarray
     rows[:, fixed_model.SLOT] = committed + nodes.start + np.arange(size)
     rows[range(size), range(NODES + nodes.start, NODES + nodes.start + size)] = 1
     for row, node in enumerate(nodes):
-        line = state.line(node)
+        line = state.nodes.line(node)
         rows[row, fixed_model.POSITION] += len(line) - 1
         rows[row, NODES:][line] = range(len(line), 0, -1)
     return rows

@@ -12,6 +12,7 @@ from outrider.cache.budget import Budget
 from outrider.cache.ends import ANYWHERE, Ends
 from outrider.errors import MayFitNow
 from outrider.runners.abilities import DraftNetwork
+from outrider.runners.protocol import UNBOUNDED_CONTEXT, in_passes_by_longest
 from outrider.runners.runtime import Runtime
 from outrider.runners.transformers.device.draft_layers import DeviceLayers
 from outrider.runners.transformers.device.logits import Reader
@@ -19,11 +20,9 @@ from outrider.runners.transformers.limits import ShrinkingLimits
 from outrider.runners.transformers.loading import OutOfDeviceMemory, memory_errors, wait_for
 from outrider.runners.transformers.network import Network
 from outrider.runners.transformers.probe import probe, probe_fixed_step
-from outrider.runners.transformers.state import TorchState
+from outrider.runners.transformers.state import TorchState, as_array
 from outrider.sampling.logits import FloatArray, Logits
 from outrider.speculation.runner import Feed
-
-_UNBOUNDED_CONTEXT = 1 << 20  # for models that state no limit, such as recurrent ones
 
 
 class TransformersRunner:
@@ -39,7 +38,7 @@ class TransformersRunner:
         self.hidden_size = int(getattr(config, "hidden_size", width))
         self.layers = int(getattr(config, "num_hidden_layers", 0))
         limits = (getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len"))
-        own = next((n for n in limits if isinstance(n, int) and n > 0), _UNBOUNDED_CONTEXT)
+        own = next((n for n in limits if isinstance(n, int) and n > 0), UNBOUNDED_CONTEXT)
         self.max_context = min(own, max_context or own)
         self.on_gpu: bool = self._network.device.type != "cpu"
         self.lone_chunk = 1024 if self.on_gpu else 192
@@ -105,13 +104,7 @@ class TransformersRunner:
         return self._runtime.evict_prefixes() or had_caches
 
     def _forward(self, feeds: Sequence[Feed], head: torch.Tensor | None) -> list[Logits]:
-        by_feed: dict[int, torch.Tensor] = {}
-        limits = [cast(TorchState, feed.state).longest for feed in feeds]
-        for longest in set(limits):  # a pass for each kind of RoPE
-            alike = {n: feed for n, feed in enumerate(feeds) if limits[n] == longest}
-            self._network.long = longest != self._network.original_context
-            by_feed |= zip(alike, self._pass([*alike.values()]), strict=True)
-        scores = [by_feed[n] for n in range(len(feeds))]
+        scores = in_passes_by_longest(feeds, self._pass)
         if head is not None:
             scores = [rows[:, head] if len(rows) else rows for rows in scores]
         if self.reader is None:
@@ -125,6 +118,8 @@ class TransformersRunner:
         ]
 
     def _pass(self, feeds: Sequence[Feed]) -> list[torch.Tensor]:
+        longest = cast(TorchState, feeds[0].state).longest
+        self._network.long = longest != self._network.original_context
         if self.fixed_step and len(feeds) == 1 and self.fixed_step.takes(feeds[0]):
             return [self.fixed_step.forward(feeds[0])]
         return self._kind.forward(self._network, feeds)
@@ -136,11 +131,11 @@ class TransformersRunner:
         self._network.kept = tuple(sorted({*self._network.kept, *layers}))
 
     def embedding(self, token: int) -> FloatArray:
-        return _array(self._network.module.get_input_embeddings().weight[token])
+        return as_array(self._network.module.get_input_embeddings().weight[token])
 
     def output_head(self) -> _core.Matrix:
         weight, q8 = self._network.module.get_output_embeddings().weight, _core.Format.q8
-        packed = np.concatenate([_core.pack(q8, _array(rows)) for rows in weight.split(4096)])
+        packed = np.concatenate([_core.pack(q8, as_array(rows)) for rows in weight.split(4096)])
         return _core.Matrix(q8, weight.shape[0], weight.shape[1], packed)
 
 
@@ -157,7 +152,3 @@ def _device_budget(device: torch.device, runtime: Runtime) -> Budget | None:
     if device.type != "cuda" or runtime.kv_memory:
         return None
     return Budget(torch.cuda.mem_get_info(device)[0] // 4)
-
-
-def _array(tensor: torch.Tensor) -> FloatArray:
-    return tensor.detach().float().cpu().contiguous().numpy()

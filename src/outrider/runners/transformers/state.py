@@ -12,6 +12,7 @@ from outrider.cache.budget import Block
 from outrider.cache.ends import ANYWHERE, Ends
 from outrider.cache.kinds import CacheKind
 from outrider.cache.prefix_tree import PrefixTree, release
+from outrider.runners.nodes import Nodes
 from outrider.runners.transformers.loading import OutOfDeviceMemory, memory_errors
 from outrider.runners.transformers.network import Network
 from outrider.sampling.logits import FloatArray
@@ -33,8 +34,7 @@ class TorchState(abc.ABC):
         self._ends = ANYWHERE
         self._branch_points: list[int] = []  # where an earlier sequence parted from it, uncached
         self._network = network
-        self._node_tokens: list[int] = []
-        self._parents: list[int] = []
+        self.nodes = Nodes()
         self._states: list[Tensor | None] = []  # of the committed tokens, and then of the nodes
         self._finals: dict[int, Tensor] = {}  # by node
         self._final: Tensor | None = None
@@ -59,22 +59,18 @@ class TorchState(abc.ABC):
     def to_replay(self) -> int:
         return 0
 
-    @property
-    def node_count(self) -> int:
-        return len(self._parents)
-
     def last_lines(self, count: int) -> list[list[int]]:
         """Return, for each of the last nodes, the tokens from the top of the tree down to it."""
-        nodes = range(self.node_count - count, self.node_count)
-        return [[self._node_tokens[each] for each in self.line(node)] for node in nodes]
+        nodes = range(len(self.nodes) - count, len(self.nodes))
+        return [self.nodes.tokens_of(self.nodes.line(node)) for node in nodes]
 
     @property
     def final_state(self) -> FloatArray | None:
-        return None if self._final is None else _array(self._final)
+        return None if self._final is None else as_array(self._final)
 
     def hidden_states(self, layers: Sequence[int], start: int, stop: int) -> FloatArray | None:
         states = self.states_on_device(layers, start, stop)
-        return None if states is None else _array(states)
+        return None if states is None else as_array(states)
 
     def states_on_device(self, layers: Sequence[int], start: int, stop: int) -> Tensor | None:
         committed = self._states[start : min(stop, len(self.tokens))]
@@ -102,14 +98,14 @@ class TorchState(abc.ABC):
 
     def commit(self, path: Sequence[int]) -> UndoCost | None:
         first = len(self.tokens)
-        self.tokens += [self._node_tokens[node] for node in path]
+        self.tokens += self.nodes.tokens_of(path)
         kept = [self._states[first + node] for node in path]
-        if len(path) < self.node_count:  # each is a view, which would hold the rejected rows too
+        if len(path) < len(self.nodes):  # each is a view, which would hold the rejected rows too
             kept = [None if state is None else state.clone() for state in kept]
         self._states[first:] = kept
         if path:
             self._final = self._finals.get(path[-1])
-        self._node_tokens, self._parents, self._finals = [], [], {}
+        self.nodes, self._finals = Nodes(), {}
         return self._keep(path)
 
     def abandon_pass(self) -> None:
@@ -155,17 +151,8 @@ class TorchState(abc.ABC):
 
     def add(self, feed: Feed) -> range:
         """Note a feed's rows, and return their nodes."""
-        self._node_tokens += feed.tokens
-        self._parents += feed.parents
         self._states += [None] * len(feed.tokens)
-        return range(len(self._parents) - len(feed.tokens), len(self._parents))
-
-    def line(self, node: int) -> list[int]:
-        """Return the nodes from the top of the tree down to this one."""
-        line = [node]
-        while (parent := self._parents[line[-1]]) >= 0:
-            line.append(parent)
-        return line[::-1]
+        return self.nodes.add(feed)
 
     def note(self, nodes: Sequence[int], states: Tensor | None, final: Tensor | None) -> None:
         """Keep the hidden states of a pass. Each tensor's last row is the last node's."""
@@ -176,5 +163,5 @@ class TorchState(abc.ABC):
             self._finals |= zip(reversed(nodes), final.flip(0), strict=False)
 
 
-def _array(tensor: Tensor) -> FloatArray:
-    return tensor.float().cpu().numpy()
+def as_array(tensor: Tensor) -> FloatArray:
+    return tensor.detach().float().cpu().contiguous().numpy()

@@ -19,7 +19,7 @@ from outrider.cache.kinds import PAGE_SLOTS, CacheKind
 from outrider.runners.transformers.device.sampling import moved
 from outrider.runners.transformers.network import Network
 from outrider.runners.transformers.packed_attention import PackedAttention
-from outrider.runners.transformers.state import TorchState
+from outrider.runners.transformers.state import TorchState, as_array
 from outrider.sampling.logits import FloatArray
 from outrider.speculation.runner import Feed
 
@@ -60,12 +60,10 @@ class TreeState(TorchState):
 
     def keys_and_values(self, layers: Sequence[int], start: int, stop: int) -> FloatArray:
         parts = [self._stores[layer, half][0, :, start:stop] for layer in layers for half in (0, 1)]
-        return (
-            torch.cat([part.transpose(0, 1).flatten(1) for part in parts], 1).float().cpu().numpy()
-        )
+        return as_array(torch.cat([part.transpose(0, 1).flatten(1) for part in parts], 1))
 
     def move_into(self, cache: Tensor) -> None:
-        held = len(self.tokens) + self.node_count
+        held = len(self.tokens) + len(self.nodes)
         cache.zero_()  # a masked slot is still multiplied by 0, so it must hold no NaN
         for key, store in self._stores.items():
             cache[key][:, :, :held] = store[:, :, :held]
@@ -73,7 +71,7 @@ class TreeState(TorchState):
 
     def move_out(self) -> None:
         if self.fixed_cache is not None:
-            held = self.fixed_cache[..., : len(self.tokens) + self.node_count, :]
+            held = self.fixed_cache[..., : len(self.tokens) + len(self.nodes), :]
             self._stores, self.fixed_cache = _stores_in(held.clone()), None
 
     def close(self, share: bool = True) -> None:
@@ -133,9 +131,9 @@ class TreeState(TorchState):
 
     def _view(self, nodes: range) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
         """Return which slots each of these nodes sees, and every slot's position."""
-        first, count = len(self.tokens), len(self._parents)
+        first, count = len(self.tokens), len(self.nodes)
         among_nodes = np.eye(count, dtype=bool)
-        for node, parent in enumerate(self._parents):
+        for node, parent in enumerate(self.nodes.parents):
             if parent >= 0:
                 among_nodes[node] |= among_nodes[parent]
         seen = np.concatenate([np.ones((len(nodes), first), bool), among_nodes[nodes.start :]], 1)

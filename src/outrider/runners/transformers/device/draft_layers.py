@@ -12,7 +12,6 @@ from outrider import _core
 from outrider.architectures.protocol import Weights
 from outrider.errors import MayFitNow
 from outrider.runners.abilities import DraftNetwork, Path
-from outrider.runners.cpu.weights import MappedWeights
 from outrider.runners.protocol import ModelState
 from outrider.runners.runtime import Runtime
 from outrider.runners.transformers.device.logits import DeviceRow, Reader
@@ -59,9 +58,15 @@ class Output(NamedTuple):
 class DeviceLayers:
     def __init__(self, target: Any, network: DraftNetwork, runtime: Runtime) -> None:
         """`target` is a `transformers` model."""
-        model, layers, self.target_layers, weights, list_operations = network
+        model, layers, self.target_layers, wanted, weights, list_operations = network
         self._runtime = runtime
-        tensors = {name: _tensor(weights, name, target) for name in weights.placements}
+        # A vector stays on the host, for the program to read.
+        tensors = {
+            name: _matrix(weights, name, target)
+            if each.is_packed
+            else torch.tensor(weights.vector(name))
+            for name, each in wanted.items()
+        }
         self._embedding = tensors.get("embedding", target.get_input_embeddings().weight).detach()
         self._head = tensors.get("head", target.get_output_embeddings().weight).detach()
         self._program = TorchProgram(
@@ -168,10 +173,8 @@ class DeviceState:
                 known.update(zip(due, outputs, strict=True))
 
 
-def _tensor(weights: MappedWeights, name: str, target: Any) -> Tensor:
-    """A vector stays on the host, for the program to read. A matrix takes the target's type."""
-    if weights.placements[name][0].format is None:
-        return torch.tensor(weights.vector(name))
+def _matrix(weights: Weights, name: str, target: Any) -> Tensor:
+    """Return it on the target's device, in the target's type."""
     rows = np.stack([each.row(n) for each in weights.stack(name) for n in range(each.outputs)])
     with memory_errors("a drafter's weights"):
         return torch.from_numpy(rows).to(target.device, target.dtype)
