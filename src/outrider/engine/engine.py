@@ -24,6 +24,7 @@ from outrider.engine.answer.stream import Stream
 from outrider.engine.context import Context
 from outrider.engine.parts import Parts, Settings
 from outrider.engine.request import Prompt, Request, Scoring, is_chat, takes_fields_of
+from outrider.engine.stored_prompts import PromptCache
 from outrider.errors import OutriderError, optional_number, real_number, whole_number
 from outrider.models.model import Model, PathName, Source
 from outrider.pairing.automatic import Confirm
@@ -339,7 +340,7 @@ class Engine:
             self._parts.worker.call(drafter.forget)
         if prefixes:
             self._parts.worker.call(self._parts.runner.forget)
-            self._parts.scheduler.recent_answers.clear()
+            self._parts.recent_answers.clear()
             if images := self._parts.encoder.images:
                 images.vision.forget()
 
@@ -383,7 +384,7 @@ class Engine:
         return self._parts.memory_files
 
 
-def _prompt_cache(given: object) -> float | Literal["system"]:
+def _prompt_cache(given: object) -> PromptCache:
     if given == "system":
         return "system"
     return real_number(

@@ -3,12 +3,9 @@
 import functools
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
-from outrider import stored
-from outrider.cache import disk, instructions
+from outrider.cache.ends import ANYWHERE
 from outrider.chat.model_defaults import model_options
 from outrider.chat.template import CONTINUE, ChatTemplate
 from outrider.chat.tokenizer import ChatTokenizer
@@ -26,6 +23,7 @@ from outrider.engine.answer.results import Result
 from outrider.engine.prompt.admission import Admission
 from outrider.engine.prompt.encoder import Encoder
 from outrider.engine.prompt.images import ChatImages
+from outrider.engine.prompt.privacy import RecentAnswers
 from outrider.engine.request import is_chat
 from outrider.engine.scheduling.chunked_prefill import PREFILL_CHUNK
 from outrider.engine.scheduling.reading_ahead import ReadingAhead
@@ -33,6 +31,7 @@ from outrider.engine.scheduling.scheduler import Scheduler
 from outrider.engine.scheduling.sequence import RequestSequence
 from outrider.engine.scheduling.worker import Worker
 from outrider.engine.stored_estimates import StoredEstimates
+from outrider.engine.stored_prompts import PromptCache, keep_prompts
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.last_use import note_use
@@ -41,14 +40,12 @@ from outrider.models.ollama_store import ollama_models
 from outrider.pairing.automatic import Confirm, automatic_draft
 from outrider.pairing.shipped import Shipped
 from outrider.runners import machine
-from outrider.runners.abilities import KeepsPromptsOnDisk
 from outrider.runners.loading import Loader, beside, log_advice
 from outrider.runners.protocol import ModelRunner
 from outrider.runners.runtime import Runtime
 from outrider.speculation.planner.constants import MOST_GUESSES
 from outrider.speculation.planner.planner import Planner
 from outrider.speculation.undo import Undo
-from outrider.stored import prompts_folder
 from outrider.vision.loading import vision_of
 
 log = logging.getLogger("outrider")
@@ -64,7 +61,7 @@ class Settings:
     prefill_chunk: int | None
     threads: int | None
     kv_memory: int | None
-    prompt_cache: float | Literal["system"]
+    prompt_cache: PromptCache
     offline: bool
     confirm: Confirm | None
 
@@ -90,7 +87,9 @@ class Parts:
         runner = self.runner = loader.runner(model, checkpoint)  # only now is much downloaded
         tokenizer.prepare()
         _check_context(settings.max_context, name, runner.max_context)
-        keep_instructions = _keep_prompts(runner, checkpoint, model, settings.prompt_cache)
+        self._keep_instructions = keep_prompts(
+            runner, checkpoint, model.cache, settings.prompt_cache
+        )
         if not runner.on_gpu:
             log_advice(model, checkpoint)
         if runner.compatibility.undo is Undo.NONE:
@@ -113,16 +112,13 @@ class Parts:
         self.scheduler = Scheduler(
             runner, planner, ahead, settings.max_sequences, chunk, lone_chunk
         )
-        self.scheduler.on_answer = self._stored.note_answer if self._stored else None
         self.worker = Worker(self.scheduler)
         vision = vision_of(checkpoint, tokenizer, runner, self.runtime.threads)
         images = ChatImages(vision, tokenizer) if vision else None
         self.encoder = Encoder(name, tokenizer, runner.vocab_size, runner.max_context, images)
-        answers = self.scheduler.recent_answers
-        self.admission = Admission(options, self.encoder, runner, chunk, answers)
-        self.admission.keeps_instructions = keep_instructions is not None
-        self.scheduler.after_request = keep_instructions
-        self.scheduler.after_answer = functools.partial(_expect_next_turn, self.admission, ahead)
+        self.recent_answers = RecentAnswers()
+        self.admission = Admission(options, self.encoder, runner, chunk, self.recent_answers)
+        self.admission.keeps_instructions = self._keep_instructions is not None
 
         longest = runner.max_context + MOST_GUESSES
         drafts = Loader(self.runtime, offline, longest, heeds_claims=runner.on_gpu)
@@ -141,8 +137,8 @@ class Parts:
         self.active = ActiveDrafters(self.target, find_draft, self.worker.call, shipped)
         self.chosen: Chosen = []  # for requests that name no drafters of their own
         self.memory_files: MemoryFiles | None = None  # if one of those is lookup, with a memory
-        if settings.draft_tokens is None:
-            self.scheduler.on_solo_answer = self.active.note_answer
+        self._is_planned = settings.draft_tokens is None
+        self.scheduler.on_end = self._note_end
 
     def choose(self, drafters: Drafters) -> Chosen:
         if self.runner.compatibility.undo is Undo.NONE:
@@ -164,49 +160,29 @@ class Parts:
             self._stored.write()
         self.runner.forget()
         self.runtime.close()
-        self.scheduler.on_solo_answer = None  # this ends a cycle, so the weights are freed at once
+        self.scheduler.on_end = None  # this ends a cycle, so the weights are freed at once
 
+    def _note_end(self, sequence: RequestSequence, result: Result | None) -> None:
+        """Let a request that has ended help later ones."""
+        if sequence.ends is not ANYWHERE:
+            self.recent_answers.add(sequence)
+        if result:
+            if self._stored:
+                self._stored.note_answer()
+            if self._is_planned and sequence.ran_alone:
+                self.active.note_answer(sequence.metrics, sequence.all_drafters)
+            self._expect_next_turn(sequence, result)
+        if self._keep_instructions and sequence.instructions:  # as a job, so that no reader waits
+            self.worker.submit(functools.partial(self._keep_instructions, sequence))
 
-def _expect_next_turn(
-    admission: Admission, ahead: ReadingAhead, answered: RequestSequence, result: Result
-) -> None:
-    request = answered.request
-    is_continued = (request.chat_template_kwargs or {}).get(CONTINUE)
-    if request.read_ahead and request.cache_prompt and is_chat(request.prompt) and not is_continued:
-        chat = list(request.prompt)  # the caller is about to add to it
-        make = functools.partial(admission.next_turn, answered, chat, result)
-        ahead.add_next_turn(answered.salt, make)
-
-
-def _keep_prompts(
-    runner: ModelRunner, checkpoint: Checkpoint, model: Model, size: float | Literal["system"]
-) -> Callable[[RequestSequence], None] | None:
-    """If only system prompts are kept, return what to call after each request."""
-    if not (size and isinstance(runner, KeepsPromptsOnDisk)):
-        if size and size != "system":
-            log.warning("Only the native backend can keep prompts on the disk.")
-        return None
-    # All that the keys and values depend on. Some models' RoPE depends on the context.
-    identity = ascii((checkpoint.label, checkpoint.version(), runner.setting, runner.max_context))
-    if size != "system":
-        files = disk.PromptFiles(prompts_folder(model.cache), int(size * 1e9), identity)
-        files.prepare()
-        runner.keep_prompts_in(files, writes_all=True)
-        return None
-    folder = prompts_folder(model.cache, stored.INSTRUCTIONS)
-    files = disk.PromptFiles(
-        folder, instructions.LARGEST_FOLDER, identity, instructions.SHARE_OF_DISK
-    )
-    runner.keep_prompts_in(files, writes_all=False)
-    seen = instructions.SeenInstructions(folder, files.warn_once)
-
-    def keep_if_common(request: RequestSequence) -> None:
-        if found := request.instructions:
-            tokens = request.text.tokens[: found.length]
-            if seen.is_common(tokens, request.salt, found.conversation):
-                runner.keep_on_disk(tokens, request.salt, request.text.prompt_length)
-
-    return keep_if_common
+    def _expect_next_turn(self, answered: RequestSequence, result: Result) -> None:
+        request = answered.request
+        is_continued = (request.chat_template_kwargs or {}).get(CONTINUE)
+        is_wanted = request.read_ahead and request.cache_prompt and not is_continued
+        if is_wanted and is_chat(request.prompt):
+            chat = list(request.prompt)  # the caller is about to add to it
+            make = functools.partial(self.admission.next_turn, answered, chat, result)
+            self.scheduler.ahead.add_next_turn(answered.salt, make)
 
 
 def _check_context(asked: int | None, name: str, held: int) -> None:

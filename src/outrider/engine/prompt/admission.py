@@ -96,12 +96,12 @@ class Admission:
             return ExpectedPrompt(self._text(request, [], options), [])
         prompt = ExpectedPrompt(self._text(request, tokens, options), drafters)
         self._plan_reuse(prompt, request)
-        prompt.draft = range(len(tokens) - 1)
+        prompt.being_typed = range(len(tokens) - 1)
         is_shared = prompt.ends is not ANYWHERE
         if is_chat(request.prompt) and (is_shared or not self._target.resumes_anywhere):
             end = self._expecting.end_of_draft(request, request.prompt, tokens)
             opening = prompt.likely_branches[0] if prompt.likely_branches else 0
-            prompt.draft = range(opening + 1, max(end, opening + 1))
+            prompt.being_typed = range(opening + 1, max(end, opening + 1))
             prompt.likely_branches.append(end)
             if is_shared:
                 # Each pause in the typing would end a message, and a stranger who looks like this

@@ -6,27 +6,25 @@ The cache changes no bit of an answer, so a prompt that never comes costs only i
 import dataclasses
 import logging
 import time
-from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from outrider.cache.budget import Block, Budget
+from outrider.cache.budget import Budget
 from outrider.cache.ends import ANYWHERE
 from outrider.cache.kinds import PAGE_SLOTS
 from outrider.drafters.protocol import Drafter
 from outrider.engine.answer.results import Chunk, Result
+from outrider.engine.scheduling.expectations import Expectation, Expectations, replaces
 from outrider.engine.scheduling.images import ENCODER_POLL
 from outrider.engine.scheduling.prompted import PromptedSequence
 from outrider.errors import first_line
-from outrider.image_tokens import has_images, without_vectors
 from outrider.runners.protocol import ModelRunner
 from outrider.speculation.batch import Batch, Plan, dropped_if_it_fails
 from outrider.speculation.drafter import ReadsPrompt, Text, ability_of, backlog_of
 from outrider.speculation.planner.planner import Planner
 from outrider.speculation.step import step
-from outrider.tokens import shared_length
 
 log = logging.getLogger("outrider")
 
@@ -34,10 +32,7 @@ MOST_OF_A_CLIENT, _MOST = 4, 32  # prompts that wait; the oldest is dropped
 _LONGEST_CHUNK = 7  # plain passes; a request that arrives waits for the chunk to end
 _FEWEST_ROWS, _USUAL_ROWS, _MOST_ROWS = 4, 16, 64
 _DRAFTERS_BACKLOG = range(64, 257)  # tokens, at which a drafter catches up with the target
-_CHANGING_END = 64  # tokens of a prompt that may differ in a later one of its conversation
 _GRACE = 0.03  # seconds before a next turn is read, as a program may send its own at once
-_MOST_UNUSED = 3  # next turns in a row, after which a client's are no longer read
-_CLIENTS = 1024  # for which that is counted
 
 
 class ExpectedPrompt(PromptedSequence):
@@ -46,7 +41,7 @@ class ExpectedPrompt(PromptedSequence):
     def __init__(self, text: Text, drafters: list[Drafter]) -> None:
         super().__init__(text, drafters, time.perf_counter())
         self.tokens = text.tokens  # of which all but the last are read
-        self.draft = range(0)  # the tokens of a last message that may still be being typed
+        self.being_typed = range(0)  # the tokens of a last message that may still be being typed
         self.since = 0  # the budget's clock when it was made
 
     def pick(self, output: Any) -> int:
@@ -67,42 +62,6 @@ class _NextTurn:
     due: float
 
 
-@dataclass(eq=False)
-class _Expectation:
-    """What was last expected of a conversation. The tokens in `span` were read ahead."""
-
-    salt: Hashable
-    tokens: list[int]
-    span: range = range(0)
-    leftovers: list[Block] = field(default_factory=list)  # that were cached for a draft's end
-
-    def __post_init__(self) -> None:
-        if has_images(self.tokens):
-            self.tokens = list(without_vectors(self.tokens))
-
-
-def _replaces(newer: list[int], older: list[int]) -> bool:
-    """Tell whether a prompt goes on from an older one, or changes only its end.
-
-    Only whole pages count, so that the outcome tells no more of a text than the cache does.
-    """
-    pages = max(len(older) - _CHANGING_END, len(older) // 2) // PAGE_SLOTS
-    return shared_length(newer, older) >= max(1, pages) * PAGE_SLOTS
-
-
-def _is_redrafted(older: _Expectation, prompt: ExpectedPrompt) -> bool:
-    """A prompt that is too short to tell counts as an earlier draft. It is soon read again."""
-    return len(older.tokens) <= _CHANGING_END or _replaces(prompt.tokens, older.tokens)
-
-
-def _uncache_unless_held(blocks: list[Block]) -> list[Block]:
-    """Keep a draft from leaving a page at each pause in its typing. Return the held blocks."""
-    for block in blocks:
-        if not block.holders:
-            block.uncache()
-    return [block for block in blocks if block.holders]
-
-
 class ReadingAhead:
     """Only the worker's thread calls it. The newest prompt is read first."""
 
@@ -110,10 +69,10 @@ class ReadingAhead:
         self.tokens_read = 0
         self._target, self._planner, self._budget = target, planner, budget
         self._waiting: list[ExpectedPrompt | _NextTurn] = []
-        self._expectations: deque[_Expectation] = deque(maxlen=_MOST)
-        self._unused: OrderedDict[Hashable, int] = OrderedDict()  # next turns in a row, by salt
+        self.expectations = Expectations()
         self._rows = _USUAL_ROWS
         self.current: ExpectedPrompt | None = None  # the one that has a state
+        self._expectation = Expectation(None, [])  # that of `current`
 
     @property
     def busy(self) -> bool:
@@ -132,28 +91,13 @@ class ReadingAhead:
         self._pause()
         for each in list(self._waiting):
             known = each.tokens if isinstance(each, ExpectedPrompt) else None
-            if each.salt == salt and known and _replaces(tokens, known):
+            if each.salt == salt and known and replaces(tokens, known):
                 self._end(each)
-
-    def used_by(self, salt: Hashable, tokens: list[int], cached: int) -> int:
-        """Count the tokens of a request's cached prefix that were read ahead."""
-        used = set[int]()
-        for each in [each for each in self._expectations if each.salt == salt]:
-            shared = shared_length(each.tokens, tokens)
-            if shared >= len(each.tokens) - 1:
-                self._unused.pop(salt, None)
-            end = min(cached, shared, each.span.stop)
-            if end > each.span.start:
-                each.leftovers = []  # some are a request's now
-            used.update(range(each.span.start, end))
-            each.span = range(max(each.span.start, end), each.span.stop)  # none counts twice
-        return len(used)
 
     def drop_all(self) -> None:
         for each in list(self._waiting):
             self._end(each)
-        self._expectations.clear()
-        self._unused.clear()
+        self.expectations, self._expectation = Expectations(), Expectation(None, [])
 
     def drop_cancelled(self) -> None:
         for each in list(self._waiting):
@@ -186,19 +130,9 @@ class ReadingAhead:
             return time.sleep(0.001)
         prompt = turn.make()
         self._waiting.remove(turn)
-        later = (each.tokens for each in self._expectations if each.salt == turn.salt)
-        if not prompt or any(
-            shared_length(t, prompt.tokens) >= len(prompt.tokens) - 1 for t in later
-        ):
-            return
-        prompt.since = turn.since
-        unused = self._unused[turn.salt] = self._unused.pop(turn.salt, 0) + 1
-        if len(self._unused) > _CLIENTS:
-            self._unused.popitem(last=False)
-        if unused <= _MOST_UNUSED:
+        if prompt and self.expectations.wants_next_turn(turn.salt, prompt.tokens):
+            prompt.since = turn.since
             self._waiting.append(prompt)
-        else:  # it is only noted, to see when this client does go on
-            self._expectations.append(_Expectation(turn.salt, prompt.tokens))
 
     def _read(self, prompt: ExpectedPrompt) -> bool:
         """Let the target or a drafter read a little. Return False once there is no more to do."""
@@ -225,7 +159,7 @@ class ReadingAhead:
         step(batch := Batch([plan]), self._planner, self._target)
         prompt.text.tokens += prompt.tokens[len(prompt.text.tokens) : end + 1]
         prompt.mailbox.tokens_read, self.tokens_read = end, self.tokens_read + count
-        self._expectations[-1].span = range(self._expectations[-1].span.start, end)
+        self._expectation.span = range(self._expectation.span.start, end)
         if end in prompt.resume_points:
             with self._noting_leftovers(prompt):
                 prompt.state.share()
@@ -263,20 +197,10 @@ class ReadingAhead:
         prompt.open(self._target, prompt.tokens[:-1], len(prompt.tokens) - 1)
         if not prompt.mailbox.tokens_read:
             prompt.metrics.cached_tokens = prompt.read
-        start = prompt.mailbox.tokens_read = prompt.read
-        known = prompt.tokens[: start + 1]
+        prompt.mailbox.tokens_read = prompt.read
+        known = prompt.tokens[: prompt.read + 1]
         prompt.text = dataclasses.replace(prompt.text, tokens=known, prompt_length=len(known))
-        leftovers: list[Block] = []
-        for each in list(self._expectations):
-            if each.salt == prompt.salt and _is_redrafted(each, prompt):
-                self._expectations.remove(each)
-                leftovers += _uncache_unless_held(each.leftovers)
-                start = (
-                    min(start, each.span.start) if each.span and each.span.stop >= start else start
-                )
-        self._expectations.append(
-            _Expectation(prompt.salt, prompt.tokens, range(start, prompt.read), leftovers)
-        )
+        self._expectation = self.expectations.begin(prompt.salt, prompt.tokens, prompt.read)
 
     def _pause(self, share: bool = True) -> None:
         prompt, self.current = self.current, None
@@ -285,13 +209,11 @@ class ReadingAhead:
                 prompt.release(share)
 
     def _noting_leftovers(self, prompt: ExpectedPrompt) -> AbstractContextManager[None]:
-        """What is cached inside a draft's page, or after its text, is of no use once it changes."""
-        read, draft = prompt.read, prompt.draft
-        is_passing = (
-            draft.stop and read >= draft.start and (read % PAGE_SLOTS or read >= draft.stop)
-        )
-        leftovers = self._expectations[-1].leftovers if is_passing and self._expectations else []
-        return self._budget.noting_cached(leftovers)
+        """A message that is being typed will change. Only its whole pages are of use then."""
+        read, typed = prompt.read, prompt.being_typed
+        is_inside_page = read % PAGE_SLOTS
+        is_passing = typed.stop and read >= typed.start and (is_inside_page or read >= typed.stop)
+        return self._budget.noting_cached(self._expectation.leftovers if is_passing else [])
 
     def _end(self, prompt: ExpectedPrompt | _NextTurn) -> None:
         if prompt is self.current:

@@ -5,12 +5,9 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 
-from outrider.cache.ends import ANYWHERE
-from outrider.drafters.protocol import Drafter
 from outrider.engine.active_drafters import release_text, remember_answer
 from outrider.engine.answer.mailbox import Mailbox
 from outrider.engine.answer.results import Chunk, Result
-from outrider.engine.prompt.privacy import RecentAnswers
 from outrider.engine.scheduling.chunked_prefill import plans_for
 from outrider.engine.scheduling.images import ENCODER_POLL
 from outrider.engine.scheduling.reading_ahead import ReadingAhead
@@ -41,11 +38,10 @@ class Scheduler:
     ) -> None:
         """`lone_chunk` takes the place of `prefill_chunk` while there is only one request."""
         self._ended = Metrics()
-        self.on_solo_answer: Callable[[Metrics, list[Drafter]], None] | None = None
-        self.on_answer: Callable[[], None] | None = None
-        self.after_answer: Callable[[RequestSequence, Result], None] | None = None
-        self.after_request: Callable[[RequestSequence], None] | None = None  # once its reader knows
-        self.recent_answers, self.ahead = RecentAnswers(), ahead
+        # Hears of each request that has written without an error, just before its reader does.
+        # There is no result if it was cancelled.
+        self.on_end: Callable[[RequestSequence, Result | None], None] | None = None
+        self.ahead = ahead
         self._target, self._planner = target, planner
         self._prefill_chunk, self._lone_chunk = prefill_chunk, lone_chunk
         self._limits = target.pass_limits(max_sequences, max(prefill_chunk, lone_chunk))
@@ -229,7 +225,7 @@ class Scheduler:
         request.open(self._target, tokens[:-1], request.reusable)
         if not request.written:
             request.metrics.cached_tokens = request.read
-            request.metrics.used_ahead_tokens += self.ahead.used_by(
+            request.metrics.used_ahead_tokens += self.ahead.expectations.used_by(
                 request.salt, tokens, request.read
             )
 
@@ -279,19 +275,11 @@ class Scheduler:
         result = request.result() if last else None
         try:
             request.release(share=error is None)  # a failed pass may have left it half done
-            if request.written and error is None and request.ends is not ANYWHERE:
-                self.recent_answers.add(request)
             if last:
                 remember_answer(request.all_drafters, request.text)
                 cut_off = last.finish_reason == "length"
                 self._planner.estimates.lengths.note(request.written, cut_off)
-            if last and self.on_answer:
-                self.on_answer()
-            if last and request.ran_alone and self.on_solo_answer:
-                self.on_solo_answer(request.metrics, request.all_drafters)
-            if result and self.after_answer:
-                self.after_answer(request, result)
+            if request.written and error is None and self.on_end:
+                self.on_end(request, result)
         finally:
             request.mailbox.end(last, result, error)
-        if request.written and error is None and self.after_request:
-            self.after_request(request)
