@@ -19,8 +19,7 @@ from outrider.pairing import general
 from outrider.pairing.automatic import check_download, draft_settings
 from outrider.pairing.candidates import OWN_MTP, Candidate, candidates, published, relation
 from outrider.pairing.choices import Choice, store_choice
-from outrider.pairing.export import Peer, exported
-from outrider.pairing.shipped import Shipped
+from outrider.pairing.export import Export, Peer
 from outrider.pairing.table import drafts_for, why_unpaired
 from outrider.prompt_files import PromptLine, read_prompts
 from outrider.runners.cpu.runner import CpuRunner
@@ -65,7 +64,7 @@ def pair(
             raise OutriderError(
                 "--export prints one pair. Drop --measure, and name one --candidate."
             )
-        return print(harmless(exported(export, target, next(iter(named), None), offline)))
+        return print(harmless(Export(export, target, offline).command(next(iter(named), None))))
     if (why := why_unpaired(target.name)) and not candidate:
         return note(why)
     try:
@@ -102,7 +101,7 @@ def pair(
                 drafter: str | Drafter = DraftModel(draft_model)
                 vocabulary = relation(tokenizer, draft).value
             else:
-                draft = Shipped(checkpoint, target, offline).files(each)
+                draft = each.files(target, offline)
                 drafter, vocabulary = each.form, "checked as it loads"
             ratio, size = checkpoint.weights_size() / draft.weights_size(), draft.download_size()
             if measure and each not in named:
@@ -115,10 +114,9 @@ def pair(
             usable[each] = drafter
     print(harmless(markdown(rows)), flush=True)
     if measure:
-        choice = _measure(engine_flags, model, usable, lines, sampling)
+        best, choice = _measure(engine_flags, model, usable, lines, sampling)
         store_choice(checkpoint, target, choice)
-        best = Candidate(choice.draft or "", "", choice.kind)
-        verdict = f"{best} pays" if str(best) else "No draft model pays"
+        verdict = f"{best} pays" if best else "No draft model pays"
         note(f"{verdict}. From now on, auto follows that at these weights.")
 
 
@@ -141,8 +139,8 @@ def _measure(
     drafters: dict[Candidate, str | Drafter],
     lines: list[PromptLine],
     sampling: Sampling,
-) -> Choice:
-    """Time each beside lookup, against lookup alone. Return the best."""
+) -> tuple[Candidate | None, Choice]:
+    """Time each beside lookup, against lookup alone. Return the best, if any pays."""
     engine = engine_flags.engine(model, "lookup")
     encoded = [(line.task, line.tokens(engine)) for line in lines]
     modes = {name: engine_mode(engine, name, sampling) for name in ("none", "lookup")}
@@ -162,8 +160,8 @@ def _measure(
     comparison = Comparison(list(interleave(modes, encoded)))
     print(harmless(f"\n{markdown(comparison.table(lambda _: 'none'))}"), flush=True)
     speed, best = comparison.speed, max(sources, key=comparison.speed)
-    if speed(best) < _CLEAR_GAIN * max(speed("lookup"), speed("none")):
-        best = "lookup"
-    winner, speedup = sources.get(best, Candidate("", "")), speed(best) / speed("none")
     models_only = all(each.kind == "model" for each in sources.values())
-    return Choice(winner.source or None, speedup, winner.kind, models_only)
+    if speed(best) < _CLEAR_GAIN * max(speed("lookup"), speed("none")):
+        return None, Choice(None, speed("lookup") / speed("none"), models_only=models_only)
+    winner, speedup = sources[best], speed(best) / speed("none")
+    return winner, Choice(winner.source or None, speedup, winner.kind, models_only)

@@ -81,9 +81,9 @@ def chosen_source(
     checkpoint: Checkpoint, tokenizer: ChatTokenizer, target: Model, offline: bool
 ) -> tuple[str | None, str]:
     if choice := stored_choice(checkpoint, target):
-        if choice.draft is None or choice.kind != "model":
-            return None, f"no draft model paid for {checkpoint.short_name} when measured"
-        return choice.draft, choice.reason
+        if (winner := choice.winner) and winner.kind == "model":
+            return winner.source, winner.reason
+        return None, f"no draft model paid for {checkpoint.short_name} when measured"
     if found := candidates(checkpoint, tokenizer, target, offline):
         return found[0].source, found[0].reason
     return None, f"no draft model is known for {checkpoint.short_name}"

@@ -1,5 +1,6 @@
 """The drafters that might suit a target, each with the reason."""
 
+import dataclasses
 import os
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.file_names import plain_name
 from outrider.models.model import Model
 from outrider.models.text.vocabulary import Relation, Vocabulary, VocabularyMap
+from outrider.models.weights import mtp_files
 from outrider.pairing.table import drafts_for, rows
 
 LEARNED_KINDS = ("mtp", "assistant", "eagle", "dflash")
@@ -31,6 +33,11 @@ class Candidate:
     @property
     def form(self) -> str:
         return f"{self.kind}:{self.source}" if self.source else self.kind
+
+    def files(self, target: Model, offline: bool) -> Checkpoint:
+        """Find its checkpoint. For an MTP layer, only the files that hold that layer count."""
+        found = Checkpoint.find(Model(self.source, cache_dir=target.cache), offline)
+        return dataclasses.replace(found, prefix=mtp_files.PREFIX) if self.kind == "mtp" else found
 
     def __str__(self) -> str:
         return self.source if self.kind == "model" else self.form
@@ -73,9 +80,9 @@ def candidates(
         of_family = kind == (family, int(vocab_size))
         if of_family and config.count("hidden_size") >= int(least_hidden):
             source = chat_draft if tokenizer.template.source else base_draft
-            draft = Checkpoint.find(Model(source, cache_dir=target.cache), offline)
-            if relation(tokenizer, draft) is not Relation.DIFFERENT:
-                return [Candidate(source, "of the same family, by config and tokenizer")]
+            sibling = Candidate(source, "of the same family, by config and tokenizer")
+            if relation(tokenizer, sibling.files(target, offline)) is not Relation.DIFFERENT:
+                return [sibling]
     return []
 
 

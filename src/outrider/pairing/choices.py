@@ -6,7 +6,7 @@ from pathlib import Path
 from outrider import stored
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.pairing.candidates import LEARNED_KINDS
+from outrider.pairing.candidates import LEARNED_KINDS, Candidate
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,10 @@ class Choice:
     models_only: bool = False  # if no other kind was compared, as always in version 1
 
     @property
-    def reason(self) -> str:
-        return f"measured at {self.speedup:.2f}x plain speed"
+    def winner(self) -> Candidate | None:
+        """None also if the target's own MTP layer won, as that is loaded in any case."""
+        reason = f"measured at {self.speedup:.2f}x plain speed"
+        return Candidate(self.draft, reason, self.kind) if self.draft else None
 
 
 def store_choice(checkpoint: Checkpoint, target: Model, choice: Choice) -> None:

@@ -17,8 +17,6 @@ from outrider.pairing.candidates import Candidate
 from outrider.pairing.choices import stored_choice
 from outrider.pairing.shipped import Shipped
 
-_GUESSES = 4  # a start; unlike Outrider, these engines do not find the number themselves
-
 
 class Peer(enum.StrEnum):
     LLAMA_CPP = "llama.cpp"
@@ -45,114 +43,73 @@ _METHODS = {
 }
 
 
-def exported(peer: Peer, model: Model, pair: Candidate | None, offline: bool) -> str:
-    target = Checkpoint.find(model, offline)
-    tokenizer = ChatTokenizer.load(model, target, offline)
-    refusals = []
-    for each in [pair] if pair else _automatic(target, tokenizer, model, offline):
+class _Pair(NamedTuple):
+    target: Checkpoint
+    draft: Checkpoint | None  # None for an MTP layer inside the target's own files
+    method: _Method
+    guesses: int = 4  # a start; unlike Outrider, these engines do not find the number themselves
+    same_size: bool = True  # of the two embeddings
+
+
+class Export:
+    def __init__(self, peer: Peer, model: Model, offline: bool) -> None:
+        self._peer, self._model, self._offline = peer, model, offline
+        self._target = Checkpoint.find(model, offline)
+        self._tokenizer = ChatTokenizer.load(model, self._target, offline)
+
+    def command(self, named: Candidate | None) -> str:
+        """Without a candidate, take the first of `auto`'s drafters that the engine can use."""
+        refusals = []
+        for each in [named] if named else self._automatic():
+            try:
+                pair = self._with_model(each) if each.kind == "model" else self._with_learned(each)
+                return _WRITERS[self._peer](pair)
+            except OutriderError as error:
+                refusals.append(error)
+        raise refusals[0]
+
+    def _automatic(self) -> list[Candidate]:
+        """Other engines take one drafter, so a measured choice goes first."""
+        target, model = self._target, self._model
+        learned = Shipped(target, model, self._offline).wanted()
+        if (choice := stored_choice(target, model)) and choice.winner:
+            return [choice.winner, *learned]
         try:
-            if each.kind == "model":
-                return _draft_model(peer, target, tokenizer, each, model, offline)
-            return _learned(peer, target, each, model, offline)
-        except OutriderError as error:
-            refusals.append(error)
-    raise refusals[0]
+            source, reason = chosen_source(target, self._tokenizer, model, self._offline)
+        except OutriderError:
+            if learned:
+                return learned
+            raise
+        if source is None and not learned:
+            raise OutriderError(f"There is no pair to export: {reason}. Name one with --candidate.")
+        return [*learned, Candidate(source, reason)] if source else learned
 
+    def _with_model(self, candidate: Candidate) -> _Pair:
+        peer, target = self._peer, self._target
+        draft_model = Model(candidate.source, cache_dir=self._model.cache)
+        draft = Checkpoint.find(draft_model, self._offline)
+        draft_tokenizer = ChatTokenizer.load(draft_model, draft, self._offline)
+        same = _same_ids(self._tokenizer, draft_tokenizer)
+        padding = abs(_rows(target, self._tokenizer) - _rows(draft, draft_tokenizer))
+        if obstacle := _obstacle(peer, same, padding, bool(target.gguf or draft.gguf)):
+            raise OutriderError(f"{peer} cannot use {draft.name} for {target.name}: {obstacle}.")
+        return _Pair(target, draft, _METHODS["model"], same_size=not padding)
 
-def _draft_model(
-    peer: Peer,
-    target: Checkpoint,
-    tokenizer: ChatTokenizer,
-    pair: Candidate,
-    model: Model,
-    offline: bool,
-) -> str:
-    draft_model = Model(pair.source, cache_dir=model.cache)
-    draft = Checkpoint.find(draft_model, offline)
-    draft_tokenizer = ChatTokenizer.load(draft_model, draft, offline)
-    same = _same_ids(tokenizer, draft_tokenizer)
-    padding = abs(_rows(target, tokenizer) - _rows(draft, draft_tokenizer))
-    if obstacle := _obstacle(peer, same, padding, bool(target.gguf or draft.gguf)):
-        raise OutriderError(f"{peer} cannot use {draft.name} for {target.name}: {obstacle}.")
-    return _command(peer, target, draft, _METHODS["model"], _GUESSES, same_size=not padding)
-
-
-def _automatic(
-    target: Checkpoint, tokenizer: ChatTokenizer, model: Model, offline: bool
-) -> list[Candidate]:
-    """List the pairs to try. Other engines take one drafter, so a measured choice goes first."""
-    choice, pairs = stored_choice(target, model), Shipped(target, model, offline).wanted()
-    if choice and choice.draft:
-        return [Candidate(choice.draft, choice.reason, choice.kind), *pairs]
-    try:
-        source, reason = chosen_source(target, tokenizer, model, offline)
-    except OutriderError:
-        if pairs:
-            return pairs
-        raise
-    if source is None and not pairs:
-        raise OutriderError(f"There is no pair to export: {reason}. Name one with --candidate.")
-    return [*pairs, Candidate(source, reason)] if source else pairs
-
-
-def _learned(peer: Peer, target: Checkpoint, pair: Candidate, model: Model, offline: bool) -> str:
-    draft = Shipped(target, model, offline).files(pair) if pair.source else None
-    if pair.kind == "mtp" and draft is None:
-        if not mtp_files.comes_with_mtp(target, model.cache):
-            raise OutriderError(f"{target.short_name} has no MTP layer of its own to export.")
-        if target.gguf and not mtp_files.has_mtp(target):
-            draft = mtp_files.own_mtp(target, model.cache)
-    if obstacle := _obstacle_to_learned(peer, pair.kind, target, draft):
-        raise OutriderError(f"{peer} cannot use {pair} for {target.name}: {obstacle}.")
-    method, guesses = _METHODS[pair.kind], _GUESSES
-    if draft and pair.kind == "dflash":
-        config = flattened(draft.config)
-        guesses = config.count("block_size") - 1
-        method = _METHODS["dspark"] if config.get("markov_rank") else method
-    return _command(peer, target, draft, method, guesses)
-
-
-def _command(
-    peer: Peer,
-    target: Checkpoint,
-    draft: Checkpoint | None,
-    method: _Method,
-    guesses: int,
-    same_size: bool = True,
-) -> str:
-    if peer is Peer.LLAMA_CPP:
-        return _llama_cpp(target, draft, method.llama_cpp, guesses)
-    if peer is Peer.VLLM:
-        return _vllm(target, draft, method.vllm, guesses)
-    if peer is Peer.SGLANG:
-        return _sglang(target, draft, method.sglang, guesses)
-    assert draft is not None
-    return _transformers(target.name, draft.name, same_size)
-
-
-def _obstacle_to_learned(
-    peer: Peer, kind: str, target: Checkpoint, draft: Checkpoint | None
-) -> str | None:
-    if kind == "mtp" and draft and not (draft.gguf and peer is Peer.LLAMA_CPP):
-        return "it reads an MTP layer only as that was published with the model"
-    if peer is Peer.TRANSFORMERS and kind != "assistant":
-        return "of the learned drafters, its `assistant_model` is known to take only Gemma 4's"
-    return _obstacle(peer, True, 0, bool(target.gguf))
-
-
-def _vllm(target: Checkpoint, draft: Checkpoint | None, method: str, guesses: int) -> str:
-    named = {"model": draft.name} if draft else {}
-    config = json.dumps({"method": method, **named, "num_speculative_tokens": guesses})
-    return shlex.join(["vllm", "serve", target.name, "--speculative-config", config])
-
-
-def _sglang(target: Checkpoint, draft: Checkpoint | None, method: str, guesses: int) -> str:
-    server = ["python", "-m", "sglang.launch_server", "--model-path", target.name]
-    named = ["--speculative-draft-model-path", draft.name] if draft else []
-    block = ["--speculative-num-draft-tokens", str(guesses + 1)]
-    chain = ["--speculative-num-steps", str(guesses), "--speculative-eagle-topk", "1", *block]
-    flags = {"DFLASH": block, "DSPARK": []}.get(method, chain)
-    return shlex.join([*server, "--speculative-algorithm", method, *named, *flags])
+    def _with_learned(self, candidate: Candidate) -> _Pair:
+        peer, target, cache = self._peer, self._target, self._model.cache
+        draft = candidate.files(self._model, self._offline) if candidate.source else None
+        if draft is None:
+            if not mtp_files.comes_with_mtp(target, cache):
+                raise OutriderError(f"{target.short_name} has no MTP layer of its own to export.")
+            if target.gguf and not mtp_files.has_mtp(target):
+                draft = mtp_files.own_mtp(target, cache)
+        if obstacle := _obstacle_to_learned(peer, candidate.kind, target, draft):
+            raise OutriderError(f"{peer} cannot use {candidate} for {target.name}: {obstacle}.")
+        if draft and candidate.kind == "dflash":
+            config = flattened(draft.config)
+            method = _METHODS["dspark" if config.get("markov_rank") else "dflash"]
+            return _Pair(target, draft, method, guesses=config.count("block_size") - 1)
+        return _Pair(target, draft, _METHODS[candidate.kind])
 
 
 def _rows(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> int:
@@ -179,9 +136,37 @@ def _obstacle(peer: Peer, same: bool, padding: int, gguf: bool) -> str | None:
     return None
 
 
-def _llama_cpp(target: Checkpoint, draft: Checkpoint | None, method: str, guesses: int) -> str:
+def _obstacle_to_learned(
+    peer: Peer, kind: str, target: Checkpoint, draft: Checkpoint | None
+) -> str | None:
+    if kind == "mtp" and draft and not (draft.gguf and peer is Peer.LLAMA_CPP):
+        return "it reads an MTP layer only as that was published with the model"
+    if peer is Peer.TRANSFORMERS and kind != "assistant":
+        return "of the learned drafters, its `assistant_model` is known to take only Gemma 4's"
+    return _obstacle(peer, same=True, padding=0, gguf=bool(target.gguf))
+
+
+def _vllm(pair: _Pair) -> str:
+    named = {"model": pair.draft.name} if pair.draft else {}
+    config = {"method": pair.method.vllm, **named, "num_speculative_tokens": pair.guesses}
+    server = ["vllm", "serve", pair.target.name]
+    return shlex.join([*server, "--speculative-config", json.dumps(config)])
+
+
+def _sglang(pair: _Pair) -> str:
+    method, guesses = pair.method.sglang, pair.guesses
+    server = ["python", "-m", "sglang.launch_server", "--model-path", pair.target.name]
+    named = ["--speculative-draft-model-path", pair.draft.name] if pair.draft else []
+    block = ["--speculative-num-draft-tokens", str(guesses + 1)]
+    chain = ["--speculative-num-steps", str(guesses), "--speculative-eagle-topk", "1", *block]
+    flags = {"DFLASH": block, "DSPARK": []}.get(method, chain)
+    return shlex.join([*server, "--speculative-algorithm", method, *named, *flags])
+
+
+def _llama_cpp(pair: _Pair) -> str:
+    target, method = pair.target, pair.method.llama_cpp
     commands, server = [], ["llama-server"]
-    for role, flag, each in (("target", "-m", target), ("draft", "-md", draft)):
+    for role, flag, each in (("target", "-m", target), ("draft", "-md", pair.draft)):
         if each is None:
             continue
         server += [flag, str(each.gguf.paths[0]) if each.gguf else f"{role}.gguf"]
@@ -194,15 +179,17 @@ def _llama_cpp(target: Checkpoint, draft: Checkpoint | None, method: str, guesse
             commands += [["hf", "download", each.name, "--local-dir", role]] if each.hub else []
             script = ["python", "convert_hf_to_gguf.py", role if each.hub else str(each.folder)]
             commands.append([*script, "--target-model-dir", original, "--outfile", server[-1]])
-    commands.append([*server, "--spec-type", method, "--spec-draft-n-max", str(guesses)])
+    commands.append([*server, "--spec-type", method, "--spec-draft-n-max", str(pair.guesses)])
     return "\n".join(map(shlex.join, commands))
 
 
-def _transformers(target: str, draft: str, same: bool) -> str:
+def _transformers(pair: _Pair) -> str:
+    assert pair.draft is not None
+    target, draft = pair.target.name, pair.draft.name
     tokenizers = (
         f", tokenizer=tokenizer, assistant_tokenizer=AutoTokenizer.from_pretrained({draft!r})"
     )
-    more = "" if same else tokenizers
+    more = "" if pair.same_size else tokenizers
     return f"""from transformers import AutoModelForCausalLM, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained({target!r})
@@ -211,3 +198,11 @@ assistant = AutoModelForCausalLM.from_pretrained({draft!r})
 inputs = tokenizer("Once upon a time", return_tensors="pt")
 output = model.generate(**inputs, max_new_tokens=32, assistant_model=assistant{more})
 print(tokenizer.decode(output[0]))"""
+
+
+_WRITERS = {
+    Peer.LLAMA_CPP: _llama_cpp,
+    Peer.VLLM: _vllm,
+    Peer.SGLANG: _sglang,
+    Peer.TRANSFORMERS: _transformers,
+}

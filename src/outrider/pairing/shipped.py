@@ -1,6 +1,5 @@
 """The drafters that `auto` takes because they were trained for the target by others."""
 
-import dataclasses
 import logging
 
 from outrider.drafters.learned.trained import trained_heads
@@ -26,9 +25,8 @@ class Shipped:
         checkpoint, target = self._checkpoint, self._target
         own = [OWN_MTP] if mtp_files.comes_with_mtp(checkpoint, target.cache) else []
         if (choice := stored_choice(checkpoint, target)) and not choice.models_only:
-            if choice.draft and choice.kind != "model":
-                return [*own, Candidate(choice.draft, choice.reason, choice.kind)]
-            return own
+            winner = choice.winner
+            return [*own, winner] if winner and winner.kind != "model" else own
         if own:
             return own
         if mtp_files.is_published_with_mtp(checkpoint) and not trained_heads(
@@ -38,11 +36,6 @@ class Shipped:
         # The other kinds run on the CPU, where they cannot keep up with a GPU.
         return [c for c in published(checkpoint) if c.kind == "eagle" or not gpu_of(target)][:1]
 
-    def files(self, candidate: Candidate) -> Checkpoint:
-        model = Model(candidate.source, cache_dir=self._target.cache)
-        found = Checkpoint.find(model, self._offline)
-        return dataclasses.replace(found, prefix=mtp_files.PREFIX * (candidate.kind == "mtp"))
-
     def check_download(self, candidate: Candidate) -> None:
         if candidate.source:
-            check_download(self.files(candidate), self._confirm)
+            check_download(candidate.files(self._target, self._offline), self._confirm)
