@@ -2,7 +2,7 @@
 
 import dataclasses
 import datetime
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,8 @@ from outrider.prompt_files import as_asked
 from outrider.sampling.options import Sampling, derived_seed
 
 Answer = dict[str, Any]  # by the output's columns
+Rows = Iterator[tuple[int, InputRow]]  # each with its number
+Answers = Generator[tuple[int, Answer], None, None]
 
 COLUMNS = ("id", "text", "finish_reason", "prompt_tokens", "completion_tokens", "error")
 OPTIONAL_COLUMNS = ("logprobs", "prompt_logprobs", "reasoning", "tool_calls")  # if any row has them
@@ -52,23 +54,22 @@ class Task:
         )
 
 
-def answer_rows(
-    engine: Engine, task: Task, rows: Iterable[tuple[int, InputRow]], at_once: int
-) -> Iterator[tuple[int, Answer]]:
+def answer_rows(engine: Engine, task: Task, rows: Rows, at_once: int) -> Answers:
     """Yield each row's number and answer, as they end."""
     engine.bound_prefix_cache()
     # Try the options once, so that a bad one stops the job instead of failing every row.
     engine.stream([0], task.sampling, prediction=task.prediction).cancel()
-    waiting, running = iter(rows), dict[Future[Result], tuple[int, InputRow, Stream]]()
+    running: dict[Future[Result], tuple[int, InputRow, Stream]] = {}
     with ThreadPoolExecutor(at_once) as pool:
         try:
             while True:
-                while len(running) < at_once and (following := next(waiting, None)):
+                while len(running) < at_once and (following := next(rows, None)):
+                    number, row = following
                     try:
-                        stream = task.start(engine, following[1])
-                        running[pool.submit(stream.result)] = (*following, stream)
+                        stream = task.start(engine, row)
+                        running[pool.submit(stream.result)] = number, row, stream
                     except OutriderError as error:
-                        yield following[0], failure(following[1], error)
+                        yield number, failure(row, error)
                 if not running:
                     return
                 for future in wait(running, return_when=FIRST_COMPLETED).done:

@@ -8,18 +8,18 @@ import hashlib
 import json
 import logging
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from outrider._core import ARITHMETIC
-from outrider.batch.answering import Answer, Task
+from outrider.batch.answering import Answers, Rows, Task
 from outrider.batch.journal import Journal
 from outrider.batch.kept import KeptCells
 from outrider.batch.model_files import Fingerprints, changes
 from outrider.batch.outputs import writer_for
-from outrider.batch.rows import Input, InputRow
+from outrider.batch.rows import Input
 from outrider.batch.table import Table
 from outrider.errors import OutriderError
 from outrider.files.failures import trying_to
@@ -30,9 +30,7 @@ from outrider.sampling.options import drawn_seed
 
 log = logging.getLogger("outrider.progress")
 
-Answerer = Callable[
-    [Task, Iterator[tuple[int, InputRow]]], Generator[tuple[int, Answer], None, None]
-]
+Answerer = Callable[[Task, Rows], Answers]
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,10 @@ class Job:
     fields: Mapping[str, set[type]] = field(default_factory=dict)  # that become columns
     former_models: Sequence[list[str]] = ()  # what release 0.1 noted for the same weights
     limit: int | None = None  # how many rows to answer for now; a later run may go on from there
+
+    @property
+    def journal_path(self) -> Path:
+        return self.output.with_name(f"{self.output.name}.job")
 
     def identity(self) -> dict[str, Any]:
         """Return all that must stay the same for a stopped job to go on.
@@ -78,18 +80,17 @@ def check_files(input: Input, output: Path) -> None:
 
 def run(job: Job, answerer: Answerer) -> dict[str, Any]:
     """Return the journal's facts, with the `seed`, `input_rows` and the counts of the `Table`."""
-    identity, path = job.identity(), job.output.with_name(f"{job.output.name}.job")
+    identity = job.identity()
     job.output.parent.mkdir(parents=True, exist_ok=True)
-    with Journal.open(path) as journal:
+    with Journal.open(job.journal_path) as journal:
         if is_new := not journal.facts and not job.output.exists():
             drawn = drawn_seed() if identity["seed"] is None else identity["seed"]
             journal.begin(job.input.rows(), {"job": identity, "seed": drawn})
         if (begun := journal.facts.get("job", {})).get("model") in job.former_models:
             journal.note({"job": begun | {"model": identity["model"]}})
-        _check_date(job.task.date, journal.facts, path)
-        _check_same_job(job, identity, journal.facts, path)
+        _check_same_job(job, identity, journal.facts)
         if not is_new:
-            _check_same_rows(job, journal, path)
+            _check_same_rows(job, journal)
         if _is_finished(job, journal):
             log.info("%s is already whole.", job.output)
         else:
@@ -103,14 +104,12 @@ def run(job: Job, answerer: Answerer) -> dict[str, Any]:
         return journal.facts
 
 
-def _check_date(asked: datetime.date | None, facts: dict[str, Any], path: Path) -> None:
-    if asked and facts.get("date", str(asked)) != str(asked):
+def _check_same_job(job: Job, identity: dict[str, Any], facts: dict[str, Any]) -> None:
+    path, date = job.journal_path, job.task.date
+    if date and facts.get("date", str(date)) != str(date):
         raise OutriderError(
             f"{path} belongs to a job with another date, {facts['date']}. Drop the date to go on."
         )
-
-
-def _check_same_job(job: Job, identity: dict[str, Any], facts: dict[str, Any], path: Path) -> None:
     theirs = facts.get("job", identity)
     others = [name for name in identity if identity[name] != theirs.get(name)]
     if "seed" in others and identity["seed"] == facts.get("seed"):  # the one that was drawn
@@ -127,7 +126,7 @@ def _check_same_job(job: Job, identity: dict[str, Any], facts: dict[str, Any], p
         )
 
 
-def _check_same_rows(job: Job, journal: Journal, path: Path) -> None:
+def _check_same_rows(job: Job, journal: Journal) -> None:
     """Refuse a job whose unchanged input gave other rows to the release that began it."""
     difference = None
     if journal.counts()[1]:
@@ -138,8 +137,8 @@ def _check_same_rows(job: Job, journal: Journal, path: Path) -> None:
         difference = f"as {now:,} rows and not {then:,}" if now != then else None
     if difference:
         raise OutriderError(
-            f"{path} belongs to a job that an earlier release began. Its input is now read "
-            f"differently, {difference}. Choose {_way_out(job)}"
+            f"{job.journal_path} belongs to a job that an earlier release began. Its input is now "
+            f"read differently, {difference}. Choose {_way_out(job)}"
         )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider import stored
-from outrider.batch.answering import Answer
+from outrider.batch.answering import Answer, Rows
 from outrider.batch.rows import InputRow
 from outrider.errors import OutriderError, first_line
 from outrider.files.writing import make_private
@@ -117,7 +117,7 @@ class Journal:
         done, total = self._database.execute(query, (limit or _ALL,)).fetchone()
         return done, total
 
-    def pending(self, limit: int | None = None) -> Iterator[tuple[int, InputRow]]:
+    def pending(self, limit: int | None = None) -> Rows:
         query = (
             "SELECT number, id, row FROM rows WHERE answer IS NULL AND number > ? AND number <= ? "
             "ORDER BY number LIMIT 64"

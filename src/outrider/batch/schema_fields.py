@@ -1,10 +1,12 @@
 """The fields of a JSON schema's object, which can become columns."""
 
+import dataclasses
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from outrider.errors import OutriderError
+from outrider.sampling.options import Sampling, without_further_keys
 from outrider.sampling.schemas import resolved
 
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool}
@@ -23,6 +25,14 @@ def fields_of(format: Mapping[str, Any] | None) -> dict[str, set[type]]:
             '--fields needs a --response-format that is the schema of an object, with "properties".'
         )
     return fields
+
+
+def with_only_fields(sampling: Sampling) -> Sampling:
+    """A key that the schema does not list would have no column, and may use up the tokens."""
+    format = dict(sampling.format or {})
+    described = format["json_schema"]
+    format["json_schema"] = described | {"schema": without_further_keys(described["schema"])}
+    return dataclasses.replace(sampling, response_format=format)
 
 
 def fields_in(text: str) -> dict[str, Any] | None:

@@ -1,8 +1,7 @@
 """The output as a table: each row's id, kept cells, fields and answer."""
 
-import itertools
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -64,12 +63,10 @@ class Table:
             yield [cells[column.origin].get(column.key) for column in self.columns]
 
     def _cells(self) -> Iterator[dict[Origin, Mapping[str, Any]]]:
-        kept: Iterable[dict[str, Any]] = self._kept.rows() if self._kept.names else ()
-        for answer, cells in itertools.zip_longest(
-            self._answers(), kept, fillvalue=dict[str, Any]()
-        ):
+        kept = self._kept.rows()  # none, without --keep
+        for answer in self._answers():
             fields = fields_in(answer["text"]) if self._fields else None
-            yield {"own": answer, "input": cells, "answer": fields or {}}
+            yield {"own": answer, "input": next(kept, {}), "answer": fields or {}}
 
     def _count(self, answer: Mapping[str, Any]) -> None:
         self.counts["rows"] += 1

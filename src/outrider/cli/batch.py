@@ -2,27 +2,22 @@
 
 import csv
 import dataclasses
-from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from outrider.batch import job
-from outrider.batch.answering import Answer, Task, answer_rows
+from outrider.batch.answering import Answers, Rows, Task, answer_rows
 from outrider.batch.model_files import fingerprints
 from outrider.batch.prompt_template import PromptTemplate
-from outrider.batch.rows import Input, InputRow
-from outrider.batch.schema_fields import fields_of
+from outrider.batch.rows import Input
+from outrider.batch.schema_fields import fields_of, with_only_fields
 from outrider.cli import flags
 from outrider.cli.terminal import Display, note
-from outrider.engine.active_drafters import listed
-from outrider.errors import OutriderError, optional_number
+from outrider.errors import optional_number
 from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint
-from outrider.runners.loading import Loader
-from outrider.runners.runtime import Runtime
-from outrider.sampling.options import Sampling, without_further_keys
 
 Template = Annotated[
     str | None, Option(help='Build prompts from columns, as in "Classify: {review}". Or its file.')
@@ -67,71 +62,58 @@ def batch(
     engine_flags: flags.EngineFlags,
 ) -> None:
     """Answer each row of a file. Run it again to go on after it was stopped."""
-    flags.check_raw(raw, system)
+    flags.check_raw(raw, "--system", system is not None)
+    flags.check_raw(raw, "--image-column", bool(image_column))
     flags.check_ray(ray, "workers", workers, memory_flags)
-    if image_column and raw:
-        raise OutriderError("--image-column needs the chat template, so drop --raw.")
-    listed(drafters)
     optional_number("limit", limit, 1, 10**12)
     target, expected = engine_flags.model(model), read_text(prediction) if prediction else None
     sampling = sampling_flags.sampling()
     field_types = fields_of(sampling.format) if fields else {}
-    task = Task(_only_fields(sampling) if fields else sampling, raw, system, expected, target.day)
+    task = Task(
+        with_only_fields(sampling) if fields else sampling, raw, system, expected, target.day
+    )
     prompt = None if template is None else PromptTemplate.read(template)
     source = Input(
         input, column, prompt, id_column, _names(keep or []), sheet, image_column, question
     )
     job.check_files(source, output)
 
-    def flags_for(task: Task) -> flags.EngineFlags:
-        return engine_flags if task.on_gpu else engine_flags.off_llama_cpp(model)
+    def answerer(task: Task, rows: Rows) -> Answers:
+        chosen = engine_flags if task.on_gpu else engine_flags.off_llama_cpp(model)
+        if ray is not None:
+            from outrider.cluster.batching import answer_on_ray
 
-    def here(
-        task: Task, rows: Iterator[tuple[int, InputRow]]
-    ) -> Generator[tuple[int, Answer], None, None]:
-        engine = flags_for(task).engine(model, drafters)
-        memory_flags.load(engine)
-        Display(engine).introduce()
-        yield from answer_rows(engine, task, rows, engine_flags.max_sequences)
-        memory_flags.save(engine)
-
-    def on_ray(
-        task: Task, rows: Iterator[tuple[int, InputRow]]
-    ) -> Generator[tuple[int, Answer], None, None]:
-        return answer_on_ray(str(ray), flags_for(task).recipe(model, drafters), workers, task, rows)
-
-    if ray is not None:
-        from outrider.cluster.batching import answer_on_ray
+            yield from answer_on_ray(ray, chosen.recipe(model, drafters), workers, task, rows)
+        else:
+            engine = chosen.engine(model, drafters)
+            memory_flags.load(engine)
+            Display(engine).introduce()
+            yield from answer_rows(engine, task, rows, chosen.max_sequences)
+            memory_flags.save(engine)
 
     engine_flags.check_template(model, system, raw)
-    checkpoint = Checkpoint.find(target, engine_flags.offline)
+    checkpoint = engine_flags.checkpoint(model)
     if checkpoint.gguf and not checkpoint.is_downloaded():
         engine_flags.engine(model, "none")  # downloads the file, whose hash is its version
-    shaping = ("backend", "device", "max_context", "tokenizer", "chat_template", "think")
-    facts = {name: getattr(engine_flags, name) for name in shaping}
-    usual = engine_flags.weights == "q8" and not checkpoint.gguf
-    facts |= {"model": (checkpoint.origin(), checkpoint.version())}
-    facts |= {"weights": None if usual else engine_flags.weights}
-    facts |= {"kv_bits": 8 if engine_flags.kv_bits == 8 else None}  # older jobs have no such fact
-    tokenizer = Loader(Runtime(1, cache=target.cache), engine_flags.offline).tokenizer(
-        target, checkpoint
-    )
-    task = dataclasses.replace(task, on_gpu=engine_flags.takes_gpu(model))
-    files = fingerprints(target, checkpoint, tokenizer.path)
+    facts = _model_facts(engine_flags, checkpoint)
+    files = fingerprints(target, checkpoint, engine_flags.chat_tokenizer(model, checkpoint).path)
     former = [[checkpoint.origin(), version] for version in checkpoint.former_versions()]
+    task = dataclasses.replace(task, on_gpu=engine_flags.takes_gpu(model))
     ended = job.run(
-        job.Job(source, output, task, facts, files, field_types, former, limit),
-        here if ray is None else on_ray,
+        job.Job(source, output, task, facts, files, field_types, former, limit), answerer
     )
     note(_summary(output, ended))
 
 
-def _only_fields(sampling: Sampling) -> Sampling:
-    """A key that the schema does not list would have no column, and may use up the tokens."""
-    format = dict(sampling.format or {})
-    described = format["json_schema"]
-    format["json_schema"] = described | {"schema": without_further_keys(described["schema"])}
-    return dataclasses.replace(sampling, response_format=format)
+def _model_facts(engine_flags: flags.EngineFlags, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the model's version and the options that change its text. A default is None."""
+    options = ("backend", "device", "max_context", "tokenizer", "chat_template", "think")
+    is_default = engine_flags.weights == "q8" and not checkpoint.gguf
+    return {name: getattr(engine_flags, name) for name in options} | {
+        "model": (checkpoint.origin(), checkpoint.version()),
+        "weights": None if is_default else engine_flags.weights,
+        "kv_bits": 8 if engine_flags.kv_bits == 8 else None,
+    }
 
 
 def _names(lists: list[str]) -> list[str]:

@@ -10,12 +10,11 @@ from typer import Argument, Option
 
 from outrider.bench.comparison import Comparison, engine_mode, interleave
 from outrider.cli import flags
-from outrider.cli.terminal import Display, harmless, note
+from outrider.cli.terminal import Display, note, print_table
 from outrider.engine.active_drafters import listed
 from outrider.errors import OutriderError, optional_number
 from outrider.files.writing import write_whole
 from outrider.prompt_files import read_prompts
-from outrider.tables import markdown
 
 
 def bench(
@@ -61,7 +60,7 @@ def bench(
         )
 
     comparison = Comparison(runs)
-    print(harmless(markdown(comparison.table(lambda _: "none"))), flush=True)
+    print_table(comparison.table(lambda _: "none"))
     unequal = [name for name in names if comparison.same_tokens(name, "none")[0] < len(lines)]
     _save(comparison, model, not unequal, output, private=prompts is not None)
     if unequal:

@@ -16,7 +16,7 @@ def convert(
     model: flags.ModelName,
     output: Annotated[Path, Argument(metavar="OUTPUT", help="The GGUF file to write.")],
     *,
-    weights: Annotated[str, Option(help="q8, q5, q4, bf16, f16 or f32.")] = "q8",
+    weights: Annotated[str, Option(help=flags.WEIGHTS_HELP)] = "q8",
     tensor: Annotated[
         list[str] | None,
         Option(metavar="GLOB=FORMAT", help="Another format, as in '*ffn_down*=q8'. Repeatable."),

@@ -13,30 +13,36 @@ from typing import Annotated, Any, Self
 from typer import Argument, Option
 
 from outrider.chat.template import GREETING
+from outrider.chat.tokenizer import ChatTokenizer
 from outrider.cli.terminal import Display, agrees
 from outrider.drafters.registry import known_drafters
 from outrider.embedding.models import Embedder, EncoderModel, Reranker
+from outrider.engine.active_drafters import listed
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, first_line, optional_number
 from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.model import Model
-from outrider.models.purpose import Purpose
-from outrider.runners.loading import Loader, claims_on
+from outrider.models.model import SHARE_OF_16_BITS, Model
+from outrider.runners.loading import BACKENDS, Loader, claims_on
 from outrider.runners.runtime import Runtime
 from outrider.sampling.options import Sampling
 
 _MODEL_OPTIONS = [field.name for field in dataclasses.fields(Model)[1:]]
 
 _MODEL_HELP = "A short name such as smollm3, a hub name, a folder, a GGUF file or ollama:NAME."
+_DRAFTERS_HELP = "\b\nOne or more, with commas, of:\n" + "\n".join(known_drafters(options=True))
+WEIGHTS_HELP = f"One of {', '.join(SHARE_OF_16_BITS)}. The default is q8."
+
+
+def _checked(drafters: str) -> str:
+    listed(drafters)  # a wrong name is refused before anything is read or downloaded
+    return drafters
+
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
 ModelNames = Annotated[list[str], Argument(metavar="MODEL...", help=_MODEL_HELP)]
 CacheDir = Annotated[str | None, Option(help="Outrider's cache, in place of OUTRIDER_CACHE.")]
-Drafters = Annotated[
-    str,
-    Option(help="\b\nOne or more, with commas, of:\n" + "\n".join(known_drafters(options=True))),
-]
+Drafters = Annotated[str, Option(help=_DRAFTERS_HELP, callback=_checked)]
 Threads = Annotated[int | None, Option(help="By default, the usable cores.")]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on Ray: local, auto or host:port.")]
 Prediction = Annotated[
@@ -66,19 +72,20 @@ class SourceFlags:
         own = {name: value for name, value in vars(self).items() if name in _MODEL_OPTIONS}
         return Model(source, **own, **others)
 
+    def checkpoint(self, source: str) -> Checkpoint:
+        return Checkpoint.find(self.model(source), self.offline)
+
 
 @dataclass(frozen=True)
 class EngineFlags(SourceFlags):
-    weights: Annotated[
-        str | None, Option(help="q8 (the default), q5, q4 or bf16; on torch, bf16, f16 or f32.")
-    ] = None
+    weights: Annotated[str | None, Option(help=f"{WEIGHTS_HELP} Not every backend has all.")] = None
     date: Annotated[
         str | None, Option(metavar="YYYY-MM-DD", help="The day that the template takes for today.")
     ] = None
     draft_tokens: Annotated[
         int | None, Option(help="Check up to this many guesses a step, whatever they cost.")
     ] = None
-    backend: Annotated[str | None, Option(help="native, llama.cpp or torch.")] = None
+    backend: Annotated[str | None, Option(help=f"One of {', '.join(BACKENDS)}.")] = None
     device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps.")] = None
     threads: Threads = None
     max_context: Annotated[int | None, Option(help="Most tokens in prompt and answer.")] = None
@@ -104,12 +111,9 @@ class EngineFlags(SourceFlags):
         chosen: Any = "system" if self.prompt_cache is None else self.prompt_cache
         return dataclasses.replace(self, prompt_cache=chosen)
 
-    def purpose_of(self, source: str) -> Purpose:
-        return Checkpoint.find(self.model(source), self.offline).purpose
-
     def loaded(self, source: str, drafters: str, asks: bool = True) -> Engine | EncoderModel:
         """Load a model of any kind. Unless it `asks`, no question is put on the terminal."""
-        if (purpose := self.purpose_of(source)) != "completion":
+        if (purpose := self.checkpoint(source).purpose) != "completion":
             kind = Reranker if purpose == "rerank" else Embedder
             return kind(self.model(source), threads=self.threads, offline=self.offline)
         engine = self.engine(source, drafters) if asks else self.recipe(source, drafters)()
@@ -118,8 +122,7 @@ class EngineFlags(SourceFlags):
 
     def takes_gpu(self, source: str) -> bool:
         """Tell whether the model would go to llama.cpp's GPU unasked."""
-        model = self.model(source)
-        return bool(claims_on(model, Checkpoint.find(model, self.offline)))
+        return bool(claims_on(self.model(source), self.checkpoint(source)))
 
     def off_llama_cpp(self, source: str) -> Self:
         """Return flags with which it stays on the runner that it would have without a GPU."""
@@ -128,17 +131,17 @@ class EngineFlags(SourceFlags):
     def engine(self, source: str, drafters: str) -> Engine:
         return self.recipe(source, drafters)(confirm=self.ask)
 
+    def chat_tokenizer(self, source: str, checkpoint: Checkpoint) -> ChatTokenizer:
+        """Return the one that the engine will have, without loading any weights."""
+        model = self.model(source)
+        return Loader(Runtime(1, cache=model.cache), self.offline).tokenizer(model, checkpoint)
+
     def check_template(self, source: str, system: str | None = None, raw: bool = False) -> None:
         """Refuse to download a model for chats if its template cannot write one."""
         if raw or os.path.exists(source):
             return
-        checkpoint = Checkpoint.find(model := self.model(source), self.offline)
-        if not checkpoint.is_downloaded():
-            template = (
-                Loader(Runtime(1, cache=model.cache), self.offline)
-                .tokenizer(model, checkpoint)
-                .template
-            )
+        if not (checkpoint := self.checkpoint(source)).is_downloaded():
+            template = self.chat_tokenizer(source, checkpoint).template
             opening = [] if system is None else [{"role": "system", "content": system}]
             if problem := template.problem([*opening, *GREETING]):
                 raise OutriderError(f"{problem} Give another with --chat-template.")
@@ -228,9 +231,9 @@ def _bias(text: str) -> tuple[int, float]:
         raise OutriderError(f"--logit-bias takes ID=BIAS, such as 42=-5; not {text!r}.") from error
 
 
-def check_raw(raw: bool, system: str | None) -> None:
-    if raw and system is not None:
-        raise OutriderError("--system needs the chat template, which --raw turns off. Drop one.")
+def check_raw(raw: bool, flag: str, is_given: bool) -> None:
+    if raw and is_given:
+        raise OutriderError(f"{flag} needs the chat template, which --raw turns off. Drop one.")
 
 
 def check_ray(address: str | None, name: str, count: int | None, memory: MemoryFlags) -> None:

@@ -13,7 +13,6 @@ from typer import Argument, Option
 from outrider.chat.template import Message
 from outrider.cli import flags
 from outrider.cli.terminal import Display, gain_line, note
-from outrider.engine.active_drafters import listed
 from outrider.engine.answer.results import Result
 from outrider.errors import OutriderError
 from outrider.files.images import Picture
@@ -45,7 +44,8 @@ def generate(
 ) -> None:
     """Answer one prompt."""
     sampling = sampling_flags.sampling()
-    flags.check_raw(raw, system)
+    flags.check_raw(raw, "--system", system is not None)
+    flags.check_raw(raw, "--image", bool(image))
     text = _read_input() if prompt == "-" else prompt
     if prompt != "-" and with_input:
         text = f"{text}\n\n{_read_input()}"
@@ -54,11 +54,8 @@ def generate(
     if not (text if raw else text.strip()):
         raise OutriderError("The prompt is empty. Give it as an argument or on standard input.")
     expected = read_text(prediction) if prediction else None
-    if image and raw:
-        raise OutriderError("--image needs the chat template, so drop --raw.")
     pictures = list(map(Picture.of, image or ()))
 
-    listed(drafters)
     engine_flags.check_template(model, system, raw)
     engine = engine_flags.engine(model, drafters)
     memory_flags.load(engine)

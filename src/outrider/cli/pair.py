@@ -8,7 +8,7 @@ from typer import Option
 from outrider.bench.comparison import Comparison, engine_mode, interleave
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.cli import flags
-from outrider.cli.terminal import harmless, note
+from outrider.cli.terminal import harmless, note, print_table
 from outrider.drafters import Drafter, DraftModel
 from outrider.drafters.learned.trained import trained_heads
 from outrider.errors import OutriderError, size_text, whole_number
@@ -25,7 +25,6 @@ from outrider.prompt_files import PromptLine, read_prompts
 from outrider.runners.cpu.runner import CpuRunner
 from outrider.runners.loading import runs_natively
 from outrider.sampling.options import Sampling
-from outrider.tables import markdown
 
 _CLEAR_GAIN = 1.05  # over lookup alone; less than that is within the noise
 
@@ -112,7 +111,7 @@ def pair(
             download = size_text(size) if size else "none"
             rows.append([str(each), f"{ratio:.1f}x", vocabulary, download, each.reason])
             usable[each] = drafter
-    print(harmless(markdown(rows)), flush=True)
+    print_table(rows)
     if measure:
         best, choice = _measure(engine_flags, model, usable, lines, sampling)
         store_choice(checkpoint, target, choice)
@@ -158,7 +157,8 @@ def _measure(
         raise OutriderError("No candidate could be run, so nothing was measured or stored.")
     note(f"Timing {len(modes)} ways of decoding on {len(encoded)} prompts.")
     comparison = Comparison(list(interleave(modes, encoded)))
-    print(harmless(f"\n{markdown(comparison.table(lambda _: 'none'))}"), flush=True)
+    print()
+    print_table(comparison.table(lambda _: "none"))
     speed, best = comparison.speed, max(sources, key=comparison.speed)
     models_only = all(each.kind == "model" for each in sources.values())
     if speed(best) < _CLEAR_GAIN * max(speed("lookup"), speed("none")):

@@ -69,12 +69,12 @@ def serve(
         is_open = not keys and process.is_loopback(listener)
         hosts = {each.lower() for each in (host, *(allow_host or ()))} if is_open else None
         settings = Settings(most, keys, cors or (), hosts)
-        if len(models) != 1 or engine_flags.purpose_of(models[0]) != "completion":
+        if len(models) != 1 or engine_flags.checkpoint(models[0]).purpose != "completion":
             offered = on_demand(models, drafters, engine_flags, weights_memory, idle_seconds, name)
             note(f"Offering {', '.join(entry.names[0] for entry in offered.entries) or 'nothing'}.")
             app = make_app(offered, settings)
             return process.run(app, listener, drain_seconds, app.state.give_up)
-        (model,), names = models, [name] if name else names_of(models, engine_flags)[0]
+        model, names = models[0], names_of(models, engine_flags, name)[0]
         engine_flags.check_template(model)
         if ray is not None:
             from outrider.cluster.serving import deployed

@@ -4,13 +4,14 @@ import itertools
 import logging
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import typer
 
 from outrider.engine.answer.results import Chunk
 from outrider.engine.engine import Engine
 from outrider.speculation.metrics import Metrics
+from outrider.tables import markdown
 
 _COLOURS = (32, 36, 35, 33, 34, 31)  # ANSI green, cyan, magenta, yellow, blue and red
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -23,6 +24,10 @@ def harmless(text: str) -> str:
 
 def note(message: str) -> None:
     print(harmless(message).replace("\n", "\\n"), file=sys.stderr, flush=True)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    print(harmless(markdown(rows)), flush=True)
 
 
 def aside(message: str) -> None:

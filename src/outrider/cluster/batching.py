@@ -5,10 +5,9 @@ import itertools
 import json
 import logging
 from collections import Counter
-from collections.abc import Generator, Iterator
 from typing import Any
 
-from outrider.batch.answering import Answer, Task, answer_rows, failure
+from outrider.batch.answering import Answer, Answers, Rows, Task, answer_rows, failure
 from outrider.batch.rows import InputRow
 from outrider.cluster.connection import Recipe, connected
 from outrider.engine.engine import Engine
@@ -67,9 +66,8 @@ class _Worker:
         """Return None if these rows have ended too many workers."""
         if self._begin(work) > _MOST_ATTEMPTS:
             return None
-        answers = list(
-            answer_rows(engine, self._task, rows, self._recipe.keywords["max_sequences"])
-        )
+        at_once = self._recipe.keywords["max_sequences"]
+        answers = list(answer_rows(engine, self._task, iter(rows), at_once))
         self._end(work)
         return answers
 
@@ -85,12 +83,8 @@ class _Worker:
 
 
 def answer_on_ray(
-    address: str,
-    recipe: Recipe,
-    workers: int | None,
-    task: Task,
-    rows: Iterator[tuple[int, InputRow]],
-) -> Generator[tuple[int, Answer], None, None]:
+    address: str, recipe: Recipe, workers: int | None, task: Task, rows: Rows
+) -> Answers:
     with connected(address, recipe, workers) as share:
         import pyarrow
         import ray.data

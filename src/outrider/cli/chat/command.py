@@ -14,13 +14,12 @@ from outrider import stored
 from outrider.cli import flags
 from outrider.cli.chat import settings
 from outrider.cli.chat.conversation import Conversation
-from outrider.cli.chat.current_model import CurrentModel
+from outrider.cli.chat.current_model import CurrentModel, Setup
 from outrider.cli.chat.session import COMMANDS, EXITS, Session, Show
 from outrider.cli.terminal import note
 from outrider.engine.answer.results import Chunk
 from outrider.engine.answer.stream import Stream
 from outrider.files.text import stream_lines
-from outrider.models.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from outrider.cli.chat.editor import Editor
@@ -44,26 +43,26 @@ def chat(
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer, and Ctrl-D ends the chat."""
     conversation = Conversation(sampling_flags.sampling(), system)
-    target = engine_flags.model(model)
+    cache = engine_flags.model(model).cache
+    if not history:
+        engine_flags = dataclasses.replace(engine_flags, prompt_cache=0)
+    setup = Setup(model, drafters, engine_flags.keeping_system_prompts(), memory_flags)
     engine_flags.check_template(model, system)
     editor = None
     if sys.stdin and sys.stdin.isatty() and sys.stdout.isatty():
-        editor = _editor(stored.HISTORY.path(target.cache, "chat") if history else None)
+        editor = _editor(stored.HISTORY.path(cache, "chat") if history else None)
     with contextlib.ExitStack() as typing:
-        if editor and Checkpoint.find(target, engine_flags.offline).is_downloaded():
+        if editor and engine_flags.checkpoint(model).is_downloaded():
             typing.enter_context(editor.taking_keys_meanwhile())
 
         def ask(question: str) -> bool:
             typing.close()
             return engine_flags.ask(question)
 
-        own = engine_flags if history else dataclasses.replace(engine_flags, prompt_cache=0)
-        own = own.keeping_system_prompts()
-        current = CurrentModel(model, drafters, own, memory_flags, show_guesses, ask)
+        current = CurrentModel(setup, show_guesses, ask)
     current.display.introduce()
     note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D ends the chat.")
-    show = _on_terminal(editor, current if plain or show_guesses else None) if editor else None
-    session = Session(current, conversation, show or (lambda _, c: current.display.write(c)))
+    session = Session(current, conversation, _show(editor, current, plain or show_guesses))
     lines = editor.turns(session.read_ahead) if editor else _piped_lines()
     try:
         for line in filter(None, lines):
@@ -86,11 +85,14 @@ def _editor(history: Path | None) -> "Editor":
     return Editor(names | {"/set": set(settings.NAMES)}, history)
 
 
-def _on_terminal(editor: "Editor", plain: CurrentModel | None) -> Show:
+def _show(editor: "Editor | None", current: CurrentModel, is_plain: bool) -> Show:
+    if editor is None:
+        return lambda _, chunks: current.display.write(chunks)
     from outrider.cli.chat.rendering import with_progress, write_markdown  # slow to import
 
-    def show(stream: Stream, chunks: Iterator[Chunk]) -> None:
+    def on_terminal(stream: Stream, chunks: Iterator[Chunk]) -> None:
+        write = current.display.write if is_plain else write_markdown
         with editor.holding_keys():
-            (plain.display.write if plain else write_markdown)(with_progress(stream, chunks))
+            write(with_progress(stream, chunks))
 
-    return show
+    return on_terminal

@@ -106,12 +106,10 @@ class Session:
                 self._attempt += 1
                 self._answer(turns[-1].question, len(turns) - 1, self._attempt)
             case "/help" | "/?", _ if "\n" not in line:
-                for text in (
-                    *(f"{name:16} {what}" for name, what in COMMANDS.items()),
-                    _KEYS,
-                    _ESCAPE,
-                ):
-                    note(text)
+                for usage, effect in COMMANDS.items():
+                    note(f"{usage:16} {effect}")
+                note(_KEYS)
+                note(_ESCAPE)
             case str(word), _ if word in _WORDS and "\n" not in line:
                 note(f"{word} takes nothing after it. {_ESCAPE}")
             case str(word), _ if word not in _WORDS:  # a pasted text may begin with a known one

@@ -10,10 +10,9 @@ from typer import Argument, Option
 from outrider import stored
 from outrider.cli import flags
 from outrider.cli.models.inventory import delete, size_on_disk
-from outrider.cli.terminal import harmless, note
+from outrider.cli.terminal import note, print_table
 from outrider.errors import OutriderError, size_text
 from outrider.models.model import cache_folder
-from outrider.tables import markdown
 
 _KINDS = dict.fromkeys(format.kind for format in stored.IN_CACHE)
 
@@ -46,7 +45,7 @@ def cache(
     sizes = {path: size_on_disk(path) for path in chosen}
     if action is Action.LIST:
         rows = [[entries[path], path.name, size_text(size)] for path, size in sizes.items()]
-        print(harmless(markdown([["kind", "name", "size"], *rows])))
+        print_table([["kind", "name", "size"], *rows])
         return note(f"{size_text(sum(sizes.values()))} in {root}.")
     heads = [path.name for path in chosen if entries[path] == stored.HEADS.kind]
     if heads and not force:

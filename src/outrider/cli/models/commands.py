@@ -9,13 +9,12 @@ from typer import Argument, Option
 from outrider import stored
 from outrider.cli import flags
 from outrider.cli.models.inventory import StoredModel, delete, named, size_on_disk, stored_models
-from outrider.cli.terminal import agrees, harmless, note
+from outrider.cli.terminal import agrees, note, print_table
 from outrider.drafters.forms import Form
 from outrider.errors import size_text
 from outrider.models.hub.short_names import short_names, shortened
 from outrider.models.hub.snapshot import drop_dead_pointers
 from outrider.models.model import cache_folder
-from outrider.tables import markdown
 
 _UNITS = {"day": 86_400, "hour": 3600, "minute": 60}
 
@@ -38,11 +37,11 @@ def list_models(
 ) -> None:
     """List the models on this machine, the last used first."""
     if known:
-        return print(markdown([["name", "on the hub"], *short_names().items()]))
+        return print_table([["name", "on the hub"], *short_names().items()])
     if not (models := stored_models(cache_folder(cache_dir))):
         return note("There is no model here yet. Try `outrider pull smollm2`, or `list --known`.")
     header = ["name", "download", "converted", "drafters", "last used"]
-    print(harmless(markdown([header, *map(_row, models)])))
+    print_table([header, *map(_row, models)])
     downloads = sum(model.download.size for model in models if model.download)
     own = sum(size_on_disk(path) for model in models for path in model.files)
     note(f"Downloads take {size_text(downloads)}, and Outrider's own files {size_text(own)}.")
