@@ -16,18 +16,18 @@ from outrider import _core
 from outrider.convert.random_model import LLAMA_8B, random_model
 from outrider.errors import size_text
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.model import Model
 from outrider.runners import machine
 from outrider.runners.cpu.runner import CpuRunner
 from outrider.runners.cpu.weights import Placement
 from outrider.runners.kernel_choice import kernel_set
-from outrider.runners.protocol import ModelState
+from outrider.runners.protocol import ModelRunner, ModelState
 from outrider.runners.runtime import Runtime
 from outrider.selftest.report import Report
 from outrider.speculation.runner import Feed
 
 READ, ARITHMETIC = 0, -1  # in place of a number of rows: the two limits, for one row
-_ROWS = (1, 2, 4, 8, 16)
-_CONTEXT, _ROUNDS = 32, 7
+ROWS, CONTEXT, ROUNDS = (1, 2, 4, 8, 16), 32, 7
 _LAYER_BYTES, _MOST_LAYERS = 135e6, 8  # a gigabyte, which is more than a processor's caches hold
 _DEADLINE = 80  # seconds into the report, after which no round begins
 
@@ -47,20 +47,25 @@ class PassTimer:
 
     def seconds(self, rows: int) -> float:
         """Time one pass with logits for every row, or one of the two limits."""
-        tokens = np.random.default_rng(0).integers(0, self._runner.vocab_size, abs(rows)).tolist()
-        self._state.reserve(len(tokens))
         time.sleep(0.008)  # until any other pool's threads have stopped spinning
+        if rows not in (READ, ARITHMETIC):
+            return pass_seconds(self._runner, self._state, rows)
         start = time.perf_counter()
         if rows == ARITHMETIC:
             pairs = _core.multiply_in_registers(kernel_set(), self._readers)
             return (time.perf_counter() - start) * self.products / pairs
-        if rows == READ:
-            for data in self._data:
-                _core.read_through(self._readers, data)
-        else:
-            self._runner.forward([Feed.chain(self._state, tokens, outputs=rows)])
-            self._state.commit([])
+        for data in self._data:
+            _core.read_through(self._readers, data)
         return time.perf_counter() - start
+
+
+def pass_seconds(runner: ModelRunner, state: ModelState, rows: int) -> float:
+    tokens = np.random.default_rng(0).integers(0, runner.vocab_size, rows).tolist()
+    state.reserve(rows)
+    start = time.perf_counter()
+    runner.forward([Feed.chain(state, tokens, outputs=rows)])
+    state.commit([])
+    return time.perf_counter() - start
 
 
 def share_of_roofline(seconds: Mapping[int, float], rows: int) -> float:
@@ -68,7 +73,7 @@ def share_of_roofline(seconds: Mapping[int, float], rows: int) -> float:
     return max(seconds[READ], rows * seconds[ARITHMETIC]) / seconds[rows]
 
 
-def prefilled(runner: CpuRunner, length: int) -> ModelState:
+def prefilled(runner: ModelRunner, length: int) -> ModelState:
     state = runner.open([])
     state.reserve(length)
     for start in range(0, length, runner.lone_chunk):
@@ -91,17 +96,23 @@ def _weights_in_a_pass(runner: CpuRunner) -> Iterator[tuple[float, Placement]]:
             yield from ((share, place) for place in places)
 
 
-def time_passes(report: Report, folder: Path, default: int) -> None:
+def large_model(folder: Path) -> tuple[Model, int]:
+    """Return some of Llama-3.1-8B's layers with random weights, and how many they are."""
     layers = max(1, min(_MOST_LAYERS, int(machine.usable_memory() / 4 / _LAYER_BYTES)))
     layers = 1 if kernel_set() == "portable" else layers  # which is many times slower
     shape = LLAMA_8B | {"num_hidden_layers": layers, "vocab_size": 4096}
-    model, timers = random_model(folder / "large", shape), dict[int, PassTimer]()
+    return random_model(folder / "large", shape), layers
+
+
+def time_passes(report: Report, folder: Path, default: int) -> None:
+    model, layers = large_model(folder)
+    timers: dict[int, PassTimer] = {}
     for threads in thread_counts(default, machine.usable_cores(), machine.fast_cores()):
         runner = CpuRunner(Checkpoint.find(model, offline=True), model, Runtime(threads))
-        timers[threads] = PassTimer(runner, threads, _CONTEXT)
-    sizes = (READ, ARITHMETIC, *_ROWS)
+        timers[threads] = PassTimer(runner, threads, CONTEXT)
+    sizes = (READ, ARITHMETIC, *ROWS)
     times = {(threads, rows): list[float]() for threads in timers for rows in sizes}
-    for _ in range(_ROUNDS):
+    for _ in range(ROUNDS):
         for (threads, rows), seconds in times.items():
             seconds.append(timers[threads].seconds(rows))
         if report.seconds > _DEADLINE:
@@ -114,13 +125,13 @@ def time_passes(report: Report, folder: Path, default: int) -> None:
         "Higher is better. Few rows can come near 100%, and many rows near 80%.\n"
     )
     table = [["threads", "memory, GB/s", "8-bit products, billions/s", "1 row"]]
-    table[0] += [f"{rows} rows" for rows in _ROWS[1:]]
+    table[0] += [f"{rows} rows" for rows in ROWS[1:]]
     for threads, timer in timers.items():
-        typical = {rows: statistics.median(times[threads, rows]) for rows in _ROWS}
+        typical = {rows: statistics.median(times[threads, rows]) for rows in ROWS}
         typical |= {limit: min(times[threads, limit]) for limit in (READ, ARITHMETIC)}
         name = f"{threads}{' (default)' * (threads == default)}"
         rates = [timer.bytes / typical[READ], timer.products / typical[ARITHMETIC]]
-        passes = [f"{1000 * typical[n]:.1f} ({share_of_roofline(typical, n):.0%})" for n in _ROWS]
+        passes = [f"{1000 * typical[n]:.1f} ({share_of_roofline(typical, n):.0%})" for n in ROWS]
         table.append([name, *(f"{rate / 1e9:.1f}" for rate in rates), *passes])
     report.table(table)
 

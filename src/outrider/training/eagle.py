@@ -49,7 +49,7 @@ class EagleStudent(Student):
         self.input_layernorm, self.hidden_norm, self.post_attention_layernorm, self.norm = (
             nn.RMSNorm(hidden, _EPSILON) for _ in range(4)
         )
-        self._start_well(first_lessons)
+        self._initialise(first_lessons)
 
     @staticmethod
     def layers(count: int) -> list[int]:
@@ -59,7 +59,7 @@ class EagleStudent(Student):
         return torch.cat([lesson.states[layer][:-1] for layer in self._layers], dim=1)
 
     @torch.no_grad()
-    def _start_well(self, lessons: Sequence[Lesson]) -> None:
+    def _initialise(self, lessons: Sequence[Lesson]) -> None:
         """Begin as the best linear map from the token and the states to the next final state.
 
         The newest token reaches the layer only through attention. So each position starts by
@@ -109,7 +109,7 @@ class EagleStudent(Student):
                 hidden, roots = hidden[:-1], roots[:-1]
                 joined = torch.cat([embedded[roots + depth], self.hidden_norm(hidden)], dim=1)
                 own = [(k[:, :-1], v[:, :-1]) for k, v in own] + [self._keys(joined, roots + depth)]
-            queries = self._turned(self._split(self.q_proj(joined)), roots + depth)
+            queries = self._with_rope(self._split(self.q_proj(joined)), roots + depth)
             hidden = hidden + self.o_proj(_attend(queries, text, positions > roots[:, None], own))
             normed = self.post_attention_layernorm(hidden)
             gated = nn.functional.silu(self.gate_proj(normed)) * self.up_proj(normed)
@@ -118,13 +118,13 @@ class EagleStudent(Student):
         return outputs
 
     def _keys(self, joined: Tensor, positions: Tensor) -> Keys:
-        keys = self._turned(self._split(self.k_proj(joined)), positions)
+        keys = self._with_rope(self._split(self.k_proj(joined)), positions)
         return keys, self._split(self.v_proj(joined))
 
     def _split(self, x: Tensor) -> Tensor:
         return x.view(len(x), self._heads, self._size).transpose(0, 1)
 
-    def _turned(self, x: Tensor, positions: Tensor) -> Tensor:
+    def _with_rope(self, x: Tensor, positions: Tensor) -> Tensor:
         pairs = torch.arange(0, self._size, 2, device=x.device)
         return rotated(x, positions[:, None] * _THETA ** (-pairs / self._size))
 
@@ -138,9 +138,12 @@ class EagleStudent(Student):
             "t2d": torch.isin(torch.arange(vocab_size, device=ids.device), ids),
         }
         for name, weight in self.named_parameters():
-            if name not in tensors:
-                block = "self_attn." if name[1] == "_" else "mlp." if "_proj" in name else ""
-                tensors[f"midlayer.{block}{name}"] = weight
+            if name in ("q_proj.weight", "k_proj.weight", "v_proj.weight", "o_proj.weight"):
+                tensors[f"midlayer.self_attn.{name}"] = weight
+            elif name in ("gate_proj.weight", "up_proj.weight", "down_proj.weight"):
+                tensors[f"midlayer.mlp.{name}"] = weight
+            elif name not in tensors:
+                tensors[f"midlayer.{name}"] = weight
         config = {
             "architectures": ["LlamaForCausalLMEagle3"],
             "model_type": "llama",

@@ -23,10 +23,10 @@ log = logging.getLogger("outrider.progress")
 
 _MOST_EPOCHS = 8  # beyond that, heads only learn the answers by heart
 _TOKENS_PER_STEP = 384
-_FIRST_TOKENS = 64_000  # that a student finds its start from
+_FIRST_TOKENS = 64_000  # from which a student's first weights are computed
 _REPORTS = 6  # of the held-out accuracy
 _THOROUGH = 4  # on a CPU, one lesson in this many trains the deeper guesses too
-_WARM_UP = 0.03
+_WARM_UP, _COOL_DOWN = 0.03, 0.7  # the shares of a run in which the learning rate rises and falls
 _HELD_OUT, _MOST_HELD_OUT = 20, 32  # one example in 20, up to 32 of them
 SAVE_EVERY = 60.0  # seconds
 
@@ -81,7 +81,7 @@ class Fitting:
                 log.info(
                     "Trained for %.0f s. Held-out accuracy: %.1f%%.", progress.seconds, accuracy
                 )
-            self._step(lessons, pace=min((done + 1e-3) / _WARM_UP, (1 - done) / 0.7, 1))
+            self._step(lessons, pace=min((done + 1e-3) / _WARM_UP, (1 - done) / _COOL_DOWN, 1))
             progress.seconds = time.monotonic() - started
             show(done)
             if progress.seconds - saved >= SAVE_EVERY:
@@ -99,6 +99,7 @@ class Fitting:
         return float(torch.cat(right).float().mean())
 
     def _step(self, lessons: Iterator[Lesson], pace: float) -> None:
+        """Take one step of the optimiser, at `pace` times the full learning rate."""
         self.student.train()
         tokens = 0
         while tokens < _TOKENS_PER_STEP:
