@@ -93,6 +93,12 @@ def test_auto_follows_what_was_measured(tuned, monkeypatch, bar, drafters, reaso
     assert "base model" in " ".join(Engine(tuned, weights="q4").drafters.values())
 
 
+def test_pair_says_how_the_chosen_backend_undoes_guesses(folder):
+    native = str(Engine(folder).compatibility)
+    assert native in invoke("pair", folder).stderr
+    assert native not in invoke("pair", folder, "--backend", "llama.cpp").stderr
+
+
 def test_pair_answers_from_the_table_alone_when_the_target_cannot_be_had():
     assert invoke("pair", "Qwen/Qwen3-32B", "--offline").stdout.split() == [
         "Qwen/Qwen2.5-0.5B-Instruct",

@@ -122,7 +122,7 @@ def pair(
 def _verdict(
     engine_flags: flags.EngineFlags, target: Model, checkpoint: Checkpoint, may_download: bool
 ) -> str:
-    if target.backend != "torch" and runs_natively(target, checkpoint):
+    if target.backend in (None, "native") and runs_natively(target, checkpoint):
         return f"{CpuRunner.compatibility}."
     try:
         if not may_download and not checkpoint.is_downloaded():
