@@ -79,6 +79,13 @@ def test_an_unreachable_cluster_and_a_busy_port_are_named(target, tmp_path):
             outrider("serve", target, "--port", port)
 
 
+def test_ray_is_refused_for_a_model_that_writes_no_text(folder, monkeypatch):
+    monkeypatch.setattr("outrider.server.process.run", lambda *_: None)
+    tiny.edit_json(folder / "config.json", architectures=["BertModel"])
+    with pytest.raises(OutriderError, match="--ray serves only a model that writes text"):
+        outrider("serve", folder, "--port", 0, "--ray", "local")
+
+
 @pytest.mark.parametrize("bits", [(8, 16), (16, 8)])
 def test_a_job_does_not_go_on_with_other_kv_bits(target, tmp_path, bits):
     (tmp_path / "in.txt").write_text("Hi")

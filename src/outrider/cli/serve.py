@@ -70,6 +70,8 @@ def serve(
         hosts = {each.lower() for each in (host, *(allow_host or ()))} if is_open else None
         settings = Settings(most, keys, cors or (), hosts)
         if len(models) != 1 or engine_flags.checkpoint(models[0]).purpose != "completion":
+            if ray is not None:
+                raise OutriderError("--ray serves only a model that writes text. Drop it.")
             offered = on_demand(models, drafters, engine_flags, weights_memory, idle_seconds, name)
             note(f"Offering {', '.join(entry.names[0] for entry in offered.entries) or 'nothing'}.")
             app = make_app(offered, settings)
