@@ -5,8 +5,9 @@ import socket
 import pytest
 from typer.testing import CliRunner
 
-from outrider import Engine, OutriderError
-from outrider.cli import app
+from outrider import Engine, Model, OutriderError
+from outrider.cli import app, flags
+from outrider.convert.job import write_gguf
 from tests import tiny
 
 
@@ -84,6 +85,27 @@ def test_ray_is_refused_for_a_model_that_writes_no_text(folder, monkeypatch):
     tiny.edit_json(folder / "config.json", architectures=["BertModel"])
     with pytest.raises(OutriderError, match="--ray serves only a model that writes text"):
         outrider("serve", folder, "--port", 0, "--ray", "local")
+
+
+@pytest.mark.parametrize("command", ["pair", "batch"])
+def test_an_engine_that_only_probes_or_downloads_is_closed(
+    hub, target, tmp_path, monkeypatch, command
+):
+    def recorded(*arguments, engine=flags.EngineFlags.engine):
+        engines.append(engine(*arguments))
+        return engines[-1]
+
+    engines = []
+    monkeypatch.setattr(flags.EngineFlags, "engine", recorded)
+    if command == "pair":
+        outrider("pair", target, "--backend", "torch")
+    else:
+        hub.repositories["us/a-GGUF"] = tmp_path / "files"
+        write_gguf(Model(target), tmp_path / "files/a-Q8_0.gguf")
+        (tmp_path / "in.txt").write_text("Hi")
+        outrider("batch", "us/a-GGUF", tmp_path / "in.txt", tmp_path / "o.csv", "--max-tokens", 2)
+    with pytest.raises(OutriderError, match="closed"):
+        engines[0].generate("Hi")
 
 
 @pytest.mark.parametrize("bits", [(8, 16), (16, 8)])

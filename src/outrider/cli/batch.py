@@ -94,7 +94,7 @@ def batch(
     engine_flags.check_template(model, system, raw)
     checkpoint = engine_flags.checkpoint(model)
     if checkpoint.gguf and not checkpoint.is_downloaded():
-        engine_flags.engine(model, "none")  # downloads the file, whose hash is its version
+        engine_flags.engine(model, "none").close()  # downloads the file, whose hash is its version
     facts = _model_facts(engine_flags, checkpoint)
     files = fingerprints(target, checkpoint, engine_flags.chat_tokenizer(model, checkpoint).path)
     former = [[checkpoint.origin(), version] for version in checkpoint.former_versions()]

@@ -127,7 +127,8 @@ def _verdict(
     try:
         if not may_download and not checkpoint.is_downloaded():
             return "To see how it can undo guesses, give --probe, which downloads it."
-        return f"{engine_flags.engine(target.name, 'none').compatibility}."
+        with engine_flags.engine(target.name, "none") as engine:
+            return f"{engine.compatibility}."
     except OutriderError as error:
         return f"It could not be probed. {error}"
 
