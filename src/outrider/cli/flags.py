@@ -1,4 +1,4 @@
-"""The flags that commands share, in groups: one for the engine, and one for sampling."""
+"""The flags that commands share. Each group of them builds its value, such as an `Engine`."""
 
 import dataclasses
 import functools
