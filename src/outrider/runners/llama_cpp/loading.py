@@ -71,8 +71,9 @@ class LoadedRunner(LlamaRunner):
         allocation = self._allocation(
             memory, _window(file, self._model), _cells_with_one_rope(file, context)
         )
-        place = " and ".join(gpu.name for gpu in gpus) if split.on_gpu else "the CPU"
-        setting = f"{format} on llama.cpp {library().__version__}, {split.on_gpu} layers on {place}"
+        place = " and ".join(gpu.name for gpu in gpus)
+        layers = f"{split.on_gpu} layers on {place}" if split.on_gpu else "all layers on the CPU"
+        setting = f"{format} on llama.cpp {library().__version__}, {layers}"
         setting += f", {self._kv_bits}-bit keys"
         described = Description(self._model.vocab_size, context, format, setting, split.on_gpu > 0)
         super().__init__(described, allocation, runtime.budget, rollback)
