@@ -23,7 +23,7 @@ from outrider.sampling.options import Sampling
 from outrider.server import streaming
 from outrider.server.access import Caller
 from outrider.server.apis.embeddings import Encoding
-from outrider.server.apis.fields import Body, Generating, Served, Timing
+from outrider.server.apis.fields import Body, Generating, Served, Started, Timing
 from outrider.server.apis.reply import Reply
 from outrider.server.apis.store import ItemStore
 from outrider.server.apis.tokens import Question
@@ -108,7 +108,7 @@ class Service:
             entry = await self.models.find(fields.model, fields.IS_OLLAMAS)
             model, timing = await self._acquire(fields, entry, fields.PURPOSE, held)
             assert isinstance(model, EncoderModel)
-            with blamed(fields.INPUT_FIELD):
+            with blamed(fields.PROMPT_FIELD):
                 job = await self._encoding_work(lambda: fields.job(model))
                 for batch in job.batches():
                     if await request.is_disconnected():
@@ -166,7 +166,7 @@ class Service:
                 lambda: streams.extend(submit(served.engine, each) for each in requests)
             )
         self._watch(streams, held)
-        reply = await self._in_thread(lambda: fields.reply(served, requests, streams))
+        reply = await self._in_thread(lambda: fields.reply(Started(served, requests[0], streams)))
         if fields.only_reads:  # it must keep no request from its place in the queue, or its model
             held.close()
             self._watch(streams, held)

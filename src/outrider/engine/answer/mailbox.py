@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from outrider.engine.answer.results import Chunk, Result
 from outrider.errors import OutriderError
@@ -14,6 +14,7 @@ from outrider.speculation.metrics import Metrics
 class Mailbox:
     def __init__(self, metrics: Metrics) -> None:
         self.metrics, self.prompt_tokens = metrics, metrics.prompt_tokens
+        self.prompt: Sequence[int] = ()  # of a request that is answered
         self.tokens_read = 0
         self.cancelled = False
         self.result: Result | None = None

@@ -18,6 +18,11 @@ class Stream:
         self._on_chunk = on_chunk
 
     @property
+    def prompt(self) -> list[int]:
+        """The tokens that the answer follows."""
+        return list(self._mailbox.prompt)
+
+    @property
     def prompt_tokens(self) -> int:
         return self._mailbox.prompt_tokens
 

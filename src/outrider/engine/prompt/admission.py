@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import time
+from array import array
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
@@ -83,6 +84,7 @@ class Admission:
         limit = self._limit(len(text.tokens), options.max_tokens)
         sequence = RequestSequence(request, text, drafters, sampler, answer, limit, arrived)
         sequence.instructions = self._plan_reuse(sequence, request)
+        sequence.mailbox.prompt = array("i", text.tokens)
         return sequence
 
     def expected(self, request: Request, drafters: list[Drafter]) -> ExpectedPrompt:

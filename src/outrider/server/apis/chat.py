@@ -8,7 +8,6 @@ from pydantic import AliasChoices, Field, PrivateAttr, model_validator
 from outrider.chat.replies.tools import NAME_PATTERN
 from outrider.chat.template import CONTINUE
 from outrider.chat.unreadable import unreadable
-from outrider.engine.answer.stream import Stream
 from outrider.engine.engine import Engine
 from outrider.engine.request import Request
 from outrider.server.apis import fields as f
@@ -208,16 +207,14 @@ class ChatBody(f.Chatting, WithChoices):
             **self._shared_fields(),
         )
 
-    def reply(
-        self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
-    ) -> Reply:
+    def reply(self, started: f.Started) -> Reply:
         layout = Layout(
             self._toolbox.origins,
             has_function_call=bool(self.functions),
             reasoning_apart=self.include_reasoning and self.reasoning_format not in _NOT_APART,
             reasoning_in_content=self.include_reasoning and self.reasoning_format in _IN_CONTENT,
         )
-        return ChatReply(served, self, requests, streams, layout)
+        return ChatReply(started, self, layout)
 
     @property
     def only_reads(self) -> bool:

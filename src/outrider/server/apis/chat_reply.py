@@ -1,17 +1,15 @@
 """The answer of `/v1/chat/completions`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from outrider.chat.replies.parts import ThinkTags, text_of
 from outrider.engine.answer.results import Chunk
-from outrider.engine.answer.stream import Stream
-from outrider.engine.request import Request
 from outrider.server.apis import fields as f
 from outrider.server.apis.choices import ChoicesReply, WithChoices
 from outrider.server.apis.logprobs import Logprobs
-from outrider.server.apis.reply import Events, new_id
+from outrider.server.apis.reply import Events, new_id, not_empty
 from outrider.server.apis.toolbox import CustomInput, Origin
 from outrider.server.errors import Json
 
@@ -37,18 +35,11 @@ class _Progress:
 class ChatReply(ChoicesReply):
     ID, WHOLE, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(
-        self,
-        served: f.Served,
-        body: WithChoices,
-        requests: Sequence[Request],
-        streams: Sequence[Stream],
-        layout: Layout,
-    ) -> None:
-        super().__init__(served, body, requests, streams)
-        self._layout, self._progress = layout, [_Progress(ThinkTags()) for _ in streams]
-        marks = served.engine.tokenizer.marks(with_calls=bool(layout.origins))
-        self._logprobs = Logprobs(served.engine, marks if body.skip_special_tokens else None)
+    def __init__(self, started: f.Started, body: WithChoices, layout: Layout) -> None:
+        super().__init__(started, body)
+        self._layout, self._progress = layout, [_Progress(ThinkTags()) for _ in self.streams]
+        marks = self._engine.tokenizer.marks(with_calls=bool(layout.origins))
+        self._logprobs = Logprobs(self._engine, marks if body.skip_special_tokens else None)
 
     def opening(self) -> Events:
         for index in range(len(self.streams)):
@@ -65,7 +56,7 @@ class ChatReply(ChoicesReply):
             said["reasoning_content"] = text_of(chunk.parts, "reasoning")
         if layout.has_function_call and said.pop("tool_calls"):
             said["function_call"] = calls[0]["function"]
-        said = {name: value for name, value in said.items() if value}
+        said = not_empty(**said)
         choice: Json = {"index": index, "logprobs": None, "finish_reason": chunk.finish_reason}
         has_called = progress.calls and chunk.finish_reason == "stop"
         if has_called and self.streams[index].result().stop_string is None:

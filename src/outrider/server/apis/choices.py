@@ -7,15 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from outrider.chat.replies.parts import merged
 from outrider.drafters.lookup.drafter import PREDICTION
 from outrider.engine.answer.results import Chunk
-from outrider.engine.answer.stream import Stream
-from outrider.engine.request import Request
 from outrider.sampling.options import Sampling
 from outrider.server.apis import fields as f
 from outrider.server.apis import foreign
-from outrider.server.apis.reply import Events, Reply, new_id
+from outrider.server.apis.reply import Events, Reply, joined, new_id
 from outrider.server.apis.steps import step_of
 from outrider.server.errors import ApiError, Json
 from outrider.speculation.metrics import DrafterMetrics, Metrics, SourceMetrics
@@ -23,14 +20,9 @@ from outrider.speculation.metrics import DrafterMetrics, Metrics, SourceMetrics
 NO_LIMIT = -1  # for max_tokens, as in llama.cpp
 
 
-class Predicted(f.Open):
-    type: Literal["text"]
-    text: str
-
-
 class Prediction(f.Open):
     type: Literal["content"]
-    content: str | f.Items[Predicted]
+    content: str | f.Items[f.Text]
 
     @property
     def text(self) -> str:
@@ -85,36 +77,25 @@ class WithChoices(f.Generating):
 
 
 class ChoicesReply(Reply):
-    """A whole answer is made as one long chunk, so that it agrees with a streamed one."""
-
     ID: ClassVar[str]
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
     END = b"data: [DONE]\n\n"
 
-    def __init__(
-        self,
-        served: f.Served,
-        body: WithChoices,
-        requests: Sequence[Request],
-        streams: Sequence[Stream],
-    ) -> None:
-        super().__init__(streams)
-        self._engine, self._options, self._n = served.engine, body.stream_options, body.n
-        self._sampling, self._began = requests[0].sampling or Sampling(), time.perf_counter()
-        self._head = {"id": new_id(self.ID), "created": int(time.time()), "model": served.name}
+    def __init__(self, started: f.Started, body: WithChoices) -> None:
+        super().__init__(started.streams)
+        self._engine, self._options, self._n = started.served.engine, body.stream_options, body.n
+        self._sampling, self._began = started.request.sampling or Sampling(), time.perf_counter()
+        self._head: Json = {"id": new_id(self.ID), "created": int(time.time())}
+        self._head |= {"model": started.served.name, "seed": self._sampling.seed}
         self.shows_progress = body.return_progress
-        self._head["seed"] = self._sampling.seed
 
     @abc.abstractmethod
     def _choice(self, index: int, chunk: Chunk, whole: bool) -> Json: ...
 
     def whole(self, answers: Sequence[Sequence[Chunk]]) -> Json:
-        choices = [self._choice(n, _joined(chunks), True) for n, chunks in enumerate(answers)]
+        choices = [self._choice(n, joined(chunks), True) for n, chunks in enumerate(answers)]
         return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
-
-    def opening(self) -> Events:
-        return iter(())
 
     def step(self, choice: int, chunk: Chunk) -> Events:
         event = self._event([self._choice(choice, chunk, False)])
@@ -129,9 +110,6 @@ class ChoicesReply(Reply):
     def closing(self) -> Events:
         if self._options.include_usage:
             yield self._event([]) | {"usage": self._usage()}
-
-    def failure(self, error: ApiError) -> Events:
-        yield error.for_openai()
 
     def _event(self, choices: list[Json]) -> Json:
         usage = {"usage": None} if self._options.include_usage else {}
@@ -154,12 +132,3 @@ class ChoicesReply(Reply):
                 "rejected_prediction_tokens": predicted.drafted - predicted.accepted,
             },
         }
-
-
-def _joined(chunks: Sequence[Chunk]) -> Chunk:
-    return Chunk(
-        [piece for chunk in chunks for piece in chunk.pieces],
-        chunks[-1].finish_reason,
-        parts=merged(part for chunk in chunks for part in chunk.parts),
-        prompt_logprobs=chunks[0].prompt_logprobs,
-    )

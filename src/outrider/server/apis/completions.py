@@ -1,13 +1,11 @@
 """`/v1/completions`."""
 
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from outrider.chat.infill import infill
 from outrider.engine.answer.results import Chunk
-from outrider.engine.answer.stream import Stream
 from outrider.engine.request import Request
 from outrider.server.apis import fields as f
 from outrider.server.apis.choices import NO_LIMIT, ChoicesReply, WithChoices
@@ -62,28 +60,19 @@ class CompletionBody(WithChoices):
             return models_own or max(_USUAL_LIMIT, self.min_tokens or 0)
         return None if self.max_tokens == NO_LIMIT else max(1, self.max_tokens)
 
-    def reply(
-        self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
-    ) -> Reply:
-        return CompletionReply(served, self, requests, streams)
+    def reply(self, started: f.Started) -> Reply:
+        return CompletionReply(started, self)
 
 
 class CompletionReply(ChoicesReply):
     ID, WHOLE, CHUNK = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(
-        self,
-        served: f.Served,
-        body: CompletionBody,
-        requests: Sequence[Request],
-        streams: Sequence[Stream],
-    ) -> None:
-        super().__init__(served, body, requests, streams)
+    def __init__(self, started: f.Started, body: CompletionBody) -> None:
+        super().__init__(started, body)
         self._given, self._is_empty = body.prompts, body.max_tokens == 0
-        self._prompts = [request.prompt for request in requests]  # as tokens
-        self._to_echo = set(range(len(streams)) if body.echo else ())
+        self._to_echo = set(range(len(self.streams)) if body.echo else ())
         # Whoever scores a text finds its tokens by their places, so none may be left out.
-        self._logprobs = [Logprobs(served.engine, None if body.echo else ()) for _ in streams]
+        self._logprobs = [Logprobs(self._engine, None if body.echo else ()) for _ in self.streams]
 
     def _choice(self, index: int, chunk: Chunk, whole: bool) -> Json:
         if self._is_empty:
@@ -91,7 +80,7 @@ class CompletionReply(ChoicesReply):
         text, first = chunk.text, None
         if index in self._to_echo:
             self._to_echo.remove(index)
-            tokens: Any = self._prompts[index]
+            tokens = self.streams[index].prompt
             text, first = self._echo(self._given[index // self._n], tokens) + text, tokens[0]
         choice = {"index": index, "text": text, "finish_reason": chunk.finish_reason}
         if self._sampling.logprobs is None:

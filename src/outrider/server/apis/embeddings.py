@@ -24,7 +24,7 @@ class Encoding(f.Body, abc.ABC):
     """The body of a request that an `Embedder` or a `Reranker` answers."""
 
     PURPOSE: ClassVar[Purpose] = "embedding"
-    INPUT_FIELD: ClassVar[str] = "input"  # for errors
+    PROMPT_FIELD = "input"
 
     @abc.abstractmethod
     def job(self, model: EncoderModel) -> Job: ...
@@ -96,7 +96,7 @@ class EmbedBody(KeepsAlive, Embedding):
 
 
 class OlderEmbedBody(KeepsAlive, Embedding):
-    INPUT_FIELD = "prompt"
+    PROMPT_FIELD = "prompt"
 
     input: Annotated[str, Field(validation_alias="prompt")] = ""
 
@@ -111,7 +111,7 @@ class Document(f.Open):
 class RerankBody(Encoding):
     """The fields that Cohere, Jina and vLLM share."""
 
-    PURPOSE, INPUT_FIELD = "rerank", "documents"
+    PURPOSE, PROMPT_FIELD = "rerank", "documents"
 
     query: str
     documents: Annotated[list[str | Document], Field(fail_fast=True, max_length=MOST_TEXTS)]

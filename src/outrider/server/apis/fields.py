@@ -56,6 +56,11 @@ class Open(BaseModel):
 Refused: TypeAlias = None  # the type of a field that would change the answer, and that we lack
 
 
+class Text(Open):
+    type: Literal["text"]
+    text: str
+
+
 class Reasoning(Open):
     effort: Effort | None = None
     max_tokens: Budget | None = None  # as in OpenRouter
@@ -83,8 +88,17 @@ class Served(NamedTuple):
     timing: Timing
 
 
+class Started(NamedTuple):
+    """What a reply is made from."""
+
+    served: Served
+    request: Request  # of the first choice
+    streams: Sequence[Stream]  # one for each choice
+
+
 class Body(Open):
-    IS_OLLAMAS: ClassVar[bool] = False  # whether its route is
+    IS_OLLAMAS: ClassVar[bool] = False  # whether its route is one of Ollama's
+    PROMPT_FIELD: ClassVar[str] = "messages"  # for errors
 
     model: str | None = None
 
@@ -97,7 +111,6 @@ class Body(Open):
 class Generating(Body, abc.ABC):
     """The body of a request for an answer. Every API takes all of these fields."""
 
-    PROMPT_FIELD: ClassVar[str] = "messages"  # for errors
     OWN_NAMES: ClassVar[dict[str, str]] = {}  # for errors: what it calls the engine's fields
 
     stream: bool = False
@@ -134,9 +147,11 @@ class Generating(Body, abc.ABC):
         """Return a request for each choice of the answer."""
 
     @abc.abstractmethod
-    def reply(
-        self, served: Served, requests: Sequence[Request], streams: Sequence[Stream]
-    ) -> Reply: ...
+    def reply(self, started: Started) -> Reply: ...
+
+    def count_tokens(self, served: Served) -> int:
+        with blamed(self.PROMPT_FIELD):
+            return len(served.engine.prompt_tokens(self.translated(served)[0]))
 
     def _requests(
         self, prompts: Sequence[Prompt], sampling: Sampling, served: Served, n: int = 1, **own: Any
@@ -199,17 +214,6 @@ class Chatting(Generating):
             raise ApiError(f"chat_template_kwargs cannot set {min(taken)}.", "chat_template_kwargs")
         asked = engine.tokenizer.dialect.effort_variables(effort) if effort else {}
         return {**asked, **self.chat_template_kwargs}
-
-
-def function_tool(name: str, description: str | None, schema: Json | None, strict: bool) -> Json:
-    """Return a tool in the form that chat templates read."""
-    given = {
-        "name": name,
-        "description": description,
-        "parameters": schema,
-        "strict": strict or None,
-    }
-    return {"type": "function", "function": {k: v for k, v in given.items() if v is not None}}
 
 
 def function_call(id: str, name: str, arguments: object) -> Json:

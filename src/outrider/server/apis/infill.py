@@ -10,13 +10,12 @@ from pydantic import Field, model_validator
 
 from outrider.chat.infill import infill, other_files
 from outrider.engine.answer.results import Chunk, Piece
-from outrider.engine.answer.stream import Stream
 from outrider.engine.engine import Engine
 from outrider.engine.request import Request
 from outrider.errors import PromptTooLong
 from outrider.server.apis import fields as f
 from outrider.server.apis.reply import Events, Reply
-from outrider.server.errors import ApiError, Json, blamed
+from outrider.server.errors import Json, blamed
 
 _ANSWER_ROOM = 256  # tokens that a prompt which is cut short leaves free; at most a quarter
 
@@ -83,19 +82,15 @@ class InfillBody(f.Generating):
             else:
                 prefix = prefix[1 << max(0, len(prefix).bit_length() - 3) :]
 
-    def reply(
-        self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
-    ) -> Reply:
-        return InfillReply(served.name, self, streams, self._is_truncated)
+    def reply(self, started: f.Started) -> Reply:
+        return InfillReply(started, self, self._is_truncated)
 
 
 class InfillReply(Reply):
-    def __init__(
-        self, name: str, body: InfillBody, streams: Sequence[Stream], is_truncated: bool
-    ) -> None:
-        super().__init__(streams)
-        self._is_truncated = is_truncated
-        self._name, self._body, self._reason = name, body, "none"
+    def __init__(self, started: f.Started, body: InfillBody, is_truncated: bool) -> None:
+        super().__init__(started.streams)
+        self._name, self._body, self._is_truncated = started.served.name, body, is_truncated
+        self._reason = "none"
         # A line end, and then a line that is indented less than the editor asked for.
         self._dedent = re.compile(rf"\n[ \t]{{0,{max(0, body.least_indent - 1)}}}\S")
 
@@ -113,7 +108,7 @@ class InfillReply(Reply):
             elif not reason and "\n" in text:  # the last line may yet be cut off
                 end = text.rindex("\n") + 1 if self._may_cut(text) else end
             if reason:
-                self._reason = self._stop_type(reason, chunk)
+                self._reason = self._stop_type(reason)
                 self.streams[0].cancel()
             piece, sent = Piece(0, text[sent:end], None, None), max(sent, end)
             yield dataclasses.replace(chunk, pieces=[piece], finish_reason=reason)
@@ -122,16 +117,13 @@ class InfillReply(Reply):
         is_undecided = self._body.least_indent and not text.rpartition("\n")[2].strip()
         return bool(is_undecided or self._body.most_milliseconds > 0)
 
-    def _stop_type(self, reason: str, chunk: Chunk) -> str:
+    def _stop_type(self, reason: str) -> str:
         if reason == "length":
             return "limit"
         return "eos" if self.streams[0].result().stop_string is None else "word"
 
     def whole(self, answers: Sequence[Sequence[Chunk]]) -> Json:
         return self._last("".join(chunk.text for chunk in answers[0]))
-
-    def opening(self) -> Events:
-        return iter(())
 
     def step(self, choice: int, chunk: Chunk) -> Events:
         if chunk.text:
@@ -140,32 +132,32 @@ class InfillReply(Reply):
     def closing(self) -> Events:
         yield self._last("")
 
-    def failure(self, error: ApiError) -> Events:
-        yield error.for_openai()
-
     def _last(self, content: str) -> Json:
         metrics = self.streams[0].metrics
-        timings: Json = {"cache_n": metrics.cached_tokens}
-        for name, count, seconds in (
-            (
-                "prompt",
-                metrics.prompt_tokens - metrics.cached_tokens,
-                metrics.seconds_to_first_token,
-            ),
-            ("predicted", metrics.output_tokens, metrics.decode_seconds),
-        ):
-            timings |= {f"{name}_n": count, f"{name}_ms": 1000 * seconds}
-            timings[f"{name}_per_token_ms"] = 1000 * seconds / max(1, count)
-            timings[f"{name}_per_second"] = count / seconds if seconds else 0.0
-        answer = {"index": 0, "content": content, "stop": True, "stop_type": self._reason}
-        answer |= {
+        read = metrics.prompt_tokens - metrics.cached_tokens
+        timings = {
+            "cache_n": metrics.cached_tokens,
+            **_timings("prompt", read, metrics.seconds_to_first_token),
+            **_timings("predicted", metrics.output_tokens, metrics.decode_seconds),
+        }
+        answer = {"index": 0, "content": content, "stop": True, "stop_type": self._reason} | {
             "model": self._name,
             "truncated": self._is_truncated,
             "tokens_cached": metrics.cached_tokens,
+            "tokens_evaluated": metrics.prompt_tokens,
+            "tokens_predicted": metrics.output_tokens,
+            "timings": timings,
         }
-        answer |= {"tokens_evaluated": metrics.prompt_tokens, "timings": timings}
-        answer["tokens_predicted"] = metrics.output_tokens
         if not (wanted := self._body.response_fields):
             return answer
         answer |= {f"timings/{name}": value for name, value in timings.items()}
         return {name: answer[name] for name in wanted if name in answer}
+
+
+def _timings(name: str, tokens: int, seconds: float) -> Json:
+    return {
+        f"{name}_n": tokens,
+        f"{name}_ms": 1000 * seconds,
+        f"{name}_per_token_ms": 1000 * seconds / max(1, tokens),
+        f"{name}_per_second": tokens / seconds if seconds else 0.0,
+    }

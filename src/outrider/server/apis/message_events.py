@@ -2,12 +2,10 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
 
 from sse_starlette import ServerSentEvent
 
 from outrider.chat.replies.parts import Kind
-from outrider.engine.answer.stream import Stream
 from outrider.server.apis import fields as f
 from outrider.server.apis.reply import BlockReply, Events, as_event, new_id
 from outrider.server.errors import ApiError, Json
@@ -16,11 +14,11 @@ _SIGNATURE = "unsigned"  # clients send back only thinking that has one
 
 
 class MessageReply(BlockReply):
-    def __init__(self, served: f.Served, streams: Sequence[Stream]) -> None:
-        super().__init__(streams)
+    def __init__(self, started: f.Started) -> None:
+        super().__init__(started.streams)
         self._blocks: list[Json] = []
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
-        self._head["model"] = served.name
+        self._head["model"] = started.served.name
 
     def opening(self) -> Events:
         usage = {"input_tokens": self._stream.prompt_tokens, "output_tokens": 0}

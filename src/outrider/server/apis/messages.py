@@ -1,31 +1,24 @@
 """The requests of Anthropic's `/v1/messages` and `/v1/messages/count_tokens`."""
 
-from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from outrider.chat.template import CONTINUE
-from outrider.engine.answer.stream import Stream
 from outrider.engine.request import Request
 from outrider.server.apis import fields as f
 from outrider.server.apis import toolbox
 from outrider.server.apis.builtin_tools import ANTHROPICS
 from outrider.server.apis.content import Content, Part, parts_of, text_part
 from outrider.server.apis.message_events import MessageReply
-from outrider.server.apis.reply import Reply
-from outrider.server.apis.tokens import Question, count_of
+from outrider.server.apis.reply import Reply, not_empty
+from outrider.server.apis.tokens import Question
 from outrider.server.errors import ApiError, Json
 
 # Claude Code begins its system prompt with this line. It changes, and defeats the prefix cache.
 _BILLING = "x-anthropic-billing-header:"
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _WITHOUT_TEXT = ("redacted_thinking", "fallback")  # blocks
-
-
-class Text(f.Open):
-    type: Literal["text"]
-    text: str
 
 
 class Block(Part):
@@ -70,9 +63,8 @@ class Message(f.Open):
                 parts += block.for_chat(where)
         if results and not (parts or calls):
             return results
-        extras = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
-        own = {"role": self.role, "content": parts}
-        return [*results, own | {name: value for name, value in extras.items() if value}]
+        further = not_empty(reasoning_content="\n".join(thoughts), tool_calls=calls)
+        return [*results, {"role": self.role, "content": parts} | further]
 
 
 class Tool(f.Open):
@@ -112,7 +104,7 @@ class MessagesBody(f.Chatting):
     OWN_NAMES: ClassVar = {"response_format": "output_config.format", "stop": "stop_sequences"}
 
     messages: Annotated[f.Items[Message], Field(min_length=1)]
-    system: str | f.Items[Text] = ""
+    system: str | f.Items[f.Text] = ""
     tools: f.Items[Tool] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: f.Thinking | None = None
@@ -149,10 +141,8 @@ class MessagesBody(f.Chatting):
             parallel_tool_calls=not choice.disable_parallel_tool_use,
         )
 
-    def reply(
-        self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
-    ) -> Reply:
-        return MessageReply(served, streams)
+    def reply(self, started: f.Started) -> Reply:
+        return MessageReply(started)
 
     @property
     def only_reads(self) -> bool:
@@ -174,4 +164,4 @@ class MessagesBody(f.Chatting):
 
 class CountBody(MessagesBody, Question):
     def answer(self, served: f.Served) -> Json:
-        return {"input_tokens": count_of(self.translated(served)[0], served, "messages")}
+        return {"input_tokens": self.count_tokens(served)}

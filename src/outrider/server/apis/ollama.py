@@ -9,7 +9,6 @@ from pydantic import BeforeValidator, Field, model_validator
 from outrider.chat.infill import infill
 from outrider.chat.model_defaults import stops_apart
 from outrider.chat.template import CONTINUE
-from outrider.engine.answer.stream import Stream
 from outrider.engine.request import Prompt, Request
 from outrider.models.ollama_store import USUAL_SAMPLING
 from outrider.sampling.options import Sampling
@@ -17,7 +16,7 @@ from outrider.server.apis import chat, foreign
 from outrider.server.apis import fields as f
 from outrider.server.apis.content import sent_image, text_part
 from outrider.server.apis.ollama_reply import ChatReply, GenerateReply, head
-from outrider.server.apis.reply import Reply
+from outrider.server.apis.reply import Reply, not_empty
 from outrider.server.errors import ApiError, Json, blamed
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
@@ -120,10 +119,9 @@ class Message(f.Open):
             f.function_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls
         ]
         images = [sent_image(each, f"{field}images") for each in self.images]
-        further = {"reasoning_content": self.thinking, "tool_calls": calls}
-        further |= {"name": self.tool_name, "tool_call_id": self.tool_call_id}
-        content = [*images, text_part(self.content)]
-        return {"role": self.role, "content": content} | {k: v for k, v in further.items() if v}
+        further = not_empty(reasoning_content=self.thinking, tool_calls=calls)
+        further |= not_empty(name=self.tool_name, tool_call_id=self.tool_call_id)
+        return {"role": self.role, "content": [*images, text_part(self.content)]} | further
 
 
 class Tool(chat.Tool):
@@ -146,10 +144,8 @@ class OllamaChatBody(OllamaBody):
         own |= chat.toolbox_of(self.tools).request_fields("auto")
         return [self._request(messages, served, (), **own)]
 
-    def reply(
-        self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
-    ) -> Reply:
-        return ChatReply(served, requests[0], streams)
+    def reply(self, started: f.Started) -> Reply:
+        return ChatReply(started)
 
 
 class GenerateBody(OllamaBody):
@@ -190,9 +186,5 @@ class GenerateBody(OllamaBody):
             steered.append(messages)
         return [self._request(steered.tokens, served, ())]
 
-    def reply(
-        self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
-    ) -> Reply:
-        with blamed("prompt"):
-            context = None if self.raw or self.images else served.engine.prompt_tokens(requests[0])
-        return GenerateReply(served, requests[0], streams, context)
+    def reply(self, started: f.Started) -> Reply:
+        return GenerateReply(started, has_context=not (self.raw or self.images))

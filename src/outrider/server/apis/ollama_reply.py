@@ -7,13 +7,12 @@ import json
 import time
 from collections.abc import Sequence
 
-from outrider.chat.replies.parts import Part, calls_in, merged, text_of
+from outrider.chat.replies.parts import Part, calls_in, text_of
 from outrider.engine.answer.results import Chunk
-from outrider.engine.answer.stream import Stream
-from outrider.engine.request import Request, is_chat
+from outrider.engine.request import is_chat
 from outrider.server.apis import fields as f
 from outrider.server.apis.logprobs import Logprobs
-from outrider.server.apis.reply import Events, Reply, new_id
+from outrider.server.apis.reply import Events, Reply, joined, new_id, not_empty
 from outrider.server.errors import ApiError, Json
 
 
@@ -33,10 +32,10 @@ def head(model: str, said: Json, reason: str | None = None) -> Json:
 class LinesReply(Reply):
     MEDIA_TYPE = "application/x-ndjson"
 
-    def __init__(self, served: f.Served, request: Request, streams: Sequence[Stream]) -> None:
-        super().__init__(streams)
-        self._served, self._is_chat = served, is_chat(request.prompt)
-        self._logprobs = Logprobs(served.engine, ())
+    def __init__(self, started: f.Started) -> None:
+        super().__init__(started.streams)
+        self._served, self._is_chat = started.served, is_chat(started.request.prompt)
+        self._logprobs = Logprobs(started.served.engine, ())
         self._calls: list[Part] = []  # that have begun; a call is sent only when it is whole
 
     @abc.abstractmethod
@@ -49,12 +48,7 @@ class LinesReply(Reply):
         return b""  # its clients take every line for JSON
 
     def whole(self, answers: Sequence[Sequence[Chunk]]) -> Json:
-        pieces = [piece for chunk in answers[0] for piece in chunk.pieces]
-        parts = merged(part for chunk in answers[0] for part in chunk.parts)
-        return self._last(self._of(Chunk(pieces, answers[0][-1].finish_reason, parts=parts)))
-
-    def opening(self) -> Events:
-        return iter(())
+        return self._last(self._of(joined(answers[0])))
 
     def step(self, choice: int, chunk: Chunk) -> Events:
         if (said := self._of(chunk)) != self._said("", "", []):
@@ -72,12 +66,12 @@ class LinesReply(Reply):
         calls = self._whole_calls() if chunk.finish_reason else []
         said = self._said(content, text_of(chunk.parts, "reasoning"), calls)
         entries = self._logprobs.for_chat(chunk.logprobs or ())["content"]
-        return said | ({"logprobs": entries} if entries else {})
+        return said | not_empty(logprobs=entries)
 
     def _whole_calls(self) -> list[Json]:
         """Arguments must be an object here, so a call that was cut off is left out."""
         calls: list[Json] = []
-        for call in calls_in(merged(self._calls)):
+        for call in calls_in(self._calls):
             with contextlib.suppress(ValueError):
                 arguments = json.loads(call.arguments)
                 function = {"index": len(calls), "name": call.name, "arguments": arguments}
@@ -98,27 +92,20 @@ class LinesReply(Reply):
 
 class ChatReply(LinesReply):
     def _said(self, content: str, thinking: str, calls: list[Json]) -> Json:
-        further = {"thinking": thinking, "tool_calls": calls}
-        given = {name: value for name, value in further.items() if value}
-        return {"message": {"role": "assistant", "content": content} | given}
+        further = not_empty(thinking=thinking, tool_calls=calls)
+        return {"message": {"role": "assistant", "content": content} | further}
 
 
 class GenerateReply(LinesReply):
-    def __init__(
-        self,
-        served: f.Served,
-        request: Request,
-        streams: Sequence[Stream],
-        prompt: list[int] | None,
-    ) -> None:
-        """With the `prompt`'s tokens, the answer has a `context` to go on from."""
-        super().__init__(served, request, streams)
-        self._prompt = prompt
+    def __init__(self, started: f.Started, has_context: bool) -> None:
+        """A `context` is the tokens of the prompt and the answer, for a later request to follow."""
+        super().__init__(started)
+        self._has_context = has_context
 
     def _said(self, content: str, thinking: str, calls: list[Json]) -> Json:
-        return {"response": content} | ({"thinking": thinking} if thinking else {})
+        return {"response": content} | not_empty(thinking=thinking)
 
     def _last(self, said: Json) -> Json:
-        if self._prompt is None:
-            return super()._last(said)
-        return super()._last(said) | {"context": self._prompt + self.streams[0].result().tokens}
+        stream = self.streams[0]
+        context = {"context": stream.prompt + stream.result().tokens} if self._has_context else {}
+        return super()._last(said) | context

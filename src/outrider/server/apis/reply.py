@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 
 from sse_starlette import ServerSentEvent
 
-from outrider.chat.replies.parts import Kind
+from outrider.chat.replies.parts import Kind, merged
 from outrider.engine.answer.results import Chunk
 from outrider.engine.answer.stream import Stream
 from outrider.server.errors import ApiError, Json
@@ -26,6 +26,20 @@ def as_event(event: Json) -> ServerSentEvent:
     return ServerSentEvent(json.dumps(event), event=event.get("type"), sep="\n")
 
 
+def joined(chunks: Sequence[Chunk]) -> Chunk:
+    """Make one long chunk of a whole answer, so that it is written as a streamed one is."""
+    return Chunk(
+        [piece for chunk in chunks for piece in chunk.pieces],
+        chunks[-1].finish_reason,
+        parts=merged(part for chunk in chunks for part in chunk.parts),
+        prompt_logprobs=chunks[0].prompt_logprobs,
+    )
+
+
+def not_empty(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value}
+
+
 class Reply(abc.ABC):
     END = b""  # follows the last event
     MEDIA_TYPE = "text/event-stream"
@@ -37,8 +51,8 @@ class Reply(abc.ABC):
     @abc.abstractmethod
     def whole(self, answers: Sequence[Sequence[Chunk]]) -> Json: ...
 
-    @abc.abstractmethod
-    def opening(self) -> Events: ...
+    def opening(self) -> Events:
+        return iter(())
 
     @abc.abstractmethod
     def step(self, choice: int, chunk: Chunk) -> Events: ...
@@ -46,8 +60,8 @@ class Reply(abc.ABC):
     @abc.abstractmethod
     def closing(self) -> Events: ...
 
-    @abc.abstractmethod
-    def failure(self, error: ApiError) -> Events: ...
+    def failure(self, error: ApiError) -> Events:
+        yield error.for_openai()
 
     def chunks(self, choice: int) -> AsyncIterator[Chunk]:
         """An API that can end an answer early overrides this."""

@@ -4,15 +4,14 @@ import contextlib
 import itertools
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from sse_starlette import ServerSentEvent
 
 from outrider.chat.replies.parts import Kind
 from outrider.engine.answer.results import Chunk
-from outrider.engine.answer.stream import Stream
 from outrider.server.apis.builtin_tools import OPENAIS
-from outrider.server.apis.fields import Served
+from outrider.server.apis.fields import Started
 from outrider.server.apis.logprobs import Logprobs
 from outrider.server.apis.reply import BlockReply, Events, as_event, new_id
 from outrider.server.apis.store import Stored
@@ -31,25 +30,21 @@ class ResponseReply(BlockReply):
 
     def __init__(
         self,
-        served: Served,
-        streams: Sequence[Stream],
+        started: Started,
         echoed: Json,
         history: list[Json] | None,
         origins: Mapping[str, Origin],
     ) -> None:
-        super().__init__(streams)
-        self._served, self._history = served, history
+        super().__init__(started.streams)
+        self._served, self._history = started.served, history
         self._origins, self._origin = origins, Origin("function", "")  # of the latest call
         self._custom = CustomInput()
-        self._logprobs = Logprobs(served.engine, kept_special=())
+        self._logprobs = Logprobs(started.served.engine, kept_special=())
         self._unsent: list[Json] = []  # logprobs of the content in the step at hand
         self._sent: list[Json] = []  # those of the open message
         self._items: list[Json] = []
         self._numbers = itertools.count()
-        self._response = echoed | {
-            "object": "response",
-            "model": served.name,
-        }
+        self._response = echoed | {"object": "response", "model": started.served.name}
         self._response |= {"created_at": int(time.time()), "status": "in_progress", "output": []}
         self._response |= {"error": None, "incomplete_details": None, "usage": None}
 

@@ -1,18 +1,16 @@
 """The request of `/v1/responses`."""
 
-from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PrivateAttr
 
-from outrider.engine.answer.stream import Stream
 from outrider.engine.request import Request
 from outrider.server.apis import fields as f
 from outrider.server.apis.reply import Reply, new_id
 from outrider.server.apis.response_events import ResponseReply
 from outrider.server.apis.response_items import Item, added_tools, chat_of
 from outrider.server.apis.store import home_of
-from outrider.server.apis.tokens import Question, count_of
+from outrider.server.apis.tokens import Question
 from outrider.server.apis.toolbox import Tool, Toolbox
 from outrider.server.errors import ApiError, Json
 
@@ -87,11 +85,9 @@ class ResponsesBody(f.Chatting):
             **self._toolbox.request_fields(self.tool_choice),
         )
 
-    def reply(
-        self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
-    ) -> Reply:
+    def reply(self, started: f.Started) -> Reply:
         history = self._history if self.store and not self.only_reads else None
-        return ResponseReply(served, streams, self._echoed(), history, self._toolbox.origins)
+        return ResponseReply(started, self._echoed(), history, self._toolbox.origins)
 
     @property
     def only_reads(self) -> bool:
@@ -152,5 +148,4 @@ class ResponsesBody(f.Chatting):
 
 class InputTokensBody(ResponsesBody, Question):
     def answer(self, served: f.Served) -> Json:
-        count = count_of(self.translated(served)[0], served, "input")
-        return {"object": "response.input_tokens", "input_tokens": count}
+        return {"object": "response.input_tokens", "input_tokens": self.count_tokens(served)}

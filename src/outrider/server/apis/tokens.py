@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
 
-from outrider.engine.request import Request
 from outrider.server.apis import fields as f
 from outrider.server.apis.chat import Message, Tool, chat_of, toolbox_of
 from outrider.server.errors import ApiError, Json, blamed
@@ -16,12 +15,6 @@ class Question(f.Body, abc.ABC):
 
     @abc.abstractmethod
     def answer(self, served: f.Served) -> Json: ...
-
-
-def count_of(request: Request, served: f.Served, field: str) -> int:
-    """Count the tokens of a request's prompt, which stands in this field."""
-    with blamed(field):
-        return len(served.engine.prompt_tokens(request))
 
 
 class TokenizeBody(Question):

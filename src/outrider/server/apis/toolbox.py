@@ -116,22 +116,21 @@ class Toolbox:
             self._hosted[ascii(tool.type[:40])] = None
             return None
         own_name = tool.type if tool.is_builtin else _checked_name(tool, field)
-        name, description, schema = (
-            function_name(own_name, namespace),
-            tool.description,
-            tool.parameters,
-        )
+        name = function_name(own_name, namespace)
         if name not in self._functions and len(self._functions) == MOST_TOOLS:
             message = (
                 f"There are more than the limit of {MOST_TOOLS} tools, with those in namespaces."
             )
             raise ApiError(message, field)
+        description, schema = tool.description, tool.parameters
         if tool.type == "custom":
             description, schema = _as_function(tool, f"{field}.format")
         elif tool.is_builtin:
             builtin = OPENAIS[tool.type]
             description, schema = description or builtin.description, schema or builtin.parameters
-        self._functions[name] = f.function_tool(name, description, schema, tool.strict)
+        given = {"description": description, "parameters": schema, "strict": tool.strict or None}
+        function = {"name": name} | {k: v for k, v in given.items() if v is not None}
+        self._functions[name] = {"type": "function", "function": function}
         self.origins[name] = Origin(tool.type, own_name, namespace)
         return name
 
