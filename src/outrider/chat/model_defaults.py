@@ -62,8 +62,6 @@ def model_defaults(generation: Config) -> Sampling:
 
 def _read(option: str, value: object) -> Any:
     """Authors switch an option off as vLLM or llama.cpp does: with -1, or with 0."""
-    if option == "logit_bias" and isinstance(value, dict):  # JSON has made text of the ids
-        return {int(key) if str(key).isdecimal() else key: bias for key, bias in value.items()}
     if not isinstance(value, int | float) or isinstance(value, bool) or option in _MAY_BE_NEGATIVE:
         return value
     if value < 0 or (value == 0 and option in _CANNOT_BE_ZERO):

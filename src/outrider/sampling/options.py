@@ -59,7 +59,7 @@ class Sampling:
     repetition_window: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = None
+    logit_bias: Mapping[int, float] | None = None  # an id may also be text, as in JSON
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     response_format: "Mapping[str, Any] | type[BaseModel] | None" = None
@@ -173,10 +173,7 @@ def _checked(name: str, value: object) -> object:
     if name == "response_format":
         return _checked_format(value)
     if name == "logit_bias" and isinstance(value, Mapping):
-        return {
-            whole_number("A token in logit_bias", token, 0): real_number(name, bias, -100, 100)
-            for token, bias in value.items()
-        }
+        return {_token_of(key): real_number(name, bias, -100, 100) for key, bias in value.items()}
     if name == "stop_tokens" and isinstance(value, Iterable):
         return tuple(whole_number("A token in stop_tokens", token, 0) for token in value)
     if name in ("stop", "keep_special") and isinstance(value, Iterable):
@@ -190,3 +187,8 @@ def _checked(name: str, value: object) -> object:
         return stops
     kind = "a mapping of token ids to numbers" if name == "logit_bias" else "a list"
     raise OutriderError(f"{name} must be {kind}, not {reprlib.repr(value)}.")
+
+
+def _token_of(key: object) -> int:
+    is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 20
+    return whole_number("A token in logit_bias", int(str(key)) if is_digits else key, 0)

@@ -180,7 +180,8 @@ class Generating(Body, abc.ABC):
 
     def _sampling(self, engine: Engine, **own: Any) -> Sampling:
         usual = 1.0 if engine.default_sampling.temperature is None else None
-        bias = dict.fromkeys(engine.end_tokens if self.ignore_eos else (), -100.0)
+        bias: dict[Any, float] = dict.fromkeys(engine.end_tokens if self.ignore_eos else (), -100)
+        bias |= self.logit_bias
         seed = engine.default_sampling.seed if self.seed is None else self.seed
         with blamed("logit_bias", self.OWN_NAMES):
             return Sampling(
@@ -191,7 +192,7 @@ class Generating(Body, abc.ABC):
                 repetition_window=None if self.repeat_last_n < 0 else self.repeat_last_n,
                 seed=drawn_seed() if seed is None or seed == -1 else seed % 2**64,
                 stop_tokens=[*self.stop_token_ids, *own.pop("stop_tokens", ())] or None,
-                logit_bias=bias | {int(token): each for token, each in self.logit_bias.items()},
+                logit_bias=bias,
                 **own,
             )
 
