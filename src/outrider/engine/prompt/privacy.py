@@ -56,6 +56,18 @@ class _Answer(NamedTuple):
     said: _Said
 
 
+class _Prefixes:
+    """Digests of the starts of one text. Its tokens are converted only once for all of them."""
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self._numbers, self._spans = memoryview(array("i", tokens)), list(spans_in(tokens))
+
+    def digest(self, length: int) -> bytes:
+        digest = xxhash.xxh3_128(self._numbers[:length])
+        digest.update(b"".join(span.key for start, span in self._spans if start < length))
+        return digest.digest()
+
+
 class RecentAnswers:
     """Knows where the latest answers ended. The engine's thread adds them, and any may ask."""
 
@@ -69,7 +81,7 @@ class RecentAnswers:
         parts = request.parts
         calls = [(call.name, call.arguments) for call in calls_in(parts)]
         said = _said(text_of(parts, "content"), calls, text_of(parts, "reasoning"))
-        digest = xxhash.xxh3_128_digest(as_bytes(tokens[:start]))
+        digest = _Prefixes(tokens).digest(start)
         self._answers.append(_Answer(request.salt, start, digest, array("i", tokens[start:]), said))
 
     def clear(self) -> None:
@@ -85,13 +97,11 @@ class RecentAnswers:
     def _answer_ends(
         self, salt: str, tokens: Sequence[int], said: _Said | None
     ) -> Iterator[AnswerEnd]:
-        numbers, keys = memoryview(array("i", tokens)), [(n, s.key) for n, s in spans_in(tokens)]
+        prefixes = _Prefixes(tokens)
         for answer in list(self._answers):
             if answer.salt != salt or answer.start > len(tokens):
                 continue
-            digest = xxhash.xxh3_128(numbers[: answer.start])
-            digest.update(b"".join(key for start, key in keys if start < answer.start))
-            if digest.digest() != answer.digest:
+            if prefixes.digest(answer.start) != answer.digest:
                 continue
             following = tokens[answer.start : answer.start + len(answer.tokens)]
             shared = shared_length(following, answer.tokens)
