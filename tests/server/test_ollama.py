@@ -214,3 +214,17 @@ def test_a_repeat_last_n_of_minus_1_overrides_the_models_window(client, engine, 
     for options in ({}, {"repeat_last_n": -1}):
         client.chat("m", HELLO, options=options | {"num_predict": 1})
     assert [each.sampling.repetition_window for each in asked] == [None, engine.max_context]
+
+
+def test_think_counts_beside_a_context(marked, monkeypatch):
+    source = scripted.template(opening="{{ '<think>' if enable_thinking }}")
+    engine = Engine(Model(marked, chat_template=source), threads=1, drafters="none")
+    script = scripted.Script(engine, monkeypatch)
+    script("One.", "Hm.</think>Two.")
+    with scripted.served_here(engine, Settings(8)) as url:
+        client = ollama.Client(url, trust_env=False)
+        first = client.generate("m", "Count", think=False)
+        second = client.generate("m", "More", think=True, context=first.context)
+    assert script.prompts[1].endswith("More<|stop|><|turn|>assistant: <think>")
+    assert (second.thinking, second.response) == ("Hm.", "Two.")
+    assert second.context == engine.encode(f"{script.prompts[1]}Hm.</think>Two.<|stop|>")

@@ -17,7 +17,7 @@ from outrider.drafters.forced import Forced
 from outrider.drafters.protocol import Drafter
 from outrider.engine.answer.results import Result
 from outrider.engine.answer.text import AnswerText
-from outrider.engine.prompt.encoder import Encoder
+from outrider.engine.prompt.encoder import Encoder, FollowUp
 from outrider.engine.prompt.expecting import Expecting
 from outrider.engine.prompt.privacy import RecentAnswers, drafters_salt
 from outrider.engine.prompt.reply_rules import Format, ReplyRules, reply_rules
@@ -60,13 +60,15 @@ class Admission:
     def admit(self, request: Request, drafters: list[Drafter]) -> RequestSequence:
         arrived, tokenizer = time.perf_counter(), self._encoder.tokenizer
         options = self._options(request.sampling)
-        request = self._truncated(request, options.max_tokens)
+        answers_chat = is_chat(request.prompt)
+        request = self._truncated(self._after_earlier(request), options.max_tokens)
         prompt, variables = self._encoder.fitted(request)
         text = self._text(request, self._encoder.encode_to_answer(prompt, variables), options)
-        rules = ReplyRules(format := options.format)
+        rules, begun = ReplyRules(format := options.format), None
         if is_chat(prompt):
             text.messages = without_marks(prompt) if PICTURES in variables else prompt
             begun = str(prompt[-1].get("content")) if variables.get(CONTINUE) else None
+        if answers_chat:
             tools = request.checked_tools
             rules = reply_rules(tokenizer, text.tokens, begun, format, tools, self._compiled)
         if rules.format:
@@ -79,7 +81,7 @@ class Admission:
         steering, pool = self._thought_ending(request, rules), self._target.pool
         sampler = Sampler(options, text.seed, text.tokens, ends, text.grammar, pool, steering)
         answer = AnswerText(
-            tokenizer, options, is_chat(prompt), rules.splitting, request.skip_special_tokens
+            tokenizer, options, answers_chat, rules.splitting, request.skip_special_tokens
         )
         limit = self._limit(len(text.tokens), options.max_tokens)
         sequence = RequestSequence(request, text, drafters, sampler, answer, limit, arrived)
@@ -138,6 +140,14 @@ class Admission:
     def prompt_tokens(self, request: Request) -> list[int]:
         request = self._truncated(request, self._options(request.sampling).max_tokens)
         return self._encoder.encode(*self._encoder.fitted(request))
+
+    def _after_earlier(self, request: Request) -> Request:
+        """Turn a follow-up into a request for the tokens of its whole conversation."""
+        if not isinstance(request, FollowUp):
+            return request
+        earlier, variables = request.earlier, request.chat_template_kwargs
+        added = self._encoder.encode_after(earlier, request.prompt, variables)
+        return dataclasses.replace(request, prompt=[*earlier, *added])
 
     def _truncated(self, request: Request, max_tokens: int | None) -> Request:
         """A chat that is cut short leaves up to a quarter of the context for its answer."""

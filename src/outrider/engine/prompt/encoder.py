@@ -35,6 +35,13 @@ def token_ids(name: str, tokens: Iterable[int], model_name: str, vocab_size: int
     ]
 
 
+@dataclass(frozen=True, kw_only=True)
+class FollowUp(Request):
+    """A request whose chat goes on from a conversation that is known only by its tokens."""
+
+    earlier: Sequence[int]
+
+
 @dataclass(frozen=True)
 class Encoder:
     model_name: str
@@ -98,15 +105,18 @@ class Encoder:
         self.check_fits(tokens)
         return tokens
 
-    def encode_after(self, earlier: Sequence[int], prompt: Prompt) -> list[int]:
+    def encode_after(
+        self, earlier: Sequence[int], prompt: Prompt, variables: Variables | None = None
+    ) -> list[int]:
         """Encode a part that continues the earlier tokens, if there are any."""
+        request = Request(prompt, chat_template_kwargs=variables)
         if not earlier:
-            return self.encode(*self.fitted(Request(prompt)))
+            return self.encode(*self.fitted(request))
         if not is_chat(prompt):
             return self._plain_tokens(prompt, opening=False)
         # A template only writes whole conversations. So write one, and keep what follows a mark.
         before = [{"role": "user", "content": "."}, {"role": "assistant", "content": _MARK}]
-        chat, variables = self.fitted(Request([*before, *prompt]))
+        chat, variables = self.fitted(request, [*before, *prompt])
         whole = self.tokenizer.render_guarded(cast(Sequence[Message], chat), variables)
         tokens = self._rendered_tokens(whole.partition(_MARK)[2], variables, opening=False)
         turn_has_ended = tokens[:1] == [earlier[-1]]

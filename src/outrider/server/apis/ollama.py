@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from outrider.chat.infill import infill
 from outrider.chat.model_defaults import stops_apart
 from outrider.chat.template import CONTINUE
+from outrider.engine.prompt.encoder import FollowUp
 from outrider.engine.request import Prompt, Request
 from outrider.models.ollama_store import USUAL_SAMPLING
 from outrider.sampling.options import Sampling
@@ -179,12 +180,11 @@ class GenerateBody(OllamaBody):
         messages = [*[{"role": "system", "content": self.system}] * bool(self.system), asked]
         if self.context and self.images:
             raise ApiError("Images cannot follow a context. Use /api/chat.", "context")
+        request = self._request(messages, served, (), **self._chat_fields(served))
         if not self.context:
-            return [self._request(messages, served, (), **self._chat_fields(served))]
+            return [request]
         with blamed("context"):
-            steered = engine.context(self.context)
-            steered.append(messages)
-        return [self._request(steered.tokens, served, ())]
+            return [FollowUp(**vars(request), earlier=engine.encode(self.context, check=True))]
 
     def reply(self, started: f.Started) -> Reply:
         return GenerateReply(started, has_context=not (self.raw or self.images))
