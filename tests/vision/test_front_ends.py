@@ -99,3 +99,18 @@ def test_a_response_that_is_too_large_to_keep_pushes_no_other_out(monkeypatch):
     kept.put(caller, "text", store.Stored([{"content": "Hi"}]))
     kept.put(caller, "photo", store.Stored([{"image_url": in_base64(noise(0, 200, 200))}]))
     assert kept.get(caller, "text") and not kept.get(caller, "photo")
+
+
+def test_the_turns_of_a_stored_conversation_share_its_image(monkeypatch):
+    photo, caller = {"image_url": in_base64(noise(0, 200, 200))}, Caller((), "", "")
+    monkeypatch.setattr(store, "LARGEST_STORE", 3 * len(photo["image_url"]) // 2)
+    kept = store.ItemStore()
+    kept.put(caller, "text", store.Stored([{"content": "Hi"}]))
+    turns = [store.Stored([photo, {"content": str(n)}], {"output": []}) for n in range(9)]
+    for number, turn in enumerate(turns):
+        kept.put(caller, str(number), turn)
+    kept.delete_response(caller, "0")
+    assert [kept.get(caller, str(number)) for number in range(9)] == [None, *turns[1:]]
+    assert kept.get(caller, "text")
+    kept.put(Caller((), "another", ""), "0", turns[0])  # whose copy needs the room of all nine
+    assert not kept.get(caller, "8") and kept.get(caller, "text")
