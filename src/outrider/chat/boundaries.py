@@ -18,7 +18,7 @@ _SYSTEM, _USER, _ASSISTANT = (
     {"role": role, "content": _TEXT} for role in ("system", "user", "assistant")
 )
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
-_SAMPLES: list[list[Message]] = [
+SAMPLE_CHATS: list[list[Message]] = [
     [_USER, _ASSISTANT, _USER],
     [_SYSTEM, _USER],
     [
@@ -65,7 +65,7 @@ class Boundaries:
 
 
 def _separators(template: ChatTemplate) -> Iterator[str]:
-    for messages in _SAMPLES:
+    for messages in SAMPLE_CHATS:
         for variables in ({}, {"enable_thinking": True}, {"enable_thinking": False}):
             with contextlib.suppress(OutriderError):
                 yield from template.render(messages, variables).split(_TEXT)[1:]

@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from outrider.chat.markers import random_digits
-from outrider.chat.template import ChatTemplate, Message
-from outrider.chat.unreadable import question_in
+from outrider.chat.template import ChatTemplate, Message, fields_of
+from outrider.chat.unreadable import parts_in, question_in
 from outrider.errors import OutriderError
 from outrider.files.images import Picture
 
@@ -122,10 +122,9 @@ def arranger_of(template: ChatTemplate) -> Callable[[Message], Message]:
 
 def _parts(message: object) -> list[Any]:
     """As in Ollama's library, a message may also list `images` beside its content."""
-    fields = message if isinstance(message, Mapping) else {}
-    content, listed = fields.get("content"), fields.get("images") or []
-    parts = content if isinstance(content, list) else [{"text": content}] if content else []
-    return [*map(image_part, listed if isinstance(listed, list | tuple) else [listed]), *parts]
+    listed = fields_of(message).get("images") or []
+    sources = listed if isinstance(listed, list | tuple) else [listed]
+    return [*map(image_part, sources), *parts_in(message)]
 
 
 def _with_content(message: Message, parts: list[Any]) -> Message:
@@ -133,11 +132,11 @@ def _with_content(message: Message, parts: list[Any]) -> Message:
 
 
 def _is_image(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in _KINDS
+    return fields_of(part).get("type") in _KINDS
 
 
 def _is_text(part: object) -> bool:
-    fields = part if isinstance(part, Mapping) else {}
+    fields = fields_of(part)
     return fields.get("type", "text") == "text" and isinstance(fields.get("text"), str)
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import tokenizers
 
-from outrider.chat.template import Message, Variables
+from outrider.chat.template import Message, Variables, fields_of
 from outrider.errors import OutriderError
 from outrider.models.text.long_texts import compact, spans
 
@@ -112,7 +112,7 @@ class Markers:
             return "".join(pieces)
 
         def edited(message: Any) -> Any:
-            if not isinstance(message, Mapping) or message.get("role") != "assistant":
+            if fields_of(message).get("role") != "assistant":
                 return _mapped(edit, message)
             return {
                 _mapped(edit, key): _mapped(around_marks if key == "content" else edit, value)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from outrider.chat.replies.dialect import PROBE_TOOL
 from outrider.chat.template import ChatTemplate, Message
 
-# Each message's role, or for the assistant's "call", "empty", "call", "calls" or "text+call".
+# Each message's role. An assistant's may also be "empty", "call", "calls" or "text+call".
 Shape = tuple[str, ...]
 
 _TEXT = re.compile(r"a_text_\d+_")

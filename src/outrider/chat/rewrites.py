@@ -3,21 +3,18 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from outrider.chat.replies.forms import ID_PATTERN
-from outrider.chat.template import REASONING_KEYS, Message
+from outrider.chat.template import REASONING_KEYS, Message, fields_of
 
 Chat = list[Message]
 
 
 def opening_systems(chat: Sequence[Message]) -> Chat:
     """Return the system's messages that a chat begins with. It need not have been checked yet."""
-
-    def is_systems(message: Message) -> bool:
-        return isinstance(message, Mapping) and message.get("role") in ("system", "developer")
-
-    return list(itertools.takewhile(is_systems, chat))
+    roles = ("system", "developer")
+    return list(itertools.takewhile(lambda each: fields_of(each).get("role") in roles, chat))
 
 
 def with_opening_systems_joined(chat: Chat) -> Chat:

@@ -129,9 +129,13 @@ class ChatTemplate:
         return source
 
 
+def fields_of(given: object) -> Mapping[str, Any]:
+    """Read a message or a part that may be anything. `normalised` refuses a wrong one later."""
+    return given if isinstance(given, Mapping) else {}
+
+
 def normalised(message: Message, number: int) -> Message:
-    fields = dict(message) if isinstance(message, Mapping) else {}
-    fields = {key: value for key, value in fields.items() if value is not None}
+    fields = {key: value for key, value in fields_of(message).items() if value is not None}
     content = fields.get("content", "" if fields.get("tool_calls") else None)
     if isinstance(content, list):
         content = fields["content"] = "\n".join(_text_of(part, number) for part in content)
@@ -143,7 +147,7 @@ def normalised(message: Message, number: int) -> Message:
 
 
 def _text_of(part: object, number: int) -> str:
-    fields = part if isinstance(part, Mapping) else {}
+    fields = fields_of(part)
     if (kind := fields.get("type", "text")) != "text":
         raise OutriderError(
             f"Message {number} has a part of type {str(kind)[:40]!r}. Only text can be read."

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from outrider.chat import modelfile
-from outrider.chat.boundaries import Boundaries
+from outrider.chat.boundaries import SAMPLE_CHATS, Boundaries
 from outrider.chat.fitting import Fitting
 from outrider.chat.markers import Markers, unguarded
 from outrider.chat.replies.dialect import Dialect
@@ -19,17 +19,6 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.models.purpose import wrong_purpose
 from outrider.models.text.tokenizer import Tokenizer, encoding_errors, find_tokenizer
-
-_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
-_SAMPLE_CHATS: list[list[Message]] = [
-    [*GREETING, {"role": "assistant", "content": "."}, *GREETING],
-    [{"role": "system", "content": "."}, *GREETING],
-    [
-        *GREETING,
-        {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-        {"role": "tool", "content": ".", "tool_call_id": "123456789", "name": "f"},
-    ],
-]
 
 
 class ChatTokenizer(Tokenizer):
@@ -97,7 +86,7 @@ class ChatTokenizer(Tokenizer):
     def _markers(self) -> Markers:
         """The special tokens, and any others that part a chat's turns, as DeepSeek's do."""
         chat = "<tool_call></tool_call><tool_response></tool_response>"
-        chat += "".join(map(self.template.attempt, _SAMPLE_CHATS))
+        chat += "".join(map(self.template.attempt, SAMPLE_CHATS))
 
         def parts_turns(spelling: str) -> bool:
             return spelling in chat and spelling[0] in "<[" and "think" not in spelling.lower()

@@ -4,10 +4,10 @@ A client sends its whole history with every turn, so refusing an old part would 
 conversation for good. Only a part of the question that is being asked is refused.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from outrider.chat.template import Message
+from outrider.chat.template import Message, fields_of
 from outrider.errors import OutriderError
 
 _HOW_TO_SEE = (
@@ -25,12 +25,7 @@ def unreadable(kind: str, field: str) -> dict[str, str]:
 def with_text_only(messages: Sequence[Message]) -> list[Message]:
     """Put a line in the place of each part that cannot be read, or refuse it."""
     asked = question_in(messages)
-    return [
-        _with_text_only(message, number, is_asked=number == asked)
-        if isinstance(message, Mapping)
-        else message
-        for number, message in enumerate(messages, 1)
-    ]
+    return [_with_text_only(each, n, is_asked=n == asked) for n, each in enumerate(messages, 1)]
 
 
 def question_in(messages: Sequence[Message]) -> int | None:
@@ -38,7 +33,7 @@ def question_in(messages: Sequence[Message]) -> int | None:
 
     One that follows a tool's result does not count, as some agents send a tool's image that way.
     """
-    roles = [message.get("role") if isinstance(message, Mapping) else None for message in messages]
+    roles = [fields_of(message).get("role") for message in messages]
     for number, role in reversed(list(enumerate(roles, 1))):
         if role == "user":
             return None if number > 1 and roles[number - 2] == "tool" else number
@@ -47,18 +42,22 @@ def question_in(messages: Sequence[Message]) -> int | None:
     return None
 
 
+def parts_in(message: object) -> list[Any]:
+    content = fields_of(message).get("content")
+    return content if isinstance(content, list) else [{"text": content}] if content else []
+
+
 def _with_text_only(message: Message, number: int, is_asked: bool) -> Message:
-    content = message.get("content")
-    listed = [{"type": kind} for key, kind in _LISTS.items() if message.get(key)]
-    if not (listed or isinstance(content, list)):
+    fields = fields_of(message)
+    listed = [{"type": kind} for key, kind in _LISTS.items() if fields.get(key)]
+    if not (listed or isinstance(fields.get("content"), list)):
         return message
-    parts = content if isinstance(content, list) else [{"text": content}] if content else []
-    texts = [_text_part(part, number, is_asked) for part in [*parts, *listed]]
+    texts = [_text_part(part, number, is_asked) for part in [*parts_in(message), *listed]]
     return {k: v for k, v in message.items() if k not in _LISTS} | {"content": texts}
 
 
 def _text_part(part: Any, number: int, is_asked: bool) -> Any:
-    if not isinstance(part, Mapping) or (kind := str(part.get("type", "text"))[:40]) == "text":
+    if (kind := str(fields_of(part).get("type", "text"))[:40]) == "text":
         return part
     if is_asked:
         field = str(part["field"]) if "field" in part else None

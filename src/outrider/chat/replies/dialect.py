@@ -15,12 +15,7 @@ from outrider.chat.replies.forms import (
     Thinking,
 )
 from outrider.chat.replies.parts import Phase
-from outrider.chat.template import (
-    GREETING,
-    ChatTemplate,
-    Message,
-    Variables,
-)
+from outrider.chat.template import GREETING, ChatTemplate, Message, Variables
 
 BARE_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 PROBE_TOOL = {"type": "function", "function": {"name": "a_probe", **BARE_FUNCTION}}
@@ -57,7 +52,7 @@ class Dialect:
     def calls(self) -> CallForm:
         """A form in our table goes before the model's own description, as we know its blanks."""
         told, lfm = self._template.attempt(GREETING, tools=[PROBE_TOOL]), CALL_FORMS["lfm"]
-        text = told + self._text_with_call if "a_probe" in told else ""
+        text = told + self._template.attempt(_CHAT, tools=[PROBE_TOOL]) if "a_probe" in told else ""
         known = (name for sign, name in SIGNS.items() if sign.replace(NAME, "a_probe") in text)
         if name := next(known, None):
             return CALL_FORMS[name]
@@ -90,7 +85,3 @@ class Dialect:
     @property
     def writes_think_tags(self) -> bool:
         return self.thinking in (None, THINK_TAGS)
-
-    @functools.cached_property
-    def _text_with_call(self) -> str:
-        return self._template.attempt(_CHAT, tools=[PROBE_TOOL])

@@ -59,9 +59,8 @@ class CallForm(NamedTuple):
     lead: str = ""
     closing: str = ""
     other_head: str | None = None  # that the family also writes
-    only_at_start: bool = (
-        False  # no text may come first, and only the whole head tells it from JSON
-    )
+    # No text may come first, and only the whole head tells a call from JSON.
+    only_at_start: bool = False
     exact: bool = True  # False if we do not know where the model puts blanks
 
 

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from outrider.chat.replies.argument_grammar import ArgumentRules, held
 from outrider.chat.replies.forms import CALL_FORMS, NAME, CallForm, Thinking
 from outrider.chat.replies.parts import Phase
 from outrider.chat.replies.scanner import with_gaps
-from outrider.chat.replies.tools import Function, Tools, is_free_text
+from outrider.chat.replies.tools import Function, Tools
 from outrider.chat.replies.varying import converted, usual
 from outrider.sampling.lark import Rules, literal, regex
 from outrider.sampling.schemas import Schema
@@ -16,43 +17,34 @@ _BLANKS = r"/\s{0,8}/"
 _GAP = r"/\s{1,4}/?"  # after a thought or a call
 
 
-def reply_grammar(
-    thinking: Thinking | None,
-    phase: Phase,
-    form: CallForm | None,
-    tools: Tools | None,
-    answer: Schema | None,
-) -> str:
-    """`answer` is the schema of an answer that is no call. Without one, that is any text.
+class ReplyShape(NamedTuple):
+    thinking: Thinking | None
+    phase: Phase
+    form: CallForm
+    tools: Tools
+    answer: Schema | None  # of an answer that is no call. Without one, that is any text.
 
-    The reply may also end inside its thought. `ThoughtEnding` decides whether it really does.
-    """
+
+def reply_grammar(shape: ReplyShape) -> str:
+    """The reply may also end inside its thought. `ThoughtEnding` decides whether it really does."""
     rules = Rules()
-    write = _in_messages if thinking and thinking.answer else _in_one_text
-    return rules.grammar(write(rules, thinking, phase, form, tools, answer))
+    write = _in_messages if shape.thinking and shape.thinking.answer else _in_one_text
+    return rules.grammar(write(rules, shape))
 
 
-def _in_one_text(
-    rules: Rules,
-    thinking: Thinking | None,
-    phase: Phase,
-    form: CallForm | None,
-    tools: Tools | None,
-    answer: Schema | None,
-) -> str:
-    is_free = is_free_text(answer, tools)
-    opens_by_head = bool(is_free and form and form.only_at_start)
-    calls = (
-        _Calls(rules, form, tools).rule(opens_by_head) if form and tools and tools.callable else ""
-    )
+def _in_one_text(rules: Rules, shape: ReplyShape) -> str:
+    thinking, phase, form, tools, answer = shape
+    is_free = answer is None and not tools.required
+    opens_by_head = is_free and form.only_at_start
+    calls = _Calls(rules, form, tools).rule(opens_by_head) if tools.callable else ""
 
     def body(text: str) -> str:
         """Return the ways in which the reply goes on. `text` is what it may write freely."""
-        if form and tools and tools.forbidden:
+        if tools.forbidden:
             text = rules.add(f"{text} & ~({_with_trigger(form)})", lexeme=True)
         words = text if answer is None else rules.json(answer)
-        choices = [] if tools and tools.required else [words]
-        if form and calls:
+        choices = [] if tools.required else [words]
+        if calls:
             trigger = _trigger(form)
             if is_free:
                 trigger = "" if opens_by_head else rules.add(f"{text} {trigger}", lazy=True)
@@ -75,34 +67,28 @@ def _in_one_text(
     return "reply" if is_free or phase is Phase.MAY_THINK else body("TEXT")
 
 
-def _in_messages(
-    rules: Rules,
-    thinking: Thinking | None,
-    phase: Phase,
-    form: CallForm | None,
-    tools: Tools | None,
-    answer: Schema | None,
-) -> str:
+def _in_messages(rules: Rules, shape: ReplyShape) -> str:
     """Thoughts and messages to the user may follow one another, until calls or the end."""
+    thinking, phase, form, tools, answer = shape
     assert thinking is not None
     closed = rules.add(f"TEXT {literal(thinking.close)}", lazy=True)
     text, preamble = f"({closed} message | TEXT)", literal(thinking.preamble)
     # Where the answer is no free text, a preamble must lead to a call.
-    has_preamble = bool(preamble and tools and tools.callable and not is_free_text(answer, tools))
+    has_preamble = bool(preamble and tools.callable and (answer is not None or tools.required))
     choices = [f"{literal(thinking.open)} {text}"]
-    if not (tools and tools.required):
+    if not tools.required:
         header = f"({_exactly(thinking.answer)})" + f" & ~{preamble}" * has_preamble
         header = rules.add(header, lexeme=True)
         choices.append(f"{header} {text if answer is None else rules.json(answer)}")
     calls = []
-    if form and tools and tools.callable:
+    if tools.callable:
         trigger = _trigger(form) if form.exact else rules.add(_trigger(form), lazy=True)
         calls.append(f"{trigger} {_Calls(rules, form, tools).rule(opens_by_head=False)}")
         choices += [f"{preamble} {closed} {calls[0]}"] * has_preamble
     rules.lines.append(f"message: {' | '.join(choices + calls)}")
     if phase is not Phase.ANSWERING:
         return text if phase is Phase.THINKING else "message"
-    if tools and tools.required:
+    if tools.required:
         return " | ".join(calls)
     return text if answer is None else " | ".join([rules.json(answer), *calls])
 
@@ -118,9 +104,8 @@ def _trigger(form: CallForm) -> str:
 def _with_trigger(form: CallForm) -> str:
     """Return the texts that a call may stand in."""
     if form.only_at_start or not form.trigger:
-        return (
-            f"{literal(form.trigger + usual(form.head).partition(NAME)[0].partition(':')[0])} TEXT"
-        )
+        opening = usual(form.head).partition(NAME)[0].partition(":")[0]
+        return f"{literal(form.trigger + opening)} TEXT"
     if form != CALL_FORMS["list"]:
         return f"TEXT {literal(form.trigger)} TEXT"
     # A trigger that we teach takes several tokens, and an answer would be left with the first ones.
@@ -191,6 +176,5 @@ class _Calls:
         return f'{self._rules.add(" | ".join(spaced), lazy=True)} " "?'
 
     def _arguments(self, function: Function) -> str:
-        return ArgumentRules(self._rules, self._form.arguments, held(function)).rule(
-            self._form.exact
-        )
+        arguments = ArgumentRules(self._rules, self._form.arguments, held(function))
+        return arguments.rule(self._form.exact)

@@ -184,11 +184,8 @@ class ReplyReader:
         return found
 
     def _read_calls(self, head: Found) -> Reading[None]:
-        scanner, form, write = (
-            self._scanner,
-            self._form,
-            functools.partial(self._write, "arguments"),
-        )
+        scanner, form = self._scanner, self._form
+        write = functools.partial(self._write, "arguments")
         assert form is not None
         next_call = _NEVER if form.between is None else self._call_pattern(form.between)
         while head:

@@ -42,10 +42,8 @@ class ThoughtEnding:
         return self._closing.popleft() if self._closing else token
 
     def advance(self, token: int) -> None:
-        piece, close = (
-            self._decoder.decode(self._tokenizer.spelt_bytes(token)),
-            self._thinking.close,
-        )
+        piece = self._decoder.decode(self._tokenizer.spelt_bytes(token))
+        close = self._thinking.close
         self._text += piece
         self._spent += self._is_open
         if close in self._text[-len(piece) - len(close) :]:

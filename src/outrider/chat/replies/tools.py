@@ -66,15 +66,12 @@ class Tools:
         )
 
 
-def is_free_text(format: object, tools: Tools | None) -> bool:
-    """Tell whether a reply may be any text, as it is held neither to a format nor to a call."""
-    return format is None and not (tools and tools.required)
+NO_TOOLS = Tools([], {}, required=False, several=False, forbidden=False)
 
 
 def _as_text(tools: Sequence[Tool]) -> str:
-    with contextlib.suppress(
-        TypeError, ValueError, RecursionError
-    ):  # `_function` says what is wrong
+    """Where they are no JSON, `_function` says what is wrong."""
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
         return json.dumps(tools, ensure_ascii=False)
     return ""
 

@@ -37,13 +37,13 @@ def with_tools(messages: Sequence[Message], tools: Sequence[Tool], form: CallFor
 
 
 def with_calls_as_text(messages: Sequence[Message], form: CallForm) -> list[Message]:
-    plain = []
+    plain: list[Message] = []
     for message in map(dict, messages):
         if calls := message.pop("tool_calls", None):
             functions = [{**call, **call["function"]} for call in calls]
             message["content"] = message.get("content", "") + written(form, functions)
         plain.append(message)
-    return list(plain)
+    return plain
 
 
 def with_results_as_text(messages: Sequence[Message], explained: bool) -> list[Message]:

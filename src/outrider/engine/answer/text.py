@@ -61,11 +61,9 @@ class AnswerText:
         if self._ends:
             self._ends[-1] += len(written)
         text = self._split(written)
-        return (
-            text + self._text_of(self._splitting.reader.end(is_cut_off))
-            if self._splitting
-            else text
-        )
+        if self._splitting:
+            text += self._text_of(self._splitting.reader.end(is_cut_off))
+        return text
 
     def take_content_tokens(self) -> list[int]:
         """Return the numbers of the tokens that have turned out to be content since the last call.
@@ -101,8 +99,5 @@ class AnswerText:
             for mark in self._only_for_reader:
                 written = written.replace(mark, "")
             return written
-        return (
-            self._tags.around(parts)
-            if self._splitting.text == "tagged"
-            else text_of(parts, "content")
-        )
+        is_tagged = self._splitting.text == "tagged"
+        return self._tags.around(parts) if is_tagged else text_of(parts, "content")

@@ -12,6 +12,7 @@ from outrider.cache.instructions import Instructions
 from outrider.chat.images import PICTURES, without_marks
 from outrider.chat.model_defaults import ModelOptions
 from outrider.chat.replies.thought_ending import ThoughtEnding
+from outrider.chat.replies.tools import NO_TOOLS
 from outrider.chat.template import CONTINUE, Message
 from outrider.drafters.forced import Forced
 from outrider.drafters.protocol import Drafter
@@ -69,7 +70,7 @@ class Admission:
             text.messages = without_marks(prompt) if PICTURES in variables else prompt
             begun = str(prompt[-1].get("content")) if variables.get(CONTINUE) else None
         if answers_chat:
-            tools = request.checked_tools
+            tools = request.checked_tools or NO_TOOLS
             rules = reply_rules(tokenizer, text.tokens, begun, format, tools, self._compiled)
         if rules.format:
             options = self._keeping_markers(options, (format or {}).get("grammar"))
@@ -126,8 +127,9 @@ class Admission:
         return prompt
 
     def _plan_reuse(self, sequence: PromptedSequence, request: Request) -> Instructions | None:
-        self._limit_reuse(sequence, request, request.prompt if is_chat(request.prompt) else ())
-        if not is_chat(chat := request.prompt):
+        chat = request.prompt if is_chat(request.prompt) else ()
+        self._limit_reuse(sequence, request, chat)
+        if not chat:
             return None
         tokens, found = sequence.text.tokens, None
         if self.keeps_instructions:

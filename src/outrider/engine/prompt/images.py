@@ -36,15 +36,15 @@ class ChatImages:
 
     def encode(self, rendered: str, pictures: Pictures, opening: bool) -> list[int]:
         first, *rest = images.MARKS.split(self._tightened(rendered))
-        tokens, text = list[int](), first
+        tokens, text, encode = list[int](), first, self._tokenizer.encode_guarded
         for number, after in zip(rest[::2], rest[1::2], strict=True):
             own = self.vision.tokens(pictures.listed[int(number)], pictures.salt)
             # Line ends around an image may merge into one token with those of the text beside it.
             start, end = self._blanks(own), len(own) - self._blanks(own[::-1])
-            tokens += self._encoded(text + self._text_of(own[:start]), opening and not tokens)
+            tokens += encode(text + self._text_of(own[:start]), opening=opening and not tokens)
             tokens += own[start:end]
             text = self._text_of(own[end:]) + after
-        return tokens + self._encoded(text, opening and not tokens)
+        return tokens + encode(text, opening=opening and not tokens)
 
     def _tightened(self, rendered: str) -> str:
         """SmolVLM's template writes "User: " before a text, but "User:" before an image."""
@@ -70,9 +70,6 @@ class ChatImages:
 
     def _text_of(self, tokens: list[int]) -> str:
         return b"".join(map(self._tokenizer.bytes_of, tokens)).decode()
-
-    def _encoded(self, text: str, opening: bool) -> list[int]:
-        return self._tokenizer.encode_guarded(text, opening=opening)
 
 
 def check_images_are_whole(tokens: Sequence[int]) -> None:

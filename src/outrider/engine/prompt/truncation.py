@@ -3,10 +3,10 @@
 import bisect
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from outrider.chat.rewrites import opening_systems
-from outrider.chat.template import Message
+from outrider.chat.template import Message, fields_of
 from outrider.errors import PromptTooLong
 from outrider.models.text.tokenizer import Tokenizer
 
@@ -28,7 +28,7 @@ def truncated(
     about a quarter of the context. These are measured from the chat's first message, and so stay
     in their places as it grows.
     """
-    roles = [message.get("role") if isinstance(message, Mapping) else None for message in chat]
+    roles = [fields_of(message).get("role") for message in chat]
     opening = len(opening_systems(chat))
     question = max((n for n, role in enumerate(roles) if role == "user"), default=0)
     # A call stays with its results, and an earlier question with its answer.
