@@ -97,13 +97,8 @@ def _explained(error: ValidationError, values: Any, field: str) -> ApiError:
         steps: list[int | str] = []
         value = values
         for step in location:  # pydantic also lists the names of union members
-            if step in (
-                value
-                if isinstance(value, dict)
-                else range(len(value))
-                if isinstance(value, list)
-                else ()
-            ):
+            is_index = isinstance(value, list) and step in range(len(value))
+            if is_index or (isinstance(value, dict) and step in value):
                 steps.append(step)
                 value = value[step]
         return [*steps, location[-1]] if missing and steps[-1:] != [location[-1]] else steps

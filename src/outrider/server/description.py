@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from outrider.chat.infill import can_infill
 from outrider.chat.tokenizer import ChatTokenizer
@@ -21,6 +22,18 @@ _SETTINGS = {  # GGUF's names, and config.json's
 }
 
 
+class Facts(NamedTuple):
+    """Only these are kept, as a GGUF file's header takes tens of megabytes."""
+
+    purpose: Purpose | None = None
+    ollama: OllamaModel | None = None
+    size: int = 0
+    modified: float = 0.0
+    config: Mapping[str, Any] = {}  # as in Ollama's store
+    settings: Mapping[str, Any] = {}  # its metadata, as a GGUF file names it
+    tensors: Sequence[Mapping[str, Any]] = ()
+
+
 class Description:
     """A model whose files cannot be read gets blanks. Loading it will say what is wrong."""
 
@@ -28,38 +41,30 @@ class Description:
         self._model, self._ollama = model, ollama
 
     @functools.cached_property
-    def _facts(self) -> dict[str, Any]:
-        """Only these are kept, as a GGUF file's header takes tens of megabytes."""
+    def facts(self) -> Facts:
         with contextlib.suppress(OutriderError, OSError):
             if self._model:
                 return _facts_of(self._model, Checkpoint.find(self._model, offline=True))
-        return {}
+        return Facts()
+
+    @property
+    def summary(self) -> OllamaModel | Facts:
+        """Its `size`, `modified` and `config`. Ollama's store has them without a slow reading."""
+        return self._ollama or self.facts
 
     @property
     def ollama(self) -> OllamaModel | None:
         is_ollamas = self._model and self._model.name.startswith(PREFIX)
-        return self._ollama or (self._facts.get("ollama") if is_ollamas else None)
-
-    @property
-    def known_purpose(self) -> Purpose | None:
-        return self._facts.get("purpose")
+        return self._ollama or (self.facts.ollama if is_ollamas else None)
 
     @property
     def purpose(self) -> Purpose:
-        return self.known_purpose or "completion"
-
-    @property
-    def size(self) -> int:
-        return self._ollama.size if self._ollama else int(self._facts.get("size", 0))
-
-    @property
-    def modified(self) -> float:
-        return self._ollama.modified if self._ollama else float(self._facts.get("modified", 0))
+        return self.facts.purpose or "completion"
 
     @property
     def details(self) -> dict[str, Any]:
         """As in Ollama's API."""
-        config = self._ollama.config if self._ollama else self._facts.get("config", {})
+        config = self.summary.config
         family = str(config.get("model_family", ""))
         return {
             "parent_model": "",
@@ -69,15 +74,6 @@ class Description:
             "parameter_size": str(config.get("model_type", "")),
             "quantization_level": str(config.get("file_type", "")),
         }
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """Its metadata, as a GGUF file names it."""
-        return dict(self._facts.get("settings", {}))
-
-    @property
-    def tensors(self) -> list[dict[str, Any]]:
-        return list(self._facts.get("tensors", []))
 
     @functools.cached_property
     def chat(self) -> tuple[list[str], str]:
@@ -99,16 +95,14 @@ def abilities_of(tokenizer: ChatTokenizer, sees_images: bool) -> tuple[list[str]
     return [name for name, has in able.items() if has], source
 
 
-def _facts_of(model: Model, checkpoint: Checkpoint) -> dict[str, Any]:
+def _facts_of(model: Model, checkpoint: Checkpoint) -> Facts:
     size = checkpoint.weights_size() if checkpoint.is_downloaded() else 0
-    facts: dict[str, Any] = {"purpose": checkpoint.purpose, "size": size}
-    facts |= {"ollama": checkpoint.ollama, "modified": checkpoint.config.path.stat().st_mtime}
     if file := checkpoint.gguf:
         headers, family = file.tensor_headers, file.architecture
         count = sum(math.prod(tensor.shape) for tensor in headers.values())
         settings = {key: _briefly(value) for key, value in file.metadata.values.items()}
         format, kind = "gguf", file.type_name
-        facts["tensors"] = [
+        tensors = [
             {"name": name, "type": tensor.type.name, "shape": tensor.shape[::-1]}
             for name, tensor in headers.items()
         ]
@@ -116,14 +110,14 @@ def _facts_of(model: Model, checkpoint: Checkpoint) -> dict[str, Any]:
         config = checkpoint.config.text_model()
         family = str(checkpoint.config.get("model_type"))
         is_float32 = config.get("dtype", config.get("torch_dtype", "float32")) == "float32"
-        count, format = size // (4 if is_float32 else 2), "safetensors"
+        count, format, tensors = size // (4 if is_float32 else 2), "safetensors", []
         kind = model.weights or ("q8" if checkpoint.purpose == "completion" else "")
         settings = {f"{family}.{key}": config.get(name, 0) for key, name in _SETTINGS.items()}
     scale = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
-    facts["config"] = {"model_format": format, "model_family": family}
-    facts["config"] |= {"model_type": scale, "file_type": kind}
-    own = {"general.architecture": family, "general.parameter_count": count}
-    return facts | {"settings": settings | own}
+    about = {"model_format": format, "model_family": family, "model_type": scale, "file_type": kind}
+    settings |= {"general.architecture": family, "general.parameter_count": count}
+    modified = checkpoint.config.path.stat().st_mtime
+    return Facts(checkpoint.purpose, checkpoint.ollama, size, modified, about, settings, tensors)
 
 
 def _briefly(value: object) -> object:

@@ -28,9 +28,7 @@ log = logging.getLogger("outrider")
 
 Loaded = Engine | EncoderModel
 
-MOST_ENGINES = (
-    2  # loaded at once, by a server that offers all models; they share the caches' memory
-)
+MOST_ENGINES = 2  # loaded at once by a server of all models, as they share the caches' memory
 _REST = 30  # seconds before a model that failed is tried again, as each try may unload others
 _LISTING_LASTS = 2  # seconds
 _MOST_NAMED = 20  # models in an error
@@ -195,7 +193,7 @@ class Models:
         if isinstance(engine, Engine):
             await run_in_threadpool(_note_template, engine)
         self._loaded.append(entry)
-        if not entry.description.known_purpose:  # its files have been downloaded only now
+        if not entry.description.facts.purpose:  # its files have been downloaded only now
             del entry.description
         return engine
 

@@ -197,7 +197,7 @@ class Service:
 
         arrived = time.perf_counter()
         if entry.engine is None:
-            check(await run_in_threadpool(lambda: entry.description.known_purpose))
+            check(await run_in_threadpool(lambda: entry.description.facts.purpose))
         model = await self.models.acquire(entry)
         held.callback(self.models.release, entry, fields.idle_seconds)
         check("completion" if isinstance(model, Engine) else model.PURPOSE)

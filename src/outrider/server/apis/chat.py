@@ -15,7 +15,7 @@ from outrider.server.apis import toolbox
 from outrider.server.apis.chat_reply import ChatReply, Layout
 from outrider.server.apis.choices import NO_LIMIT, WithChoices
 from outrider.server.apis.content import Content, parts_of, sent_image
-from outrider.server.apis.reply import Reply
+from outrider.server.apis.reply import Reply, not_empty
 from outrider.server.apis.toolbox import INPUT
 from outrider.server.errors import ApiError, Json
 
@@ -67,7 +67,7 @@ class Message(f.Open):
     refusal: str | None = None
     images: Any = None
     audio: Any = None
-    function_call: CalledFunction | None = None  # of the time before tools, as is the role
+    function_call: CalledFunction | None = None  # OpenAI's older form, as is the role `function`
 
     @model_validator(mode="after")
     def _has_content(self) -> "Message":
@@ -86,7 +86,7 @@ class Message(f.Open):
         parts += [unreadable("audio", f"{field}.audio")] if self.audio else []
         calls = [*self.tool_calls]
         calls += [ToolCall(function=self.function_call)] if self.function_call else []
-        values |= {"tool_calls": [call.for_template() for call in calls]} if calls else {}
+        values |= not_empty(tool_calls=[call.for_template() for call in calls])
         return values | {"content": parts}
 
 
@@ -167,7 +167,7 @@ class ChatBody(f.Chatting, WithChoices):
     tools: f.Items[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    functions: f.Items[Function] = []  # of the time before tools
+    functions: f.Items[Function] = []  # OpenAI's older form of tools
     function_call: Literal["none", "auto"] | CalledFunction | None = None
     reasoning_effort: f.Effort | None = None
     reasoning: f.Reasoning = f.Reasoning()  # as in OpenRouter

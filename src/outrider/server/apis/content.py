@@ -5,7 +5,7 @@ import contextlib
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pydantic import ConfigDict, model_validator
@@ -38,7 +38,7 @@ class Part(f.Open):
         return self
 
     def for_chat(self, field: str) -> Iterator[Json]:
-        return _parts(self.model_dump(exclude_unset=True), field)
+        return _parts(self.as_given(), field)
 
 
 Content = str | f.Items[Part]
@@ -88,16 +88,15 @@ def _parts(part: Any, field: str) -> Iterator[Json]:
         case {"type": "document", "source": {"type": "content", "content": content}}:
             yield from _headed(part, _parts(content, f"{field}.source.content"))
         case _ if (content := _text_of_file(part)) is not None:
-            yield from _headed(
-                part["file"] if part["type"] == "file" else part, iter([text_part(content)])
-            )
+            about = part["file"] if part["type"] == "file" else part
+            yield from _headed(about, [text_part(content)])
         case {"type": str(kind)} if _OF_HOSTED_TOOLS.fullmatch(kind):
             yield text_part(as_line(part))
         case _:
             yield unreadable(str(part.get("type") if isinstance(part, dict) else part), field)
 
 
-def _headed(part: Json, body: Iterator[Json]) -> Iterator[Json]:
+def _headed(part: Json, body: Iterable[Json]) -> Iterator[Json]:
     headings = (part.get(key) for key in ("title", "filename", "source", "context"))
     yield from (text_part(text) for text in headings if text and isinstance(text, str))
     yield from body

@@ -34,7 +34,7 @@ class Encoding(f.Body, abc.ABC):
 
 
 class Embedding(Encoding):
-    input: str | Annotated[list[str], Field(fail_fast=True)] = []
+    input: str | f.List[str] = []
     dimensions: Annotated[int, Field(ge=0)] = 0  # which is all
     truncate: bool = False
     input_type: Literal["query", "document", "passage"] | None = None
@@ -117,10 +117,8 @@ class RerankBody(Encoding):
     documents: Annotated[list[str | Document], Field(fail_fast=True, max_length=MOST_TEXTS)]
     top_n: Annotated[int, Field(ge=0)] = 0  # which is all
     return_documents: bool = True
-    truncate: Annotated[bool, Field(validation_alias=AliasChoices("truncate", "truncation"))] = (
-        False
-    )
-    max_tokens_per_doc: f.Count | None = None  # Cohere's leave to cut
+    truncate: bool = Field(False, validation_alias=AliasChoices("truncate", "truncation"))
+    max_tokens_per_doc: f.Count | None = None  # by which Cohere's clients allow truncation
 
     @property
     def _texts(self) -> list[str]:

@@ -52,6 +52,9 @@ class Open(BaseModel):
             raise ValueError(f"an object may have at most {_MOST_KEYS} fields")
         return {name: value for name, value in values.items() if value is not None}
 
+    def as_given(self) -> Json:
+        return self.model_dump(exclude_unset=True)
+
 
 Refused: TypeAlias = None  # the type of a field that would change the answer, and that we lack
 

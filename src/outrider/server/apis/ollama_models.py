@@ -10,6 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from outrider.engine.engine import Engine
 from outrider.server.apis.ollama import KeepsAlive
 from outrider.server.apis.ollama_reply import timestamp
+from outrider.server.apis.reply import not_empty
 from outrider.server.bodies import parse, read_body
 from outrider.server.description import abilities_of
 from outrider.server.errors import ApiError, Json, json_response
@@ -70,15 +71,14 @@ def _card(entry: Entry, entries: Sequence[Entry]) -> Json:
     taken = {each.ollama.name.lower() for each in entries if each.ollama}
     tagged = [name if ":" in name else f"{name}:latest" for name in entry.names]
     own = next((name for name in tagged if name.lower() not in taken), tagged[0])
-    name = entry.ollama.name if entry.ollama else own
-    digest = (
-        entry.ollama.digest if entry.ollama else hashlib.sha256(ascii(own).encode()).hexdigest()
-    )
+    name, digest = own, hashlib.sha256(ascii(own).encode()).hexdigest()
+    if entry.ollama:
+        name, digest = entry.ollama.name, entry.ollama.digest
     return {"name": name, "model": name, "digest": digest, "details": entry.description.details}
 
 
 def _tag(entry: Entry, entries: Sequence[Entry]) -> Json:
-    known = entry.description
+    known = entry.description.summary
     return _card(entry, entries) | {"modified_at": timestamp(known.modified), "size": known.size}
 
 
@@ -104,13 +104,13 @@ def _shown(entry: Entry) -> Json:
         else known.chat
     )
     shown = {
-        "modelfile": f"FROM {own.name if own else entry.names[0]}\n",
+        "modelfile": f"FROM {entry.names[0]}\n",
         "template": own.template or "{{ .Prompt }}" if own else template,
         "details": known.details,
-        "model_info": known.settings,
-        "tensors": known.tensors,
+        "model_info": known.facts.settings,
+        "tensors": known.facts.tensors,
         "capabilities": abilities,
-        "modified_at": timestamp(known.modified),
+        "modified_at": timestamp(known.summary.modified),
     }
     if own is None:
         return shown
@@ -123,7 +123,6 @@ def _shown(entry: Entry) -> Json:
     lines = [f"FROM {own.name}", *(f'{key} """{text}"""' for key, text in texts.items() if text)]
     lines += [f"PARAMETER {name} {value}" for name, value in values]
     lines += [f'MESSAGE {each["role"]} """{each["content"]}"""' for each in own.messages]
-    further = {"system": own.system, "license": own.license, "messages": own.messages}
-    further["parameters"] = "\n".join(f"{name:30} {value}" for name, value in values)
-    further["modelfile"] = "\n".join(lines) + "\n"
-    return shown | {name: value for name, value in further.items() if value}
+    parameters = "\n".join(f"{name:30} {value}" for name, value in values)
+    shown |= not_empty(system=own.system, license=own.license, messages=own.messages)
+    return shown | not_empty(parameters=parameters, modelfile="\n".join(lines) + "\n")

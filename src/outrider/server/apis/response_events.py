@@ -133,13 +133,11 @@ class ResponseReply(BlockReply):
         named = {"call_id": new_id("call_"), "name": origin.name}
         named |= {"namespace": origin.namespace} if origin.namespace else {}
         if origin.type == "function":
-            yield self._added(
-                {"type": "function_call", "id": new_id("fc_"), **named, "arguments": ""}
-            )
+            item = {"type": "function_call", "id": new_id("fc_"), "arguments": ""}
+            yield self._added(item | named)
         elif origin.type == "custom":
-            yield self._added(
-                {"type": "custom_tool_call", "id": new_id("ctc_"), **named, "input": ""}
-            )
+            item = {"type": "custom_tool_call", "id": new_id("ctc_"), "input": ""}
+            yield self._added(item | named)
 
     def _close_call(self, text: str, cut_off: bool) -> Events:
         origin = self._origin

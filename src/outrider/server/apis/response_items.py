@@ -50,9 +50,6 @@ class Item(f.Open):
         known = ("message", "reasoning", *_WITHOUT_TEXT)
         return self.type in known or self.type.endswith(_RECORDS)
 
-    def as_given(self) -> Json:
-        return self.model_dump(exclude_unset=True)
-
 
 class WithTools(f.Open):
     tools: f.Items[Tool] = []
@@ -73,7 +70,9 @@ def chat_of(items: Sequence[tuple[Item, str]]) -> list[Json]:
             _answer(chat).setdefault("tool_calls", []).append(_call(item))
         elif item.type == "reasoning":
             parts = parts_of(item.content or item.summary, f"{field}.content")
-            _add_reasoning(_answer(chat), "\n".join(part.get("text", "") for part in parts))
+            answer, text = _answer(chat), "\n".join(part.get("text", "") for part in parts)
+            if texts := [each for each in (answer.get("reasoning_content"), text) if each]:
+                answer["reasoning_content"] = "\n".join(texts)
         elif item.type not in _WITHOUT_TEXT:
             _add_message(chat, item, field)
     return chat
@@ -89,13 +88,6 @@ def _answer(chat: list[Json]) -> Json:
     if not chat or chat[-1]["role"] != "assistant":
         chat.append({"role": "assistant", "content": []})
     return chat[-1]
-
-
-def _add_reasoning(message: Json, text: str) -> None:
-    if text:
-        message["reasoning_content"] = "\n".join(
-            filter(None, (message.get("reasoning_content"), text))
-        )
 
 
 def _add_message(chat: list[Json], item: Item, field: str) -> None:

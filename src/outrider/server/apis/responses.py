@@ -104,21 +104,17 @@ class ResponsesBody(f.Chatting):
         )
         choice, format = self.tool_choice, self.text.format
         is_schema = format.type == "json_schema"
+        shown = format.model_dump(by_alias=True) if is_schema else {"type": format.type}
         return echoed | {
             "id": new_id(home_of(self.previous_response_id, self.cache_salt, self.instructions)),
             "reasoning": {"effort": self.reasoning.effort},
             "tools": [
-                (_OF_A_FUNCTION if tool.type == "function" else {})
-                | tool.model_dump(exclude_unset=True)
+                (_OF_A_FUNCTION if tool.type == "function" else {}) | tool.as_given()
                 for tool in self.tools
                 if not tool.is_hosted
             ],
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else choice.model_dump(exclude_unset=True),
-            "text": {
-                "format": format.model_dump(by_alias=True) if is_schema else {"type": format.type}
-            },
+            "tool_choice": choice if isinstance(choice, str) else choice.as_given(),
+            "text": {"format": shown},
         }
 
     def _items(self, served: f.Served) -> list[tuple[Item, str]]:

@@ -61,8 +61,7 @@ class DetokenizeBody(Question):
 class TokenizerInfo(Question):
     def answer(self, served: f.Served) -> Json:
         tokenizer = served.engine.tokenizer
-        tokens = {
-            role: tokenizer.token_for(role) for role in ("bos_token", "eos_token", "pad_token")
-        }
+        roles = "bos_token", "eos_token", "pad_token"
+        tokens = {role: tokenizer.token_for(role) for role in roles}
         named = {role: tokenizer.spelling(t) for role, t in tokens.items() if t is not None}
         return named | {"chat_template": served.engine.chat_template}
