@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import time
+from array import array
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
@@ -11,12 +12,13 @@ from outrider.cache.instructions import Instructions
 from outrider.chat.images import PICTURES, without_marks
 from outrider.chat.model_defaults import ModelOptions
 from outrider.chat.replies.thought_ending import ThoughtEnding
+from outrider.chat.replies.tools import NO_TOOLS
 from outrider.chat.template import CONTINUE, Message
 from outrider.drafters.forced import Forced
 from outrider.drafters.protocol import Drafter
 from outrider.engine.answer.results import Result
 from outrider.engine.answer.text import AnswerText
-from outrider.engine.prompt.encoder import Encoder
+from outrider.engine.prompt.encoder import Encoder, FollowUp
 from outrider.engine.prompt.expecting import Expecting
 from outrider.engine.prompt.privacy import RecentAnswers, drafters_salt
 from outrider.engine.prompt.reply_rules import Format, ReplyRules, reply_rules
@@ -59,14 +61,16 @@ class Admission:
     def admit(self, request: Request, drafters: list[Drafter]) -> RequestSequence:
         arrived, tokenizer = time.perf_counter(), self._encoder.tokenizer
         options = self._options(request.sampling)
-        request = self._truncated(request, options.max_tokens)
+        answers_chat = is_chat(request.prompt)
+        request = self._truncated(self._after_earlier(request), options.max_tokens)
         prompt, variables = self._encoder.fitted(request)
         text = self._text(request, self._encoder.encode_to_answer(prompt, variables), options)
-        rules = ReplyRules(format := options.format)
+        rules, begun = ReplyRules(format := options.format), None
         if is_chat(prompt):
             text.messages = without_marks(prompt) if PICTURES in variables else prompt
             begun = str(prompt[-1].get("content")) if variables.get(CONTINUE) else None
-            tools = request.checked_tools
+        if answers_chat:
+            tools = request.checked_tools or NO_TOOLS
             rules = reply_rules(tokenizer, text.tokens, begun, format, tools, self._compiled)
         if rules.format:
             options = self._keeping_markers(options, (format or {}).get("grammar"))
@@ -78,11 +82,12 @@ class Admission:
         steering, pool = self._thought_ending(request, rules), self._target.pool
         sampler = Sampler(options, text.seed, text.tokens, ends, text.grammar, pool, steering)
         answer = AnswerText(
-            tokenizer, options, is_chat(prompt), rules.splitting, request.skip_special_tokens
+            tokenizer, options, answers_chat, rules.splitting, request.skip_special_tokens
         )
         limit = self._limit(len(text.tokens), options.max_tokens)
         sequence = RequestSequence(request, text, drafters, sampler, answer, limit, arrived)
         sequence.instructions = self._plan_reuse(sequence, request)
+        sequence.mailbox.prompt = array("i", text.tokens)
         return sequence
 
     def expected(self, request: Request, drafters: list[Drafter]) -> ExpectedPrompt:
@@ -122,8 +127,9 @@ class Admission:
         return prompt
 
     def _plan_reuse(self, sequence: PromptedSequence, request: Request) -> Instructions | None:
-        self._limit_reuse(sequence, request, request.prompt if is_chat(request.prompt) else ())
-        if not is_chat(chat := request.prompt):
+        chat = request.prompt if is_chat(request.prompt) else ()
+        self._limit_reuse(sequence, request, chat)
+        if not chat:
             return None
         tokens, found = sequence.text.tokens, None
         if self.keeps_instructions:
@@ -136,6 +142,14 @@ class Admission:
     def prompt_tokens(self, request: Request) -> list[int]:
         request = self._truncated(request, self._options(request.sampling).max_tokens)
         return self._encoder.encode(*self._encoder.fitted(request))
+
+    def _after_earlier(self, request: Request) -> Request:
+        """Turn a follow-up into a request for the tokens of its whole conversation."""
+        if not isinstance(request, FollowUp):
+            return request
+        earlier, variables = request.earlier, request.chat_template_kwargs
+        added = self._encoder.encode_after(earlier, request.prompt, variables)
+        return dataclasses.replace(request, prompt=[*earlier, *added])
 
     def _truncated(self, request: Request, max_tokens: int | None) -> Request:
         """A chat that is cut short leaves up to a quarter of the context for its answer."""

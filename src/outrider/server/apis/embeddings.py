@@ -24,7 +24,7 @@ class Encoding(f.Body, abc.ABC):
     """The body of a request that an `Embedder` or a `Reranker` answers."""
 
     PURPOSE: ClassVar[Purpose] = "embedding"
-    INPUT_FIELD: ClassVar[str] = "input"  # for errors
+    PROMPT_FIELD = "input"
 
     @abc.abstractmethod
     def job(self, model: EncoderModel) -> Job: ...
@@ -34,7 +34,7 @@ class Encoding(f.Body, abc.ABC):
 
 
 class Embedding(Encoding):
-    input: str | Annotated[list[str], Field(fail_fast=True)] = []
+    input: str | f.List[str] = []
     dimensions: Annotated[int, Field(ge=0)] = 0  # which is all
     truncate: bool = False
     input_type: Literal["query", "document", "passage"] | None = None
@@ -96,7 +96,7 @@ class EmbedBody(KeepsAlive, Embedding):
 
 
 class OlderEmbedBody(KeepsAlive, Embedding):
-    INPUT_FIELD = "prompt"
+    PROMPT_FIELD = "prompt"
 
     input: Annotated[str, Field(validation_alias="prompt")] = ""
 
@@ -111,16 +111,14 @@ class Document(f.Open):
 class RerankBody(Encoding):
     """The fields that Cohere, Jina and vLLM share."""
 
-    PURPOSE, INPUT_FIELD = "rerank", "documents"
+    PURPOSE, PROMPT_FIELD = "rerank", "documents"
 
     query: str
     documents: Annotated[list[str | Document], Field(fail_fast=True, max_length=MOST_TEXTS)]
     top_n: Annotated[int, Field(ge=0)] = 0  # which is all
     return_documents: bool = True
-    truncate: Annotated[bool, Field(validation_alias=AliasChoices("truncate", "truncation"))] = (
-        False
-    )
-    max_tokens_per_doc: f.Count | None = None  # Cohere's leave to cut
+    truncate: bool = Field(False, validation_alias=AliasChoices("truncate", "truncation"))
+    max_tokens_per_doc: f.Count | None = None  # by which Cohere's clients allow truncation
 
     @property
     def _texts(self) -> list[str]:

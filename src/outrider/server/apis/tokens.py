@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
 
-from outrider.engine.request import Request
 from outrider.server.apis import fields as f
 from outrider.server.apis.chat import Message, Tool, chat_of, toolbox_of
 from outrider.server.errors import ApiError, Json, blamed
@@ -16,12 +15,6 @@ class Question(f.Body, abc.ABC):
 
     @abc.abstractmethod
     def answer(self, served: f.Served) -> Json: ...
-
-
-def count_of(request: Request, served: f.Served, field: str) -> int:
-    """Count the tokens of a request's prompt, which stands in this field."""
-    with blamed(field):
-        return len(served.engine.prompt_tokens(request))
 
 
 class TokenizeBody(Question):
@@ -68,8 +61,7 @@ class DetokenizeBody(Question):
 class TokenizerInfo(Question):
     def answer(self, served: f.Served) -> Json:
         tokenizer = served.engine.tokenizer
-        tokens = {
-            role: tokenizer.token_for(role) for role in ("bos_token", "eos_token", "pad_token")
-        }
+        roles = "bos_token", "eos_token", "pad_token"
+        tokens = {role: tokenizer.token_for(role) for role in roles}
         named = {role: tokenizer.spelling(t) for role, t in tokens.items() if t is not None}
         return named | {"chat_template": served.engine.chat_template}
