@@ -11,6 +11,7 @@ import numpy as np
 import tokenizers
 import uvicorn
 
+from outrider.sampling.logits import ArrayRow
 from outrider.sampling.sampler import Sampler
 from outrider.server.app import Settings, make_app
 from outrider.server.models import Models
@@ -79,7 +80,8 @@ class Script:
 
         def preferring(sampler, row):
             if (token := next(sampler.script, None)) is not None:
-                row = row.edited(np.array([token]), row.take(np.array([token])) + 1000)
+                row = ArrayRow(row.take(np.arange(len(row))))
+                row.values[token] += 1000
             return process(sampler, row)
 
         monkeypatch.setattr(Sampler, "__init__", starting)

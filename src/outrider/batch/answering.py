@@ -42,8 +42,6 @@ class Task:
         own: dict[str, Any] = {"seed": derived_seed(self.sampling.seed or 0, row.id)}
         own |= row.options or {}
         tools = {name: own.pop(name) for name in TOOL_FIELDS if name in own}
-        if isinstance(bias := own.get("logit_bias"), dict):  # JSON has made text of the ids
-            own["logit_bias"] = {int(t) if t.isdecimal() else t: b for t, b in bias.items()}
         return engine.stream(
             as_asked(engine, row.prompt, self.raw or row.raw, None if row.raw else self.system),
             dataclasses.replace(self.sampling, **own),

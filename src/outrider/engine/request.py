@@ -69,6 +69,13 @@ class Scoring(Request):
     unscored_tokens: int  # at the start of the prompt, which `prompt_logprobs` leaves out
 
 
+@dataclass(frozen=True, kw_only=True)
+class FollowUp(Request):
+    """A request whose chat goes on from a conversation that is known only by its tokens."""
+
+    earlier: Sequence[int]
+
+
 def takes_fields_of(
     request: Callable[Fields, Request],
 ) -> Callable[

@@ -21,8 +21,6 @@ class Row(Protocol):
 
     def take(self, tokens: TokenArray) -> FloatArray: ...
 
-    def edited(self, tokens: TokenArray, values: FloatArray) -> "Row": ...
-
     def passed_on(self, tokens: TokenArray, substitutes: TokenArray) -> "Row":
         """Raise each substitute's logit to that of its token, if it is lower."""
 
@@ -69,11 +67,6 @@ class ArrayRow:
 
     def take(self, tokens: TokenArray) -> FloatArray:
         return self.values[tokens]
-
-    def edited(self, tokens: TokenArray, values: FloatArray) -> "ArrayRow":
-        changed = self.values.copy()
-        changed[tokens] = values
-        return ArrayRow(changed, self._pool)
 
     def passed_on(self, tokens: TokenArray, substitutes: TokenArray) -> "ArrayRow":
         changed = self.values.copy()

@@ -46,9 +46,6 @@ def apply(conversation: Conversation, settings: Mapping[str, Any]) -> None:
         raise OutriderError("system must be text.")
     if not isinstance(think, bool | None):
         raise OutriderError("think must be on, off or default.")
-    if isinstance(bias := options.get("logit_bias"), dict):  # JSON's keys are strings
-        with contextlib.suppress(ValueError):  # then `Sampling` names the bad one
-            options["logit_bias"] = {int(token): each for token, each in bias.items()}
     conversation.sampling = dataclasses.replace(conversation.sampling, **options)
     conversation.system, conversation.think = system, think
 

@@ -18,12 +18,12 @@ from outrider.drafters.forced import Forced
 from outrider.drafters.protocol import Drafter
 from outrider.engine.answer.results import Result
 from outrider.engine.answer.text import AnswerText
-from outrider.engine.prompt.encoder import Encoder, FollowUp
+from outrider.engine.prompt.encoder import Encoder
 from outrider.engine.prompt.expecting import Expecting
 from outrider.engine.prompt.privacy import RecentAnswers, drafters_salt
 from outrider.engine.prompt.reply_rules import Format, ReplyRules, reply_rules
 from outrider.engine.prompt.truncation import truncated
-from outrider.engine.request import Client, Request, is_chat
+from outrider.engine.request import Client, FollowUp, Request, is_chat
 from outrider.engine.scheduling.prompted import PromptedSequence
 from outrider.engine.scheduling.reading_ahead import ExpectedPrompt
 from outrider.engine.scheduling.sequence import RequestSequence

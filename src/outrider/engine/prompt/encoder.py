@@ -35,13 +35,6 @@ def token_ids(name: str, tokens: Iterable[int], model_name: str, vocab_size: int
     ]
 
 
-@dataclass(frozen=True, kw_only=True)
-class FollowUp(Request):
-    """A request whose chat goes on from a conversation that is known only by its tokens."""
-
-    earlier: Sequence[int]
-
-
 @dataclass(frozen=True)
 class Encoder:
     model_name: str

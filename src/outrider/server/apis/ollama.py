@@ -9,8 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from outrider.chat.infill import infill
 from outrider.chat.model_defaults import stops_apart
 from outrider.chat.template import CONTINUE
-from outrider.engine.prompt.encoder import FollowUp
-from outrider.engine.request import Prompt, Request
+from outrider.engine.request import FollowUp, Prompt, Request
 from outrider.models.ollama_store import USUAL_SAMPLING
 from outrider.sampling.options import Sampling
 from outrider.server.apis import chat, foreign

@@ -114,9 +114,6 @@ class DeviceRow:
             return np.array([known[token] for token in tokens.tolist()], np.float32)
         return self._rows.values[self._row, self._moved(tokens)].cpu().numpy()
 
-    def edited(self, tokens: TokenArray, values: FloatArray) -> "DeviceRow":
-        return self._alone(lambda row: row.index_copy(0, self._moved(tokens), self._moved(values)))
-
     def passed_on(self, tokens: TokenArray, substitutes: TokenArray) -> "DeviceRow":
         def raised(row: Tensor) -> Tensor:
             return row.scatter_reduce(0, self._moved(substitutes), row[self._moved(tokens)], "amax")
