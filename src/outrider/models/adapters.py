@@ -9,24 +9,34 @@ from outrider.architectures.weight import Weight
 from outrider.errors import OutriderError
 from outrider.files.config import Config
 from outrider.models.file_names import ADAPTER_CONFIG
-from outrider.models.gguf.names import Naming
-from outrider.models.hub.client import Repository
+from outrider.models.location import Location, locate
+from outrider.models.model import PathName
 from outrider.models.weights import lora
-from outrider.models.weights.lora import WEIGHTS_FILE, Adapter, Change, Rows
+from outrider.models.weights.lora import Adapter, Change, Rows
+
+_PEFT_WEIGHTS = "adapter_model.safetensors"
 
 
-def adapter_in(folder: Path, hub: Repository | None, gguf_parts: list[str]) -> Adapter:
-    """The arguments are what `locate` returns."""
-    name = gguf_parts[0] if gguf_parts else WEIGHTS_FILE
-    if hub and hub.has(name):
-        hub.fetch([name])
-    for needed in [name] if gguf_parts else [ADAPTER_CONFIG, name]:
-        if not os.path.exists(folder / needed):
+def find_adapter(source: PathName, cache: Path, offline: bool) -> Adapter:
+    """Find it by its folder, its hub name, one of PEFT's files, or its GGUF file."""
+    path = Path(os.path.abspath(os.path.expanduser(source)))
+    if not path.is_file():
+        return adapter_in(locate(source, None, cache, offline))
+    if path.suffix in (".safetensors", ".json"):
+        return adapter_in(Location(path.parent))
+    return Adapter(path, is_gguf=True)
+
+
+def adapter_in(location: Location) -> Adapter:
+    if location.gguf_parts:
+        return Adapter(location.fetch(location.gguf_parts[:1])[0], is_gguf=True)
+    for needed in (ADAPTER_CONFIG, _PEFT_WEIGHTS):
+        if not location.first_of([needed]):
             raise OutriderError(
-                f"{hub.name if hub else folder} has no {needed}. An adapter is PEFT's folder, "
-                "with safetensors, or a GGUF file."
+                f"{location.hub.name if location.hub else location.folder} has no {needed}. "
+                "An adapter is PEFT's folder, with safetensors, or a GGUF file."
             )
-    return Adapter(folder / name, bool(gguf_parts))
+    return Adapter(location.fetch([_PEFT_WEIGHTS])[0], is_gguf=False)
 
 
 def base_of(folder: Path) -> str:
@@ -42,6 +52,8 @@ def base_of(folder: Path) -> str:
 def changed_tensors(
     adapter: Adapter, base: Configured, base_is_gguf: bool
 ) -> dict[str, tuple[Change, Rows]]:
+    from outrider.models.gguf.names import Naming  # slow to import
+
     architecture, changes, name = architecture_of(base), adapter.changes(), base.short_name
     attention = architecture.attention
     naming = Naming(architecture.GGUF, attention.layers, attention.head_size)

@@ -26,8 +26,10 @@ SMALL_FILES = (
     ADAPTER_CONFIG,
     *SENTENCE_FILES,
 )
-
 IMAGE_SETTINGS = ("processor_config.json", "preprocessor_config.json")  # fetched for a first image
+ENCODER_TENSOR = re.compile(  # how the names of an image or sound encoder's tensors begin
+    r"(model\.)?(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|multi_modal_projector)\."
+)
 
 # As in llama.cpp, Q4_K_M and then Q8_0. Then come the other types that run at their own size.
 PREFERRED_TAGS = ["Q4_K_M", "Q8_0", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q4_0", "Q6_K"]

@@ -29,7 +29,8 @@ class TorchEncoder:
     def __init__(self, checkpoint: Checkpoint, placeholder: str, threads: int) -> None:
         """`placeholder` is what the chat template writes for an image."""
         self._checkpoint, self._threads, folder = checkpoint, threads, checkpoint.folder
-        if (hub := checkpoint.hub) and not checkpoint.has_image_settings:
+        has_settings = any((folder / name).exists() for name in IMAGE_SETTINGS)
+        if (hub := checkpoint.hub) and not has_settings:
             hub.download([name for name in IMAGE_SETTINGS if hub.has(name)])
         self._config: Any = transformers.AutoConfig.from_pretrained(folder)
         self._processor = _processor_in(checkpoint, self._config)

@@ -3,6 +3,8 @@
 import functools
 import json
 import os
+import re
+import shutil
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -15,8 +17,9 @@ from numpy.typing import NDArray
 from outrider import _core, stored
 from outrider.architectures.gguf_family import GgufFamily
 from outrider.architectures.weight import Weight, same_shape
-from outrider.errors import OutriderError, Unsupported, first_line
+from outrider.errors import OutriderError, Unsupported
 from outrider.files.config import Config, damaged
+from outrider.files.failures import trying_to
 from outrider.models.gguf import generation, ollama, settings, vocabulary
 from outrider.models.gguf.header import Stored, read_header
 from outrider.models.gguf.names import Naming
@@ -127,6 +130,11 @@ class GgufFile:
     def write_tokenizer(self, folder: Path) -> None:
         for name, content in vocabulary.tokenizer_files(self.metadata).items():
             stored.TOKENIZERS.write(folder / name, json.dumps(content).encode())
+        # Remove other releases'. Each folder is named DIGEST-VERSION, but version 1 wrote DIGEST.
+        for other in folder.parent.glob("*"):
+            found = re.fullmatch(r"[0-9a-f]{16,}(-\d+)?", other.name)
+            if found and found[1] != f"-{_TOKENIZER_VERSION}":
+                shutil.rmtree(other, ignore_errors=True)
 
     def check_all_read(self, weights: Collection[Weight]) -> None:
         """Refuse a tensor that we would ignore, as the model would be wrong without it."""
@@ -271,11 +279,8 @@ class GgufFile:
     def _read(self, path: Path, start: int, size: int) -> bytes:
         if self._hub and not path.exists():
             return self._hub.read(self.parts[self.paths.index(path)], start, size)
-        try:
-            with path.open("rb") as file:
-                return os.pread(file.fileno(), size, start)
-        except OSError as error:
-            raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
+        with trying_to("read", path), path.open("rb") as file:
+            return os.pread(file.fileno(), size, start)
 
     def _size(self, path: Path) -> int:
         if self._hub and not path.exists():

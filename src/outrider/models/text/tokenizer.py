@@ -17,10 +17,11 @@ from tokenizers import pre_tokenizers
 from outrider.errors import OutriderError, first_line
 from outrider.files.config import Config, damaged
 from outrider.files.text import read_text
-from outrider.models.checkpoint import Checkpoint, locate, required
+from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf import llama_library
 from outrider.models.gguf.llama_splitter import LlamaSplitter
 from outrider.models.loaded import converted_tokenizer, name_of, saved
+from outrider.models.location import locate, required
 from outrider.models.model import Model
 from outrider.models.text.long_texts import token_list
 
@@ -193,7 +194,7 @@ def find_tokenizer(model: Model, checkpoint: Checkpoint, offline: bool, convert:
     elif os.path.isfile(chosen):
         folder, file = Path(chosen).parent, Path(chosen).name
     else:
-        folder = locate(chosen, None, model.cache, offline)[0]
+        folder = locate(chosen, None, model.cache, offline).folder
     return folder / file
 
 

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 from outrider.errors import OutriderError, first_line
 from outrider.files.config import Config, damaged
-from outrider.models.checkpoint import Checkpoint, required
+from outrider.models.checkpoint import Checkpoint
 from outrider.models.weights.tensors import load_pickle
 
 _FILES = (
@@ -30,13 +30,11 @@ class HeadFiles:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "HeadFiles":
-        if (name := checkpoint.first_of(_FILES)) is None:
+        if (name := checkpoint.location.first_of(_FILES)) is None:
             raise OutriderError(
                 f"{checkpoint.name} has no heads. It needs one of: {', '.join(_FILES)}."
             )
-        if checkpoint.hub:
-            checkpoint.hub.fetch([name])
-        return cls(required(checkpoint.folder / name), checkpoint.config)
+        return cls(checkpoint.location.fetch([name])[0], checkpoint.config)
 
     @property
     def names(self) -> set[str]:

@@ -19,13 +19,11 @@ from outrider.errors import OutriderError, first_line, real_number
 from outrider.files.config import Config, damaged
 from outrider.files.failures import trying_to
 from outrider.models.file_names import ADAPTER_CONFIG
-from outrider.models.gguf.header import read_header
 from outrider.models.weights.tensors import Tensors
 
 Floats = NDArray[np.float32]
 Rows = NDArray[np.intp]
 
-WEIGHTS_FILE = "adapter_model.safetensors"
 _PEFT_TENSOR = re.compile(
     r"(?P<module>.+?)(\.base_layer)?\.((lora_(?P<embedding>embedding_)?(?P<role>A|B)"
     r"|lora_(?P<dora>magnitude_vector))(\.weight)?|(?P<whole>weight|bias))"
@@ -205,6 +203,8 @@ def _peft_scale(config: Config, module: str, rank: int) -> float:
 
 
 def _gguf_changes(path: Path) -> dict[str, Change]:
+    from outrider.models.gguf.header import read_header  # slow to import
+
     with trying_to("read", path):
         data = np.memmap(path, np.uint8, "r")
     header = read_header(path, len(data), lambda start, size: data[start : start + size].tobytes())

@@ -10,6 +10,7 @@ from outrider.architectures.drafters import mtp
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.file_names import files_in, mtp_files, plain_name
+from outrider.models.location import Location
 from outrider.models.model import Model
 
 PREFIX = mtp.PREFIX
@@ -48,7 +49,7 @@ def comes_with_mtp(target: Checkpoint, cache: Path) -> bool:
     """Tell without a download. If there is no header or index to read, trust the config."""
     if not may_have_mtp(target):
         return False
-    if target.gguf or target.is_sharded or target.is_downloaded():
+    if target.gguf or target.location.index or target.is_downloaded():
         return own_mtp(target, cache) is not None
     return bool(target.config.text_model().get("mtp_num_hidden_layers"))
 
@@ -64,8 +65,7 @@ def how_to_get_mtp(target: Checkpoint) -> str:
 
 
 def _beside(target: Checkpoint, cache: Path) -> Checkpoint | None:
-    assert target.gguf is not None
-    hub, folder = target.hub, target.gguf.paths[0].parent
+    hub, folder = target.hub, target.location.folder
     own = {plain_name(name) for name in target.origins}
 
     def best(names: Iterable[str]) -> str | None:
@@ -76,7 +76,7 @@ def _beside(target: Checkpoint, cache: Path) -> Checkpoint | None:
             if name := best(os.listdir(folder)):
                 return Checkpoint.find(Model(folder / name, cache_dir=cache), offline=True)
         return None
-    name = best(files_in(hub.folder))
+    name = best(files_in(folder))
     # An empty file records that the repository has none, so that later starts need not ask.
     lacking = stored.SNAPSHOTS.path(cache, f"{target.label}.no-mtp")
     if name is None and not lacking.exists() and hub.listing:
@@ -86,4 +86,4 @@ def _beside(target: Checkpoint, cache: Path) -> Checkpoint | None:
     if name is None:
         return None
     model = Model(f"{hub.name}:{name}", cache_dir=cache)
-    return Checkpoint.from_gguf(model, [hub.folder / name], hub)
+    return Checkpoint.from_gguf(model, Location(folder, hub, [name]))
