@@ -205,6 +205,27 @@ def test_a_gguf_file_is_found_on_a_mirror(hub, ggufs, fault):
     assert answer("us/tiny-GGUF") and hub.downloads == {"tiny-Q4_K_M.gguf"}
 
 
+@pytest.mark.parametrize("faults", [[], ["no description"]], ids=str)
+@pytest.mark.parametrize("has_mmproj", [False, True])
+def test_a_gguf_file_sees_only_if_its_repository_has_an_mmproj_file(
+    hub, ggufs, gguf_file, has_mmproj, faults
+):
+    hub.faults = set(faults)
+    template = (
+        "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for part in m.content %}{{ part.text or '<|start|>' }}{% endfor %}"
+        "{% endif %}{% endfor %}"
+    )
+    rewritten(gguf_file, ggufs / "tiny-Q4_K_M.gguf", {"tokenizer.chat_template": template})
+    (ggufs / "mmproj-Q4_K_M.gguf").rename(ggufs / ("mmproj-F16.gguf" if has_mmproj else "other"))
+    assert Engine("us/tiny-GGUF").sees_images == has_mmproj
+    assert Engine("us/tiny-GGUF", offline=True).sees_images == has_mmproj
+    assert hub.downloads == {"tiny-Q4_K_M.gguf"}
+    hub.requests.clear()
+    assert Engine("us/tiny-GGUF").sees_images == has_mmproj
+    assert not hub.requests or (faults and not has_mmproj)
+
+
 def test_a_split_gguf_file_in_a_folder_of_the_repository_is_fetched_whole(hub, ggufs, gguf_file):
     (ggufs / "Q6_K").mkdir()
     rewritten(gguf_file, ggufs / "Q6_K/tiny.gguf", split_max_tensors=8)

@@ -1,14 +1,17 @@
 """Finding out whether a model sees, and with which library."""
 
+import contextlib
 import functools
 from pathlib import Path
 
+from outrider import stored
 from outrider.architectures import WRAPPERS
 from outrider.chat.images import placeholder_in
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError
-from outrider.models import file_names
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.file_names import projectors_of
+from outrider.models.hub.client import Repository
 from outrider.runners.abilities import ReadsImages
 from outrider.runners.protocol import ModelRunner
 from outrider.vision.encoder import ImageEncoder
@@ -16,11 +19,8 @@ from outrider.vision.vision import Vision
 
 
 def sees(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> bool:
-    """Tell from the files that are here. A GGUF file's encoder may still be on the hub."""
     if checkpoint.gguf:
-        if checkpoint.hub and tokenizer.special_tokens_in(placeholder_in(tokenizer.template)[0]):
-            return True
-        return bool(_local_projector(checkpoint))
+        return _projector(checkpoint, tokenizer) is not None
     config = checkpoint.config
     return config.get("model_type") in WRAPPERS and bool(config.get("vision_config"))
 
@@ -43,28 +43,34 @@ def _encoder(
         return TorchEncoder(checkpoint, placeholder_in(tokenizer.template)[0], threads)
     from outrider.vision.on_llama_cpp import LlamaEncoder
 
-    projector = _local_projector(checkpoint) or _fetched_projector(checkpoint)
-    return LlamaEncoder.checked(checkpoint, projector, threads, on_gpu)
+    if (projector := _projector(checkpoint, tokenizer)) is None:
+        raise OutriderError(f"{checkpoint.name} has no mmproj file, so only text can be read.")
+    (path,) = checkpoint.location.fetch([projector])
+    return LlamaEncoder.checked(checkpoint, path, threads, on_gpu)
 
 
-def _local_projector(checkpoint: Checkpoint) -> Path | None:
-    """Return a GGUF file's image encoder, which llama.cpp calls its projector or mmproj."""
-    assert checkpoint.gguf
+def _projector(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> str | None:
+    """Name a GGUF file's image encoder, which llama.cpp calls its projector or mmproj."""
     if checkpoint.ollama:
-        return next(iter(checkpoint.ollama.projectors), None)
-    own = checkpoint.gguf.paths[0]
-    folder = checkpoint.hub.folder if checkpoint.hub else own.parent
-    names = [path.name for path in folder.glob("*.gguf")]
-    found = file_names.projectors_of(own.name, names, is_its_own_folder=bool(checkpoint.hub))
-    return folder / found[0] if found else None
+        return next((path.name for path in checkpoint.ollama.projectors), None)
+    location, hub = checkpoint.location, checkpoint.hub
+    own = Path(location.gguf_parts[0]).name
+    here = [path.name for path in location.folder.glob("*.gguf")]
+    if found := projectors_of(own, here, is_its_own_folder=bool(hub)):
+        return found[0]
+    if hub and tokenizer.special_tokens_in(placeholder_in(tokenizer.template)[0]):
+        record = stored.SNAPSHOTS.path(checkpoint.cache, f"{checkpoint.label}.mmproj")
+        with contextlib.suppress(OutriderError):  # without the hub, the model still reads text
+            return _projector_on_hub(hub, own, record)
+    return None
 
 
-def _fetched_projector(checkpoint: Checkpoint) -> Path:
-    hub = checkpoint.hub
-    assert checkpoint.gguf and hub
-    own = checkpoint.gguf.paths[0].name
-    names = hub.listing or filter(hub.has, (f"mmproj-{own}", "mmproj-F16.gguf"))
-    if not (found := file_names.projectors_of(own, list(names), is_its_own_folder=True)):
-        raise OutriderError(f"{hub.name} has no mmproj file, so only text can be read.")
-    hub.fetch(found[:1])
-    return hub.folder / found[0]
+def _projector_on_hub(hub: Repository, model: str, record: Path) -> str | None:
+    """The record keeps the hub's answer, a name or nothing, so that later starts need not ask."""
+    if (known := stored.SNAPSHOTS.read_bytes(record, bytes.decode)) is not None:
+        return known or None
+    names = hub.listing or list(filter(hub.has, (f"mmproj-{model}", "mmproj-F16.gguf")))
+    found = next(filter(hub.has, projectors_of(model, names, is_its_own_folder=True)), None)
+    if found or hub.listing:  # if guesses miss, a listing may still find it another time
+        stored.SNAPSHOTS.try_write(record, (found or "").encode())
+    return found
