@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import peft
 import pytest
@@ -83,6 +84,18 @@ def test_an_adapter_on_the_hub_finds_its_base_there(hub, tmp_path):
     hub.repositories |= {"us/base": tmp_path / "base", "us/tuned": tmp_path / "adapter"}
     Engine("us/tuned", drafters="none", weights="bf16")
     assert error(logits_of("us/tuned", weights="bf16"), model) < 5 * TOLERANCE
+
+
+@pytest.mark.parametrize("name_each_other", [False, True])
+def test_an_adapter_on_the_hub_whose_base_is_an_adapter_is_refused(hub, tmp_path, name_each_other):
+    adapted("llama", tmp_path, **ALL)
+    first, second = tmp_path / "adapter", shutil.copytree(tmp_path / "adapter", tmp_path / "second")
+    hub.repositories |= {"us/first": first, "us/second": second}
+    tiny.edit_json(second / "adapter_config.json", base_model_name_or_path="us/first")
+    if name_each_other:
+        tiny.edit_json(first / "adapter_config.json", base_model_name_or_path="us/second")
+    with pytest.raises(OutriderError, match="It is an adapter too"):
+        Checkpoint.find(Model("us/second"), offline=False)
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,8 @@ class Checkpoint:
         return dataclasses.replace(found, adapter=adapter)
 
     @classmethod
-    def _find(cls, model: Model, offline: bool) -> "Checkpoint":
+    def _find(cls, model: Model, offline: bool, is_base: bool = False) -> "Checkpoint":
+        """`is_base` says that an adapter has named this model."""
         if (loaded := model.loaded) is not None:
             settings = getattr(loaded, "config", None), getattr(loaded, "generation_config", None)
             location = Location(saved(model.name, *settings))
@@ -69,6 +70,8 @@ class Checkpoint:
             return cls.from_gguf(model, location)
         folder = location.folder
         if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
+            if is_base:
+                raise OutriderError("It is an adapter too.")
             return cls._base_with(location, model, offline)
         if not os.path.lexists(folder / "config.json"):
             raise location.lacks("config.json")
@@ -94,9 +97,10 @@ class Checkpoint:
         """Return the base model of the adapter in this location, with that adapter."""
         adapter, name = adapters.adapter_in(location), adapters.base_of(location.folder)
         try:
-            if os.path.exists(Path(name, ADAPTER_CONFIG)) or name == model.name:
-                raise OutriderError("It is an adapter too.")
-            base = cls._find(dataclasses.replace(model, source=name, revision=None), offline)
+            named = dataclasses.replace(model, source=name, revision=None)
+            base = cls._find(named, offline, is_base=True)
+            if base.adapter or os.path.exists(Path(name, ADAPTER_CONFIG)):
+                raise OutriderError("It has an adapter already.")
         except OutriderError as error:
             message = f"{model.name} is an adapter for {name[:200]}, which cannot be used. {error}"
             raise OutriderError(message) from error
