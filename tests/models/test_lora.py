@@ -15,6 +15,7 @@ from outrider.runners.loading import Loader
 from outrider.runners.runtime import Runtime
 from tests import tiny
 from tests.runners.test_cpu import TOKENS, TOLERANCE, error, read
+from tests.seeing import seeing_model
 
 ALL = {"target_modules": "all-linear"}
 
@@ -68,6 +69,16 @@ def test_on_torch_too(family, tmp_path):
     with torch.no_grad():
         best = model(torch.tensor([TOKENS[:9] + tokens])).logits[0, 8:-1].argmax(-1)
     assert tokens == best.tolist()
+
+
+@pytest.mark.parametrize("family", ["idefics3", "gemma4"])
+def test_a_model_that_sees_takes_an_adapter_for_all_its_layers(family, tmp_path):
+    base, _ = seeing_model(family, tmp_path / "base")
+    config = peft.LoraConfig(r=4, init_lora_weights=False, **ALL)
+    model = peft.get_peft_model(copy.deepcopy(base), config).eval()
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    merged = logits_of(tmp_path / "base", adapter=tmp_path / "adapter", weights="bf16")
+    assert error(merged, model) < 5 * TOLERANCE < error(merged, base) / 3
 
 
 def test_a_gguf_base_takes_pefts_adapter_and_a_changed_adapter_is_merged_again(tmp_path):

@@ -28,7 +28,8 @@ SMALL_FILES = (
 )
 IMAGE_SETTINGS = ("processor_config.json", "preprocessor_config.json")  # fetched for a first image
 ENCODER_TENSOR = re.compile(  # how the names of an image or sound encoder's tensors begin
-    r"(model\.)?(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|multi_modal_projector)\."
+    r"(model\.)?(visual|(vision|audio)_(tower|model)|embed_(vision|audio)"
+    r"|multi_modal_projector|connector)\."
 )
 
 # As in llama.cpp, Q4_K_M and then Q8_0. Then come the other types that run at their own size.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from pathlib import Path
 
 from outrider import stored
@@ -16,6 +17,8 @@ from outrider.runners.abilities import ReadsImages
 from outrider.runners.protocol import ModelRunner
 from outrider.vision.encoder import ImageEncoder
 from outrider.vision.vision import Vision
+
+log = logging.getLogger("outrider")
 
 
 def sees(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> bool:
@@ -37,6 +40,8 @@ def vision_of(
 def _encoder(
     checkpoint: Checkpoint, tokenizer: ChatTokenizer, threads: int, on_gpu: bool
 ) -> ImageEncoder:
+    if checkpoint.adapter:
+        log.warning("If the adapter changes the image encoder too, that part of it is left out.")
     if not checkpoint.gguf:
         from outrider.vision.on_torch import TorchEncoder
 

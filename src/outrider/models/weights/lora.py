@@ -18,7 +18,7 @@ from outrider.architectures.weight import Weight, same_shape
 from outrider.errors import OutriderError, first_line, real_number
 from outrider.files.config import Config, damaged
 from outrider.files.failures import trying_to
-from outrider.models.file_names import ADAPTER_CONFIG
+from outrider.models.file_names import ADAPTER_CONFIG, ENCODER_TENSOR
 from outrider.models.weights.tensors import Tensors
 
 Floats = NDArray[np.float32]
@@ -28,8 +28,7 @@ _PEFT_TENSOR = re.compile(
     r"(?P<module>.+?)(\.base_layer)?\.((lora_(?P<embedding>embedding_)?(?P<role>A|B)"
     r"|lora_(?P<dora>magnitude_vector))(\.weight)?|(?P<whole>weight|bias))"
 )
-_WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer)\.)+")
-_ENCODERS = re.compile(r"visual\.|(vision|audio)_(tower|model)\.|multi_modal_projector\.")
+_WRAPPERS = re.compile(r"^((base_model|model|language_model|text_model|transformer)\.)+")
 
 
 @dataclass
@@ -170,7 +169,7 @@ def _peft_changes(path: Path) -> dict[str, Change]:
         raise damaged(path, first_line(error)) from error
     changes: dict[str, Change] = {}
     for name, stored in tensors.items():
-        if _ENCODERS.search(name):
+        if ENCODER_TENSOR.search(name):
             continue
         found = _PEFT_TENSOR.fullmatch(name)
         if not found or "lora_" in found["module"]:
