@@ -20,11 +20,12 @@ class Unsupported(OutriderError):
 
 
 class PromptTooLong(OutriderError):
-    """The prompt has at least `tokens`, and only `most` fit."""
+    """The prompt has at least `tokens`. The `context` must hold it, and any answer too."""
 
-    def __init__(self, message: str, tokens: int = 0, most: int = 0) -> None:
+    def __init__(self, message: str, tokens: int = 0, context: int = 0) -> None:
         super().__init__(message)
-        self.tokens, self.most = tokens, most
+        self.tokens, self.context = tokens, context
+        self.most = context - 1  # the longest prompt that leaves room for an answer
 
 
 class AnswerTooLong(OutriderError):

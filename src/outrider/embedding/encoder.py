@@ -33,11 +33,8 @@ class Job:
         lengths, most = encoder.lengths(items, role) if items else [], encoder.max_context
         for number, length in enumerate(lengths, 1):
             if length > most and not truncate:
-                raise PromptTooLong(
-                    f"Text {number} has {length:,} tokens, but {name} reads {most:,}. Split it.",
-                    length,
-                    most - 1,  # the server adds one for an answer when it states the limit
-                )
+                text = f"Text {number} has {length:,} tokens, but {name} reads {most:,}. Split it."
+                raise PromptTooLong(text, length, most)
         self._lengths = [min(length, most) for length in lengths]
         self.tokens = sum(self._lengths)
         self._encoder, self._items, self._role = encoder, items, role

@@ -4,20 +4,19 @@ from collections.abc import Iterable
 from typing import ClassVar, Literal, NamedTuple, Self
 
 from outrider.embedding.encoder import Encoder, Item, Job
-from outrider.errors import OutriderError, PromptTooLong, optional_number
+from outrider.errors import OutriderError, optional_number
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf import llama_library
 from outrider.models.last_use import note_use
 from outrider.models.model import Model, PathName
 from outrider.models.purpose import Purpose, wrong_purpose
-from outrider.models.text.tokenizer import encoding_errors
+from outrider.models.text.long_texts import LONGEST_TOKEN, check_characters
+from outrider.models.text.tokenizer import check_unicode
 from outrider.runners.llama_cpp.backend import gpus_for
 from outrider.runners.runtime import Runtime
 from outrider.sampling.logits import FloatArray
 
 Role = Literal["query", "document"]
-
-_LONGEST_TOKEN = 100  # characters; of a text that is far too long, only so many are looked at
 
 
 class EncoderModel:
@@ -61,18 +60,11 @@ class EncoderModel:
         listed = [] if isinstance(texts, str) or not isinstance(texts, Iterable) else list(texts)
         if isinstance(texts, str) or not all(isinstance(text, str) for text in listed):
             raise OutriderError(f"{name} must be a list of strings.")
-        longest = _LONGEST_TOKEN * self.max_context
         for number, text in enumerate(listed, 1):
-            with encoding_errors(text):
-                pass
-            if len(text) > longest and not truncate:
-                raise PromptTooLong(
-                    f"Text {number} has {len(text):,} characters, far more than the "
-                    f"{self.max_context:,} tokens that {self.name} reads. Split it.",
-                    len(text) // _LONGEST_TOKEN,
-                    self.max_context - 1,
-                )
-        return [text[:longest] for text in listed]
+            check_unicode(text)
+            if not truncate:
+                check_characters(f"Text {number}", text, self.name, self.max_context)
+        return [text[: LONGEST_TOKEN * self.max_context] for text in listed]
 
 
 class Embedder(EncoderModel):

@@ -70,7 +70,7 @@ class ContextOverflow(ApiError):
     """Agents shorten their history when they see these very words."""
 
     def __init__(self, error: PromptTooLong, param: str | None) -> None:
-        message = f"This model's maximum context length is {error.most + 1} tokens. {error}"
+        message = f"This model's maximum context length is {error.context} tokens. {error}"
         super().__init__(message, param, code="context_length_exceeded")
         self._error = error
 

@@ -251,5 +251,5 @@ class Admission:
             )
             if in_memory > 0:
                 raise AnswerTooLong(message, in_memory)
-            raise PromptTooLong(message, prompt_length, capacity)
+            raise PromptTooLong(message, prompt_length, capacity + 1)
         return needed if max_tokens else min(in_context, in_memory)

@@ -126,7 +126,7 @@ class Encoder:
                 f"{name} has {len(text):,} characters, far more than the {self.max_context:,} "
                 f"tokens that {self.model_name} holds. Shorten it.",
                 len(text) // _LONGEST_TOKEN,
-                self.max_context - 1,
+                self.max_context,
             )
 
     def check_fits(self, tokens: Sequence[int]) -> None:
@@ -137,7 +137,7 @@ class Encoder:
                 f"The prompt has {len(tokens):,} tokens, but {self.model_name} holds "
                 f"{self.max_context:,} with its answer. Shorten it by {excess:,} or more.",
                 len(tokens),
-                self.max_context - 1,
+                self.max_context,
             )
 
     def _check_length(self, text: str) -> None:
@@ -152,7 +152,7 @@ class Encoder:
                     f"The prompt has about {estimate:,} tokens, but {self.model_name} holds "
                     f"{self.max_context:,} with its answer. Shorten it.",
                     estimate,
-                    self.max_context - 1,
+                    self.max_context,
                 )
 
     def _plain_tokens(self, prompt: Any, opening: bool) -> list[int]:

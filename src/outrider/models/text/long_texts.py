@@ -12,15 +12,26 @@ from operator import itemgetter
 import tokenizers
 from tokenizers.models import BPE
 
-from outrider.errors import OutriderError
+from outrider.errors import OutriderError, PromptTooLong
 
 Span = tuple[int, int, int]  # a token, and where it starts and ends in the text
 
+LONGEST_TOKEN = 100  # characters; text that is longer per token is refused without encoding it
 WINDOW = 32_000  # characters
 LONGEST_WINDOW = 256_000
 _OVERLAP = 2_000
 _START = itemgetter(1)
 _SLOW_TEXT = 20_000  # characters, which take about 20 ms
+
+
+def check_characters(name: str, text: str, model_name: str, max_context: int) -> None:
+    if len(text) > LONGEST_TOKEN * max_context:
+        raise PromptTooLong(
+            f"{name} has {len(text):,} characters, far more than the {max_context:,} "
+            f"tokens that {model_name} holds. Shorten it.",
+            len(text) // LONGEST_TOKEN,
+            max_context,
+        )
 
 
 def encoded(

@@ -207,15 +207,20 @@ def _splitter_for(gguf: Checkpoint, name: str) -> LlamaSplitter:
     return LlamaSplitter(gguf.shards, lambda text: bytes(map(_BYTE_OF.__getitem__, text)))
 
 
-@contextlib.contextmanager
-def encoding_errors(text: str) -> Iterator[None]:
+def check_unicode(text: str) -> None:
     try:
         text.encode()
-        yield
     except UnicodeEncodeError as error:
         raise OutriderError(
             f"The text is not valid Unicode at character {error.start + 1:,}."
         ) from error
+
+
+@contextlib.contextmanager
+def encoding_errors(text: str) -> Iterator[None]:
+    check_unicode(text)
+    try:
+        yield
     except OutriderError:
         raise
     except Exception as error:
