@@ -4,7 +4,6 @@ import fnmatch
 import logging
 import math
 import os
-import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -24,7 +23,8 @@ from outrider.chat.tokenizer import ChatTokenizer
 from outrider.convert.metadata import model_metadata, sampling_metadata
 from outrider.convert.vocabulary import tokenizer_metadata
 from outrider.convert.weighted_q4 import weighted_q4
-from outrider.errors import OutriderError, size_text
+from outrider.errors import OutriderError
+from outrider.files.failures import check_disk_space
 from outrider.files.writing import write_whole
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf.names import Naming
@@ -135,8 +135,8 @@ def write_gguf(
 
     with write_whole(output) as file, ThreadPoolExecutor(threads or os.cpu_count()) as pool:
         sizes = {name: math.prod(tensor.byte_shape) for name, tensor in planned.items()}
-        if (size := sum(sizes.values())) > (free := shutil.disk_usage(output.parent).free):
-            raise OutriderError(f"{output} needs {size_text(size)}, but {size_text(free)} is free.")
+        size = sum(sizes.values())
+        check_disk_space(output.name, size, output.parent, "write it elsewhere")
         importance = calibration(model, checkpoint, plan.tokenizer) if calibration else {}
         writer = plan.start_file(Path(file.name))
         with progress_bar("Writing") as show:

@@ -12,12 +12,12 @@ import contextlib
 import errno
 import functools
 import logging
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from outrider.errors import OutriderError, first_line, size_text
+from outrider.files.failures import check_disk_space
 from outrider.models import file_names
 
 log = logging.getLogger("outrider.progress")
@@ -51,7 +51,7 @@ class Repository:
         return self._folder.name if self._folder else None
 
     def has(self, file: str) -> bool:
-        return self._is_here(file) or self._look_up(file) is not None
+        return not self._missing([file]) or self._look_up(file) is not None
 
     @functools.cached_property
     def listing(self) -> list[str] | None:
@@ -72,19 +72,15 @@ class Repository:
 
     def download_size(self, files: Sequence[str]) -> int:
         """Return the bytes of those files that are not here yet, as far as the hub says."""
-        return sum(self._served(file).size for file in files if not self._is_here(file))
+        return sum(self._served(file).size for file in self._missing(files))
 
     def fetch(self, files: Sequence[str]) -> None:
         """Download large files, after checking that they fit and saying their size."""
-        if all(map(self._is_here, files)):
+        if not self._missing(files):
             return
         size = self.download_size(files)
         nearest = next(folder for folder in (self.folder, *self.folder.parents) if folder.exists())
-        if size > (free := shutil.disk_usage(nearest).free):
-            raise OutriderError(
-                f"{self.name} needs {size_text(size)} of disk space, but {size_text(free)} is "
-                "free. Free some, or move downloads with HF_HOME."
-            )
+        check_disk_space(self.name, size, nearest, "move downloads with HF_HOME")
         what = f"{self.name}:{files[0]}" if file_names.is_gguf(files[0]) else self.name
         log.info("Downloading %s%s.", what, f" ({size_text(size)})" if size else "")
         self.download(files)
@@ -92,10 +88,10 @@ class Repository:
     def download(self, files: Sequence[str]) -> None:
         from huggingface_hub import hf_hub_download
 
-        with _explained(self.name):
-            for file in files:
-                if not self._is_here(file):
-                    hf_hub_download(self.name, file, revision=self._served(file).revision)
+        for file in self._missing(files):
+            revision = self._served(file).revision
+            with _explained(self.name):
+                hf_hub_download(self.name, file, revision=revision)
 
     def read(self, file: str, start: int, size: int) -> bytes:
         """Return part of a file without downloading the rest. It is shorter at the file's end."""
@@ -120,8 +116,8 @@ class Repository:
                     break
         return bytes(data[:size])
 
-    def _is_here(self, file: str) -> bool:
-        return self._folder is not None and (self._folder / file).exists()
+    def _missing(self, files: Sequence[str]) -> list[str]:
+        return [file for file in files if not (self._folder and (self._folder / file).exists())]
 
     def _served(self, file: str) -> _RemoteFile:
         if found := self._look_up(file):
@@ -134,18 +130,17 @@ class Repository:
             raise not_downloaded(self.name)
         if file in self._files:
             return self._files[file]
-        with _explained(self.name):
-            commit, found = self._ask(file, self._revision)
-            if self.commit is None and commit and found:
-                self._folder = snapshot_folder(self.name, commit)
-            elif self.commit and commit not in (None, self.commit):
-                is_on_branch = found is not None
-                commit, found = self._ask(file, self.commit)
-                if is_on_branch and commit != self.commit:
-                    raise OutriderError(
-                        f"The hub no longer serves the commit of {self.name} that was first used "
-                        "here. To move to the newest, run `outrider cache remove snapshots`."
-                    )
+        commit, found = self._ask(file, self._revision)
+        if self.commit is None and commit and found:
+            self._folder = snapshot_folder(self.name, commit)
+        elif self.commit and commit not in (None, self.commit):
+            is_on_branch = found is not None
+            commit, found = self._ask(file, self.commit)
+            if is_on_branch and commit != self.commit:
+                raise OutriderError(
+                    f"The hub no longer serves the commit of {self.name} that was first used "
+                    "here. To move to the newest, run `outrider cache remove snapshots`."
+                )
         self._files[file] = found
         return found
 
@@ -153,18 +148,19 @@ class Repository:
         """Return the commit that the hub names in its answer, and the file if it has it."""
         from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
-        url = hf_hub_url(self.name, file, revision=revision)
-        try:
-            found = get_hf_file_metadata(url, timeout=_TIMEOUT)
-        except errors.HfHubHTTPError as error:
-            unknown = errors.RepositoryNotFoundError, errors.RevisionNotFoundError
-            no_model = self.commit is None and isinstance(error, unknown)
-            gated = isinstance(error, errors.GatedRepoError)
-            if no_model or gated or error.response.status_code not in (403, 404):
-                raise
-            return error.response.headers.get("X-Repo-Commit"), None
-        if not found.commit_hash:
-            raise ValueError("its answer names no commit")
+        with _explained(self.name):
+            url = hf_hub_url(self.name, file, revision=revision)
+            try:
+                found = get_hf_file_metadata(url, timeout=_TIMEOUT)
+            except errors.HfHubHTTPError as error:
+                unknown = errors.RepositoryNotFoundError, errors.RevisionNotFoundError
+                no_model = self.commit is None and isinstance(error, unknown)
+                gated = isinstance(error, errors.GatedRepoError)
+                if no_model or gated or error.response.status_code not in (403, 404):
+                    raise
+                return error.response.headers.get("X-Repo-Commit"), None
+            if not found.commit_hash:
+                raise ValueError("its answer names no commit")
         return found.commit_hash, _RemoteFile(revision, found.size or 0)
 
 
@@ -197,8 +193,6 @@ def _explained(name: str) -> Iterator[None]:
 
     try:
         yield
-    except OutriderError:
-        raise
     except Exception as error:  # the transport's errors share no narrower base
         response = getattr(error, "response", getattr(error.__cause__, "response", None))
         if isinstance(error, errors.GatedRepoError):

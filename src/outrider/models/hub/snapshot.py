@@ -15,7 +15,7 @@ from outrider import stored
 from outrider.errors import OutriderError
 from outrider.models import file_names
 from outrider.models.file_names import SMALL_FILES, WEIGHT_FILES, is_gguf, parts_of
-from outrider.models.hub.client import Repository, not_downloaded, not_readable, snapshot_folder
+from outrider.models.hub.client import Repository, not_readable, snapshot_folder
 
 _HUB_NAME = re.compile(
     r"((https://)?(hf|huggingface)\.co/)?(?P<repository>(\w[\w.-]{0,95}/)?\w[\w.-]{0,95})"
@@ -57,8 +57,6 @@ def find_commit(name: HubName, cache: Path, offline: bool) -> tuple[Repository, 
     known = stored.SNAPSHOTS.read(path, _pointer)
     if known is None or not known.complete:
         try:
-            if offline:
-                raise not_downloaded(name.repository)
             folder = snapshot_folder(name.repository, known.folder.name) if known else None
             repository = Repository(name.repository, name.revision, offline, folder)
             gguf = _choose_gguf(repository, name)
@@ -103,22 +101,28 @@ def _choose_gguf(repository: Repository, name: HubName) -> list[str]:
     is_checkpoint = not tag and repository.has("config.json")
     if is_checkpoint and not says_gguf and any(map(repository.has, WEIGHT_FILES)):
         return []
-    listing = repository.listing
-    guesses = file_names.usual_gguf_names(name.repository, tag) if tag or says_gguf else []
-    for file in file_names.matching_gguf(listing, tag) if listing else guesses:
+    if repository.listing:
+        candidates = file_names.matching_gguf(repository.listing, tag)
+    else:
+        candidates = file_names.usual_gguf_names(name.repository, tag) if tag or says_gguf else []
+    for file in candidates:
         if all(map(repository.has, parts_of(file))):
             return parts_of(file)
-    if not tag:
-        return []
-    if listing is None and repository.commit is None and not repository.has("README.md"):
-        raise not_readable(name.repository)
-    if listing is None:
+    if tag:
+        raise _no_such_gguf(repository, tag)
+    return []
+
+
+def _no_such_gguf(repository: Repository, tag: str) -> OutriderError:
+    if (listing := repository.listing) is None:
+        if repository.commit is None and not repository.has("README.md"):
+            return not_readable(repository.name)
         others = "The hub does not list its files, so name one in full."
     elif models := file_names.gguf_models(listing):
         others = f"Its GGUF files: {file_names.shortened(models)}."
     else:
         others = file_names.described(listing)
-    raise OutriderError(f"{name.repository} has no {tag[:100]}. {others}")
+    return OutriderError(f"{repository.name} has no {tag[:100]}. {others}")
 
 
 def _download_small_files(repository: Repository) -> list[str]:
