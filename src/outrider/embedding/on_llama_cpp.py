@@ -13,7 +13,7 @@ import numpy as np
 from outrider.embedding.encoder import BATCH_ITEMS, BATCH_TOKENS, Item, normalised
 from outrider.errors import OutriderError
 from outrider.models.gguf.file import GgufFile
-from outrider.models.gguf.llama_library import Gpu, library, take_error
+from outrider.models.gguf.llama_library import Gpu, library, take_error, tokenize
 from outrider.runners.llama_cpp.context import LoadedModel
 from outrider.sampling.logits import FloatArray
 
@@ -72,32 +72,26 @@ class LlamaEncoder:
         A query that fills over half of the context gives up `excess` tokens for the document.
         """
         llama, vocab = self._llama, self._vocab
-        query = [] if isinstance(item, str) else self._split(item[0], False)
-        query = query[: max(self.max_context // 2, len(query) - excess)]
-        if not isinstance(item, str) and isinstance(self._template, str):
-            before, _, rest = self._template.partition("{query}")
-            between, _, after = rest.partition("{document}")
-            opening = self._split(before, True) + query + self._split(between, True)
-            return opening + self._split(item[1], False), self._split(after, True)
-        separator = [llama.llama_vocab_sep(vocab)]
-        eos = separator if llama.llama_vocab_eos(vocab) < 0 else [llama.llama_vocab_eos(vocab)]
-        marks = self._split("", False, adds_marks=True)
-        opening = marks[: llama.llama_vocab_get_add_bos(vocab)]
+        around = tokenize(vocab, b"", adds_special=True)
+        opening = around[: llama.llama_vocab_get_add_bos(vocab)]
         if isinstance(item, str):
-            return opening + self._split(item, False), marks[len(opening) :]
-        ending = eos * llama.llama_vocab_get_add_eos(vocab)
-        middle = ending + separator * llama.llama_vocab_get_add_sep(vocab)
-        return opening + query + middle + self._split(item[1], False), ending
+            return opening + tokenize(vocab, item.encode()), around[len(opening) :]
 
-    def _split(self, text: str, has_markers: bool, adds_marks: bool = False) -> list[int]:
-        data = text.encode()
-        tokens = (ctypes.c_int32 * (3 * len(data) + 8))()  # normalising may add letters
-        count = self._llama.llama_tokenize(
-            self._vocab, data, len(data), tokens, len(tokens), adds_marks, has_markers
-        )
-        if count < 0:
-            raise OutriderError("llama.cpp cannot split one of the texts into tokens.")
-        return tokens[:count]
+        query, document = (tokenize(vocab, text.encode()) for text in item)
+        query = query[: max(self.max_context // 2, len(query) - excess)]
+        if isinstance(self._template, str):
+            first, _, rest = self._template.partition("{query}")
+            between, _, last = rest.partition("{document}")
+            opening, middle, ending = (
+                tokenize(vocab, text.encode(), reads_special=True)
+                for text in (first, between, last)
+            )
+        else:
+            separator = [llama.llama_vocab_sep(vocab)]
+            eos = separator if llama.llama_vocab_eos(vocab) < 0 else [llama.llama_vocab_eos(vocab)]
+            ending = eos * llama.llama_vocab_get_add_eos(vocab)
+            middle = ending + separator * llama.llama_vocab_get_add_sep(vocab)
+        return opening + query + middle + document, ending
 
     def _make_room(self, tokens: int) -> None:
         if tokens <= self._size:

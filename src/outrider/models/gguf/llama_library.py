@@ -137,3 +137,16 @@ def load_model(paths: list[Path], devices: list[Gpu], **options: object) -> Any:
     _errors.clear()
     names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
     return llama.llama_model_load_from_splits(names, len(paths), params)
+
+
+def tokenize(
+    vocab: Any, data: bytes, reads_special: bool = False, adds_special: bool = False
+) -> list[int]:
+    """The flags are about special tokens: those that the text spells, and those around any text."""
+    tokens = (ctypes.c_int32 * (3 * len(data) + 8))()  # normalising may add letters
+    count = library().llama_tokenize(
+        vocab, data, len(data), tokens, len(tokens), adds_special, reads_special
+    )
+    if count < 0:
+        raise OutriderError("llama.cpp cannot split a text into tokens.")
+    return tokens[:count]

@@ -4,7 +4,6 @@ It takes the place of those patterns in a byte-level tokenizer. Each piece that 
 token, so added tokens, offsets and decoding work as in any other.
 """
 
-import ctypes
 import functools
 import itertools
 import weakref
@@ -15,7 +14,7 @@ from typing import Any
 from tokenizers import NormalizedString, PreTokenizedString
 
 from outrider.errors import OutriderError
-from outrider.models.gguf.llama_library import library, load_model, take_error
+from outrider.models.gguf.llama_library import library, load_model, take_error, tokenize
 
 
 class LlamaSplitter:
@@ -31,13 +30,10 @@ class LlamaSplitter:
 
     def _split(self, _: int, text: NormalizedString) -> list[NormalizedString]:
         llama, data = library(), self._bytes_of(text.normalized)
-        tokens = (ctypes.c_int32 * (len(data) + 1))()
-        count = llama.llama_tokenize(
-            self._vocab, data, len(data), tokens, len(tokens), False, False
-        )
+        tokens = tokenize(self._vocab, data)
         # Given no room, it returns the length of a token's text, as a negative number.
         lengths = (-llama.llama_token_to_piece(self._vocab, t, None, 0, 0, True) for t in tokens)
-        ends = list(itertools.accumulate(itertools.islice(lengths, max(0, count)), initial=0))
+        ends = list(itertools.accumulate(lengths, initial=0))
         if ends[-1] != len(data):
             raise OutriderError(
                 "llama.cpp's tokens do not spell the text. Name a tokenizer.json with tokenizer."
