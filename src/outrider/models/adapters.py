@@ -4,6 +4,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from outrider.architectures import Configured, architecture_of, text_config
 from outrider.architectures.weight import Weight
 from outrider.errors import OutriderError
@@ -52,22 +55,35 @@ def base_of(folder: Path) -> str:
 def changed_tensors(
     adapter: Adapter, base: Configured, base_is_gguf: bool
 ) -> dict[str, tuple[Change, Rows]]:
+    """Find each change's tensor among a model's weights, and refuse one that does not fit."""
     from outrider.models.gguf.names import Naming  # slow to import
 
     architecture, changes, name = architecture_of(base), adapter.changes(), base.short_name
     attention = architecture.attention
     naming = Naming(architecture.GGUF, attention.layers, attention.head_size)
 
-    def in_gguf(part: str, weight: Weight) -> Iterator[tuple[str, tuple[int, ...], Rows]]:
-        yield naming.place(part)[0], weight.shape(part), naming.rows(part, 0, weight.parts[part])
+    def places(part: str, weight: Weight) -> Iterator[tuple[str, tuple[int, ...], ArrayLike]]:
+        """Yield each name that a tensor may have in the adapter, with its shape and rows there."""
+        rows = weight.parts[part]
+        if adapter.is_gguf:
+            yield naming.place(part)[0], weight.shape(part), naming.rows(part, 0, rows)
+            return
+        yield lora.plain_name(part), weight.shape(part), range(rows)
+        if (within := weight.slices.get(part)) and within.expert is None:
+            yield lora.plain_name(within.fused), within.shape, within.rows
 
-    weights = architecture.weights()
     is_tied = architecture.head == architecture.embedding
     is_tied |= bool(text_config(base.config).get("tie_word_embeddings"))
     lora.check_untied(changes.values(), is_tied, name)
-    found = lora.matched(
-        changes, weights.values(), in_gguf if adapter.is_gguf else lora.in_peft, name
-    )
+    found, used = {}, set()
+    for weight in architecture.weights().values():
+        for part in weight.parts:
+            for key, shape, rows in places(part, weight):
+                if change := changes.get(key):
+                    change.check(shape, name)
+                    found[part] = change, np.asarray(rows, np.intp)
+                    used.add(key)
+    lora.check_all_used(changes, used, name)
     if adapter.is_gguf != base_is_gguf and any(".linear_attn." in part for part in found):
         raise OutriderError(  # GGUF orders those layers' heads in another way
             "This adapter changes recurrent layers, so it must be GGUF if the model is, and "

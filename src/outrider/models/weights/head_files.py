@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutriderError
 from outrider.files.config import Config, damaged
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.weights.tensors import load_pickle
+from outrider.models.weights.tensors import load_pickle, load_safetensors
 
 _FILES = (
     "model.safetensors",
@@ -24,9 +22,8 @@ _FILES = (
 
 class HeadFiles:
     def __init__(self, path: Path, config: Config) -> None:
-        self.config = config
-        self._path = path
-        self._tensors = _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+        self.config, self._path = config, path
+        self._tensors = load_safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "HeadFiles":
@@ -68,15 +65,6 @@ class HeadFiles:
                 f"{name} in {self._path} has the shape {self.shape(name)}, but needs {shape}."
             )
         return self._tensors[name]
-
-
-def _safetensors(path: Path) -> dict[str, NDArray[Any]]:
-    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, and can take a second)
-
-    try:
-        return load_file(path)
-    except (SafetensorError, OSError, TypeError, KeyError, AttributeError) as error:
-        raise damaged(path, first_line(error)) from error
 
 
 def _pickled(path: Path) -> dict[str, NDArray[Any]]:

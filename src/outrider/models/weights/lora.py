@@ -5,21 +5,19 @@ An adapter changes a matrix W to W + scale * B @ A, where A and B are thin.
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
 from outrider.architectures.weight import Weight, same_shape
-from outrider.errors import OutriderError, first_line, real_number
+from outrider.errors import OutriderError, real_number
 from outrider.files.config import Config, damaged
 from outrider.files.failures import trying_to
 from outrider.models.file_names import ADAPTER_CONFIG, ENCODER_TENSOR
-from outrider.models.weights.tensors import Tensors
+from outrider.models.weights.tensors import Tensors, load_safetensors
 
 Floats = NDArray[np.float32]
 Rows = NDArray[np.intp]
@@ -131,44 +129,12 @@ class Merged:
         return None if is_changed else self._base.exact_blocks(name, weight, format, start, stop)
 
 
-# Given a tensor of the checkpoint: its name in the adapter, its shape there, and its rows there.
-Locate = Callable[[str, Weight], Iterator[tuple[str, tuple[int, ...], Sequence[int] | Rows]]]
-
-
-def in_peft(name: str, weight: Weight) -> Iterator[tuple[str, tuple[int, ...], Sequence[int]]]:
-    yield plain_name(name), weight.shape(name), range(weight.parts[name])
-    if (part := weight.slices.get(name)) and part.expert is None:
-        yield plain_name(part.fused), part.shape, part.rows
-
-
-def matched(
-    changes: Mapping[str, Change], weights: Iterable[Weight], locate: Locate, model: str
-) -> dict[str, tuple[Change, Rows]]:
-    """Find each change's tensor among a model's weights, and refuse one that does not fit."""
-    found, used = {}, set()
-    for weight in weights:
-        for name in weight.parts:
-            for key, shape, rows in locate(name, weight):
-                if change := changes.get(key):
-                    change.check(shape, model)
-                    found[name] = change, np.asarray(rows, np.intp)
-                    used.add(key)
-    check_all_used(changes, used, model)
-    return found
-
-
 def _peft_changes(path: Path) -> dict[str, Change]:
-    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
-
     config = Config.read(path.with_name(ADAPTER_CONFIG))
     if config.get("peft_type") != "LORA" or config.get("alora_invocation_tokens"):
         raise OutriderError(f"{path.parent} is no plain LoRA adapter. Merge it with PEFT first.")
-    try:
-        tensors = load_file(path)
-    except (SafetensorError, OSError) as error:
-        raise damaged(path, first_line(error)) from error
     changes: dict[str, Change] = {}
-    for name, stored in tensors.items():
+    for name, stored in load_safetensors(path).items():
         if ENCODER_TENSOR.search(name):
             continue
         found = _PEFT_TENSOR.fullmatch(name)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file
 
 from outrider.architectures.weight import Slice, Weight, same_shape
 from outrider.errors import OutriderError, first_line, needs_extra
@@ -221,6 +222,16 @@ class PickledShards(Shards):
         if tensor.dtype == torch.bfloat16:  # which torch does not hand to NumPy
             return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
         return np.asarray(tensor.numpy())
+
+
+def load_safetensors(path: Path) -> dict[str, NDArray[Any]]:
+    """Read a small file whole."""
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, and can take a second)
+
+    try:
+        return load_file(path)
+    except (SafetensorError, OSError, TypeError, KeyError, AttributeError) as error:
+        raise damaged(path, first_line(error)) from error
 
 
 def load_pickle(path: Path) -> dict[str, Any]:
