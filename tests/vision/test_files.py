@@ -76,6 +76,7 @@ def test_limits_are_met_before_decoding(monkeypatch):
         (["mmproj-a-3b-Q8_0.gguf", "mmproj-a-3b-f16.gguf", "b.gguf"], "mmproj-a-3b-f16.gguf"),
         (["a-3b.mmproj-Q8_0.gguf", "b.gguf"], "a-3b.mmproj-Q8_0.gguf"),
         (["mmproj-BF16.gguf", "mmproj-F16.gguf", "a-3b-Q8_0.gguf"], "mmproj-F16.gguf"),
+        (["mmproj-maker_a-3b-f16.gguf", "b.gguf"], "mmproj-maker_a-3b-f16.gguf"),
         (["mmproj-model-f16.gguf"], "mmproj-model-f16.gguf"),
         (["mmproj-F16.gguf", "b.gguf"], None),
         (["mmproj-b-f16.gguf"], None),

@@ -94,17 +94,20 @@ def projectors_of(model: str, names: Sequence[str], is_its_own_folder: bool) -> 
 
     Many are named only by their type. Those count if the folder has no other model.
     """
-    own, files = plain_name(model), [n for n in names if "mmproj" in n.lower() and is_gguf(n)]
-    stems = {
-        name: plain_name(re.sub(r"(?i)[-._]?mmproj(-model)?", "", f"x-{name}")) for name in files
-    }
-    stems = {name: stem[1:].strip("-._") for name, stem in stems.items()}
-    is_alone = is_its_own_folder or set(map(plain_name, gguf_models(names))) <= {own}
-    found = [n for n, stem in stems.items() if plain_name(stem) == own]
-    found = found or [
-        n for n, stem in stems.items() if is_its_own_folder or (is_alone and not stem)
-    ]
+    own = plain_name(model)
+    files = [name for name in names if "mmproj" in name.lower() and is_gguf(name)]
+    found = [name for name in files if _model_of(name) == own]
+    if not found and is_its_own_folder:
+        found = files
+    elif not found and set(map(plain_name, gguf_models(names))) <= {own}:
+        found = [name for name in files if not _model_of(name)]
     return sorted(found, key=lambda name: (not re.search(r"(?i)[-._]f16", name), name))
+
+
+def _model_of(projector: str) -> str:
+    """Return the model's `plain_name`, or "" if the file's name has only a type."""
+    rest = re.sub(r"[-._]?mmproj(-model)?", "", projector.lower())
+    return plain_name(_PACKAGING.sub("", rest).strip("-._"))
 
 
 def plain_name(name: str) -> str:
