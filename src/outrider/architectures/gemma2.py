@@ -10,7 +10,6 @@ from outrider.architectures.llama import Llama, defaults
 from outrider.architectures.protocol import Rule
 from outrider.architectures.rope import FULL, SLIDING
 from outrider.architectures.weight import Weight
-from outrider.errors import Unsupported
 from outrider.files.config import Config
 
 
@@ -46,10 +45,7 @@ class Gemma2(Llama):
     post_norms = True
 
     def rule(self, layer: int, context: int) -> Rule:
-        if self.config.get("use_bidirectional_attention"):
-            raise Unsupported(
-                f"{self.config.path} has use_bidirectional_attention, which is not run."
-            )
+        self.only("use_bidirectional_attention", False)
         scale = 1 / math.sqrt(self.config.number("query_pre_attn_scalar", 256, 1e-3, 1e9))
         cap = self.config.number("attn_logit_softcapping", 0, 0, 1e9)
         return super().rule(layer, context)._replace(scale=scale, cap=cap)

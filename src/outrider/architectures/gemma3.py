@@ -8,22 +8,20 @@ from outrider.architectures.protocol import Rule
 from outrider.architectures.qwen3 import head_norms
 from outrider.architectures.rope import FULL, SLIDING, rope_settings
 from outrider.architectures.weight import Weight
-from outrider.errors import Unsupported
 from outrider.files.config import Config
 
 
 class Gemma3(Gemma2):
     GGUF = gemma_in_gguf("gemma3", layers_of_largest=62)
     DEFAULTS = defaults(
-        **{key: value for key, value in Gemma2.DEFAULTS.items() if "softcapping" not in key}
-        | {"vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6}
+        Gemma2.DEFAULTS,
+        vocab_size=262_208,
+        max_position_embeddings=131_072,
+        rope_theta=1e6,
+        attn_logit_softcapping=None,
+        final_logit_softcapping=None,
     )
     normalises_heads = sees_images_whole = True
-
-    def __init__(self, config: Config, max_context: int | None = None) -> None:
-        super().__init__(config, max_context)
-        if self.config.get("attn_logit_softcapping"):
-            raise Unsupported(f"{config.path} has attn_logit_softcapping, which Gemma 3 lacks.")
 
     def rope(self, layer: int) -> Config:
         config, window = self.config, self.window(layer)
@@ -34,6 +32,7 @@ class Gemma3(Gemma2):
         return rope_settings(Config(config.path, values))
 
     def rule(self, layer: int, context: int) -> Rule:
+        self.only("attn_logit_softcapping", 0)
         return super().rule(layer, context)._replace(whole_images=True)
 
     def window(self, layer: int) -> int:

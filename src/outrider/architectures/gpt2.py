@@ -9,16 +9,11 @@ from outrider import _core
 from outrider.architectures.caches import Caches, KeyValues
 from outrider.architectures.gguf_family import GgufFamily
 from outrider.architectures.listing import Listing
+from outrider.architectures.llama import check_setting
 from outrider.architectures.protocol import AttentionShape, Ports, Rule, Weights
 from outrider.architectures.weight import Weight
 from outrider.errors import Unsupported
 from outrider.files.config import Config
-
-_ARITHMETIC = {  # the values that we implement, the default first
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
-    "scale_attn_weights": (True,),
-    "scale_attn_by_inverse_layer_idx": (False,),
-}
 
 _GGUF_KEYS = {
     "block_count": "n_layer",
@@ -47,9 +42,9 @@ class Gpt2:
         self.attention = AttentionShape(layers, heads, heads, size)
         self.rules = [Rule((), 1, 1 / math.sqrt(size or 1))] * layers
         self.caches = Caches([KeyValues(heads, size)] * layers, self.max_context)
-        for key, known in _ARITHMETIC.items():
-            if (value := config.get(key, known[0])) not in known:
-                raise Unsupported(f"{config.path} has {key} {value!r}; only {known[0]} is run.")
+        check_setting(config, "activation_function", "gelu_new", "gelu_pytorch_tanh")
+        check_setting(config, "scale_attn_weights", True)
+        check_setting(config, "scale_attn_by_inverse_layer_idx", False)
         if self.hidden_size % (8 * heads) or size > 1024 or self.inner % 8:
             raise Unsupported(
                 f"In {config.path}, n_inner and n_embd / n_head must be multiples of 8, "

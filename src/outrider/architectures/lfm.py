@@ -31,17 +31,9 @@ _GGUF_KEYS = KEYS | {
     "expert_weights_scale": "routed_scaling_factor",
 }
 _GGUF_MODULES = {
-    "operator_norm": "attn_norm",
     "post_operator_norm": "post_attention_norm",
-    "ffn_norm": "ffn_norm",
     "post_ffn_norm": "post_ffw_norm",
-    "self_attn.q_layernorm": "attn_q_norm",
-    "self_attn.k_layernorm": "attn_k_norm",
-    "self_attn.out_proj": "attn_output",
     "self_attn.gate_proj": "attn_gate",
-    "feed_forward.w1": "ffn_gate",
-    "feed_forward.w3": "ffn_up",
-    "feed_forward.w2": "ffn_down",
     "feed_forward.gate": "ffn_gate_inp",
     **{f"conv.{module}": f"shortconv.{module}" for module in ("conv", "in_proj", "out_proj")},
 }

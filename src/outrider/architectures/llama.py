@@ -23,6 +23,12 @@ def defaults(
     return MappingProxyType({**inherited, **values})
 
 
+def check_setting(config: Config, key: str, *known: object) -> None:
+    """Refuse a setting that we do not implement. The first known value is the default."""
+    if (value := config.get(key, known[0])) not in known:
+        raise Unsupported(f"{config.path} has {key} {value!r}; only {known[0]} is run.")
+
+
 def _relative_in_gguf(config: Config, tensors: Collection[str]) -> dict[str, Any]:
     """GGUF stores Mistral and Mixtral as Llama, with a key or two more."""
     if config.get("num_local_experts"):
@@ -73,9 +79,7 @@ class Llama:
         return original, [self.rule(layer, original) for layer in range(self.attention.layers)]
 
     def only(self, key: str, *known: object) -> None:
-        """Refuse a setting that we do not implement. The first known value is the default."""
-        if (value := self.config.get(key, known[0])) not in known:
-            raise Unsupported(f"{self.config.path} has {key} {value!r}; only {known[0]} is run.")
+        check_setting(self.config, key, *known)
 
     def shape(self, layer: int) -> AttentionShape:
         return self.attention

@@ -104,7 +104,7 @@ class Qwen35(Llama):
         return rule._replace(axes=[n % 3 if n < 3 * counts[n % 3] else 0 for n in pairs])
 
     def _sections(self) -> list[int]:
-        """GGUF has a fourth, which is not used."""
+        """Count the frequencies for time, height and width. GGUF adds an unused fourth count."""
         return [*(self.rope(0).token_ids("mrope_section") or _SECTIONS), 0, 0, 0][:4]
 
     def is_linear(self, layer: int) -> bool:

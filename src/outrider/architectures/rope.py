@@ -108,11 +108,16 @@ def yarn_magnitude(factor: float, strength: float = 1) -> float:
     return 1 + 0.1 * strength * _log(max(1, factor))
 
 
-def _yarn(rope: Config, plain: list[float], theta: float) -> Rope:
-    """As Llama 3's, but the blend is linear in a pair's number, and scores are sharpened."""
+def yarn_stretch(rope: Config) -> tuple[int, float]:
+    """Return the original context, and the factor by which YaRN stretches it."""
     longest = rope.count("max_position_embeddings", 2048)
     original = rope.count("original_max_position_embeddings", longest)
-    factor = rope.number("factor", longest / original, 1e-3, 1e9)
+    return original, rope.number("factor", longest / original, 1e-3, 1e9)
+
+
+def _yarn(rope: Config, plain: list[float], theta: float) -> Rope:
+    """As Llama 3's, but the blend is linear in a pair's number, and scores are sharpened."""
+    original, factor = yarn_stretch(rope)
 
     def pair_that_turns(key: str, usual: float) -> float:
         turns = max(rope.number(key, usual, 0, 1e9) or usual, 1e-9)

@@ -9,7 +9,7 @@ import numpy as np
 from outrider.architectures import ARCHITECTURES
 from outrider.architectures.llama import Llama
 from outrider.architectures.protocol import Architecture
-from outrider.architectures.rope import rope_of, yarn_magnitude
+from outrider.architectures.rope import rope_of, yarn_magnitude, yarn_stretch
 from outrider.chat.model_defaults import model_defaults
 from outrider.errors import OutriderError
 from outrider.files.config import Config
@@ -20,7 +20,7 @@ Factors = dict[str, list[float]]  # RoPE's divisors, which GGUF stores as tensor
 
 
 def model_metadata(
-    checkpoint: Checkpoint, model: Architecture, tensors: Collection[str], with_mtp: bool = False
+    checkpoint: Checkpoint, model: Architecture, tensors: Collection[str], with_mtp: bool
 ) -> tuple[dict[str, Any], Factors]:
     """`tensors` names those that the file will have."""
     shape, name = model.attention, model.GGUF.name
@@ -88,9 +88,7 @@ def _rope(model: Llama, factors: Factors) -> dict[str, Any]:
 
 
 def _yarn(rope: Config, magnitude: float) -> dict[str, Any]:
-    longest = rope.count("max_position_embeddings", 2048)
-    original = rope.count("original_max_position_embeddings", longest)
-    factor = float(rope.get("factor", longest / original))
+    original, factor = yarn_stretch(rope)
     return {
         "rope.scaling.type": "yarn",
         "rope.scaling.factor": factor,
