@@ -73,7 +73,9 @@ def test_on_torch_too(family, tmp_path):
 
 @pytest.mark.parametrize("family", ["idefics3", "gemma4"])
 def test_a_model_that_sees_takes_an_adapter_for_all_its_layers(family, tmp_path):
-    base, _ = seeing_model(family, tmp_path / "base")
+    # With experts, rounding the merged weights can tip a router's choice.
+    base, _ = seeing_model(family, tmp_path / "base", enable_moe_block=False)
+    torch.manual_seed(0)
     config = peft.LoraConfig(r=4, init_lora_weights=False, **ALL)
     model = peft.get_peft_model(copy.deepcopy(base), config).eval()
     model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
