@@ -14,6 +14,7 @@ from outrider.models.text.long_texts import LONGEST_TOKEN, check_characters
 from outrider.models.text.tokenizer import check_unicode
 from outrider.runners.llama_cpp.backend import gpus_for
 from outrider.runners.runtime import Runtime
+from outrider.runners.threads import default_threads
 from outrider.sampling.logits import FloatArray
 
 Role = Literal["query", "document"]
@@ -130,7 +131,6 @@ def _encoder_for(
         raise OutriderError(f"{checkpoint.short_name} needs llama.cpp. {llama_library.INSTALL}")
     from outrider.embedding.on_llama_cpp import LlamaEncoder
     from outrider.runners.llama_cpp.trial import check_opens
-    from outrider.runners.threads import default_threads
 
     gpus = gpus_for(model.device)
     check_opens(checkpoint.shards(), model.cache, program=LlamaEncoder.__module__)

@@ -21,7 +21,7 @@ from outrider.models.loaded import saved
 from outrider.models.location import Location, local_gguf, locate, required
 from outrider.models.model import Model
 from outrider.models.ollama_store import OllamaModel
-from outrider.models.purpose import Purpose, purpose_of_folder
+from outrider.models.purpose import Purpose, purpose_of_folder, wrong_purpose
 from outrider.models.versions import Version, short_digest
 from outrider.models.weights.lora import Adapter, Change, Merged, Rows
 from outrider.models.weights.tensors import PickledShards, Shards, Tensors
@@ -125,6 +125,11 @@ class Checkpoint:
     def purpose(self) -> Purpose:
         return self.gguf.purpose if self.gguf else purpose_of_folder(self.folder, self.config)
 
+    def check_writes_text(self) -> None:
+        """Only a GGUF file is refused here. A folder is left to the backend that loads it."""
+        if self.gguf and self.purpose != "completion":
+            raise wrong_purpose(self.short_name, self.purpose)
+
     @property
     def short_name(self) -> str:
         if self.ollama:
@@ -151,7 +156,7 @@ class Checkpoint:
         if self.ollama:
             return self.ollama.source
         if self.hub:
-            return f"{self.hub.name}:{self.gguf.parts[0]}" if self.gguf else self.hub.name
+            return f"{self.hub.name}:{self.location.gguf_parts[0]}" if self.gguf else self.hub.name
         return str(self.gguf.paths[0] if self.gguf else self.folder)
 
     @functools.cached_property

@@ -131,10 +131,11 @@ def files_in(folder: Path) -> list[str]:
 def described(names: Sequence[str]) -> str:
     """Return a sentence that lists files, for an error."""
     visible = sorted(name for name in names if not name.startswith("."))
-    return f"It has: {shortened(visible)}." if visible else "It is empty."
+    return f"It has: {listed(visible)}." if visible else "It is empty."
 
 
-def shortened(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
+    """Join the names with commas, and only count those that would make the text too long."""
     text = ", ".join(names)
     if len(text) <= _LONGEST_LISTING:
         return text

@@ -4,6 +4,7 @@ A model is a manifest, at manifests/HOST/NAMESPACE/NAME/TAG. It lists layers by 
 GGUF file, and small ones for its Modelfile's lines. Each is a file in blobs/.
 """
 
+import functools
 import hashlib
 import json
 import logging
@@ -37,8 +38,6 @@ _OUR_NAMES = {name: name for name in (*_SAME_NAMES, "seed", "stop")} | {
     "repeat_penalty": "repetition_penalty",
     "repeat_last_n": "repetition_window",
 }
-
-_reported: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -133,10 +132,9 @@ def _files(folder: Path, depth: int) -> Iterator[Path]:
         yield from _files(path, depth - 1) if depth > 1 else [path]
 
 
+@functools.cache  # so that each line is logged once
 def _report(line: str) -> None:
-    if line not in _reported:
-        _reported.add(line)
-        log.warning("%s", line)
+    log.warning("%s", line)
 
 
 def _read(name: str, manifest: Path) -> OllamaModel:
@@ -157,7 +155,7 @@ def _parsed(name: str, path: Path) -> OllamaModel:
 
     def blob(layer: dict[str, Any]) -> Path:
         if not (digest := _DIGEST.fullmatch(layer["digest"])):
-            raise OutriderError("its manifest has a digest that is none")
+            raise OutriderError("its manifest has a malformed digest")
         (file := path.parents[4] / "blobs" / f"sha256-{digest[1]}").open("rb").close()
         return file
 

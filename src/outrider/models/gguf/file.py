@@ -42,7 +42,8 @@ _JOINED = {
     "ffn_gate_exps": ("ffn_gate_up_exps", False),
     "ffn_up_exps": ("ffn_gate_up_exps", True),
 }
-_FUSED_OTHERWISE = {"attn_q": "attn_qkv", "attn_qkv": "ssm_in"}  # which we refuse by name
+# Other ways to join tensors, which we cannot read. They are known only so that the error says so.
+_FUSED_OTHERWISE = {"attn_q": "attn_qkv", "attn_qkv": "ssm_in"}
 
 
 class _Place(NamedTuple):
@@ -59,7 +60,6 @@ class GgufFile:
 
     def __init__(self, paths: Sequence[Path], hub: Repository | None = None) -> None:
         self.paths, self._hub = list(paths), hub
-        self.parts = [p.relative_to(hub.folder).as_posix() if hub else p.name for p in paths]
         headers = [read_header(p, self._size(p), functools.partial(self._read, p)) for p in paths]
         tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
         self._as_written = Config(paths[0], headers[0].metadata), tensors
@@ -143,8 +143,8 @@ class GgufFile:
             # An input_scale only rounds activations, so it is safe to ignore.
             read |= {f"{matrix}.scale", f"{matrix}.input_scale"}
         for name in sorted(self._stored.keys() - read - set(settings.ROPE_TENSORS)):
-            is_beside = name.startswith((*_ENCODERS, _MTP))
-            if not is_beside and not self._family.unused(self.config, name):
+            is_another_models = name.startswith((*_ENCODERS, _MTP))
+            if not is_another_models and not self._family.unused(self.config, name):
                 raise Unsupported(
                     f"{self.paths[0]} has the tensor {name}, which the native backend does not run."
                 )
@@ -278,12 +278,12 @@ class GgufFile:
 
     def _read(self, path: Path, start: int, size: int) -> bytes:
         if self._hub and not path.exists():
-            return self._hub.read(self.parts[self.paths.index(path)], start, size)
+            return self._hub.read(path.relative_to(self._hub.folder).as_posix(), start, size)
         with trying_to("read", path), path.open("rb") as file:
             return os.pread(file.fileno(), size, start)
 
     def _size(self, path: Path) -> int:
         if self._hub and not path.exists():
-            part = self.parts[self.paths.index(path)]
+            part = path.relative_to(self._hub.folder).as_posix()
             return self._hub.download_size([part]) or sys.maxsize  # if the hub does not say
         return path.stat().st_size

@@ -15,7 +15,7 @@ from typing import Any
 from outrider.files.config import Config
 from outrider.models.gguf.header import Stored
 
-Header = tuple[Config, Mapping[str, Stored]]  # the metadata and the tensors
+MetadataAndTensors = tuple[Config, Mapping[str, Stored]]
 
 _ARCHITECTURE, _TEMPLATE = "general.architecture", "tokenizer.chat_template"
 _TOKENIZER = "tokenizer.ggml."
@@ -279,7 +279,7 @@ def translated(
     return Config(metadata.path, file.metadata | own), file.tensors, file.config
 
 
-def changes_model(before: Header, after: Header) -> bool:
+def changes_model(before: MetadataAndTensors, after: MetadataAndTensors) -> bool:
     """Tell whether `translated` has changed more than the tokenizer, which llama.cpp would miss."""
 
     def gist(metadata: Config, tensors: Mapping[str, Stored]) -> object:

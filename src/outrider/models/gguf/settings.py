@@ -9,10 +9,7 @@ from outrider.errors import Unsupported
 from outrider.files.config import Config, damaged
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-# The keys beside a family's own that we understand. A file that sets any other is refused.
-_READ_APART = {"vocab_size", "attention.value_length", "rope.dimension_count", "rope.scaling.type"}
-_READ_APART |= {"rope.scaling.factor", "rope.scaling.attn_factor", "rope.scaling.finetuned"}
-YARN_KEYS = {
+_YARN_KEYS = {
     "rope.scaling.factor": "factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
@@ -21,8 +18,12 @@ YARN_KEYS = {
     "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
     "rope.scaling.attn_factor": "further_factor",
 }
-_READ_APART |= {*YARN_KEYS, "attention.causal"}
-_READ_APART |= {"rope.scaling.yarn_ext_factor"}  # which neither transformers nor llama.cpp reads
+# The keys beside a family's own that we understand. A file that sets any other is refused.
+_OTHER_KEYS = {
+    *("vocab_size", "attention.value_length", "attention.causal", "rope.dimension_count"),
+    *("rope.scaling.type", "rope.scaling.finetuned", *_YARN_KEYS),
+    "rope.scaling.yarn_ext_factor",  # which neither transformers nor llama.cpp reads
+}
 STILL = 1e30  # as a divisor of RoPE's frequency, it marks a pair that does not turn
 
 
@@ -59,7 +60,7 @@ def config_of(
     path, prefix, keys = metadata.path, f"{family.name}.", family.keys
     items = metadata.values.items()
     own = Config(path, {k.removeprefix(prefix): v for k, v in items if k.startswith(prefix)})
-    for key in sorted(own.values.keys() - KEYS.keys() - keys.keys() - _READ_APART):
+    for key in sorted(own.values.keys() - KEYS.keys() - keys.keys() - _OTHER_KEYS):
         if own.get(key) and not key.startswith(("vision.", "audio.", "mm.")):
             raise Unsupported(f"{path} sets {prefix}{key[:80]}, which the native backend lacks.")
     if any(key.startswith("prism.hadamard.") for key in metadata.values):
@@ -105,7 +106,7 @@ def _rope_scaling(own: Config, factors: dict[str, list[float]]) -> dict[str, Any
             "attention_factor": own.get("rope.scaling.attn_factor", 1),
         }
     if kind == "yarn":
-        given = {name: own.get(key) for key, name in YARN_KEYS.items() if key in own.values}
+        given = {name: own.get(key) for key, name in _YARN_KEYS.items() if key in own.values}
         # The converter writes two settings to one key. transformers' `attention_factor` is the
         # whole magnitude, which YaRN never takes below 1. DeepSeek's `attn_factor` is below 1,
         # and neither transformers nor llama.cpp applies it.

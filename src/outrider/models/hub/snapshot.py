@@ -119,7 +119,7 @@ def _no_such_gguf(repository: Repository, tag: str) -> OutriderError:
             return not_readable(repository.name)
         others = "The hub does not list its files, so name one in full."
     elif models := file_names.gguf_models(listing):
-        others = f"Its GGUF files: {file_names.shortened(models)}."
+        others = f"Its GGUF files: {file_names.listed(models)}."
     else:
         others = file_names.described(listing)
     return OutriderError(f"{repository.name} has no {tag[:100]}. {others}")

@@ -175,6 +175,7 @@ class Tokenizer:
 
 def find_tokenizer(model: Model, checkpoint: Checkpoint, offline: bool, convert: bool) -> Path:
     """`convert` lets `transformers` stand in if the checkpoint has no tokenizer.json."""
+    checkpoint.check_writes_text()
     chosen, file = model.tokenizer, "tokenizer.json"
     if chosen is None:
         folder, hub, adapter = checkpoint.folder, checkpoint.hub, checkpoint.adapter
