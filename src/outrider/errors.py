@@ -86,6 +86,17 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
         ) from error
 
 
+@contextlib.contextmanager
+def explained(what_failed: str) -> Iterator[None]:
+    """Surround a library that raises errors of many kinds, to make any of them one of ours."""
+    try:
+        yield
+    except OutriderError:
+        raise
+    except Exception as error:
+        raise OutriderError(f"{what_failed}: {first_line(error)}.") from error
+
+
 def first_line(error: BaseException) -> str:
     """Shorten another library's error so that it fits into one of ours."""
     if isinstance(error, OSError) and error.strerror:

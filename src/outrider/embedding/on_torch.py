@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from outrider.embedding.encoder import Item
-from outrider.errors import OutriderError, first_line, needs_extra
+from outrider.errors import explained, needs_extra
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
 from outrider.sampling.logits import FloatArray
@@ -26,7 +26,7 @@ class TorchEncoder:
             torch.set_num_threads(threads)
         kind = getattr(sentence_transformers, "CrossEncoder" if ranks else "SentenceTransformer")
         hub = checkpoint.hub
-        try:
+        with explained(f"{checkpoint.short_name} cannot be loaded"):
             self._model: Any = kind(
                 hub.name if hub else str(checkpoint.folder),
                 revision=hub and checkpoint.folder.name,
@@ -34,9 +34,6 @@ class TorchEncoder:
                 trust_remote_code=model.trust_remote_code,
                 local_files_only=offline,
             )
-        except Exception as error:  # the library raises many kinds
-            message = f"{checkpoint.short_name} cannot be loaded: {first_line(error)}."
-            raise OutriderError(message) from error
         self._ranks, self._lock = ranks, threading.Lock()  # a tokenizer serves one thread at a time
         self.max_context = int(self._model.max_seq_length)
         self.weight_bytes = sum(weight.nbytes for weight in self._model.parameters())

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from outrider.errors import OutriderError, first_line, needs_extra
+from outrider.errors import OutriderError, explained, first_line, needs_extra
 
 _folders: dict[tuple[object, ...], Path] = {}  # by what was saved in them
 
@@ -44,7 +44,7 @@ def saved(name: str, *parts: Any) -> Path:
 
 def _save(name: str, root: Path, parts: tuple[Any, ...]) -> Path:
     folder = Path(root, re.sub(r"[^\w-]+", ".", Path(name).name).strip(".") or "model")
-    try:
+    with explained(f"Cannot read the settings of {name}"):
         folder.mkdir()
         for part in filter(lambda part: part is not None, parts):
             if hasattr(part, "to_json_file"):
@@ -52,8 +52,6 @@ def _save(name: str, root: Path, parts: tuple[Any, ...]) -> Path:
                 part.to_json_file(folder / f"{'generation_' if generation else ''}config.json")
             else:
                 part.save_pretrained(folder)
-    except Exception as error:
-        raise OutriderError(f"Cannot read the settings of {name}: {first_line(error)}.") from error
     return folder
 
 

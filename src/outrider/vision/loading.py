@@ -12,6 +12,7 @@ from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.file_names import projectors_of
+from outrider.models.gguf import llama_library
 from outrider.models.hub.client import Repository
 from outrider.runners.abilities import ReadsImages
 from outrider.runners.protocol import ModelRunner
@@ -46,12 +47,16 @@ def _encoder(
         from outrider.vision.on_torch import TorchEncoder
 
         return TorchEncoder(checkpoint, placeholder_in(tokenizer.template)[0], threads)
+    from outrider.runners.llama_cpp.trial import check_opens
     from outrider.vision.on_llama_cpp import LlamaEncoder
 
-    if (projector := _projector(checkpoint, tokenizer)) is None:
+    if not llama_library.is_installed():
+        raise OutriderError(f"A GGUF file's images need llama.cpp. {llama_library.INSTALL}")
+    if (name := _projector(checkpoint, tokenizer)) is None:
         raise OutriderError(f"{checkpoint.name} has no mmproj file, so only text can be read.")
-    (path,) = checkpoint.location.fetch([projector])
-    return LlamaEncoder.checked(checkpoint, path, threads, on_gpu)
+    (projector,), paths = checkpoint.location.fetch([name]), checkpoint.shards()
+    check_opens([projector, *paths], checkpoint.cache, program=LlamaEncoder.__module__)
+    return LlamaEncoder(projector, paths, threads, on_gpu)
 
 
 def _projector(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> str | None:

@@ -6,17 +6,15 @@ import sys
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from outrider.errors import OutriderError
-from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf import llama_library
 from outrider.models.gguf.llama_library import library, take_error
 from outrider.runners import machine
 from outrider.runners.llama_cpp.context import LoadedModel
-from outrider.runners.llama_cpp.trial import check_opens
 from outrider.sampling.logits import FloatArray
 from outrider.vision.encoder import Layout, Rows
 
@@ -53,13 +51,6 @@ class LlamaEncoder:
         self._width = library().llama_model_n_embd_inp(text.handle)
         file = projector.stat()
         self.identity = ascii((library().__version__, projector, file.st_size, file.st_mtime_ns))
-
-    @classmethod
-    def checked(cls, checkpoint: Checkpoint, projector: Path, threads: int, on_gpu: bool) -> Self:
-        if not llama_library.is_installed():
-            raise OutriderError(f"A GGUF file's images need llama.cpp. {llama_library.INSTALL}")
-        check_opens([projector, *checkpoint.shards()], checkpoint.cache, program=__name__)
-        return cls(projector, checkpoint.shards(), threads, on_gpu)
 
     def layout(self, image: "Image") -> Layout:
         mtmd, layout = self._mtmd, Layout()

@@ -5,13 +5,13 @@ import functools
 import hashlib
 import logging
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 
 import numpy as np
 from cachetools import LRUCache
 
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutriderError, explained
 from outrider.files.images import Picture
 from outrider.image_tokens import ImageToken, Span
 from outrider.sampling.logits import FloatArray
@@ -29,6 +29,7 @@ class Vision:
 
     def __init__(self, name: str, load: Callable[[], ImageEncoder], pauses_in_grids: bool) -> None:
         self._name, self._load, self._pauses_in_grids = name, load, pauses_in_grids
+        self._failure = f"{name} cannot read this image"
         self._layouts = LRUCache[Key, Layout](_MOST_LAYOUTS)
         self._vectors = LRUCache[Key, FloatArray](_MOST_BYTES, lambda rows: rows.nbytes)
         self._caches, self._loading = threading.Lock(), threading.Lock()
@@ -38,7 +39,7 @@ class Vision:
         with self._caches:
             layout = self._layouts.get((salt, picture.digest))
         if layout is None:
-            with self._loading, self._explained():  # which also bounds the memory for pixels
+            with self._loading, explained(self._failure):  # the lock also bounds pixels' memory
                 layout = self._encoder.layout(picture.pixels())
             with self._caches:
                 self._layouts[salt, picture.digest] = layout
@@ -70,7 +71,7 @@ class Vision:
 
     def encoded(self, picture: Picture, salt: Hashable) -> FloatArray:
         count = sum(each.length for each in self.layout(picture, salt) if isinstance(each, Rows))
-        with self._explained():
+        with explained(self._failure):
             if (rows := self.remembered(picture, salt)) is None:
                 rows = np.ascontiguousarray(self._encoder.encode(picture.pixels()), np.float32)
             if len(rows) != count or not np.isfinite(rows).all():
@@ -83,16 +84,6 @@ class Vision:
     def _encoder(self) -> ImageEncoder:
         log.info("Loading the image encoder of %s.", self._name)
         return self._load()
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OutriderError:
-            raise
-        except Exception as error:
-            message = f"{self._name} cannot read this image: {first_line(error)}."
-            raise OutriderError(message) from error
 
 
 class _Vectors:

@@ -14,7 +14,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutriderError, explained, first_line
 from outrider.files.config import Config, damaged
 from outrider.files.text import read_text
 from outrider.models.checkpoint import Checkpoint
@@ -220,12 +220,8 @@ def check_unicode(text: str) -> None:
 @contextlib.contextmanager
 def encoding_errors(text: str) -> Iterator[None]:
     check_unicode(text)
-    try:
+    with explained("The text cannot be encoded"):
         yield
-    except OutriderError:
-        raise
-    except Exception as error:
-        raise OutriderError(f"The text cannot be encoded: {first_line(error)}.") from error
 
 
 @functools.lru_cache(maxsize=1)  # a target and its draft often have the same file

@@ -23,7 +23,8 @@ _FILES = (
 class HeadFiles:
     def __init__(self, path: Path, config: Config) -> None:
         self.config, self._path = config, path
-        self._tensors = load_safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+        load = load_safetensors if path.suffix == ".safetensors" else load_pickle
+        self._tensors = load(path)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "HeadFiles":
@@ -65,10 +66,3 @@ class HeadFiles:
                 f"{name} in {self._path} has the shape {self.shape(name)}, but needs {shape}."
             )
         return self._tensors[name]
-
-
-def _pickled(path: Path) -> dict[str, NDArray[Any]]:
-    return {
-        name: (tensor.float() if tensor.is_floating_point() else tensor).numpy()
-        for name, tensor in load_pickle(path).items()
-    }

@@ -210,18 +210,11 @@ class PickledShards(Shards):
 
     def _list(self, shard: Path) -> Iterator[tuple[str, _Stored]]:
         for name, tensor in self._tensors[shard].items():
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            dtype = dtype.replace("float", "f").replace("int", "i").upper()
-            yield name, _Stored(shard, tuple(tensor.shape), dtype)
+            dtype = tensor.dtype.name.replace("float", "f").replace("int", "i").upper()
+            yield name, _Stored(shard, tensor.shape, dtype)
 
     def _array(self, name: str) -> NDArray[Any]:
-        import ml_dtypes
-        import torch
-
-        tensor = self._tensors[self._found[name].shard][name]
-        if tensor.dtype == torch.bfloat16:  # which torch does not hand to NumPy
-            return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
-        return np.asarray(tensor.numpy())
+        return self._tensors[self._found[name].shard][name]
 
 
 def load_safetensors(path: Path) -> dict[str, NDArray[Any]]:
@@ -234,14 +227,22 @@ def load_safetensors(path: Path) -> dict[str, NDArray[Any]]:
         raise damaged(path, first_line(error)) from error
 
 
-def load_pickle(path: Path) -> dict[str, Any]:
+def load_pickle(path: Path) -> dict[str, NDArray[Any]]:
     """Read torch's tensors by name, without running any code that the file holds."""
     with needs_extra("torch", f"Reading {path.name}"):
         import torch
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and FP8)
+
+    def as_array(tensor: Any) -> Any:
+        """Torch hands NumPy no bfloat16 or FP8, so types of that size go by way of integers."""
+        if whole := {1: torch.int8, 2: torch.int16}.get(tensor.itemsize):
+            return tensor.view(whole).numpy().view(str(tensor.dtype).removeprefix("torch."))
+        return tensor.numpy()
+
     try:
         # Only the zip format, which torch has written since 1.6, can be mapped.
         loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        return {str(name): tensor.detach() for name, tensor in loaded.items()}
+        return {str(name): as_array(tensor.detach()) for name, tensor in loaded.items()}
     except pickle.UnpicklingError as error:
         raise OutriderError(
             f"{path} is a pickle that holds code or is damaged, and was not run. Use safetensors."
