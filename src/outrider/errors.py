@@ -20,11 +20,12 @@ class Unsupported(OutriderError):
 
 
 class PromptTooLong(OutriderError):
-    """The prompt has at least `tokens`, and only `most` fit."""
+    """The prompt has at least `tokens`. The `context` must hold it, and any answer too."""
 
-    def __init__(self, message: str, tokens: int = 0, most: int = 0) -> None:
+    def __init__(self, message: str, tokens: int = 0, context: int = 0) -> None:
         super().__init__(message)
-        self.tokens, self.most = tokens, most
+        self.tokens, self.context = tokens, context
+        self.most = context - 1  # the longest prompt that leaves room for an answer
 
 
 class AnswerTooLong(OutriderError):
@@ -83,6 +84,17 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
         raise OutriderError(
             f"{purpose} needs {error.name or extra}. Run: pip install 'outrider[{extra}]'"
         ) from error
+
+
+@contextlib.contextmanager
+def explained(what_failed: str) -> Iterator[None]:
+    """Surround a library that raises errors of many kinds, to make any of them one of ours."""
+    try:
+        yield
+    except OutriderError:
+        raise
+    except Exception as error:
+        raise OutriderError(f"{what_failed}: {first_line(error)}.") from error
 
 
 def first_line(error: BaseException) -> str:

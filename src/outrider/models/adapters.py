@@ -4,29 +4,42 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from outrider.architectures import Configured, architecture_of, text_config
 from outrider.architectures.weight import Weight
 from outrider.errors import OutriderError
 from outrider.files.config import Config
 from outrider.models.file_names import ADAPTER_CONFIG
-from outrider.models.gguf.names import Naming
-from outrider.models.hub.client import Repository
+from outrider.models.location import Location, locate
+from outrider.models.model import PathName
 from outrider.models.weights import lora
-from outrider.models.weights.lora import WEIGHTS_FILE, Adapter, Change, Rows
+from outrider.models.weights.lora import Adapter, Change, Rows
+
+_PEFT_WEIGHTS = "adapter_model.safetensors"
 
 
-def adapter_in(folder: Path, hub: Repository | None, gguf_parts: list[str]) -> Adapter:
-    """The arguments are what `locate` returns."""
-    name = gguf_parts[0] if gguf_parts else WEIGHTS_FILE
-    if hub and hub.has(name):
-        hub.fetch([name])
-    for needed in [name] if gguf_parts else [ADAPTER_CONFIG, name]:
-        if not os.path.exists(folder / needed):
+def find_adapter(source: PathName, cache: Path, offline: bool) -> Adapter:
+    """Find it by its folder, its hub name, one of PEFT's files, or its GGUF file."""
+    path = Path(os.path.abspath(os.path.expanduser(source)))
+    if not path.is_file():
+        return adapter_in(locate(source, None, cache, offline))
+    if path.suffix in (".safetensors", ".json"):
+        return adapter_in(Location(path.parent))
+    return Adapter(path, is_gguf=True)
+
+
+def adapter_in(location: Location) -> Adapter:
+    if location.gguf_parts:
+        return Adapter(location.fetch(location.gguf_parts[:1])[0], is_gguf=True)
+    for needed in (ADAPTER_CONFIG, _PEFT_WEIGHTS):
+        if not location.first_of([needed]):
             raise OutriderError(
-                f"{hub.name if hub else folder} has no {needed}. An adapter is PEFT's folder, "
-                "with safetensors, or a GGUF file."
+                f"{location.hub.name if location.hub else location.folder} has no {needed}. "
+                "An adapter is PEFT's folder, with safetensors, or a GGUF file."
             )
-    return Adapter(folder / name, bool(gguf_parts))
+    return Adapter(location.fetch([_PEFT_WEIGHTS])[0], is_gguf=False)
 
 
 def base_of(folder: Path) -> str:
@@ -42,20 +55,35 @@ def base_of(folder: Path) -> str:
 def changed_tensors(
     adapter: Adapter, base: Configured, base_is_gguf: bool
 ) -> dict[str, tuple[Change, Rows]]:
+    """Find each change's tensor among a model's weights, and refuse one that does not fit."""
+    from outrider.models.gguf.names import Naming  # slow to import
+
     architecture, changes, name = architecture_of(base), adapter.changes(), base.short_name
     attention = architecture.attention
     naming = Naming(architecture.GGUF, attention.layers, attention.head_size)
 
-    def in_gguf(part: str, weight: Weight) -> Iterator[tuple[str, tuple[int, ...], Rows]]:
-        yield naming.place(part)[0], weight.shape(part), naming.rows(part, 0, weight.parts[part])
+    def places(part: str, weight: Weight) -> Iterator[tuple[str, tuple[int, ...], ArrayLike]]:
+        """Yield each name that a tensor may have in the adapter, with its shape and rows there."""
+        rows = weight.parts[part]
+        if adapter.is_gguf:
+            yield naming.place(part)[0], weight.shape(part), naming.rows(part, 0, rows)
+            return
+        yield lora.plain_name(part), weight.shape(part), range(rows)
+        if (within := weight.slices.get(part)) and within.expert is None:
+            yield lora.plain_name(within.fused), within.shape, within.rows
 
-    weights = architecture.weights()
     is_tied = architecture.head == architecture.embedding
     is_tied |= bool(text_config(base.config).get("tie_word_embeddings"))
     lora.check_untied(changes.values(), is_tied, name)
-    found = lora.matched(
-        changes, weights.values(), in_gguf if adapter.is_gguf else lora.in_peft, name
-    )
+    found, used = {}, set()
+    for weight in architecture.weights().values():
+        for part in weight.parts:
+            for key, shape, rows in places(part, weight):
+                if change := changes.get(key):
+                    change.check(shape, name)
+                    found[part] = change, np.asarray(rows, np.intp)
+                    used.add(key)
+    lora.check_all_used(changes, used, name)
     if adapter.is_gguf != base_is_gguf and any(".linear_attn." in part for part in found):
         raise OutriderError(  # GGUF orders those layers' heads in another way
             "This adapter changes recurrent layers, so it must be GGUF if the model is, and "

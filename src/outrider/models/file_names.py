@@ -26,8 +26,11 @@ SMALL_FILES = (
     ADAPTER_CONFIG,
     *SENTENCE_FILES,
 )
-
 IMAGE_SETTINGS = ("processor_config.json", "preprocessor_config.json")  # fetched for a first image
+ENCODER_TENSOR = re.compile(  # how the names of an image or sound encoder's tensors begin
+    r"(model\.)?(visual|(vision|audio)_(tower|model)|embed_(vision|audio)"
+    r"|multi_modal_projector|connector)\."
+)
 
 # As in llama.cpp, Q4_K_M and then Q8_0. Then come the other types that run at their own size.
 PREFERRED_TAGS = ["Q4_K_M", "Q8_0", "Q4_K_S", "Q5_K_M", "Q5_K_S", "Q4_0", "Q6_K"]
@@ -91,17 +94,20 @@ def projectors_of(model: str, names: Sequence[str], is_its_own_folder: bool) -> 
 
     Many are named only by their type. Those count if the folder has no other model.
     """
-    own, files = plain_name(model), [n for n in names if "mmproj" in n.lower() and is_gguf(n)]
-    stems = {
-        name: plain_name(re.sub(r"(?i)[-._]?mmproj(-model)?", "", f"x-{name}")) for name in files
-    }
-    stems = {name: stem[1:].strip("-._") for name, stem in stems.items()}
-    is_alone = is_its_own_folder or set(map(plain_name, gguf_models(names))) <= {own}
-    found = [n for n, stem in stems.items() if plain_name(stem) == own]
-    found = found or [
-        n for n, stem in stems.items() if is_its_own_folder or (is_alone and not stem)
-    ]
+    own = plain_name(model)
+    files = [name for name in names if "mmproj" in name.lower() and is_gguf(name)]
+    found = [name for name in files if _model_of(name) == own]
+    if not found and is_its_own_folder:
+        found = files
+    elif not found and set(map(plain_name, gguf_models(names))) <= {own}:
+        found = [name for name in files if not _model_of(name)]
     return sorted(found, key=lambda name: (not re.search(r"(?i)[-._]f16", name), name))
+
+
+def _model_of(projector: str) -> str:
+    """Return the model's `plain_name`, or "" if the file's name has only a type."""
+    rest = re.sub(r"[-._]?mmproj(-model)?", "", projector.lower())
+    return plain_name(_PACKAGING.sub("", rest).strip("-._"))
 
 
 def plain_name(name: str) -> str:
@@ -125,10 +131,11 @@ def files_in(folder: Path) -> list[str]:
 def described(names: Sequence[str]) -> str:
     """Return a sentence that lists files, for an error."""
     visible = sorted(name for name in names if not name.startswith("."))
-    return f"It has: {shortened(visible)}." if visible else "It is empty."
+    return f"It has: {listed(visible)}." if visible else "It is empty."
 
 
-def shortened(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
+    """Join the names with commas, and only count those that would make the text too long."""
     text = ", ".join(names)
     if len(text) <= _LONGEST_LISTING:
         return text

@@ -3,6 +3,8 @@
 import functools
 import json
 import os
+import re
+import shutil
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -15,8 +17,9 @@ from numpy.typing import NDArray
 from outrider import _core, stored
 from outrider.architectures.gguf_family import GgufFamily
 from outrider.architectures.weight import Weight, same_shape
-from outrider.errors import OutriderError, Unsupported, first_line
+from outrider.errors import OutriderError, Unsupported
 from outrider.files.config import Config, damaged
+from outrider.files.failures import trying_to
 from outrider.models.gguf import generation, ollama, settings, vocabulary
 from outrider.models.gguf.header import Stored, read_header
 from outrider.models.gguf.names import Naming
@@ -39,7 +42,8 @@ _JOINED = {
     "ffn_gate_exps": ("ffn_gate_up_exps", False),
     "ffn_up_exps": ("ffn_gate_up_exps", True),
 }
-_FUSED_OTHERWISE = {"attn_q": "attn_qkv", "attn_qkv": "ssm_in"}  # which we refuse by name
+# Other ways to join tensors, which we cannot read. They are known only so that the error says so.
+_FUSED_OTHERWISE = {"attn_q": "attn_qkv", "attn_qkv": "ssm_in"}
 
 
 class _Place(NamedTuple):
@@ -56,7 +60,6 @@ class GgufFile:
 
     def __init__(self, paths: Sequence[Path], hub: Repository | None = None) -> None:
         self.paths, self._hub = list(paths), hub
-        self.parts = [p.relative_to(hub.folder).as_posix() if hub else p.name for p in paths]
         headers = [read_header(p, self._size(p), functools.partial(self._read, p)) for p in paths]
         tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
         self._as_written = Config(paths[0], headers[0].metadata), tensors
@@ -127,6 +130,11 @@ class GgufFile:
     def write_tokenizer(self, folder: Path) -> None:
         for name, content in vocabulary.tokenizer_files(self.metadata).items():
             stored.TOKENIZERS.write(folder / name, json.dumps(content).encode())
+        # Remove other releases'. Each folder is named DIGEST-VERSION, but version 1 wrote DIGEST.
+        for other in folder.parent.glob("*"):
+            found = re.fullmatch(r"[0-9a-f]{16,}(-\d+)?", other.name)
+            if found and found[1] != f"-{_TOKENIZER_VERSION}":
+                shutil.rmtree(other, ignore_errors=True)
 
     def check_all_read(self, weights: Collection[Weight]) -> None:
         """Refuse a tensor that we would ignore, as the model would be wrong without it."""
@@ -135,8 +143,8 @@ class GgufFile:
             # An input_scale only rounds activations, so it is safe to ignore.
             read |= {f"{matrix}.scale", f"{matrix}.input_scale"}
         for name in sorted(self._stored.keys() - read - set(settings.ROPE_TENSORS)):
-            is_beside = name.startswith((*_ENCODERS, _MTP))
-            if not is_beside and not self._family.unused(self.config, name):
+            is_another_models = name.startswith((*_ENCODERS, _MTP))
+            if not is_another_models and not self._family.unused(self.config, name):
                 raise Unsupported(
                     f"{self.paths[0]} has the tensor {name}, which the native backend does not run."
                 )
@@ -270,15 +278,12 @@ class GgufFile:
 
     def _read(self, path: Path, start: int, size: int) -> bytes:
         if self._hub and not path.exists():
-            return self._hub.read(self.parts[self.paths.index(path)], start, size)
-        try:
-            with path.open("rb") as file:
-                return os.pread(file.fileno(), size, start)
-        except OSError as error:
-            raise OutriderError(f"Cannot read {path}: {first_line(error)}.") from error
+            return self._hub.read(path.relative_to(self._hub.folder).as_posix(), start, size)
+        with trying_to("read", path), path.open("rb") as file:
+            return os.pread(file.fileno(), size, start)
 
     def _size(self, path: Path) -> int:
         if self._hub and not path.exists():
-            part = self.parts[self.paths.index(path)]
+            part = path.relative_to(self._hub.folder).as_posix()
             return self._hub.download_size([part]) or sys.maxsize  # if the hub does not say
         return path.stat().st_size
