@@ -1,21 +1,24 @@
 """An adapter that PEFT wrote gives PEFT's logits once it is merged."""
 
 import copy
+import inspect
 import json
 import shutil
 
+import numpy as np
 import peft
 import pytest
 import torch
 
 from outrider import Engine, Model, OutriderError, Sampling
 from outrider.convert.job import write_gguf
+from outrider.image_tokens import has_images
 from outrider.models.checkpoint import Checkpoint
 from outrider.runners.loading import Loader
 from outrider.runners.runtime import Runtime
 from tests import tiny
 from tests.runners.test_cpu import TOKENS, TOLERANCE, error, read
-from tests.seeing import seeing_model
+from tests.seeing import asking, noise, seeing_model
 
 ALL = {"target_modules": "all-linear"}
 
@@ -71,16 +74,39 @@ def test_on_torch_too(family, tmp_path):
     assert tokens == best.tolist()
 
 
-@pytest.mark.parametrize("family", ["idefics3", "gemma4"])
-def test_a_model_that_sees_takes_an_adapter_for_all_its_layers(family, tmp_path):
+def adapted_to_see(family, folder):
     # With experts, rounding the merged weights can tip a router's choice.
-    base, _ = seeing_model(family, tmp_path / "base", enable_moe_block=False)
+    base, processor = seeing_model(family, folder / "base", enable_moe_block=False)
     torch.manual_seed(0)
     config = peft.LoraConfig(r=4, init_lora_weights=False, **ALL)
     model = peft.get_peft_model(copy.deepcopy(base), config).eval()
-    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    model.save_pretrained(folder / "adapter", save_embedding_layers=False)
+    return base, model, processor
+
+
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "gemma4", "qwen3_5"])
+def test_a_model_that_sees_takes_an_adapter_for_all_its_layers(family, tmp_path):
+    base, model, processor = adapted_to_see(family, tmp_path)
     merged = logits_of(tmp_path / "base", adapter=tmp_path / "adapter", weights="bf16")
     assert error(merged, model) < 5 * TOLERANCE < error(merged, base) / 3
+
+    inputs = processor(text=[processor.image_token], images=[noise(0)], return_tensors="pt")
+    engine = Engine(Model(tmp_path / "base", adapter=tmp_path / "adapter"), drafters="none")
+    found = [token.vector for token in engine.encode(asking(noise(0))) if has_images([token])]
+
+    def features(of):
+        taken = inspect.signature(of.get_image_features).parameters
+        given = {name: value for name, value in inputs.items() if name in taken}
+        with torch.no_grad():
+            return torch.cat(
+                [
+                    each.flatten(0, -2)
+                    for each in of.get_image_features(**given, return_dict=True).pooler_output
+                ]
+            ).numpy()
+
+    np.testing.assert_allclose(found, features(model.base_model.model.model), atol=1e-3)
+    assert not np.allclose(found, features(base.model), atol=0.05)
 
 
 def test_a_gguf_base_takes_pefts_adapter_and_a_changed_adapter_is_merged_again(tmp_path):

@@ -17,7 +17,6 @@ from outrider.chat.template import GREETING, ChatTemplate, Message, Variables, t
 from outrider.errors import OutriderError
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.models.purpose import wrong_purpose
 from outrider.models.text.tokenizer import Tokenizer, encoding_errors, find_tokenizer
 
 
@@ -39,8 +38,6 @@ class ChatTokenizer(Tokenizer):
     def load(
         cls, model: Model, checkpoint: Checkpoint, offline: bool, convert: bool = False
     ) -> Self:
-        if checkpoint.gguf and checkpoint.purpose != "completion":
-            raise wrong_purpose(checkpoint.short_name, checkpoint.purpose)
         path = find_tokenizer(model, checkpoint, offline, convert)
         return cls(path, model, checkpoint if checkpoint.gguf else None)
 

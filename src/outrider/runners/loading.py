@@ -10,7 +10,6 @@ from outrider.chat.tokenizer import ChatTokenizer
 from outrider.errors import OutriderError, Unsupported
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.models.purpose import wrong_purpose
 from outrider.runners.cpu import backend as cpu_backend
 from outrider.runners.llama_cpp import backend as llama_backend
 from outrider.runners.protocol import ModelRunner
@@ -73,8 +72,7 @@ class Loader:
         return runner, tokenizer
 
     def tokenizer(self, model: Model, checkpoint: Checkpoint) -> ChatTokenizer:
-        if checkpoint.gguf and checkpoint.purpose != "completion":
-            raise wrong_purpose(checkpoint.short_name, checkpoint.purpose)
+        checkpoint.check_writes_text()  # before any backend gives a reason of its own
         name, _ = next(_candidates(model, checkpoint, {}, []))
         convert = BACKENDS[name].CONVERTS_TOKENIZERS
         return ChatTokenizer.load(model, checkpoint, self.offline, convert)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 from pathlib import Path
 
 from outrider import stored
@@ -18,8 +17,6 @@ from outrider.runners.abilities import ReadsImages
 from outrider.runners.protocol import ModelRunner
 from outrider.vision.encoder import ImageEncoder
 from outrider.vision.vision import Vision
-
-log = logging.getLogger("outrider")
 
 
 def sees(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> bool:
@@ -41,12 +38,15 @@ def vision_of(
 def _encoder(
     checkpoint: Checkpoint, tokenizer: ChatTokenizer, threads: int, on_gpu: bool
 ) -> ImageEncoder:
-    if checkpoint.adapter:
-        log.warning("If the adapter changes the image encoder too, that part of it is left out.")
     if not checkpoint.gguf:
         from outrider.vision.on_torch import TorchEncoder
 
         return TorchEncoder(checkpoint, placeholder_in(tokenizer.template)[0], threads)
+    if checkpoint.adapter and checkpoint.adapter.image_encoder_changes():
+        raise OutriderError(
+            "The adapter changes the image encoder, which cannot be done to a GGUF file's. "
+            "Give it the original checkpoint as its base."
+        )
     from outrider.runners.llama_cpp.trial import check_opens
     from outrider.vision.on_llama_cpp import LlamaEncoder
 

@@ -10,6 +10,7 @@ from outrider.errors import OutriderError, needs_extra
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.file_names import IMAGE_SETTINGS
 from outrider.models.versions import short_digest
+from outrider.models.weights.lora import merge_into
 from outrider.sampling.logits import FloatArray
 from outrider.vision.encoder import Layout, Rows
 
@@ -103,6 +104,8 @@ class TorchEncoder:
         unread = [key for key in report["unexpected_keys"] if not any(o in key for o in others)]
         if any("scale" in key for key in unread):
             raise OutriderError(f"{self._checkpoint.short_name} has a quantised image encoder.")
+        if adapter := self._checkpoint.adapter:
+            merge_into(model.model, adapter.image_encoder_changes(), self._checkpoint.short_name)
         return model.model
 
 

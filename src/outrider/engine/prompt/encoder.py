@@ -15,8 +15,8 @@ from outrider.engine.prompt.images import ChatImages, Pictures, check_images_are
 from outrider.engine.request import Client, Prompt, Request, is_chat
 from outrider.errors import OutriderError, PromptTooLong, whole_number
 from outrider.image_tokens import ImageToken, has_images
+from outrider.models.text import long_texts
 
-_LONGEST_TOKEN = 100  # characters; text that is longer per token is refused without encoding it
 _SLICE = 50_000  # characters that are counted at once, to find out early that a text is too long
 _MARK = "\x00end of the answer\x00"
 
@@ -124,13 +124,7 @@ class Encoder:
         return token_ids(name, tokens, self.model_name, self.vocab_size)
 
     def check_characters(self, name: str, text: str) -> None:
-        if len(text) > _LONGEST_TOKEN * self.max_context:
-            raise PromptTooLong(
-                f"{name} has {len(text):,} characters, far more than the {self.max_context:,} "
-                f"tokens that {self.model_name} holds. Shorten it.",
-                len(text) // _LONGEST_TOKEN,
-                self.max_context,
-            )
+        long_texts.check_characters(name, text, self.model_name, self.max_context)
 
     def check_fits(self, tokens: Sequence[int]) -> None:
         if not tokens:

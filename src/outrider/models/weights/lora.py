@@ -5,9 +5,10 @@ An adapter changes a matrix W to W + scale * B @ A, where A and B are thin.
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +44,10 @@ class Change:
     def check(self, shape: tuple[int, ...], model: str) -> None:
         a, b = self.a, self.b
         found = [self.whole.shape] if self.whole is not None else []
+        if a is not None and a.ndim > 2:
+            raise OutriderError(
+                f"The adapter changes the convolution {self.name}. Merge it with PEFT first."
+            )
         if a is not None or b is not None:
             if a is None or b is None or not a.ndim == b.ndim == 2 or len(a) != b.shape[1]:
                 raise OutriderError(f"The adapter is damaged: {self.name} has no matching halves.")
@@ -76,13 +81,23 @@ class Adapter:
         return [self.path] if self.is_gguf else [self.path, self.path.with_name(ADAPTER_CONFIG)]
 
     def changes(self) -> dict[str, Change]:
-        """Return them by the tensor's name in GGUF, or else by its `plain_name`."""
-        return _gguf_changes(self.path) if self.is_gguf else _peft_changes(self.path)
+        """Return those of the text model, by the tensor's name in GGUF or its `plain_name`."""
+        if self.is_gguf:
+            return _gguf_changes(self.path)
+        return _peft_changes(self.path, lambda name: not ENCODER_TENSOR.search(name))
+
+    def image_encoder_changes(self) -> dict[str, Change]:
+        def is_for_images(name: str) -> bool:
+            part = ENCODER_TENSOR.search(name)
+            return part is not None and "audio" not in part[0]
+
+        return {} if self.is_gguf else _peft_changes(self.path, is_for_images)
 
 
 def plain_name(tensor: str) -> str:
     """Leave out the prefixes, which differ between a bare model and one that also sees images."""
-    return _WRAPPERS.sub("", tensor)
+    # Before version 5, `transformers` had one more level in some image encoders.
+    return _WRAPPERS.sub("", tensor).replace("vision_tower.vision_model.", "vision_tower.")
 
 
 def check_all_used(changes: Mapping[str, Change], used: Iterable[str], model: str) -> None:
@@ -100,6 +115,21 @@ def check_untied(changes: Iterable[Change], is_tied: bool, model: str) -> None:
             f"The adapter changes {name}, but {model} has one matrix for its embedding and its "
             "output head. Merge the adapter with PEFT first."
         )
+
+
+def merge_into(module: Any, changes: Mapping[str, Change], model: str) -> None:
+    """Change the weights of a torch module in place."""
+    tensors = {
+        plain_name(f"{prefix}.{key}"): weight.data.T if is_transposed else weight.data
+        for prefix, layer in module.named_modules()
+        for key, weight in layer.named_parameters(recurse=False)
+        for is_transposed in [type(layer).__name__ == "Conv1D" and weight.ndim == 2]  # GPT-2's
+    }
+    check_all_used(changes, tensors, model)
+    for key, change in changes.items():
+        change.check(tuple((tensor := tensors[key]).shape), model)
+        merged = change.applied(tensor.float().numpy(), np.arange(len(tensor)))
+        tensor.copy_(tensor.new_tensor(merged))
 
 
 class Merged:
@@ -129,13 +159,13 @@ class Merged:
         return None if is_changed else self._base.exact_blocks(name, weight, format, start, stop)
 
 
-def _peft_changes(path: Path) -> dict[str, Change]:
+def _peft_changes(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, Change]:
     config = Config.read(path.with_name(ADAPTER_CONFIG))
     if config.get("peft_type") != "LORA" or config.get("alora_invocation_tokens"):
         raise OutriderError(f"{path.parent} is no plain LoRA adapter. Merge it with PEFT first.")
     changes: dict[str, Change] = {}
     for name, stored in load_safetensors(path).items():
-        if ENCODER_TENSOR.search(name):
+        if not is_wanted(name):
             continue
         found = _PEFT_TENSOR.fullmatch(name)
         if not found or "lora_" in found["module"]:

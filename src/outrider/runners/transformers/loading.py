@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from transformers.quantizers.auto import AutoHfQuantizer
@@ -123,17 +122,7 @@ def _merge(adapter: lora.Adapter, module: Any, name: str) -> None:
     changes = adapter.changes()
     is_tied = module.get_input_embeddings().weight is module.get_output_embeddings().weight
     lora.check_untied(changes.values(), is_tied, name)
-    tensors = {
-        lora.plain_name(f"{prefix}.{key}"): weight.data.T if is_transposed else weight.data
-        for prefix, layer in module.named_modules()
-        for key, weight in layer.named_parameters(recurse=False)
-        for is_transposed in [type(layer).__name__ == "Conv1D" and weight.ndim == 2]  # GPT-2's
-    }
-    lora.check_all_used(changes, tensors, name)
-    for key, change in changes.items():
-        change.check(tuple((tensor := tensors[key]).shape), name)
-        merged = change.applied(tensor.float().numpy(), np.arange(len(tensor)))
-        tensor.copy_(torch.from_numpy(merged))
+    lora.merge_into(module, changes, name)
 
 
 def _as_loaded(
