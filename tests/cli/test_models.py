@@ -12,7 +12,7 @@ from outrider import Engine, Model, OutriderError, pick_draft_model
 from outrider.convert.job import write_gguf
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.hub import short_names
-from outrider.runners import machine
+from outrider.runners.hardware import machine
 from tests import tiny
 from tests.cli.test_commands import OUTRIDER, invoke
 from tests.terminal import terminal

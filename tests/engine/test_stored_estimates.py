@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.simulator.rig import Rig, prose
 from outrider import Engine, Model, Sampling
-from outrider.runners import machine
+from outrider.runners.hardware import machine
 from outrider.speculation.planner.estimates import Estimates
 from tests.inside import estimates_of
 from tests.speculation.test_planner import Costly, sometimes

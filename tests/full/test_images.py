@@ -2,9 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw, ImageFont
+from safetensors.numpy import save_file
 from transformers import AutoProcessor
 
 from outrider import Engine, Model, OutriderError, Sampling
@@ -72,3 +74,13 @@ def test_a_damaged_mmproj_file_is_named(file, tmp_path):
     (tmp_path / "mmproj-F16.gguf").write_bytes(whole[: len(whole) // 2])
     with pytest.raises(OutriderError, match="mmproj-F16"):
         read(tmp_path / file.name)
+
+
+def test_an_adapter_for_the_encoder_of_a_gguf_file_is_refused_at_an_image(file, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    module = "base_model.model.model.vision_model.encoder.layers.0.self_attn.q_proj"
+    halves = {"A": np.ones((2, 768), np.float32), "B": np.ones((768, 2), np.float32)}
+    tensors = {f"{module}.lora_{role}.weight": half for role, half in halves.items()}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(OutriderError, match="changes the image encoder"):
+        read(Model(file, adapter=tmp_path))

@@ -15,7 +15,7 @@ from outrider import Engine, Model, OutriderError, Sampling
 from outrider.convert.job import write_gguf
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.file_names import matching_gguf
-from outrider.runners import machine
+from outrider.runners.hardware import machine
 from tests import tiny
 from tests.cli.test_commands import HELLO, OUTRIDER, invoke
 from tests.hub import FAULTS

@@ -3,13 +3,13 @@ import sys
 import pytest
 
 from outrider import Engine, Model, _core
-from outrider.runners import kernel_choice
+from outrider.runners.hardware import kernel_choice
 
 # The real trial, on made-up sets that are the widest real one with a fault each.
 FAULTY_SETS = """
 import os, signal, sys, time
 from outrider import _core
-from outrider.runners import kernel_trial
+from outrider.runners.hardware import kernel_trial
 
 real, multiply, Program = _core.kernel_sets()[0], _core.multiply, _core.Program
 clock = [0.0]

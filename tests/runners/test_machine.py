@@ -7,7 +7,7 @@ import pytest
 
 from outrider import Model
 from outrider.models.checkpoint import Checkpoint
-from outrider.runners import machine, threads
+from outrider.runners.hardware import machine, threads
 from outrider.runners.transformers import unused_gpu
 
 CPUS = "sys/devices/system/cpu"

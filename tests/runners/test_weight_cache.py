@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from outrider import Engine, Model, OutriderError, Sampling, _core
-from outrider.runners import machine
+from outrider.runners.hardware import machine
 from tests import tiny
 from tests.cli.test_commands import OUTRIDER, invoke
 

@@ -11,9 +11,9 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_params
 
 from outrider import Sampling
-from outrider.server.apis.chat import ChatBody
-from outrider.server.apis.completions import CompletionBody
 from outrider.server.apis.foreign import _CANNOT_AFFECT_THE_ANSWER
+from outrider.server.apis.openai.chat import ChatBody
+from outrider.server.apis.openai.completions import CompletionBody
 from tests.serving import serving
 
 CHAT, PATH = [{"role": "user", "content": "the secret type"}], "/v1/chat/completions"

@@ -12,7 +12,7 @@ from langchain_ollama import ChatOllama
 
 from outrider import Engine, Model, Sampling
 from outrider.convert.job import write_gguf
-from outrider.server.apis.ollama import seconds_of
+from outrider.server.apis.ollama.answers import seconds_of
 from outrider.server.app import Settings
 from outrider.server.models import Entry, Models
 from tests import scripted

@@ -14,8 +14,8 @@ from outrider.cli.flags import with_flag_groups
 from outrider.cli.models import cache, commands
 from outrider.cli.terminal import note, show_progress
 from outrider.errors import OutriderError, first_line
-from outrider.runners.kernel_choice import kernel_set
-from outrider.runners.threads import default_threads
+from outrider.runners.hardware.kernel_choice import kernel_set
+from outrider.runners.hardware.threads import default_threads
 
 app = typer.Typer(
     help="Run a language model faster, without changing what it writes.",

@@ -15,7 +15,7 @@ from outrider.models.gguf import llama_library
 from outrider.models.hub.short_names import shortened
 from outrider.models.model import SHARE_OF_16_BITS, cache_folder
 from outrider.models.ollama_store import OllamaModel
-from outrider.runners.machine import usable_memory
+from outrider.runners.hardware.machine import usable_memory
 from outrider.server.description import Description
 from outrider.server.models import MOST_ENGINES, Entry, Models
 

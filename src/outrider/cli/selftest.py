@@ -16,9 +16,9 @@ from outrider.cli import flags
 from outrider.errors import OutriderError, first_line, needs_extra
 from outrider.models.gguf import llama_library
 from outrider.models.model import Model, cache_folder
-from outrider.runners import machine
-from outrider.runners.kernel_choice import kernel_set
-from outrider.runners.threads import default_threads
+from outrider.runners.hardware import machine
+from outrider.runners.hardware.kernel_choice import kernel_set
+from outrider.runners.hardware.threads import default_threads
 from outrider.selftest.report import Report
 
 

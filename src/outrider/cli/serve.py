@@ -47,7 +47,7 @@ def serve(
     with needs_extra("server", "Serving"):
         from outrider.cli.offered import names_of, on_demand
         from outrider.server import process
-        from outrider.server.apis.ollama import seconds_of
+        from outrider.server.apis.ollama.answers import seconds_of
         from outrider.server.app import Settings, make_app
         from outrider.server.models import Models
     keys, engine_flags = _keys(api_key), engine_flags.keeping_system_prompts()

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from outrider.engine.engine import Engine
 from outrider.errors import OutriderError, first_line, needs_extra, optional_number
 from outrider.models.model import Model
-from outrider.runners.machine import usable_cores, usable_memory
+from outrider.runners.hardware.machine import usable_cores, usable_memory
 
 log = logging.getLogger("outrider")
 

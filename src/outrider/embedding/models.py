@@ -12,9 +12,9 @@ from outrider.models.model import Model, PathName
 from outrider.models.purpose import Purpose, wrong_purpose
 from outrider.models.text.long_texts import LONGEST_TOKEN, check_characters
 from outrider.models.text.tokenizer import check_unicode
+from outrider.runners.hardware.threads import default_threads
 from outrider.runners.llama_cpp.backend import gpus_for
 from outrider.runners.runtime import Runtime
-from outrider.runners.threads import default_threads
 from outrider.sampling.logits import FloatArray
 
 Role = Literal["query", "document"]

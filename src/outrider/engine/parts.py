@@ -39,7 +39,7 @@ from outrider.models.model import Model
 from outrider.models.ollama_store import ollama_models
 from outrider.pairing.automatic import Confirm, automatic_draft
 from outrider.pairing.shipped import Shipped
-from outrider.runners import machine
+from outrider.runners.hardware import machine
 from outrider.runners.loading import Loader, beside, log_advice
 from outrider.runners.protocol import ModelRunner
 from outrider.runners.runtime import Runtime

@@ -12,9 +12,9 @@ from outrider.cache.budget import Budget
 from outrider.cache.prefix_tree import PrefixTree
 from outrider.errors import OutriderError, size_text
 from outrider.models.checkpoint import Checkpoint
-from outrider.runners import machine
-from outrider.runners.kernel_choice import kernel_set
-from outrider.runners.threads import default_threads
+from outrider.runners.hardware import machine
+from outrider.runners.hardware.kernel_choice import kernel_set
+from outrider.runners.hardware.threads import default_threads
 from outrider.sampling.logits import FloatArray
 
 log = logging.getLogger("outrider.progress")

@@ -10,7 +10,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
 from outrider import _core
 from outrider.models.model import Model
-from outrider.runners.kernel_trial import product_bits
+from outrider.runners.hardware.kernel_trial import product_bits
 from outrider.selftest.guessing import plain_answers
 from outrider.selftest.report import Report
 

@@ -17,10 +17,10 @@ from outrider.convert.random_model import LLAMA_8B, random_model
 from outrider.errors import size_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.runners import machine
 from outrider.runners.cpu.runner import CpuRunner
 from outrider.runners.cpu.weights import Placement
-from outrider.runners.kernel_choice import kernel_set
+from outrider.runners.hardware import machine
+from outrider.runners.hardware.kernel_choice import kernel_set
 from outrider.runners.protocol import ModelRunner, ModelState
 from outrider.runners.runtime import Runtime
 from outrider.selftest.report import Report

@@ -16,14 +16,14 @@ from starlette.requests import ClientDisconnect
 from outrider.engine.engine import Engine
 from outrider.server import page
 from outrider.server.access import admitted, check_host
-from outrider.server.apis import ollama_models
-from outrider.server.apis.chat import ChatBody
-from outrider.server.apis.completions import CompletionBody
+from outrider.server.apis.anthropic.messages import CountBody, MessagesBody
 from outrider.server.apis.embeddings import EmbedBody, EmbeddingsBody, OlderEmbedBody, RerankBody
 from outrider.server.apis.infill import InfillBody
-from outrider.server.apis.messages import CountBody, MessagesBody
-from outrider.server.apis.ollama import GenerateBody, OllamaChatBody
-from outrider.server.apis.responses import InputTokensBody, ResponsesBody
+from outrider.server.apis.ollama import models as ollama_models
+from outrider.server.apis.ollama.answers import GenerateBody, OllamaChatBody
+from outrider.server.apis.openai.chat import ChatBody
+from outrider.server.apis.openai.completions import CompletionBody
+from outrider.server.apis.openai.responses import InputTokensBody, ResponsesBody
 from outrider.server.apis.tokens import DetokenizeBody, TokenizeBody, TokenizerInfo
 from outrider.server.description import abilities_of
 from outrider.server.errors import BUG, ApiError, Json, json_response

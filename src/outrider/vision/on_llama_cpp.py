@@ -13,7 +13,7 @@ import numpy as np
 from outrider.errors import OutriderError
 from outrider.models.gguf import llama_library
 from outrider.models.gguf.llama_library import library, take_error
-from outrider.runners import machine
+from outrider.runners.hardware import machine
 from outrider.runners.llama_cpp.context import LoadedModel
 from outrider.sampling.logits import FloatArray
 from outrider.vision.encoder import Layout, Rows

@@ -6,7 +6,7 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf import llama_library
 from outrider.models.gguf.llama_library import Gpu
 from outrider.models.model import Model
-from outrider.runners.machine import gpu_device
+from outrider.runners.hardware.machine import gpu_device
 from outrider.runners.protocol import ModelRunner
 from outrider.runners.runtime import Runtime
 

@@ -14,10 +14,10 @@ import numpy as np
 
 from outrider.errors import OutriderError, Unsupported, first_line
 from outrider.models.gguf.llama_library import library, take_error
-from outrider.runners import machine
+from outrider.runners.hardware import machine
+from outrider.runners.hardware.remembered import remembered
 from outrider.runners.llama_cpp.context import Context, LoadedModel
 from outrider.runners.llama_cpp.memory import CELL_STEP, BatchRow, Size
-from outrider.runners.remembered import remembered
 
 _LONGEST = 1800  # seconds
 _ABORT = re.compile(r"(?m)^\S+\.(?:c|cpp|h):\d+: (.+)$|what\(\):\s*(.+)")

@@ -10,8 +10,8 @@ from pathlib import Path
 from outrider.errors import size_text
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.model import Model
-from outrider.runners.machine import gpu_device, nvidia_files
-from outrider.runners.remembered import remembered
+from outrider.runners.hardware.machine import gpu_device, nvidia_files
+from outrider.runners.hardware.remembered import remembered
 
 _HEADROOM = 1.2  # times the weights, for keys, values and a pass
 _ASK_TORCH = {

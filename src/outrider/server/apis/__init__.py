@@ -1,1 +1,1 @@
-"""Each API's fields and replies. All translate to one `ApiRequest`."""
+"""Each API's fields and replies. All translate to the engine's `Request`."""

@@ -12,8 +12,8 @@ from outrider.embedding.models import Embedder, EncoderModel, Reranker, ranking
 from outrider.models.purpose import Purpose
 from outrider.sampling.logits import FloatArray
 from outrider.server.apis import fields as f
-from outrider.server.apis.ollama import KeepsAlive
-from outrider.server.apis.ollama_reply import nanoseconds
+from outrider.server.apis.ollama.answers import KeepsAlive
+from outrider.server.apis.ollama.replies import nanoseconds
 from outrider.server.apis.reply import new_id
 from outrider.server.errors import ApiError, Json
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, Field
 
 from outrider.server.apis import fields as f
-from outrider.server.apis.chat import Message, Tool, chat_of, toolbox_of
+from outrider.server.apis.openai.chat import Message, Tool, chat_of, toolbox_of
 from outrider.server.errors import ApiError, Json, blamed
 
 

@@ -6,9 +6,9 @@ from pydantic import Field, PrivateAttr
 
 from outrider.engine.request import Request
 from outrider.server.apis import fields as f
+from outrider.server.apis.openai.response_events import ResponseReply
+from outrider.server.apis.openai.response_items import Item, added_tools, chat_of
 from outrider.server.apis.reply import Reply, new_id
-from outrider.server.apis.response_events import ResponseReply
-from outrider.server.apis.response_items import Item, added_tools, chat_of
 from outrider.server.apis.store import home_of
 from outrider.server.apis.tokens import Question
 from outrider.server.apis.toolbox import Tool, Toolbox

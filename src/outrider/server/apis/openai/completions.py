@@ -8,8 +8,8 @@ from outrider.chat.infill import infill
 from outrider.engine.answer.results import Chunk
 from outrider.engine.request import Request
 from outrider.server.apis import fields as f
-from outrider.server.apis.choices import NO_LIMIT, ChoicesReply, WithChoices
-from outrider.server.apis.logprobs import Logprobs
+from outrider.server.apis.openai.choices import NO_LIMIT, ChoicesReply, WithChoices
+from outrider.server.apis.openai.logprobs import Logprobs
 from outrider.server.apis.reply import Reply
 from outrider.server.errors import ApiError, Json, blamed
 

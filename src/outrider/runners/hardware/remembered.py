@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 from pathlib import Path
 
 from outrider import stored
-from outrider.runners import machine
+from outrider.runners.hardware import machine
 
 
 def remembered(

@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from outrider.engine.engine import Engine
-from outrider.server.apis.ollama import KeepsAlive
-from outrider.server.apis.ollama_reply import timestamp
+from outrider.server.apis.ollama.answers import KeepsAlive
+from outrider.server.apis.ollama.replies import timestamp
 from outrider.server.apis.reply import not_empty
 from outrider.server.bodies import parse, read_body
 from outrider.server.description import abilities_of

@@ -13,9 +13,9 @@ import numpy as np
 
 from outrider import _core
 from outrider.models.model import cache_folder
-from outrider.runners import machine
-from outrider.runners.kernel_choice import kernel_set
-from outrider.runners.remembered import remembered
+from outrider.runners.hardware import machine
+from outrider.runners.hardware.kernel_choice import kernel_set
+from outrider.runners.hardware.remembered import remembered
 
 _WIDTH, _MATRICES = 4096, 32  # 300 MB, which no laptop's cache holds
 _ROWS, _ROUNDS = 4, 5  # as in a usual tree

@@ -12,10 +12,11 @@ from outrider.chat.template import CONTINUE
 from outrider.engine.request import FollowUp, Prompt, Request
 from outrider.models.ollama_store import USUAL_SAMPLING
 from outrider.sampling.options import Sampling
-from outrider.server.apis import chat, foreign
 from outrider.server.apis import fields as f
+from outrider.server.apis import foreign
 from outrider.server.apis.content import sent_image, text_part
-from outrider.server.apis.ollama_reply import ChatReply, GenerateReply, head
+from outrider.server.apis.ollama.replies import ChatReply, GenerateReply, head
+from outrider.server.apis.openai import chat
 from outrider.server.apis.reply import Reply, not_empty
 from outrider.server.errors import ApiError, Json, blamed
 

@@ -12,9 +12,9 @@ from outrider.engine.engine import Engine
 from outrider.engine.request import Request
 from outrider.server.apis import fields as f
 from outrider.server.apis import toolbox
-from outrider.server.apis.chat_reply import ChatReply, Layout
-from outrider.server.apis.choices import NO_LIMIT, WithChoices
 from outrider.server.apis.content import Content, parts_of, sent_image
+from outrider.server.apis.openai.chat_reply import ChatReply, Layout
+from outrider.server.apis.openai.choices import NO_LIMIT, WithChoices
 from outrider.server.apis.reply import Reply, not_empty
 from outrider.server.apis.toolbox import INPUT
 from outrider.server.errors import ApiError, Json

@@ -8,9 +8,9 @@ from outrider.chat.template import CONTINUE
 from outrider.engine.request import Request
 from outrider.server.apis import fields as f
 from outrider.server.apis import toolbox
+from outrider.server.apis.anthropic.message_events import MessageReply
 from outrider.server.apis.builtin_tools import ANTHROPICS
 from outrider.server.apis.content import Content, Part, parts_of, text_part
-from outrider.server.apis.message_events import MessageReply
 from outrider.server.apis.reply import Reply, not_empty
 from outrider.server.apis.tokens import Question
 from outrider.server.errors import ApiError, Json

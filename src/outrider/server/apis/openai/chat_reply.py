@@ -7,8 +7,8 @@ from typing import NamedTuple
 from outrider.chat.replies.parts import ThinkTags, text_of
 from outrider.engine.answer.results import Chunk
 from outrider.server.apis import fields as f
-from outrider.server.apis.choices import ChoicesReply, WithChoices
-from outrider.server.apis.logprobs import Logprobs
+from outrider.server.apis.openai.choices import ChoicesReply, WithChoices
+from outrider.server.apis.openai.logprobs import Logprobs
 from outrider.server.apis.reply import Events, new_id, not_empty
 from outrider.server.apis.toolbox import CustomInput, Origin
 from outrider.server.errors import Json

@@ -12,11 +12,11 @@ from pathlib import Path
 from outrider import _core
 from outrider.errors import OutriderError
 from outrider.models.model import cache_folder
-from outrider.runners.remembered import remembered
+from outrider.runners.hardware.remembered import remembered
 
 log = logging.getLogger("outrider")
 
-_TRIAL = ["-m", "outrider.runners.kernel_trial"]
+_TRIAL = ["-m", "outrider.runners.hardware.kernel_trial"]
 _MOST_SECONDS = 60  # it usually takes two
 # A signal from outside, such as a user's kill, says nothing about the kernels.
 _CRASHES = (

@@ -11,7 +11,7 @@ from outrider.chat.replies.parts import Part, calls_in, text_of
 from outrider.engine.answer.results import Chunk
 from outrider.engine.request import is_chat
 from outrider.server.apis import fields as f
-from outrider.server.apis.logprobs import Logprobs
+from outrider.server.apis.openai.logprobs import Logprobs
 from outrider.server.apis.reply import Events, Reply, joined, new_id, not_empty
 from outrider.server.errors import ApiError, Json
 

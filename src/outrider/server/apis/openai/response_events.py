@@ -12,7 +12,7 @@ from outrider.chat.replies.parts import Kind
 from outrider.engine.answer.results import Chunk
 from outrider.server.apis.builtin_tools import OPENAIS
 from outrider.server.apis.fields import Started
-from outrider.server.apis.logprobs import Logprobs
+from outrider.server.apis.openai.logprobs import Logprobs
 from outrider.server.apis.reply import BlockReply, Events, as_event, new_id
 from outrider.server.apis.store import Stored
 from outrider.server.apis.toolbox import CustomInput, Origin

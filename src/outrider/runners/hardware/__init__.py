@@ -1,0 +1,1 @@
+"""What this machine has, and which kernels and how many threads suit it."""
