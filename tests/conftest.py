@@ -9,7 +9,8 @@ from huggingface_hub import constants, hf_api
 
 from outrider import Engine, _core, stored
 from outrider.models.gguf import llama_library
-from outrider.runners import runtime, threads
+from outrider.runners import runtime
+from outrider.runners.hardware import threads
 from tests import sweeps
 from tests.hub import Hub, running
 

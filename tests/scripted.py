@@ -10,6 +10,7 @@ from collections import deque
 import numpy as np
 import tokenizers
 
+from outrider.sampling.logits import ArrayRow
 from outrider.sampling.sampler import Sampler
 
 STOP = "<|stop|>"
@@ -76,7 +77,8 @@ class Script:
 
         def preferring(sampler, row):
             if (token := next(sampler.script, None)) is not None:
-                row = row.edited(np.array([token]), row.take(np.array([token])) + 1000)
+                row = ArrayRow(row.take(np.arange(len(row))))
+                row.values[token] += 1000
             return process(sampler, row)
 
         monkeypatch.setattr(Sampler, "__init__", starting)

@@ -8,7 +8,7 @@ from typer import Option
 from outrider.bench.comparison import Comparison, engine_mode, interleave
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.cli import flags
-from outrider.cli.terminal import harmless, note
+from outrider.cli.terminal import harmless, note, print_table
 from outrider.drafters import Drafter, DraftModel
 from outrider.drafters.learned.trained import trained_heads
 from outrider.errors import OutriderError, size_text, whole_number
@@ -19,14 +19,12 @@ from outrider.pairing import general
 from outrider.pairing.automatic import check_download, draft_settings
 from outrider.pairing.candidates import OWN_MTP, Candidate, candidates, published, relation
 from outrider.pairing.choices import Choice, store_choice
-from outrider.pairing.export import Peer, exported
-from outrider.pairing.shipped import Shipped
+from outrider.pairing.export import Export, Peer
 from outrider.pairing.table import drafts_for, why_unpaired
 from outrider.prompt_files import PromptLine, read_prompts
 from outrider.runners.cpu.runner import CpuRunner
 from outrider.runners.loading import runs_natively
 from outrider.sampling.options import Sampling
-from outrider.tables import markdown
 
 _CLEAR_GAIN = 1.05  # over lookup alone; less than that is within the noise
 
@@ -65,7 +63,7 @@ def pair(
             raise OutriderError(
                 "--export prints one pair. Drop --measure, and name one --candidate."
             )
-        return print(harmless(exported(export, target, next(iter(named), None), offline)))
+        return print(harmless(Export(export, target, offline).command(next(iter(named), None))))
     if (why := why_unpaired(target.name)) and not candidate:
         return note(why)
     try:
@@ -102,7 +100,7 @@ def pair(
                 drafter: str | Drafter = DraftModel(draft_model)
                 vocabulary = relation(tokenizer, draft).value
             else:
-                draft = Shipped(checkpoint, target, offline).files(each)
+                draft = each.files(target, offline)
                 drafter, vocabulary = each.form, "checked as it loads"
             ratio, size = checkpoint.weights_size() / draft.weights_size(), draft.download_size()
             if measure and each not in named:
@@ -113,24 +111,24 @@ def pair(
             download = size_text(size) if size else "none"
             rows.append([str(each), f"{ratio:.1f}x", vocabulary, download, each.reason])
             usable[each] = drafter
-    print(harmless(markdown(rows)), flush=True)
+    print_table(rows)
     if measure:
-        choice = _measure(engine_flags, model, usable, lines, sampling)
+        best, choice = _measure(engine_flags, model, usable, lines, sampling)
         store_choice(checkpoint, target, choice)
-        best = Candidate(choice.draft or "", "", choice.kind)
-        verdict = f"{best} pays" if str(best) else "No draft model pays"
+        verdict = f"{best} pays" if best else "No draft model pays"
         note(f"{verdict}. From now on, auto follows that at these weights.")
 
 
 def _verdict(
     engine_flags: flags.EngineFlags, target: Model, checkpoint: Checkpoint, may_download: bool
 ) -> str:
-    if target.backend != "torch" and runs_natively(target, checkpoint):
+    if target.backend in (None, "native") and runs_natively(target, checkpoint):
         return f"{CpuRunner.compatibility}."
     try:
         if not may_download and not checkpoint.is_downloaded():
             return "To see how it can undo guesses, give --probe, which downloads it."
-        return f"{engine_flags.engine(target.name, 'none').compatibility}."
+        with engine_flags.engine(target.name, "none") as engine:
+            return f"{engine.compatibility}."
     except OutriderError as error:
         return f"It could not be probed. {error}"
 
@@ -141,8 +139,8 @@ def _measure(
     drafters: dict[Candidate, str | Drafter],
     lines: list[PromptLine],
     sampling: Sampling,
-) -> Choice:
-    """Time each beside lookup, against lookup alone. Return the best."""
+) -> tuple[Candidate | None, Choice]:
+    """Time each beside lookup, against lookup alone. Return the best, if any pays."""
     engine = engine_flags.engine(model, "lookup")
     encoded = [(line.task, line.tokens(engine)) for line in lines]
     modes = {name: engine_mode(engine, name, sampling) for name in ("none", "lookup")}
@@ -160,10 +158,11 @@ def _measure(
         raise OutriderError("No candidate could be run, so nothing was measured or stored.")
     note(f"Timing {len(modes)} ways of decoding on {len(encoded)} prompts.")
     comparison = Comparison(list(interleave(modes, encoded)))
-    print(harmless(f"\n{markdown(comparison.table(lambda _: 'none'))}"), flush=True)
+    print()
+    print_table(comparison.table(lambda _: "none"))
     speed, best = comparison.speed, max(sources, key=comparison.speed)
-    if speed(best) < _CLEAR_GAIN * max(speed("lookup"), speed("none")):
-        best = "lookup"
-    winner, speedup = sources.get(best, Candidate("", "")), speed(best) / speed("none")
     models_only = all(each.kind == "model" for each in sources.values())
-    return Choice(winner.source or None, speedup, winner.kind, models_only)
+    if speed(best) < _CLEAR_GAIN * max(speed("lookup"), speed("none")):
+        return None, Choice(None, speed("lookup") / speed("none"), models_only=models_only)
+    winner, speedup = sources[best], speed(best) / speed("none")
+    return winner, Choice(winner.source or None, speedup, winner.kind, models_only)

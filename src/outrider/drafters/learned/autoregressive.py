@@ -49,9 +49,9 @@ class Autoregressive(Heads):
     _ports: StepPorts
     _stage = 0  # of the program, that takes a step
     _embedding: Embedding
-    _head: DraftHead
+    _head = DraftHead()
     _cache: DraftCache | None = None
-    _stand_in: Drafter | None = None  # on the target's GPU; then only `_head` is set beside it
+    _stand_in: Drafter | None = None  # on the target's GPU; then none of the others is set
 
     def variants(self) -> list[Drafter]:
         return [self._stand_in or self]
@@ -87,7 +87,7 @@ class Autoregressive(Heads):
         runner = self._runner
         if not isinstance(runner, RunsDraftLayers) or not (layers := runner.draft_layers(network)):
             return False
-        self._stand_in, self._head = OnDevice(self.name, self._host, layers, self._ids), DraftHead()
+        self._stand_in = OnDevice(self.name, self._host, layers, self._ids)
         return True
 
     def _outputs(self, asks: Sequence[Ask]) -> dict[Ask, Output]:
@@ -136,7 +136,7 @@ class Autoregressive(Heads):
         for ask, parent in parents.items():
             state: PagedState = self.sequence_state(ask.text).state
             if state.reserve(1):
-                slots[ask] = state.draft_slot(ask.path[-1], parent.slot)
+                slots[ask] = state.add(ask.path[-1], parent.slot.index if parent.slot else -1)
                 by_text.setdefault(ask.text, []).append(ask)
         asks = [ask for own in by_text.values() for ask in own]
         segments = [

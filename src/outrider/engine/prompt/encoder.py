@@ -15,8 +15,8 @@ from outrider.engine.prompt.images import ChatImages, Pictures, check_images_are
 from outrider.engine.request import Client, Prompt, Request, is_chat
 from outrider.errors import OutriderError, PromptTooLong, whole_number
 from outrider.image_tokens import ImageToken, has_images
+from outrider.models.text import long_texts
 
-_LONGEST_TOKEN = 100  # characters; text that is longer per token is refused without encoding it
 _SLICE = 50_000  # characters that are counted at once, to find out early that a text is too long
 _MARK = "\x00end of the answer\x00"
 
@@ -98,15 +98,18 @@ class Encoder:
         self.check_fits(tokens)
         return tokens
 
-    def encode_after(self, earlier: Sequence[int], prompt: Prompt) -> list[int]:
+    def encode_after(
+        self, earlier: Sequence[int], prompt: Prompt, variables: Variables | None = None
+    ) -> list[int]:
         """Encode a part that continues the earlier tokens, if there are any."""
+        request = Request(prompt, chat_template_kwargs=variables)
         if not earlier:
-            return self.encode(*self.fitted(Request(prompt)))
+            return self.encode(*self.fitted(request))
         if not is_chat(prompt):
             return self._plain_tokens(prompt, opening=False)
         # A template only writes whole conversations. So write one, and keep what follows a mark.
         before = [{"role": "user", "content": "."}, {"role": "assistant", "content": _MARK}]
-        chat, variables = self.fitted(Request([*before, *prompt]))
+        chat, variables = self.fitted(request, [*before, *prompt])
         whole = self.tokenizer.render_guarded(cast(Sequence[Message], chat), variables)
         tokens = self._rendered_tokens(whole.partition(_MARK)[2], variables, opening=False)
         turn_has_ended = tokens[:1] == [earlier[-1]]
@@ -121,13 +124,7 @@ class Encoder:
         return token_ids(name, tokens, self.model_name, self.vocab_size)
 
     def check_characters(self, name: str, text: str) -> None:
-        if len(text) > _LONGEST_TOKEN * self.max_context:
-            raise PromptTooLong(
-                f"{name} has {len(text):,} characters, far more than the {self.max_context:,} "
-                f"tokens that {self.model_name} holds. Shorten it.",
-                len(text) // _LONGEST_TOKEN,
-                self.max_context - 1,
-            )
+        long_texts.check_characters(name, text, self.model_name, self.max_context)
 
     def check_fits(self, tokens: Sequence[int]) -> None:
         if not tokens:
@@ -137,7 +134,7 @@ class Encoder:
                 f"The prompt has {len(tokens):,} tokens, but {self.model_name} holds "
                 f"{self.max_context:,} with its answer. Shorten it by {excess:,} or more.",
                 len(tokens),
-                self.max_context - 1,
+                self.max_context,
             )
 
     def _check_length(self, text: str) -> None:
@@ -152,7 +149,7 @@ class Encoder:
                     f"The prompt has about {estimate:,} tokens, but {self.model_name} holds "
                     f"{self.max_context:,} with its answer. Shorten it.",
                     estimate,
-                    self.max_context - 1,
+                    self.max_context,
                 )
 
     def _plain_tokens(self, prompt: Any, opening: bool) -> list[int]:

@@ -14,13 +14,14 @@ from pathlib import Path
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutriderError, explained, first_line
 from outrider.files.config import Config, damaged
 from outrider.files.text import read_text
-from outrider.models.checkpoint import Checkpoint, locate, required
+from outrider.models.checkpoint import Checkpoint
 from outrider.models.gguf import llama_library
 from outrider.models.gguf.llama_splitter import LlamaSplitter
 from outrider.models.loaded import converted_tokenizer, name_of, saved
+from outrider.models.location import locate, required
 from outrider.models.model import Model
 from outrider.models.text.long_texts import token_list
 
@@ -174,6 +175,7 @@ class Tokenizer:
 
 def find_tokenizer(model: Model, checkpoint: Checkpoint, offline: bool, convert: bool) -> Path:
     """`convert` lets `transformers` stand in if the checkpoint has no tokenizer.json."""
+    checkpoint.check_writes_text()
     chosen, file = model.tokenizer, "tokenizer.json"
     if chosen is None:
         folder, hub, adapter = checkpoint.folder, checkpoint.hub, checkpoint.adapter
@@ -193,7 +195,7 @@ def find_tokenizer(model: Model, checkpoint: Checkpoint, offline: bool, convert:
     elif os.path.isfile(chosen):
         folder, file = Path(chosen).parent, Path(chosen).name
     else:
-        folder = locate(chosen, None, model.cache, offline)[0]
+        folder = locate(chosen, None, model.cache, offline).folder
     return folder / file
 
 
@@ -206,19 +208,20 @@ def _splitter_for(gguf: Checkpoint, name: str) -> LlamaSplitter:
     return LlamaSplitter(gguf.shards, lambda text: bytes(map(_BYTE_OF.__getitem__, text)))
 
 
-@contextlib.contextmanager
-def encoding_errors(text: str) -> Iterator[None]:
+def check_unicode(text: str) -> None:
     try:
         text.encode()
-        yield
     except UnicodeEncodeError as error:
         raise OutriderError(
             f"The text is not valid Unicode at character {error.start + 1:,}."
         ) from error
-    except OutriderError:
-        raise
-    except Exception as error:
-        raise OutriderError(f"The text cannot be encoded: {first_line(error)}.") from error
+
+
+@contextlib.contextmanager
+def encoding_errors(text: str) -> Iterator[None]:
+    check_unicode(text)
+    with explained("The text cannot be encoded"):
+        yield
 
 
 @functools.lru_cache(maxsize=1)  # a target and its draft often have the same file

@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutriderError
 from outrider.files.config import Config, damaged
-from outrider.models.checkpoint import Checkpoint, required
-from outrider.models.weights.tensors import load_pickle
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.weights.tensors import load_pickle, load_safetensors
 
 _FILES = (
     "model.safetensors",
@@ -24,19 +22,17 @@ _FILES = (
 
 class HeadFiles:
     def __init__(self, path: Path, config: Config) -> None:
-        self.config = config
-        self._path = path
-        self._tensors = _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+        self.config, self._path = config, path
+        load = load_safetensors if path.suffix == ".safetensors" else load_pickle
+        self._tensors = load(path)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "HeadFiles":
-        if (name := checkpoint.first_of(_FILES)) is None:
+        if (name := checkpoint.location.first_of(_FILES)) is None:
             raise OutriderError(
                 f"{checkpoint.name} has no heads. It needs one of: {', '.join(_FILES)}."
             )
-        if checkpoint.hub:
-            checkpoint.hub.fetch([name])
-        return cls(required(checkpoint.folder / name), checkpoint.config)
+        return cls(checkpoint.location.fetch([name])[0], checkpoint.config)
 
     @property
     def names(self) -> set[str]:
@@ -70,19 +66,3 @@ class HeadFiles:
                 f"{name} in {self._path} has the shape {self.shape(name)}, but needs {shape}."
             )
         return self._tensors[name]
-
-
-def _safetensors(path: Path) -> dict[str, NDArray[Any]]:
-    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, and can take a second)
-
-    try:
-        return load_file(path)
-    except (SafetensorError, OSError, TypeError, KeyError, AttributeError) as error:
-        raise damaged(path, first_line(error)) from error
-
-
-def _pickled(path: Path) -> dict[str, NDArray[Any]]:
-    return {
-        name: (tensor.float() if tensor.is_floating_point() else tensor).numpy()
-        for name, tensor in load_pickle(path).items()
-    }

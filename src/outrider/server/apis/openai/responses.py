@@ -1,18 +1,16 @@
 """The request of `/v1/responses`."""
 
-from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PrivateAttr
 
-from outrider.engine.answer.stream import Stream
 from outrider.engine.request import Request
 from outrider.server.apis import fields as f
+from outrider.server.apis.openai.response_events import ResponseReply
+from outrider.server.apis.openai.response_items import Item, added_tools, chat_of
 from outrider.server.apis.reply import Reply, new_id
-from outrider.server.apis.response_events import ResponseReply
-from outrider.server.apis.response_items import Item, added_tools, chat_of
 from outrider.server.apis.store import home_of
-from outrider.server.apis.tokens import Question, count_of
+from outrider.server.apis.tokens import Question
 from outrider.server.apis.toolbox import Tool, Toolbox
 from outrider.server.errors import ApiError, Json
 
@@ -87,11 +85,9 @@ class ResponsesBody(f.Chatting):
             **self._toolbox.request_fields(self.tool_choice),
         )
 
-    def reply(
-        self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
-    ) -> Reply:
+    def reply(self, started: f.Started) -> Reply:
         history = self._history if self.store and not self.only_reads else None
-        return ResponseReply(served, streams, self._echoed(), history, self._toolbox.origins)
+        return ResponseReply(started, self._echoed(), history, self._toolbox.origins)
 
     @property
     def only_reads(self) -> bool:
@@ -108,21 +104,17 @@ class ResponsesBody(f.Chatting):
         )
         choice, format = self.tool_choice, self.text.format
         is_schema = format.type == "json_schema"
+        shown = format.model_dump(by_alias=True) if is_schema else {"type": format.type}
         return echoed | {
             "id": new_id(home_of(self.previous_response_id, self.cache_salt, self.instructions)),
             "reasoning": {"effort": self.reasoning.effort},
             "tools": [
-                (_OF_A_FUNCTION if tool.type == "function" else {})
-                | tool.model_dump(exclude_unset=True)
+                (_OF_A_FUNCTION if tool.type == "function" else {}) | tool.as_given()
                 for tool in self.tools
                 if not tool.is_hosted
             ],
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else choice.model_dump(exclude_unset=True),
-            "text": {
-                "format": format.model_dump(by_alias=True) if is_schema else {"type": format.type}
-            },
+            "tool_choice": choice if isinstance(choice, str) else choice.as_given(),
+            "text": {"format": shown},
         }
 
     def _items(self, served: f.Served) -> list[tuple[Item, str]]:
@@ -152,5 +144,4 @@ class ResponsesBody(f.Chatting):
 
 class InputTokensBody(ResponsesBody, Question):
     def answer(self, served: f.Served) -> Json:
-        count = count_of(self.translated(served)[0], served, "input")
-        return {"object": "response.input_tokens", "input_tokens": count}
+        return {"object": "response.input_tokens", "input_tokens": self.count_tokens(served)}

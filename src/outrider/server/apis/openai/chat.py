@@ -8,15 +8,14 @@ from pydantic import AliasChoices, Field, PrivateAttr, model_validator
 from outrider.chat.replies.tools import NAME_PATTERN
 from outrider.chat.template import CONTINUE
 from outrider.chat.unreadable import unreadable
-from outrider.engine.answer.stream import Stream
 from outrider.engine.engine import Engine
 from outrider.engine.request import Request
 from outrider.server.apis import fields as f
 from outrider.server.apis import toolbox
-from outrider.server.apis.chat_reply import ChatReply, Layout
-from outrider.server.apis.choices import NO_LIMIT, WithChoices
 from outrider.server.apis.content import Content, parts_of, sent_image
-from outrider.server.apis.reply import Reply
+from outrider.server.apis.openai.chat_reply import ChatReply, Layout
+from outrider.server.apis.openai.choices import NO_LIMIT, WithChoices
+from outrider.server.apis.reply import Reply, not_empty
 from outrider.server.apis.toolbox import INPUT
 from outrider.server.errors import ApiError, Json
 
@@ -68,7 +67,7 @@ class Message(f.Open):
     refusal: str | None = None
     images: Any = None
     audio: Any = None
-    function_call: CalledFunction | None = None  # of the time before tools, as is the role
+    function_call: CalledFunction | None = None  # OpenAI's older form, as is the role `function`
 
     @model_validator(mode="after")
     def _has_content(self) -> "Message":
@@ -87,7 +86,7 @@ class Message(f.Open):
         parts += [unreadable("audio", f"{field}.audio")] if self.audio else []
         calls = [*self.tool_calls]
         calls += [ToolCall(function=self.function_call)] if self.function_call else []
-        values |= {"tool_calls": [call.for_template() for call in calls]} if calls else {}
+        values |= not_empty(tool_calls=[call.for_template() for call in calls])
         return values | {"content": parts}
 
 
@@ -168,7 +167,7 @@ class ChatBody(f.Chatting, WithChoices):
     tools: f.Items[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
-    functions: f.Items[Function] = []  # of the time before tools
+    functions: f.Items[Function] = []  # OpenAI's older form of tools
     function_call: Literal["none", "auto"] | CalledFunction | None = None
     reasoning_effort: f.Effort | None = None
     reasoning: f.Reasoning = f.Reasoning()  # as in OpenRouter
@@ -208,16 +207,14 @@ class ChatBody(f.Chatting, WithChoices):
             **self._shared_fields(),
         )
 
-    def reply(
-        self, served: f.Served, requests: Sequence[Request], streams: Sequence[Stream]
-    ) -> Reply:
+    def reply(self, started: f.Started) -> Reply:
         layout = Layout(
             self._toolbox.origins,
             has_function_call=bool(self.functions),
             reasoning_apart=self.include_reasoning and self.reasoning_format not in _NOT_APART,
             reasoning_in_content=self.include_reasoning and self.reasoning_format in _IN_CONTENT,
         )
-        return ChatReply(served, self, requests, streams, layout)
+        return ChatReply(started, self, layout)
 
     @property
     def only_reads(self) -> bool:
