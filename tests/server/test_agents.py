@@ -10,7 +10,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from outrider import Engine, Model, Sampling
 from outrider.server import streaming
-from outrider.server.apis.openai import store
+from outrider.server.apis import store
 from outrider.server.models import Entry, Models
 from tests import clients, scripted
 from tests.inside import runner_of

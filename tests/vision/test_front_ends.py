@@ -9,7 +9,7 @@ from PIL import Image
 
 from outrider import Engine, Sampling
 from outrider.server.access import Caller
-from outrider.server.apis.openai import store
+from outrider.server.apis import store
 from tests import scripted
 from tests.cli.test_commands import invoke
 from tests.seeing import asking, bodies, in_base64, noise
