@@ -1,3 +1,4 @@
+import logging
 import subprocess
 
 import pytest
@@ -7,6 +8,12 @@ from outrider.runners.cpu.runner import CpuRunner
 from outrider.selftest import guessing, kernels, passes
 from outrider.selftest.report import Report
 from tests.cli.test_commands import OUTRIDER, invoke
+
+
+@pytest.fixture(autouse=True)
+def log_level(caplog):
+    """The command quietens this logger for good. `caplog` puts its level back afterwards."""
+    caplog.set_level(logging.NOTSET, "outrider.progress")
 
 
 @pytest.mark.full
