@@ -22,12 +22,14 @@ SCRIPTED = """
 import sys, time, types
 from outrider import Engine
 from outrider.cli import main
+from outrider.cli.chat import rendering
 from outrider.runners.cpu.runner import CpuRunner
 from tests.scripted import Script
 
 *sys.argv, answers = sys.argv
 script = Script(Engine(sys.argv[2], threads=1), types.SimpleNamespace(setattr=setattr))
 script(*answers.split("|||"))
+rendering._LONG_WAIT = 0.1
 forward = CpuRunner.forward
 CpuRunner.forward = lambda runner, feeds: (
     time.sleep(0.25 if len(feeds[0].tokens) > 150 else 0.002) or forward(runner, feeds)
@@ -109,7 +111,7 @@ def test_typing_pasting_history_and_ctrl_c(chat, tmp_path):
 
 def test_markdown_thinking_the_progress_bar_and_keys_during_an_answer(chat, tmp_path):
     with chat(f"<think>Hm, tides.</think>{ANSWER}", "Yes.", flags=["--no-history"]) as shown:
-        shown.type(PASTE.format("sea " * 400) + "\r")
+        shown.type(PASTE.format("sea " * 250) + "\r")
         shown.wait_for("Reading")
         shown.type(PASTE.format("early\rwords"))
         shown.wait_for(lambda text: DONE in text and text.endswith("> early\n  words"))
@@ -151,12 +153,17 @@ def test_no_character_of_a_sum_a_name_or_a_path_vanishes(monkeypatch):
 LONG = f"{ANSWER}\n\n```\n" + "x = 1\n\n" * 12 + "```\n" + "- an item\n" * 12 + "\n" + "word " * 90
 
 
-@settings(max_examples=12)
-@given(st.sets(st.integers(1, len(LONG) - 1), max_size=12))
-def test_an_answer_looks_the_same_however_it_is_split(monkeypatch, cuts):
-    ends = [0, *sorted(cuts), len(LONG)]
-    pieces = [LONG[start:end] for start, end in itertools.pairwise(ends)]
-    assert drawn(pieces, monkeypatch) == drawn([LONG], monkeypatch)
+def test_an_answer_looks_the_same_however_it_is_split(monkeypatch):
+    whole = drawn([LONG], monkeypatch)
+
+    @settings(max_examples=12)
+    @given(st.sets(st.integers(1, len(LONG) - 1), max_size=12))
+    def check(cuts):
+        ends = [0, *sorted(cuts), len(LONG)]
+        pieces = [LONG[start:end] for start, end in itertools.pairwise(ends)]
+        assert drawn(pieces, monkeypatch) == whole
+
+    check()
 
 
 def test_typing_is_taken_while_the_model_loads_and_is_read_before_enter(

@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import logging
 import os
 import re
 import signal
@@ -12,7 +13,7 @@ import pytest
 import typer.testing
 
 from outrider import Engine, Model, Sampling
-from outrider.cli import app
+from outrider.cli import app, main
 from outrider.cli.terminal import harmless
 from tests import tiny
 
@@ -92,12 +93,18 @@ def test_files_feed_lookup(target, tmp_path, flag):
         (["Hi", "--observe", "no-such-file"], "Cannot read no-such-file"),
     ],
 )
-def test_bad_input_gets_one_line_and_a_failing_exit(target, plain, arguments, message):
-    run = subprocess.run(
-        [*OUTRIDER, "generate", target, *arguments], capture_output=True, text=True
-    )
-    assert (run.returncode, run.stdout, run.stderr.count("\n")) == (1, "", 1)
-    assert message in run.stderr
+def test_bad_input_gets_one_line_and_a_failing_exit(
+    target, plain, arguments, message, monkeypatch, capfd, caplog
+):
+    monkeypatch.setattr(sys, "argv", ["outrider", "generate", str(target), *arguments])
+    # `main` sets up the log for good, and these two undo that after the test.
+    monkeypatch.setattr(logging.getLogger("outrider"), "handlers", [])
+    caplog.set_level(logging.INFO, "outrider.progress")
+    with pytest.raises(SystemExit) as ended:
+        main()
+    stdout, stderr = capfd.readouterr()
+    assert (ended.value.code, stdout, stderr.count("\n")) == (1, "", 1)
+    assert message in stderr
 
 
 @pytest.mark.parametrize("ending", ["Ctrl-C", "closed pipe"])

@@ -12,6 +12,7 @@ from outrider.engine import parts
 from outrider.runners.cpu.programs import Programs
 from tests import heads, shipped, tiny
 from tests.inside import runner_of
+from tests.sweeps import only_in_full
 
 PROMPTS = ["the type of the object is the type of the object", "a", "types " * 20]
 FREE = Sampling(max_tokens=30, min_tokens=30, logprobs=1)
@@ -23,7 +24,7 @@ NARROW = Sampling(
     seed=4,
     response_format={"type": "lark", "grammar": "start: /[#$%]{99}/"},
 )
-FURTHER_FORMS = ["self(exits=2+4,confidence=0.1)", "self(skip=3+4)", "all"]
+SELF_FORMS = ["self(exits=2+4,confidence=0.1)", "self(skip=3+4)"]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ def forms(deep_model, deep, gemma, tmp_path_factory):
     arguments["model"] = f"{deep}(weights=q4)"
     named = {name: f"{name}:{arguments[name]}" if name in arguments else name for name in DRAFTERS}
     for_deep = [form for name, form in named.items() if name != "assistant"]
-    return named | {"all": ",".join([*for_deep, FURTHER_FORMS[0]])}
+    return named | {"all": ",".join([*for_deep, SELF_FORMS[0]])}
 
 
 @functools.cache
@@ -59,7 +60,7 @@ def plain_logprobs(target):
     return [[plain.generate(p, sampling).logprobs for p in PROMPTS] for sampling in (FREE, NARROW)]
 
 
-@pytest.mark.parametrize("name", [*DRAFTERS, *FURTHER_FORMS])
+@pytest.mark.parametrize("name", [*DRAFTERS, *SELF_FORMS, *only_in_full("all")])
 def test_the_tokens_are_plain_decodings_alone_and_in_a_batch(target, forms, name):
     engine = Engine(target, drafters=forms.get(name, name), draft_tokens=4, threads=1)
     for sampling, expected in zip((FREE, NARROW), plain_logprobs(target), strict=True):
@@ -72,7 +73,7 @@ def test_the_tokens_are_plain_decodings_alone_and_in_a_batch(target, forms, name
     assert engine.status().kv_bytes == 0
 
 
-@pytest.mark.parametrize("name", [*DRAFTERS, *FURTHER_FORMS])
+@pytest.mark.parametrize("name", [*DRAFTERS, *only_in_full(*SELF_FORMS), "all"])
 def test_the_tokens_are_plain_decodings_with_the_planner_in_charge(
     target, forms, name, monkeypatch, tmp_path
 ):

@@ -9,6 +9,7 @@ from outrider.chat import markers
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.models.text import long_texts
 from tests import tiny
+from tests.sweeps import quick_and_full
 
 PROSE = Path(random.__file__).read_text()
 RUNS = [" ", "\n", " \n", "a", "7", "12", "the ", "\u6f22", "\U0001f600", "=", "e\u0301"]
@@ -37,26 +38,21 @@ def longest_piece(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("make", "special"),
-    [
-        (tiny.byte_level_tokenizer, True),
-        (tiny.sentencepiece_tokenizer, True),
-        (with_both_ends, True),
-        (with_both_ends, False),
-        pytest.param(tiny.byte_level_tokenizer, False, marks=pytest.mark.full),
-        pytest.param(tiny.sentencepiece_tokenizer, False, marks=pytest.mark.full),
-    ],
+    "make", [tiny.byte_level_tokenizer, tiny.sentencepiece_tokenizer, with_both_ends]
 )
-def test_windows_give_the_tokens_of_the_whole_text(make, special, longest_piece):
+@quick_and_full("texts", 2, 10)
+def test_windows_give_the_tokens_of_the_whole_text(make, longest_piece, texts):
     tokenizer, draw = make(), random.Random(0)
-    for _ in range(10):
+    for _ in range(texts):
         text = ""
         while len(text) < 30_000:
             start = draw.randrange(len(PROSE) - 1500)
             text += PROSE[start : start + draw.randint(500, 1500)]
             text += draw.choice(RUNS) * draw.randrange(400)
-        expected = tokenizer.encode(text, add_special_tokens=special).ids
-        assert long_texts.token_list(tokenizer, text, special) == expected
+        text += " " * 1500 + PROSE[:1500]  # so that at least one window has to grow
+        for special in (False, True):
+            expected = tokenizer.encode(text, add_special_tokens=special).ids
+            assert long_texts.token_list(tokenizer, text, special) == expected
     assert 1000 < longest_piece[0] <= 8000
 
 

@@ -91,16 +91,19 @@ ZOD_RECORDS = [
 
 
 @pytest.mark.parametrize("kind", KINDS + ZOD_RECORDS, ids=str)
-def test_schemas_of_pydantic_and_zod_are_enforced(plain, kind):
+@quick_and_full("seeds", 4, 8)
+def test_schemas_of_pydantic_and_zod_are_enforced(plain, kind, seeds):
     adapter = None if isinstance(kind, dict) else pydantic.TypeAdapter(kind)
     schema = adapter.json_schema() if adapter else kind
     format = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
     closing = {plain.encode('"')[0]: 5}  # or a random model's strings would never end
     options = [
         Sampling(temperature=2, seed=n, response_format=format, logit_bias=closing)
-        for n in range(8)
+        for n in range(seeds)
     ]
-    texts = [r.text for r in plain.generate_many(["the"] * 8, options) if r.finish_reason == "stop"]
+    texts = [
+        r.text for r in plain.generate_many(["the"] * seeds, options) if r.finish_reason == "stop"
+    ]
     for text in texts:
         jsonschema.validate(json.loads(text), schema)
         adapter and adapter.validate_json(text)

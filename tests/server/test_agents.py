@@ -52,6 +52,7 @@ def events_of(response):
     return [json.loads(line[6:]) for line in response.text.splitlines() if line[:7] == "data: {"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("client", clients.CLIENTS)
 def test_a_task_with_two_tools_runs_to_its_answer(url, writes, client, stream):
