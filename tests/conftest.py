@@ -53,6 +53,16 @@ def pytest_runtest_setup(item):
     runtime.default_threads = threads.default_threads if may_be_real else lambda cache: 1
 
 
+@pytest.fixture(scope="module", autouse=True)
+def late_imports():
+    """Large libraries that a file's tests have imported are kept from the collector too."""
+    before = len(sys.modules)
+    yield
+    if len(sys.modules) > before + 500:
+        gc.collect()
+        gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def tiny():
     """The module is imported only by tests that need a model, as it needs torch."""
