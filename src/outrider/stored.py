@@ -1,8 +1,8 @@
 """Every format that Outrider stores and reads again, and the one way to read and write them.
 
-To add a stored file, add a `Format` to the list below. Its own module then only turns the content
-into a value and back. `outrider cache` and `tidy` learn of it from the list, and so do
-`outrider list` and `rm` if the file's name starts with its model's label.
+To add a stored file, add a `Format` to the constants below. Its own module then only turns the
+content into a value and back. `outrider cache` and `tidy` find it there, and so do `outrider list`
+and `rm` if the file's name starts with its model's label.
 """
 
 import contextlib
@@ -125,6 +125,7 @@ ESTIMATES = Format("planner-v1", sync=False)
 SKIPPED_LAYERS = Format("skips", version=1)
 # The first version of a pointer had no number, and did not list all of a model's small files.
 SNAPSHOTS = Format("snapshots-v1", version=2, migrations={None: {"may_lack_files": True}})
+PROJECTORS = Format("snapshots-v1", version=1)  # which mmproj file a GGUF file on the hub has
 LAST_USE = Format("models-v1", version=1, sync=False)
 FILE_HASHES = Format("versions-v1", version=1, sync=False)
 SELFTEST = Format("selftest")  # empty, unless a run was killed

@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from outrider import Engine, OutriderError, Sampling
+from outrider import Drafter, Engine, OutriderError, Sampling
 from outrider.drafters import Lookahead, SelfDraft, drafter_class, parse_drafter
 from outrider.drafters.registry import DRAFTERS
 from outrider.engine import parts
@@ -139,3 +139,26 @@ def test_an_early_exits_layers_are_not_run_again(deep, monkeypatch):
     metrics = engine.generate([7], Sampling(max_tokens=40, min_tokens=40)).metrics
     assert len(rows) == 1 + metrics.steps + metrics.drafted
     assert metrics.drafters["self(exits=4,confidence=0.0)"].hit_rate_by_source == {"layer 4": 1}
+
+
+def test_a_drafter_that_is_an_empty_container_keeps_its_abilities(deep):
+    class Collector(Drafter, list):
+        __hash__ = object.__hash__
+
+        def guess(self, text, path):
+            return []
+
+        def review(self, text, review):
+            self.append(review)
+
+    Engine(deep, drafters=[collector := Collector()]).generate("a", FREE)
+    assert len(collector) == FREE.max_tokens
+
+
+def test_a_drafter_with_half_of_an_ability_is_told_so(deep, caplog):
+    class Half(Drafter):
+        def extra_rows(self, text):
+            return None
+
+    Engine(deep, drafters=Half())
+    assert "all or none of extra_rows and review_extra_rows" in caplog.text

@@ -74,19 +74,33 @@ def test_on_torch_too(family, tmp_path):
     assert tokens == best.tolist()
 
 
-def adapted_to_see(family, folder):
+def adapted_to_see(family, folder, settings):
     # With experts, rounding the merged weights can tip a router's choice.
     base, processor = seeing_model(family, folder / "base", enable_moe_block=False)
     torch.manual_seed(0)
-    config = peft.LoraConfig(r=4, init_lora_weights=False, **ALL)
+    config = peft.LoraConfig(r=4, init_lora_weights=False, **settings)
     model = peft.get_peft_model(copy.deepcopy(base), config).eval()
+    for name, weight in model.named_parameters():
+        if "modules_to_save" in name:
+            weight.data *= 1.5
     model.save_pretrained(folder / "adapter", save_embedding_layers=False)
     return base, model, processor
 
 
-@pytest.mark.parametrize("family", ["idefics3", "gemma3", "gemma4", "qwen3_5"])
-def test_a_model_that_sees_takes_an_adapter_for_all_its_layers(family, tmp_path):
-    base, model, processor = adapted_to_see(family, tmp_path)
+def saving(*modules):
+    return {"target_modules": r".*language_model.*_proj", "modules_to_save": list(modules)}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, ALL) for family in ("idefics3", "gemma3", "gemma4", "qwen3_5")),
+        ("gemma3", saving("multi_modal_projector", "vision_tower")),
+        ("gemma4", saving("vision_tower")),
+    ],
+)
+def test_a_model_that_sees_takes_an_adapter_for_all_its_layers(family, settings, tmp_path):
+    base, model, processor = adapted_to_see(family, tmp_path, settings)
     merged = logits_of(tmp_path / "base", adapter=tmp_path / "adapter", weights="bf16")
     assert error(merged, model) < 5 * TOLERANCE < error(merged, base) / 3
 

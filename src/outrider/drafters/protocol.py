@@ -85,6 +85,10 @@ class Drafter(HasTextForm, Remembering):
     # and the call is weighed against all that those bring.
     drafts_blocks = False
 
+    def __bool__(self) -> bool:
+        """A subclass that has a `__len__` must not count as absent while it is empty."""
+        return True
+
     @functools.cached_property
     def family(self) -> Hashable:
         """The key under which its states are kept. Variants that share states return the same."""

@@ -22,7 +22,7 @@ from outrider.pairing.automatic import Draft
 from outrider.pairing.general import Trial
 from outrider.pairing.shipped import Shipped
 from outrider.runners.abilities import HasHiddenStates
-from outrider.speculation.drafter import ReviewsLogits, Text, ability_of
+from outrider.speculation.drafter import ReadsPrompt, ReviewsLogits, Text, ability_of, methods_of
 from outrider.speculation.metrics import Metrics
 from outrider.speculation.planner.extra_rows import AddsRows
 
@@ -188,8 +188,12 @@ class ActiveDrafters:
         return item
 
     def _hindrance(self, drafter: Drafter) -> str | None:
-        """Say what a drafter relies on that the runner cannot give."""
+        """Say why one of a drafter's abilities goes unused, if any does."""
         host = self._target.host
+        for ability in (ReadsPrompt, AddsRows):
+            methods = {name: hasattr(drafter, name) for name in methods_of(ability)}
+            if any(methods.values()) and not all(methods.values()):
+                return f"it needs all or none of {' and '.join(methods)}"
         if ability_of(drafter, AddsRows) and not (host and host.runner.compatibility.trees):
             return f"{self._target.name} verifies only chains, which have no place for extra rows"
         if ability_of(drafter, ReviewsLogits) and not host:

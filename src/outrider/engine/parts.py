@@ -160,7 +160,7 @@ class Parts:
             self._stored.write()
         self.runner.forget()
         self.runtime.close()
-        self.scheduler.on_end = None  # this ends a cycle, so the weights are freed at once
+        self.scheduler.on_end = None  # without this reference cycle, the weights go at once
 
     def _note_end(self, sequence: RequestSequence, result: Result | None) -> None:
         """Let a request that has ended help later ones."""

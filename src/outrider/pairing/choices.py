@@ -18,7 +18,7 @@ class Choice:
 
     @property
     def winner(self) -> Candidate | None:
-        """None also if the target's own MTP layer won, as that is loaded in any case."""
+        """None if no candidate pays, or only the target's own MTP layer, which is always loaded."""
         reason = f"measured at {self.speedup:.2f}x plain speed"
         return Candidate(self.draft, reason, self.kind) if self.draft else None
 

@@ -47,8 +47,8 @@ class _Pair(NamedTuple):
     target: Checkpoint
     draft: Checkpoint | None  # None for an MTP layer inside the target's own files
     method: _Method
-    guesses: int = 4  # a start; unlike Outrider, these engines do not find the number themselves
-    same_size: bool = True  # of the two embeddings
+    guesses: int = 4  # for each step; unlike Outrider, these engines need to be told
+    same_size: bool = True  # whether the two models' embeddings have as many rows
 
 
 class Export:

@@ -110,7 +110,10 @@ class ModelRunner(Passes, Protocol):
 def in_passes_by_longest(
     feeds: Sequence[Feed], run: Callable[[Sequence[Feed]], Sequence[T]]
 ) -> list[T]:
-    """Run a pass for each `longest` among the states, as LongRoPE has other factors for each."""
+    """Run short and long texts in separate passes, as LongRoPE turns their positions differently.
+
+    A state's `longest` tells which kind it is. Other models have one kind, and so one pass.
+    """
     limits = [cast(ModelState, feed.state).longest for feed in feeds]
     if len(set(limits)) == 1:
         return list(run(feeds))

@@ -23,7 +23,7 @@ _SETTINGS = {  # GGUF's names, and config.json's
 
 
 class Facts(NamedTuple):
-    """Only these are kept, as a GGUF file's header takes tens of megabytes."""
+    """What is kept of a model's files. A GGUF file's whole header would take tens of megabytes."""
 
     purpose: Purpose | None = None
     ollama: OllamaModel | None = None

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fastapi import Response
+from sse_starlette import ServerSentEvent
 
 from outrider.errors import OutriderError, PromptTooLong
 
@@ -63,7 +64,7 @@ class ApiError(OutriderError):
         """Return the error for a stream whose status has been sent. All APIs' clients raise it."""
         if path.startswith("/api/"):
             return f"{json.dumps(self.body(path))}\n".encode()
-        return f"event: error\ndata: {json.dumps(self.body(path))}\n\n".encode()
+        return ServerSentEvent(json.dumps(self.body(path)), event="error", sep="\n").encode()
 
 
 class ContextOverflow(ApiError):

@@ -99,13 +99,13 @@ class ReviewsLogits(Protocol):
 
 
 @functools.cache
-def _methods_of(ability: object) -> list[str]:
+def methods_of(ability: object) -> list[str]:
     return [name for name in vars(ability) if not name.startswith("_")]
 
 
 def ability_of(drafter: Guesser, ability: Callable[..., Ability]) -> Ability | None:
     """Return the drafter if it has a protocol's methods. `isinstance` is too slow for a step."""
-    has_all = all(map(hasattr, itertools.repeat(drafter), _methods_of(ability)))
+    has_all = all(map(hasattr, itertools.repeat(drafter), methods_of(ability)))
     return cast(Ability, drafter) if has_all else None
 
 

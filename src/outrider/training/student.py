@@ -117,7 +117,7 @@ def _rows(row_of: Callable[[int], FloatArray], tokens: Tensor) -> Tensor:
 
 
 class Student(nn.Module):
-    """A drafter in training. It computes its first weights from the first lessons."""
+    """A drafter in training. Its starting weights are fitted to `first_lessons`."""
 
     def __init__(self, teacher: Teacher, first_lessons: Sequence[Lesson]) -> None:
         super().__init__()

@@ -69,7 +69,7 @@ def _projector(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> str | None:
     if found := projectors_of(own, here, is_its_own_folder=bool(hub)):
         return found[0]
     if hub and tokenizer.special_tokens_in(placeholder_in(tokenizer.template)[0]):
-        record = stored.SNAPSHOTS.path(checkpoint.cache, f"{checkpoint.label}.mmproj")
+        record = stored.PROJECTORS.path(checkpoint.cache, f"{checkpoint.label}.mmproj")
         with contextlib.suppress(OutriderError):  # without the hub, the model still reads text
             return _projector_on_hub(hub, own, record)
     return None
@@ -77,10 +77,10 @@ def _projector(checkpoint: Checkpoint, tokenizer: ChatTokenizer) -> str | None:
 
 def _projector_on_hub(hub: Repository, model: str, record: Path) -> str | None:
     """The record keeps the hub's answer, a name or nothing, so that later starts need not ask."""
-    if (known := stored.SNAPSHOTS.read_bytes(record, bytes.decode)) is not None:
+    if (known := stored.PROJECTORS.read(record, lambda fields: str(fields["name"]))) is not None:
         return known or None
     names = hub.listing or list(filter(hub.has, (f"mmproj-{model}", "mmproj-F16.gguf")))
     found = next(filter(hub.has, projectors_of(model, names, is_its_own_folder=True)), None)
-    if found or hub.listing:  # if guesses miss, a listing may still find it another time
-        stored.SNAPSHOTS.try_write(record, (found or "").encode())
+    if found or hub.listing:  # without a listing, the file may have a name that we did not try
+        stored.PROJECTORS.try_write(record, {"name": found or ""})
     return found

@@ -59,7 +59,7 @@ class CallForm(NamedTuple):
     lead: str = ""
     closing: str = ""
     other_head: str | None = None  # that the family also writes
-    # No text may come first, and only the whole head tells a call from JSON.
+    # True if a call can only open an answer. Until its head is complete, it may be plain JSON.
     only_at_start: bool = False
     exact: bool = True  # False if we do not know where the model puts blanks
 

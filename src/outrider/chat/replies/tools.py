@@ -70,7 +70,7 @@ NO_TOOLS = Tools([], {}, required=False, several=False, forbidden=False)
 
 
 def _as_text(tools: Sequence[Tool]) -> str:
-    """Where they are no JSON, `_function` says what is wrong."""
+    """Return "" if they cannot be written as JSON. `_function` then raises the error."""
     with contextlib.suppress(TypeError, ValueError, RecursionError):
         return json.dumps(tools, ensure_ascii=False)
     return ""

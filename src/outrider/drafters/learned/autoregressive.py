@@ -51,7 +51,8 @@ class Autoregressive(Heads):
     _embedding: Embedding
     _head = DraftHead()
     _cache: DraftCache | None = None
-    _stand_in: Drafter | None = None  # on the target's GPU; then none of the others is set
+    # Guesses in its place on the target's GPU. If there is one, the attributes above go unused.
+    _stand_in: Drafter | None = None
 
     def variants(self) -> list[Drafter]:
         return [self._stand_in or self]

@@ -14,7 +14,7 @@ from outrider.speculation.metrics import Metrics
 class Mailbox:
     def __init__(self, metrics: Metrics) -> None:
         self.metrics, self.prompt_tokens = metrics, metrics.prompt_tokens
-        self.prompt: Sequence[int] = ()  # of a request that is answered
+        self.prompt: Sequence[int] = ()  # empty if the prompt is only read ahead
         self.tokens_read = 0
         self.cancelled = False
         self.result: Result | None = None

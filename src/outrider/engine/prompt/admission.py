@@ -104,7 +104,7 @@ class Admission:
         prompt.being_typed = range(len(tokens) - 1)
         is_shared = prompt.ends is not ANYWHERE
         if is_chat(request.prompt) and (is_shared or not self._target.resumes_anywhere):
-            end = self._expecting.end_of_draft(request, request.prompt, tokens)
+            end = self._expecting.end_of_typed(request, request.prompt, tokens)
             opening = prompt.likely_branches[0] if prompt.likely_branches else 0
             prompt.being_typed = range(opening + 1, max(end, opening + 1))
             prompt.likely_branches.append(end)

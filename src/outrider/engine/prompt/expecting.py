@@ -36,8 +36,8 @@ class Expecting:
         others = [*earlier, {**last, "content": "."}], [*chat, *next_turn]
         return [shared_length(tokens, self._encoded(request, other)) for other in others]
 
-    def end_of_draft(self, request: Request, chat: Sequence[Message], tokens: list[int]) -> int:
-        """Count the tokens that stay if the last message goes on. Its last one may yet grow."""
+    def end_of_typed(self, request: Request, chat: Sequence[Message], tokens: list[int]) -> int:
+        """Count the tokens that stay if the last message goes on. The last token may yet grow."""
         *earlier, last = chat
         more = {"type": "text", "text": _TEXTS[1]}
         content = last.get("content") or ""

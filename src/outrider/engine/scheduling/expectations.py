@@ -11,8 +11,9 @@ from outrider.tokens import shared_length
 
 _MOST = 32  # conversations; the oldest is forgotten
 _CHANGING_END = 64  # tokens of a prompt that may differ in a later one of its conversation
-_MOST_UNUSED = 3  # next turns in a row, after which a client's are no longer read
-_CLIENTS = 1024  # for which that is counted
+# Once a client has left so many next turns in a row unused, no more of them are read ahead.
+_MOST_UNUSED = 3
+_CLIENTS = 1024  # whose unused turns are counted; the least recent is forgotten
 
 
 def replaces(newer: list[int], older: list[int]) -> bool:
@@ -58,7 +59,10 @@ class Expectations:
         return new
 
     def wants_next_turn(self, salt: Hashable, tokens: list[int]) -> bool:
-        """It is not read if a later prompt covers it, or if this client seldom goes on."""
+        """Decide whether to read the start of a chat's next turn.
+
+        There is no need if a newer prompt begins with it, or if this client seldom goes on.
+        """
         if any(shared_length(each.tokens, tokens) >= len(tokens) - 1 for each in self._of(salt)):
             return False
         unused = self._unused[salt] = self._unused.pop(salt, 0) + 1
@@ -77,7 +81,7 @@ class Expectations:
                 self._unused.pop(salt, None)
             end = min(cached, shared, each.span.stop)
             if end > each.span.start:
-                each.leftovers = []  # some are a request's now
+                each.leftovers = []  # a request has reused some of them, so they stay cached
             used.update(range(each.span.start, end))
             each.span = range(max(each.span.start, end), each.span.stop)  # none counts twice
         return len(used)
@@ -87,7 +91,10 @@ class Expectations:
 
 
 def _uncache_unless_held(blocks: list[Block]) -> list[Block]:
-    """Keep a message from leaving a page at each pause in its typing. Return the held blocks."""
+    """Free the blocks that no sequence holds, and return the others.
+
+    Otherwise each pause in the typing of a message would leave a partly filled page in the cache.
+    """
     for block in blocks:
         if not block.holders:
             block.uncache()

@@ -209,11 +209,14 @@ class ReadingAhead:
                 prompt.release(share)
 
     def _noting_leftovers(self, prompt: ExpectedPrompt) -> AbstractContextManager[None]:
-        """A message that is being typed will change. Only its whole pages are of use then."""
+        """Note the blocks that are cached in here, if further typing will make them useless.
+
+        That is so for a partly filled page of the message, and for all that follows the message.
+        """
         read, typed = prompt.read, prompt.being_typed
         is_inside_page = read % PAGE_SLOTS
-        is_passing = typed.stop and read >= typed.start and (is_inside_page or read >= typed.stop)
-        return self._budget.noting_cached(self._expectation.leftovers if is_passing else [])
+        will_change = typed.stop and read >= typed.start and (is_inside_page or read >= typed.stop)
+        return self._budget.noting_cached(self._expectation.leftovers if will_change else [])
 
     def _end(self, prompt: ExpectedPrompt | _NextTurn) -> None:
         if prompt is self.current:

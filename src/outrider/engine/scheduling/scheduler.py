@@ -38,8 +38,8 @@ class Scheduler:
     ) -> None:
         """`lone_chunk` takes the place of `prefill_chunk` while there is only one request."""
         self._ended = Metrics()
-        # Hears of each request that has written without an error, just before its reader does.
-        # There is no result if it was cancelled.
+        # Called when a request ends, just before its reader is told. A cancelled one has no result.
+        # It is not called for one that has failed, or that has no token of its answer yet.
         self.on_end: Callable[[RequestSequence, Result | None], None] | None = None
         self.ahead = ahead
         self._target, self._planner = target, planner

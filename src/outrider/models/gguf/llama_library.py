@@ -142,7 +142,7 @@ def load_model(paths: list[Path], devices: list[Gpu], **options: object) -> Any:
 def tokenize(
     vocab: Any, data: bytes, reads_special: bool = False, adds_special: bool = False
 ) -> list[int]:
-    """The flags are about special tokens: those that the text spells, and those around any text."""
+    """`reads_special` finds special tokens in the text. `adds_special` puts the usual around it."""
     tokens = (ctypes.c_int32 * (3 * len(data) + 8))()  # normalising may add letters
     count = library().llama_tokenize(
         vocab, data, len(data), tokens, len(tokens), adds_special, reads_special

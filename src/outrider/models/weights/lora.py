@@ -25,7 +25,7 @@ Rows = NDArray[np.intp]
 
 _PEFT_TENSOR = re.compile(
     r"(?P<module>.+?)(\.base_layer)?\.((lora_(?P<embedding>embedding_)?(?P<role>A|B)"
-    r"|lora_(?P<dora>magnitude_vector))(\.weight)?|(?P<whole>weight|bias))"
+    r"|lora_(?P<dora>magnitude_vector))(\.weight)?|(?P<whole>\w+))"
 )
 _WRAPPERS = re.compile(r"^((base_model|model|language_model|text_model|transformer)\.)+")
 
@@ -119,12 +119,15 @@ def check_untied(changes: Iterable[Change], is_tied: bool, model: str) -> None:
 
 def merge_into(module: Any, changes: Mapping[str, Change], model: str) -> None:
     """Change the weights of a torch module in place."""
-    tensors = {
-        plain_name(f"{prefix}.{key}"): weight.data.T if is_transposed else weight.data
-        for prefix, layer in module.named_modules()
-        for key, weight in layer.named_parameters(recurse=False)
-        for is_transposed in [type(layer).__name__ == "Conv1D" and weight.ndim == 2]  # GPT-2's
-    }
+    tensors = {}
+    for prefix, layer in module.named_modules():
+        is_transposed = type(layer).__name__ == "Conv1D"  # as GPT-2 has its matrices
+        for key, own in (
+            *layer.named_parameters(recurse=False),
+            *layer.named_buffers(recurse=False),
+        ):
+            data = own.data if own.ndim else own.data[None]
+            tensors[plain_name(f"{prefix}.{key}")] = data.t() if is_transposed else data
     check_all_used(changes, tensors, model)
     for key, change in changes.items():
         change.check(tuple((tensor := tensors[key]).shape), model)
@@ -168,13 +171,13 @@ def _peft_changes(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, Cha
         if not is_wanted(name):
             continue
         found = _PEFT_TENSOR.fullmatch(name)
-        if not found or "lora_" in found["module"]:
+        if not found or "lora_" in found["module"] + (found["whole"] or ""):
             raise OutriderError(f"{path} has the tensor {name[:200]}, which cannot be merged.")
         module, values = plain_name(found["module"]), stored.astype(np.float32)
         key = f"{module}.{found['whole'] or 'weight'}"
         change = changes.setdefault(key, Change(key))
         if found["whole"]:
-            change.whole = values
+            change.whole = np.atleast_1d(values)
         elif found["dora"]:
             change.magnitudes = values
         elif (found["role"] == "A") != bool(found["embedding"]):  # an embedding's are transposed

@@ -1,6 +1,7 @@
 """Passes through only some of the layers, with which a model drafts for itself.
 
 A runner changes over to these when `self` is loaded, so no other engine pays for them.
+A model's program is run in stages, which `Programs` describes.
 """
 
 import itertools
@@ -24,7 +25,7 @@ class _Begun:
 
     def __init__(self) -> None:
         self.slots: dict[tuple[tuple[int, ...], int, int], Slot] = {}  # by skipped, parent, token
-        self.stages: Counter[Slot] = Counter()  # the next that each has to run
+        self.stages: Counter[Slot] = Counter()  # by slot, the next stage that it has to run
 
 
 class PartialPasses(CpuPasses):
@@ -38,7 +39,7 @@ class PartialPasses(CpuPasses):
         self, lines: Sequence[Line], layers: int, skipped: tuple[int, ...] = ()
     ) -> list[FloatArray | None]:
         placed = [(cast(PagedState, line.state), self._slots(line, skipped)) for line in lines]
-        # Ancestors that left sooner come along, as their keys are needed in these layers.
+        # Ancestors that took an earlier exit are run too, as these layers attend to their keys.
         by_state: dict[PagedState, dict[Slot, None]] = {}
         for state, slots in placed:
             by_state.setdefault(state, {}).update(dict.fromkeys(slots))

@@ -26,7 +26,7 @@ class Slot:
 
     index: int  # after the committed tokens
     token: int
-    vector: FloatArray | None = None  # the last stage's output; after the pass, the head's input
+    vector: FloatArray | None = None  # after a pass, what the head read; before, the residual
 
 
 def salt_for(salt: Hashable, longest: int) -> Hashable:
@@ -53,7 +53,8 @@ class PagedState:
         match = prefixes.match(tokens, salt, self._kinds, ends)
         self.tokens = list(tokens[: match.length])
         self.final_state: FloatArray | None = None
-        self._lags = [lag_after(self.tokens)]  # see `Span.lag`: after those, and then by slot
+        # How far images have set positions back (`Span.lag`): after the tokens, then by slot.
+        self._lags = [lag_after(self.tokens)]
         self._salt, self._ends, self._budget = salt, ends, prefixes.budget
         self._branch_points = match.branch_points
         self._tables = [PageTable(kind, match.blocks[kind], prefixes) for kind in kinds]

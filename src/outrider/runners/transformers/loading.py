@@ -13,6 +13,7 @@ from outrider.errors import OutriderError, first_line
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.last_use import note_use
 from outrider.models.model import Model
+from outrider.models.purpose import wrong_purpose
 from outrider.models.weights import lora
 from outrider.runners.runtime import Runtime
 from outrider.stored import tidy
@@ -108,6 +109,8 @@ def load_module(checkpoint: Checkpoint, model: Model, runtime: Runtime, offline:
                 f"{tuple(implied)}."
             )
         if missing := sorted(report["missing_keys"]):  # or they would be filled in at random
+            if checkpoint.purpose != "completion":
+                raise wrong_purpose(name, checkpoint.purpose)
             raise OutriderError(f"The weights of {name} lack {missing[0]}. Fetch them again.")
         if unread := sorted(key for key in report["unexpected_keys"] if "weight_scale" in key):
             raise OutriderError(
