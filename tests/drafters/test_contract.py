@@ -5,14 +5,13 @@ import types
 
 import pytest
 
-from outrider import Engine, Model, OutriderError, Sampling
+from outrider import Drafter, Engine, Model, OutriderError, Sampling
 from outrider.drafters import Lookahead, SelfDraft, drafter_class, parse_drafter
 from outrider.drafters.registry import DRAFTERS
 from outrider.engine import parts
 from outrider.runners.cpu.programs import Programs
 from tests import heads, shipped, tiny
 from tests.inside import runner_of
-from tests.sweeps import only_in_full
 
 PROMPTS = ["the type of the object is the type of the object", "a", "types " * 20]
 FREE = Sampling(max_tokens=30, min_tokens=30, logprobs=1)
@@ -24,7 +23,7 @@ NARROW = Sampling(
     seed=4,
     response_format={"type": "lark", "grammar": "start: /[#$%]{99}/"},
 )
-SELF_FORMS = ["self(exits=2+4,confidence=0.1)", "self(skip=3+4)"]
+FURTHER_FORMS = ["self(exits=2+4,confidence=0.1)", "self(skip=3+4)", "all"]
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +49,7 @@ def forms(deep_model, deep, gemma, tmp_path_factory):
     arguments["model"] = f"{deep}(weights=q4)"
     named = {name: f"{name}:{arguments[name]}" if name in arguments else name for name in DRAFTERS}
     for_deep = [form for name, form in named.items() if name != "assistant"]
-    return named | {"all": ",".join([*for_deep, SELF_FORMS[0]])}
+    return named | {"all": ",".join([*for_deep, FURTHER_FORMS[0]])}
 
 
 @functools.cache
@@ -60,7 +59,8 @@ def plain_logprobs(target):
     return [[plain.generate(p, sampling).logprobs for p in PROMPTS] for sampling in (FREE, NARROW)]
 
 
-@pytest.mark.parametrize("name", [*DRAFTERS, *SELF_FORMS, *only_in_full("all")])
+@pytest.mark.sweep("drafters")
+@pytest.mark.parametrize("name", [*DRAFTERS, *FURTHER_FORMS])
 def test_the_tokens_are_plain_decodings_alone_and_in_a_batch(target, forms, name):
     engine = Engine(target, drafters=forms.get(name, name), draft_tokens=4, threads=1)
     for sampling, expected in zip((FREE, NARROW), plain_logprobs(target), strict=True):
@@ -73,7 +73,8 @@ def test_the_tokens_are_plain_decodings_alone_and_in_a_batch(target, forms, name
     assert engine.status().kv_bytes == 0
 
 
-@pytest.mark.parametrize("name", [*DRAFTERS, *only_in_full(*SELF_FORMS), "all"])
+@pytest.mark.sweep("drafters")
+@pytest.mark.parametrize("name", [*DRAFTERS, *FURTHER_FORMS])
 def test_the_tokens_are_plain_decodings_with_the_planner_in_charge(
     target, forms, name, monkeypatch, tmp_path
 ):
@@ -151,3 +152,26 @@ def test_an_early_exits_layers_are_not_run_again(deep, monkeypatch):
     metrics = engine.generate([7], Sampling(max_tokens=40, min_tokens=40)).metrics
     assert len(rows) == 1 + metrics.steps + metrics.drafted
     assert metrics.drafters["self(exits=4,confidence=0.0)"].hit_rate_by_source == {"layer 4": 1}
+
+
+def test_a_drafter_that_is_an_empty_container_keeps_its_abilities(deep):
+    class Collector(Drafter, list):
+        __hash__ = object.__hash__
+
+        def guess(self, text, path):
+            return []
+
+        def review(self, text, review):
+            self.append(review)
+
+    Engine(deep, drafters=[collector := Collector()]).generate("a", FREE)
+    assert len(collector) == FREE.max_tokens
+
+
+def test_a_drafter_with_half_of_an_ability_is_told_so(deep, caplog):
+    class Half(Drafter):
+        def extra_rows(self, text):
+            return None
+
+    Engine(deep, drafters=Half())
+    assert "all or none of extra_rows and review_extra_rows" in caplog.text
