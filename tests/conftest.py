@@ -32,14 +32,15 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
-# Workers take files in order. These start first, so that neither ends long after the other.
+# Workers take files in order. Long ones go first and short ones last, so that they end together.
 LONGEST = ("tests/full/", "tests/released/", "tests/server/", "tests/test_real_models.py")
+SHORTEST = ("tests/core/", "tests/files/")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
     sweeps.mark_all_but_a_sample(items)
-    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
+    items.sort(key=lambda item: item.nodeid.startswith(SHORTEST) - item.nodeid.startswith(LONGEST))
 
 
 def pytest_collection_finish():

@@ -1,4 +1,4 @@
-"""A real `outrider serve` process, on a port of its own."""
+"""`outrider serve`: as a real process on a port of its own, or on a thread."""
 
 import contextlib
 import functools
@@ -8,11 +8,17 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from unittest import mock
 
 import openai
+from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
+
+from outrider import cli
 
 _HEALTH_CHECKS = """
 import http.client, select, sys, time
@@ -25,6 +31,15 @@ while True:
     if select.select([sys.stdin], [], [], {every})[0]:
         break
 """
+
+
+def metrics_in(text):
+    return {
+        sample.name.removeprefix("outrider_")
+        + "".join(f" {v}" for v in sample.labels.values()): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
 
 
 class Server:
@@ -67,13 +82,7 @@ class Server:
         assert checking.returncode == 0
 
     def metrics(self):
-        families = text_string_to_metric_families(self.call("/metrics").text)
-        return {
-            sample.name.removeprefix("outrider_")
-            + "".join(f" {v}" for v in sample.labels.values()): sample.value
-            for family in families
-            for sample in family.samples
-        }
+        return metrics_in(self.call("/metrics").text)
 
     def wait_for(self, condition):
         for _ in range(1200):
@@ -81,6 +90,28 @@ class Server:
                 return metrics
             time.sleep(0.05)
         raise AssertionError(metrics)
+
+
+@contextlib.contextmanager
+def serving_here(*arguments):
+    """Run the command on a thread, which starts sooner. Yield a client of the app that it makes."""
+    made, done = Future(), threading.Event()
+
+    def run(app, *_):
+        made.set_result(app)
+        done.wait()
+
+    command = ["serve", "--port", "0", *map(str, arguments)]
+    with mock.patch("outrider.server.process.run", run), ThreadPoolExecutor() as pool:
+        running = pool.submit(cli.app, command, standalone_mode=False)
+        try:
+            wait([made, running], return_when=FIRST_COMPLETED)
+            assert made.done(), running.result()
+            with TestClient(made.result(), "http://localhost", client=("127.0.0.1", 1)) as client:
+                yield client
+        finally:
+            done.set()
+        running.result()
 
 
 @contextlib.contextmanager

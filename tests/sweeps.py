@@ -6,13 +6,10 @@ from collections import defaultdict
 import pytest
 
 
-def only_in_full(*values):
-    return [pytest.param(value, marks=pytest.mark.full) for value in values]
-
-
 def quick_and_full(name, quick, full):
     """Run a test with two values of one argument, such as a number of seeds."""
-    return pytest.mark.parametrize(name, [quick, *only_in_full(full)])
+    whole = pytest.param(full, marks=[pytest.mark.full, pytest.mark.sweep])
+    return pytest.mark.parametrize(name, [quick, whole])
 
 
 def mark_all_but_a_sample(items):

@@ -35,7 +35,7 @@ _MAPS = st.dictionaries(_KEYS, st.integers(-9, 99), max_size=3)
 
 
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
-@quick_and_full("examples", 2, 25)
+@quick_and_full("examples", 1, 25)
 def test_any_free_key_can_be_written(marked, family, examples):
     numbers = {"additionalProperties": {"type": "integer"}}
     schema = {"properties": {"lamps": {"type": "object"} | numbers}} | numbers

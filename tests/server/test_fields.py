@@ -1,6 +1,7 @@
 """Fields that clients really send, scoring, and several models on one port."""
 
 import json
+import logging
 import shutil
 
 import httpx2
@@ -13,7 +14,7 @@ from outrider.server import bodies
 from outrider.server.app import Settings
 from outrider.server.models import Entry, Models
 from tests import scripted, tiny
-from tests.serving import serving
+from tests.serving import serving_here
 
 CHAT, PATH = [{"role": "user", "content": "Hi"}], "/v1/chat/completions"
 
@@ -179,15 +180,16 @@ def test_models_load_when_asked_for_and_the_least_recently_used_makes_way(target
     assert loads == ["a", "b", "c", "broken"]
 
 
-def test_the_command_serves_several_models(target, draft, plain, tmp_path):
-    other = shutil.copytree(draft, tmp_path / "other")
-    with serving(target, other, "--weights-memory", 1, "--threads", 1, name=None) as server:
+def test_the_command_serves_several_models(target, draft, plain, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "outrider.progress")
+    other, body = shutil.copytree(draft, tmp_path / "other"), {"prompt": "a", "temperature": 0}
+    with serving_here(target, other, "--weights-memory", 1, "--threads", 1) as client:
         texts = [
-            server.client.completions.create(model=name, prompt="a", temperature=0).choices[0].text
+            client.post("/v1/completions", json=body | {"model": name}).json()["choices"][0]["text"]
             for name in (target.name, "other", str(target))
         ]
         assert texts[0] == texts[2] == plain.generate("a", Sampling(max_tokens=16)).text != texts[1]
-        assert server.log.read_text().count("Unloaded") == 2
+        assert caplog.text.count("Unloaded") == 2
 
 
 def test_a_limit_beyond_the_memory_is_cut_down(marked):

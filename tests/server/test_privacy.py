@@ -13,7 +13,7 @@ from outrider.server.app import Settings, make_app
 from outrider.server.models import Models
 from tests import tiny
 from tests.inside import runner_of, scheduler_of, settling, worker_of
-from tests.serving import serving
+from tests.serving import metrics_in, serving, serving_here
 
 CHAT, RAW = "/v1/chat/completions", "/v1/completions"
 RULES = {"role": "system", "content": "Be brief, and be kind to all who ask. " * 3}
@@ -305,22 +305,26 @@ def test_memory_keeps_clients_apart_over_a_restart_and_observed_text_serves_all(
     flags = ["--drafters", "lookup", "--draft-tokens", 6, "--threads", 1, "--api-key", "other"]
     flags += ["--memory", tmp_path / "memory"]
 
-    def ask(server, key, seed):
-        before = server.metrics()["accepted_total"]
-        body = ANSWER | {"seed": seed, "messages": [user("Hi")]}
-        answer = json.loads(server.call(CHAT, body, Authorization=f"Bearer {key}").text)
-        helped = server.metrics()["accepted_total"] - before > 25
+    def ask(client, key, seed):
+        client.headers["authorization"] = f"Bearer {key}"
+        before = metrics_in(client.get("/metrics").text)["accepted_total"]
+        answer = client.post(CHAT, json=ANSWER | {"seed": seed, "messages": [user("Hi")]}).json()
+        helped = metrics_in(client.get("/metrics").text)["accepted_total"] - before > 25
         return answer["choices"][0]["message"]["content"], helped
 
-    with serving(roomy, *flags) as server:
-        ask(server, "sesame", 1)
-        (tmp_path / "observed").write_text(ask(server, "sesame", 2)[0])
+    with (
+        serving(roomy, *flags) as server,
+        httpx2.Client(base_url=server.url, timeout=300, trust_env=False) as client,
+    ):
+        ask(client, "sesame", 1)
+        (tmp_path / "observed").write_text(ask(client, "sesame", 2)[0])
     assert stat.S_IMODE((tmp_path / "memory").stat().st_mode) == 0o600
-    with serving(roomy, *flags, "--observe", tmp_path / "observed") as server:
+    flags += ["--api-key", "sesame"]
+    with serving_here(roomy, *flags, "--observe", tmp_path / "observed") as client:
         asked = [("other", 1), ("sesame", 1), ("other", 2)]
-        assert [ask(server, *each)[1] for each in asked] == [False, True, True]
-    with serving(roomy, *flags, "--api-key", "third") as server:
-        assert not ask(server, "third", 2)[1]
+        assert [ask(client, *each)[1] for each in asked] == [False, True, True]
+    with serving_here(roomy, *flags, "--api-key", "third") as client:
+        assert not ask(client, "third", 2)[1]
 
 
 def test_a_call_that_the_template_restates_costs_the_next_turn_nothing(engine, url, writes):
