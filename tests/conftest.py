@@ -5,7 +5,6 @@ import sys
 
 import hypothesis
 import pytest
-from huggingface_hub import constants, hf_api
 
 from outrider import Engine, _core, stored
 from outrider.models.gguf import llama_library
@@ -114,6 +113,8 @@ def folder(target, tmp_path):
 
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
+    from huggingface_hub import constants, hf_api  # slow to import, and workers wait for this file
+
     (folder / "training_args.bin").write_bytes(b"never needed")
     hub = Hub()
     hub.repositories["us/tiny"] = folder

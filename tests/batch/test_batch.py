@@ -4,6 +4,7 @@ import csv
 import datetime
 import itertools
 import json
+import logging
 import resource
 import sqlite3
 import subprocess
@@ -18,7 +19,7 @@ from outrider.batch.answering import Task, answer_rows
 from outrider.batch.rows import Input
 from outrider.sampling.options import derived_seed
 from tests import tiny
-from tests.cli.test_commands import OUTRIDER
+from tests.cli.test_commands import OUTRIDER, invoke
 
 SAMPLING = Sampling(temperature=1, seed=7, max_tokens=8)
 PROMPTS = {"a": "one, two", "b": 'a "naïve"\ntype', "c": "three; four"}
@@ -180,19 +181,22 @@ def test_a_cell_that_starts_like_a_formula_stays_text(run):
         assert texts(csv.DictReader(file)) == [("'@x", "'=1+1")]
 
 
-def test_a_full_disk_ends_with_a_clear_error_and_keeps_finished_rows(target, plain, tmp_path):
+def test_a_full_disk_ends_with_a_clear_error_and_keeps_finished_rows(
+    target, plain, tmp_path, caplog
+):
     (tmp_path / "in.txt").write_text("the type\n" * 150)
-    command = [*OUTRIDER, "batch", target, "in.txt", "out.csv", "--max-tokens", "4"]
+    command = ["batch", target, tmp_path / "in.txt", tmp_path / "out.csv", "--max-tokens", "4"]
 
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 
-    first, second = (
-        subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, preexec_fn=limit)
-        for limit in (small_disk, None)
+    first = subprocess.run(
+        [*OUTRIDER, *command], capture_output=True, text=True, preexec_fn=small_disk
     )
     assert first.returncode == 1 and "Finished rows are kept" in first.stderr.splitlines()[-1]
-    assert "Going on after" in second.stderr and "150 rows, of which 0 failed" in second.stderr
+    caplog.set_level(logging.INFO, "outrider.progress")
+    assert "150 rows, of which 0 failed" in invoke(*command).stderr
+    assert "Going on after" in caplog.text
 
 
 def test_a_job_keeps_its_date_past_midnight(target, tmp_path):

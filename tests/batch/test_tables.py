@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import json
+import logging
 import signal
 import subprocess
 from pathlib import Path
@@ -68,18 +69,18 @@ def added(row):
 
 
 @quick_and_full("count", 80, 200)
-def test_an_export_of_reviews_gets_its_labels_and_survives_a_kill(target, plain, count):
+def test_an_export_of_reviews_gets_its_labels_and_survives_a_kill(target, plain, count, caplog):
     written = reviews.export(Path("reviews.csv"), count)
-    command = [*OUTRIDER, "batch", target, "reviews.csv", "labels.csv", *reviews.FLAGS]
-    with subprocess.Popen([*command, "--max-sequences", "1"], stderr=subprocess.PIPE) as process:
+    command = ["batch", target, "reviews.csv", "labels.csv", *reviews.FLAGS]
+    slowly = [*OUTRIDER, *command, "--max-sequences", "1"]
+    with subprocess.Popen(slowly, stderr=subprocess.PIPE) as process:
         assert any(b"Answering: 10%" in line for line in process.stderr)
         process.kill()
     assert process.returncode == -signal.SIGKILL and not Path("labels.csv").exists()
 
-    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert (
-        "Going on after" in said and f"{count} rows, of which 0 failed and 0 were cut off" in said
-    )
+    caplog.set_level(logging.INFO, "outrider.progress")
+    assert f"{count} rows, of which 0 failed and 0 were cut off" in invoke(*command).stderr
+    assert "Going on after" in caplog.text
     rows = reviews.read(Path("labels.csv"))
     assert list(rows[0])[:4] == ["id", "Review Text", "label", "text"]
     assert [(row["id"], row["Review Text"]) for row in rows] == list(written.items())

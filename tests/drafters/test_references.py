@@ -130,6 +130,7 @@ def test_muse_glimmers_dflash(deep, deep_model, tmp_path):
     assert_matches(watch(DFlash, tmp_path, deep), reference)
 
 
+@pytest.mark.sweep("mtp")
 @pytest.mark.parametrize(
     ("family", "backend"), [*((f, "native") for f in QWENS), ("qwen3_5_text", "torch")]
 )
@@ -173,6 +174,7 @@ def test_mtp_on_the_targets_device(watched_on_device, tmp_path):
     assert_matches(watched_on_device(Mtp, None, tmp_path), reference)
 
 
+@pytest.mark.sweep("mtp")
 @pytest.mark.parametrize("family", QWENS)
 def test_mtp_in_a_gguf_file(tmp_path, family):
     target = random_target(family)
