@@ -46,10 +46,14 @@ def pytest_collection_finish():
     gc.freeze()  # or every collection walks through all of torch and transformers
 
 
+def is_only_in_full_suite(item):
+    return item.get_closest_marker("full") and not item.get_closest_marker("sweep")
+
+
 @pytest.hookimpl(tryfirst=True)  # before the fixtures of any scope
 def pytest_runtest_setup(item):
     """A second thread cannot speed up a tiny model, and spins on the other worker's core."""
-    may_be_real = item.get_closest_marker("download") or item.get_closest_marker("full")
+    may_be_real = item.get_closest_marker("download") or is_only_in_full_suite(item)
     runtime.default_threads = threads.default_threads if may_be_real else lambda cache: 1
 
 
@@ -85,7 +89,7 @@ def cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def without_llama_cpp(request, monkeypatch):
     """Only `make test-full` installs it, and the other tests must not depend on whether it has."""
-    if not request.node.get_closest_marker("full"):
+    if not is_only_in_full_suite(request.node):
         monkeypatch.setattr(llama_library, "is_installed", lambda: False)
 
 

@@ -327,7 +327,11 @@ def test_memory_keeps_clients_apart_over_a_restart_and_observed_text_serves_all(
         assert not ask(client, "third", 2)[1]
 
 
-def test_a_call_that_the_template_restates_costs_the_next_turn_nothing(engine, url, writes):
+def test_a_call_that_the_template_restates_costs_the_next_turn_nothing(
+    engine, url, writes, monkeypatch
+):
+    # Otherwise the counts would depend on how soon the second turn arrives.
+    monkeypatch.setattr(scheduler_of(engine).ahead, "add_next_turn", lambda *_: None)
     tools = [{"type": "function", "function": {"name": "f"}}]
 
     def second_turn(**who):
