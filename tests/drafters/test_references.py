@@ -109,6 +109,7 @@ def test_medusa(deep, deep_model, tmp_path, format):
     assert errors(watch(Medusa, tmp_path, deep), reference).max() < TOLERANCE
 
 
+@pytest.mark.sweep("eagle")
 @pytest.mark.parametrize(
     ("format", "backend"), [*((f, "native") for f in heads.EAGLE_FORMATS), ("original", "torch")]
 )
@@ -162,6 +163,7 @@ def watched_on_device(as_on_a_gpu, monkeypatch):
     return watch_there
 
 
+@pytest.mark.sweep("eagle")
 @pytest.mark.parametrize("format", heads.EAGLE_FORMATS)
 def test_eagle_on_the_targets_device(watched_on_device, deep, deep_model, tmp_path, format):
     reference = heads.save_eagle(tmp_path, format, deep_model)

@@ -26,6 +26,7 @@ SEEDED = dataclasses.replace(GREEDY, temperature=0.8, seed=5)
 QUICK = {(1, 1), (2, 2), (3, 1), (5, 2), (8, 1), (16, 2)}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("draft_tokens", "threads"),
     [

@@ -120,6 +120,7 @@ def test_gemma_3_chats_though_its_file_has_no_template_and_a_token_too_many(tmp_
     assert engine.encode(chat) == original.encode(expected).ids
 
 
+@pytest.mark.sweep("families")
 @pytest.mark.parametrize(
     ("family", "architecture", "kind"),
     [
@@ -216,6 +217,7 @@ SPELLINGS = {  # a family, its settings, and the differences
 }
 
 
+@pytest.mark.sweep("families")
 @pytest.mark.parametrize("family", SPELLINGS)
 def test_ollamas_keys_and_names_give_the_same_model(tmp_path, family):
     settings, differences = SPELLINGS[family]

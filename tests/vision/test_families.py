@@ -36,6 +36,7 @@ def distance(found, expected):
     return np.sqrt(((found - expected) ** 2).mean() / (expected**2).mean())
 
 
+@pytest.mark.sweep("families")
 def test_two_images_and_the_text_after_them_give_transformers_logits(saved):
     folder, model, processor = saved
     engine, runner = Engine(folder, drafters="none"), load(folder, "bf16")
@@ -48,6 +49,7 @@ def test_two_images_and_the_text_after_them_give_transformers_logits(saved):
     assert distance(swapped[-8:], found[-8:]) > TOLERANCE
 
 
+@pytest.mark.sweep("families")
 def test_guesses_chunks_batches_and_the_cache_change_no_bit(saved):
     chats = [about(WIDE, TALL), about(WIDE, noise(2, 32, 48)), about(TALL, WIDE)]
     plain = Engine(saved[0], drafters="none")
