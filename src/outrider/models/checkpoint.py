@@ -229,7 +229,9 @@ class Checkpoint:
 
     def shards(self, with_encoders: bool = False) -> list[Path]:
         """Return the weight files, downloading them if need be."""
-        return self.location.fetch(self.location.weight_files(self.prefix, with_encoders))
+        if with_encoders:
+            return self.location.fetch(self.location.weight_files(self.prefix, with_encoders=True))
+        return self.location.fetch(self._shard_names)
 
     def is_downloaded(self) -> bool:
         return not self.hub or all(path.exists() for path in self._shard_paths)

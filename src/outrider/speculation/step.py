@@ -34,9 +34,11 @@ def commit(batch: Batch, paths: list[Path], planner: Planner) -> None:
         if undo := plan.state.commit(plan.kept_rows(path)):
             batch.undo += undo
             count_undo(plan.sequence.metrics, undo)
-        planner.learn_path(plan, path)
+        for node, token in zip(path.nodes, path.tokens, strict=False):
+            planner.learn(plan.sequence, node, token)
         if path.tokens and path.logits is not None:
             show_logits(plan, path.logits)
+            planner.extra_rows.show_logits(plan, path.logits)
         count_step(plan, path)
     batch.ended = planner.clock()
     planner.record(batch, sum(path.written for path in paths))

@@ -8,7 +8,7 @@ from outrider.chat.replies.argument_grammar import ArgumentRules, held
 from outrider.chat.replies.forms import CALL_FORMS, NAME, CallForm, Thinking
 from outrider.chat.replies.parts import Phase
 from outrider.chat.replies.scanner import with_gaps
-from outrider.chat.replies.tools import Function, Tools
+from outrider.chat.replies.tools import Function, Tools, is_free_text
 from outrider.chat.replies.varying import converted, usual
 from outrider.sampling.lark import Rules, literal, regex
 from outrider.sampling.schemas import Schema
@@ -34,7 +34,7 @@ def reply_grammar(shape: ReplyShape) -> str:
 
 def _in_one_text(rules: Rules, shape: ReplyShape) -> str:
     thinking, phase, form, tools, answer = shape
-    is_free = answer is None and not tools.required
+    is_free = is_free_text(answer, tools)
     opens_by_head = is_free and form.only_at_start
     calls = _Calls(rules, form, tools).rule(opens_by_head) if tools.callable else ""
 
@@ -74,7 +74,7 @@ def _in_messages(rules: Rules, shape: ReplyShape) -> str:
     closed = rules.add(f"TEXT {literal(thinking.close)}", lazy=True)
     text, preamble = f"({closed} message | TEXT)", literal(thinking.preamble)
     # Where the answer is no free text, a preamble must lead to a call.
-    has_preamble = bool(preamble and tools.callable and (answer is not None or tools.required))
+    has_preamble = bool(preamble and tools.callable and not is_free_text(answer, tools))
     choices = [f"{literal(thinking.open)} {text}"]
     if not tools.required:
         header = f"({_exactly(thinking.answer)})" + f" & ~{preamble}" * has_preamble

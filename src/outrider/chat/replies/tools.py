@@ -69,6 +69,11 @@ class Tools:
 NO_TOOLS = Tools([], {}, required=False, several=False, forbidden=False)
 
 
+def is_free_text(format: object, tools: Tools) -> bool:
+    """Tell whether a reply may be any text, as it is held neither to a format nor to a call."""
+    return format is None and not tools.required
+
+
 def _as_text(tools: Sequence[Tool]) -> str:
     """Return "" if they cannot be written as JSON. `_function` then raises the error."""
     with contextlib.suppress(TypeError, ValueError, RecursionError):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from outrider.chat.replies.parts import Phase
-from outrider.chat.replies.tools import Tools
+from outrider.chat.replies.tools import Tools, is_free_text
 from outrider.chat.tokenizer import ChatTokenizer
 from outrider.engine.answer.text import Splitting
 from outrider.errors import OutriderError, about
@@ -55,7 +55,7 @@ def reply_rules(
     if form and is_lark:
         raise OutriderError("response_format cannot be a Lark grammar where there are tools.")
     is_json = format is not None and not is_lark
-    is_free = format is None and not tools.required
+    is_free = is_free_text(format, tools)
     reader = ReplyReader(thinking, phase, form, tools.callable, is_free)
     marks, is_thinking = tokenizer.marks(with_calls=form is not None), phase is Phase.THINKING
     if not (form or is_json):

@@ -45,7 +45,12 @@ class Expectations:
         self._latest: deque[Expectation] = deque(maxlen=_MOST)
         self._unused: OrderedDict[Hashable, int] = OrderedDict()  # next turns in a row, by salt
 
-    def begin(self, salt: Hashable, tokens: list[int], cached: int) -> Expectation:
+    @property
+    def newest(self) -> Expectation:
+        """While a prompt is being read, this is its own."""
+        return self._latest[-1]
+
+    def begin(self, salt: Hashable, tokens: list[int], cached: int) -> None:
         """Expect a prompt in place of its earlier versions, and free what only they needed."""
         start, leftovers = cached, list[Block]()
         for older in self._of(salt):
@@ -55,8 +60,7 @@ class Expectations:
                 leftovers += _uncache_unless_held(older.leftovers)
                 if older.span and older.span.stop >= start:
                     start = min(start, older.span.start)
-        self._latest.append(new := Expectation(salt, tokens, range(start, cached), leftovers))
-        return new
+        self._latest.append(Expectation(salt, tokens, range(start, cached), leftovers))
 
     def wants_next_turn(self, salt: Hashable, tokens: list[int]) -> bool:
         """Decide whether to read the start of a chat's next turn.

@@ -16,7 +16,7 @@ from outrider.cache.ends import ANYWHERE
 from outrider.cache.kinds import PAGE_SLOTS
 from outrider.drafters.protocol import Drafter
 from outrider.engine.answer.results import Chunk, Result
-from outrider.engine.scheduling.expectations import Expectation, Expectations, replaces
+from outrider.engine.scheduling.expectations import Expectations, replaces
 from outrider.engine.scheduling.images import ENCODER_POLL
 from outrider.engine.scheduling.prompted import PromptedSequence
 from outrider.errors import first_line
@@ -72,7 +72,6 @@ class ReadingAhead:
         self.expectations = Expectations()
         self._rows = _USUAL_ROWS
         self.current: ExpectedPrompt | None = None  # the one that has a state
-        self._expectation = Expectation(None, [])  # that of `current`
 
     @property
     def busy(self) -> bool:
@@ -97,7 +96,7 @@ class ReadingAhead:
     def drop_all(self) -> None:
         for each in list(self._waiting):
             self._end(each)
-        self.expectations, self._expectation = Expectations(), Expectation(None, [])
+        self.expectations = Expectations()
 
     def drop_cancelled(self) -> None:
         for each in list(self._waiting):
@@ -159,7 +158,8 @@ class ReadingAhead:
         step(batch := Batch([plan]), self._planner, self._target)
         prompt.text.tokens += prompt.tokens[len(prompt.text.tokens) : end + 1]
         prompt.mailbox.tokens_read, self.tokens_read = end, self.tokens_read + count
-        self._expectation.span = range(self._expectation.span.start, end)
+        expected = self.expectations.newest
+        expected.span = range(expected.span.start, end)
         if end in prompt.resume_points:
             with self._noting_leftovers(prompt):
                 prompt.state.share()
@@ -200,7 +200,7 @@ class ReadingAhead:
         prompt.mailbox.tokens_read = prompt.read
         known = prompt.tokens[: prompt.read + 1]
         prompt.text = dataclasses.replace(prompt.text, tokens=known, prompt_length=len(known))
-        self._expectation = self.expectations.begin(prompt.salt, prompt.tokens, prompt.read)
+        self.expectations.begin(prompt.salt, prompt.tokens, prompt.read)
 
     def _pause(self, share: bool = True) -> None:
         prompt, self.current = self.current, None
@@ -216,7 +216,7 @@ class ReadingAhead:
         read, typed = prompt.read, prompt.being_typed
         is_inside_page = read % PAGE_SLOTS
         will_change = typed.stop and read >= typed.start and (is_inside_page or read >= typed.stop)
-        return self._budget.noting_cached(self._expectation.leftovers if will_change else [])
+        return self._budget.noting_cached(self.expectations.newest.leftovers if will_change else [])
 
     def _end(self, prompt: ExpectedPrompt | _NextTurn) -> None:
         if prompt is self.current:

@@ -6,7 +6,6 @@ A model's program is run in stages, which `Programs` describes.
 
 import itertools
 import weakref
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import cast
 
@@ -19,13 +18,8 @@ from outrider.runners.cpu.state import PagedState, Slot
 from outrider.sampling.logits import FloatArray
 from outrider.speculation.runner import Feed
 
-
-class _Begun:
-    """One sequence's rows that have been run in part since its last commit."""
-
-    def __init__(self) -> None:
-        self.slots: dict[tuple[tuple[int, ...], int, int], Slot] = {}  # by skipped, parent, token
-        self.stages: Counter[Slot] = Counter()  # by slot, the next stage that it has to run
+# One sequence's rows that have been run in part: by skipped layers, parent and token.
+_Begun = dict[tuple[tuple[int, ...], int, int], Slot]
 
 
 class PartialPasses(CpuPasses):
@@ -52,15 +46,14 @@ class PartialPasses(CpuPasses):
         """Take each slot on from where it is, until it has been through the first `layers`."""
         # A layer whose keys other layers read is never skipped.
         skipped = set(skipped) - self.programs.model.caches.sources
-        starts = {stage for stage in self._stages(work) if stage <= layers}
+        starts = {slot.stage for _, slots in work for slot in slots if slot.stage <= layers}
         for start, end in itertools.pairwise([*sorted(starts), layers + 1]):
-            due = [(state, self._at_stage(state, slots, start)) for state, slots in work]
+            due = [(state, [s for s in slots if s.stage == start]) for state, slots in work]
             due = [(state, slots) for state, slots in due if slots]
             stages = [stage for stage in range(start, end) if stage - 1 not in skipped]
-            residuals = iter(self._read_buffer(due, stages, self.programs.ports.residual))
-            for state, slots in due:
-                for slot in slots:
-                    self._begun(state).stages[slot], slot.vector = end, next(residuals)
+            residuals = self._read_buffer(due, stages, self.programs.ports.residual)
+            for slot, vector in zip((s for _, slots in due for s in slots), residuals, strict=True):
+                slot.stage, slot.vector = end, vector
 
     def exit_logits(self, work: Work) -> FloatArray:
         """Put each slot through the head as it is, and return (slots, vocab)."""
@@ -73,12 +66,12 @@ class PartialPasses(CpuPasses):
             (state, state.place(feed, self._taking_begun(state)))
             for state, feed in zip(states, feeds, strict=True)
         ]
-        if start := max(self._stages(work)):
+        if start := max(slot.stage for _, slots in work for slot in slots):
             self.advance(work, start - 1)
         return work, start
 
     def _taking_begun(self, state: PagedState) -> Callable[[int, int], Slot]:
-        begun = self._begun(state).slots
+        begun = self._begun(state)
         return lambda token, parent: (
             begun.pop(((), parent, token), None) or state.add(token, parent)
         )
@@ -86,7 +79,7 @@ class PartialPasses(CpuPasses):
     def _slots(self, line: Line, skipped: tuple[int, ...]) -> list[Slot]:
         """Return a slot for each token of a line, or none if memory is short."""
         state, slots = cast(PagedState, line.state), list[Slot]()
-        known = self._begun(state).slots
+        known = self._begun(state)
         for token in line.tokens:
             parent = slots[-1].index if slots else -1
             if (skipped, parent, token) not in known:
@@ -98,14 +91,8 @@ class PartialPasses(CpuPasses):
 
     def _begun(self, state: PagedState) -> _Begun:
         if not state.slot_count or state not in self._by_state:  # a commit frees all slots
-            self._by_state[state] = _Begun()
+            self._by_state[state] = {}
         return self._by_state[state]
-
-    def _stages(self, work: Work) -> list[int]:
-        return [self._begun(state).stages[slot] for state, slots in work for slot in slots]
-
-    def _at_stage(self, state: PagedState, slots: Sequence[Slot], stage: int) -> list[Slot]:
-        return [slot for slot in slots if self._begun(state).stages[slot] == stage]
 
     def _read_buffer(self, work: Work, stages: Sequence[int], buffer: int) -> FloatArray:
         """Run these stages, and return every slot's row of a buffer after the last."""

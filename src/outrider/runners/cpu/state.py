@@ -26,6 +26,7 @@ class Slot:
 
     index: int  # after the committed tokens
     token: int
+    stage: int = 0  # of the program, to run next; above 0 only in `PartialPasses`
     vector: FloatArray | None = None  # after a pass, what the head read; before, the residual
 
 

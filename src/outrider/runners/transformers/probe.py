@@ -9,7 +9,7 @@ import logging
 import torch
 from torch import Tensor
 
-from outrider.errors import OutriderError, first_line
+from outrider.errors import OutriderError, explained, first_line
 from outrider.runners.transformers.chains import ChainState, PlainState, SnapshotState
 from outrider.runners.transformers.fixed_step import FixedStep
 from outrider.runners.transformers.loading import memory_errors
@@ -34,15 +34,10 @@ def probe(
     network: Network, name: str, trees: bool = True
 ) -> tuple[type[TorchState], Compatibility]:
     prompt, truth, wrong = _trial_tokens(network)
-    try:
-        with memory_errors(name):
-            state = PlainState(network)
-            _read(network, state, prompt, 1)
-            expected = torch.cat([_read(network, state, [token], 1) for token in truth])
-    except OutriderError:
-        raise
-    except Exception as error:
-        raise OutriderError(f"{name} does not run on text alone: {first_line(error)}.") from error
+    with explained(f"{name} does not run on text alone"), memory_errors(name):
+        state = PlainState(network)
+        _read(network, state, prompt, 1)
+        expected = torch.cat([_read(network, state, [token], 1) for token in truth])
 
     failures: list[str] = []
     for kind, undo, way in _WAYS[0 if trees else 1 :]:

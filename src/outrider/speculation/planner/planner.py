@@ -9,7 +9,7 @@ it is expected to add exceed that price. Three estimates go into this: `costs`, 
 import functools
 import math
 
-from outrider.speculation.batch import Batch, Path, Plan
+from outrider.speculation.batch import Batch
 from outrider.speculation.planner.constants import END_IN_SIGHT, LARGE_PASS, MARGIN
 from outrider.speculation.planner.costs import Clock, CostCurve
 from outrider.speculation.planner.estimates import Estimates
@@ -38,7 +38,7 @@ class Planner:
         self._costs, self._rates, self._undo = known.costs, known.rates, known.undo
         self._calibration, self._exploration = known.calibration, known.exploration
         self._expansion = Expansion(vocab_size, clock, known, trees)
-        self._extra_rows = ExtraRowAdmission(vocab_size, self._exploration)
+        self.extra_rows = ExtraRowAdmission(vocab_size, self._exploration)
         self._pauses = Pauses()
 
     def draft(self, batch: Batch) -> None:
@@ -58,20 +58,11 @@ class Planner:
         for plan in plans:
             plan.tree.select(chosen)
         for plan in plans if self._branching else ():
-            self._extra_rows.add(
-                plan, selection.rate, functools.partial(self._added_seconds, batch)
-            )
+            self.extra_rows.add(plan, selection.rate, functools.partial(self._added_seconds, batch))
         if selection.rate:
             calls = self._expansion.seconds_in_calls - calls_before
             planning = self.clock() - start - calls
             self._pauses.note_plan(selection.surplus / selection.rate, planning, calls)
-
-    def learn_path(self, plan: Plan, path: Path) -> None:
-        """Take note of what the verify pass has shown of one tree."""
-        for node, token in zip(path.nodes, path.tokens, strict=False):
-            self.learn(plan.sequence, node, token)
-        if path.tokens and path.logits is not None:
-            self._extra_rows.show_logits(plan, path.logits)
 
     def learn(self, sequence: Sequence, node: Node, token: int) -> None:
         """Take note that `token` followed `node`."""
@@ -79,7 +70,7 @@ class Planner:
             self._calibration.learn(node, token, sequence.corrections)
             self._expansion.note_outcome(node, token)
         if (guess := node.children.get(token)) and guess.row is not None:
-            self._extra_rows.note_accepted(guess)
+            self.extra_rows.note_accepted(guess)
 
     def record(self, batch: Batch, tokens: int) -> None:
         """Learn from a step's timings."""
